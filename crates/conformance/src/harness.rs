@@ -1,0 +1,179 @@
+//! What the suite needs of a runtime: a driver for it, and ways to hurt it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use sandbox_driver_api::{ContainerId, OwnerId, SandboxDriver};
+
+use crate::puppet::Act;
+
+/// One runtime under test. Everything but [`open`](Self::open) goes behind the driver's back.
+#[async_trait]
+pub trait Harness: Send + Sync {
+    /// The backend's name in reports.
+    fn name(&self) -> &str;
+
+    /// What this runtime does to tasks, which decides the right answer in some scenarios.
+    fn behaviour(&self) -> Behaviour;
+
+    /// A loaded image that has the [puppet](crate::puppet), and whose own command waits for ever.
+    fn image(&self) -> &str;
+
+    /// Opens a driver that watches. Dropping it must have the effect of its process dying.
+    async fn open(&self, setup: &Setup) -> Result<Arc<dyn SandboxDriver>>;
+
+    /// Applies restart policies over `driver` until the future is dropped. The delay before a
+    /// restart doubles from `first_delay`, less at most a quarter.
+    async fn supervise(&self, driver: Arc<dyn SandboxDriver>, first_delay: Duration) -> Result<()>;
+
+    /// Injects a fault, and returns once it has taken effect. Fails with [`NotApplicable`] if
+    /// this runtime has no such fault.
+    async fn inject(&self, fault: Fault) -> Result<()>;
+
+    /// Whether a [`LinkFault::HoldChange`] has caught its call.
+    fn is_holding(&self) -> bool;
+
+    /// Every container of the runtime, but for any that the harness keeps for itself.
+    async fn containers(&self) -> Result<Vec<FoundContainer>>;
+
+    /// Lifts every fault and clears what a scenario left. Fails if a driver has touched a
+    /// container of the harness's own.
+    async fn reset(&self) -> Result<()>;
+}
+
+/// What a runtime does to tasks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Behaviour {
+    /// A restart of the daemon ends every task.
+    pub restart_ends_tasks: bool,
+    /// A task is killed when its monitor dies.
+    pub kills_orphans: bool,
+}
+
+/// How to open a driver.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Setup {
+    /// Drivers with the same number share their state, until the next reset.
+    pub state: u32,
+    /// Whether the driver may use the kernel as a witness.
+    pub witness: bool,
+    /// Whether it reaches the runtime through the link that a [`LinkFault`] acts on.
+    pub faulty_link: bool,
+    /// How often it looks for changes that no event announced, if not at its usual rate.
+    pub relist_interval: Option<Duration>,
+    /// How long it keeps a lease while frozen, if not for its usual time.
+    pub lease_ttl: Option<Duration>,
+    /// The owner of a new state.
+    pub owner: Option<OwnerId>,
+}
+
+/// Something that happens behind the driver's back.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// The puppet in this container does something. It works while the daemon is down.
+    Tell(ContainerId, Act),
+    /// The runtime's own start.
+    Start(ContainerId),
+    /// The runtime's own stop, with this grace period in seconds.
+    Stop(ContainerId, u32),
+    /// The runtime's own restart.
+    Restart(ContainerId),
+    /// The runtime's own kill, with SIGKILL.
+    Kill(ContainerId),
+    /// The runtime's own kill, with SIGHUP.
+    Hangup(ContainerId),
+    /// The runtime's own pause, or with `false` its unpause.
+    Pause(ContainerId, bool),
+    /// The runtime's own forced remove.
+    Remove(ContainerId),
+    /// The container is removed, and a stranger's takes its name and runs.
+    Impostor(ContainerId),
+    /// The task is killed and deleted, and the container stays.
+    DeleteTask(ContainerId),
+    /// SIGKILL to the task's pid.
+    KillTask(ContainerId),
+    /// SIGKILL to the child of the task, which is an init.
+    KillUnderInit(ContainerId),
+    /// SIGKILL to the task's shim or conmon.
+    KillMonitor(ContainerId),
+    /// SIGTERM to the daemon, which then ends.
+    StopDaemon,
+    /// SIGKILL to the daemon.
+    CrashDaemon,
+    /// The daemon is started again.
+    StartDaemon,
+    /// SIGKILL to the daemons, then to the monitor and the task of this container.
+    PowerLoss(ContainerId),
+    /// Drivers that are opened from now on see another boot id.
+    NewBoot,
+    /// Something happens to the faulty link.
+    Link(LinkFault),
+}
+
+/// A fault between a driver and its runtime. Each takes the place of the one before.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LinkFault {
+    /// The link is sound, and whatever was held goes through.
+    #[default]
+    None,
+    /// Event streams are dropped, and new ones too.
+    CutEvents,
+    /// Event streams stay open and deliver nothing.
+    StallEvents,
+    /// Replies about this container are held.
+    HoldReplies(ContainerId),
+    /// Replies about this container have an unknown state.
+    UnknownState(ContainerId),
+    /// Replies about this container lack their state.
+    NullState(ContainerId),
+    /// While the daemon is away, connections hang until it is back, as under socket activation.
+    HangWhileDown,
+    /// The call that changes something after `skip` such calls is held: before it reaches the
+    /// runtime, or with `applied` before its reply comes back. A held request stays on its way
+    /// even if its sender dies.
+    HoldChange {
+        /// How many such calls go through first.
+        skip: usize,
+        /// Whether the runtime acts on it first.
+        applied: bool,
+    },
+}
+
+/// A container, as the runtime's own client sees it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FoundContainer {
+    /// Its full id.
+    pub id: ContainerId,
+    /// Its labels.
+    pub labels: BTreeMap<String, String>,
+    /// Whether its task is alive.
+    pub running: bool,
+}
+
+impl FoundContainer {
+    /// Describes a container.
+    pub fn new(id: ContainerId, labels: BTreeMap<String, String>, running: bool) -> Self {
+        Self { id, labels, running }
+    }
+}
+
+/// The error of a harness whose runtime has no such fault, with the reason.
+#[derive(Debug)]
+pub struct NotApplicable(pub String);
+
+impl fmt::Display for NotApplicable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for NotApplicable {}

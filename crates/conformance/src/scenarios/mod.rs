@@ -1,0 +1,141 @@
+//! The list of scenarios.
+
+mod evidence;
+mod identity;
+mod lifecycle;
+mod link;
+mod outages;
+mod recovery;
+mod replace;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::future::BoxFuture;
+use sandbox_driver_api::StopOptions;
+
+use crate::stage::Stage;
+
+/// One fault, and the right answer to it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Scenario {
+    /// Its name in reports and filters.
+    pub name: &'static str,
+    /// Its group.
+    pub group: Group,
+    /// The fault and the right answer, in one line.
+    pub description: &'static str,
+    pub(crate) play: for<'a> fn(&'a mut Stage) -> BoxFuture<'a, Result<()>>,
+}
+
+/// What a scenario is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Group {
+    /// Starting, stopping, and the deaths that gateways meet every day.
+    Lifecycle,
+    /// Naming the true cause where the runtime does not.
+    Provenance,
+    /// Bringing a sandbox back, and touching nothing else.
+    Recovery,
+}
+
+impl Group {
+    /// The group's name in filters.
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Lifecycle => "lifecycle",
+            Self::Provenance => "provenance",
+            Self::Recovery => "recovery",
+        }
+    }
+}
+
+fn grace(milliseconds: u64) -> StopOptions {
+    StopOptions::default().grace(Duration::from_millis(milliseconds))
+}
+
+macro_rules! list {
+    ($($group:ident { $($name:literal => $play:path: $description:literal,)+ })+) => {
+        &[$($(Scenario {
+            name: $name,
+            group: Group::$group,
+            description: $description,
+            play: |stage| Box::pin($play(stage)),
+        },)+)+]
+    };
+}
+
+/// Every scenario, in the order in which they run.
+pub fn scenarios() -> &'static [Scenario] {
+    list! {
+        Lifecycle {
+            "exit-zero" => lifecycle::exit_zero: "The workload exits 0, also at once: exited, with that code",
+            "exit-nonzero" => lifecycle::exit_nonzero: "The workload exits 7, also at once: exited, with that code",
+            "stop-graceful" => lifecycle::stop_graceful: "stop, and the workload exits 143: requested, not forced",
+            "stop-forced" => lifecycle::stop_forced: "stop, and the workload ignores it: requested and forced, after the grace",
+            "stop-late-snapshot" => link::stop_late_snapshot: "The exit's report comes after stop returned: still requested",
+            "stop-then-crash" => lifecycle::stop_then_crash: "stop, start, then a kill from outside: run 2 is not requested",
+            "restart-requested" => lifecycle::restart_requested: "restart: the next run, and the last one requested",
+            "restart-external" => lifecycle::restart_external: "The runtime's own restart: the next run, with no call made",
+            "restart-while-driver-down" => outages::restart_while_driver_down: "A failed sandbox is started with no driver up: the next run",
+            "member-death" => lifecycle::member_death: "One of two workloads is killed: degraded, and recover works",
+            "kill-requested" => lifecycle::kill_requested: "kill: requested, and a harmless signal changes nothing",
+            "kill-external" => lifecycle::kill_external: "The runtime's own kill: external_request",
+            "kill-host" => lifecycle::kill_host: "SIGKILL to the task's pid: signaled",
+            "task-missing" => lifecycle::task_missing: "The task is killed and deleted: not running, and start works",
+            "pause-death" => lifecycle::pause_death: "The anchor is killed: degraded, and recover gives new namespaces",
+            "pause-death-shared-pid" => lifecycle::pause_death_shared_pid: "The same with pid shared: anchor_died",
+            "stop-start-after-failure" => lifecycle::stop_start_after_failure: "stop and start from exited and degraded: files and causes kept",
+            "runtime-restart" => outages::runtime_restart: "SIGTERM to the daemon: runtime_restart, or the same run",
+            "bad-input" => lifecycle::bad_input: "A missing image, a taken name, a command that cannot start: typed errors",
+        }
+        Provenance {
+            "exit-137" => evidence::exit_137: "The workload itself exits 137: exited, with no signal",
+            "exit-143" => evidence::exit_143: "The workload itself exits 143: exited, with no signal",
+            "crash-segv" => evidence::crash_segv: "A real segmentation fault: signaled, signal 11",
+            "kill-under-init" => evidence::kill_under_init: "SIGKILL beneath an init: never exited",
+            "harmless-signal" => evidence::harmless_signal: "Signals that the task outlives explain no later death",
+            "stop-external" => evidence::stop_external: "The runtime's own stop, graceful and forced: external_request",
+            "stop-external-then-runtime-restart" => outages::stop_then_runtime_restart: "The same just before a shutdown: never runtime_restart",
+            "oom-main" => evidence::oom_main: "The task outgrows its memory limit: oom_killed",
+            "oom-child" => evidence::oom_child: "A child does: running with oom_event, which explains no later kill",
+            "oom-child-exit-zero" => evidence::oom_child_exit_zero: "A child does, and the task exits 0: exited",
+            "monitor-death" => evidence::monitor_death: "SIGKILL to the shim or conmon: monitor_died, or degraded",
+            "monitor-then-task-death" => evidence::monitor_then_task_death: "Then SIGKILL to the task: never running, and recover works",
+            "pause-restarted" => evidence::pause_restarted: "The anchor alone is restarted: degraded, anchor_replaced",
+            "freeze" => evidence::freeze: "The runtime's own pause and unpause: paused, then the same run",
+            "runtime-restart-slow" => outages::runtime_restart_slow: "A shutdown that waits on a stubborn task: runtime_restart for all",
+            "runtime-restart-hanging-socket" => outages::runtime_restart_hanging: "A shutdown behind a socket that hangs: the same answer",
+            "runtime-crash" => outages::runtime_crash: "SIGKILL to the daemon: not ended while the task lives",
+            "exit-while-runtime-down" => outages::exit_while_runtime_down: "The workload exits 7 meanwhile: exited",
+            "power-loss" => outages::power_loss: "Daemon, monitor and task are lost: no code, and host_restart after a reboot",
+            "driver-restart" => outages::driver_restart: "The driver is opened again: the same id and run",
+            "exit-while-driver-down" => outages::exit_while_driver_down: "Exit 7, or SIGKILL, with no driver up: exited, or unknown",
+            "driver-killed-mid-stop" => outages::driver_killed_mid_stop: "The driver dies in the grace period: stopping, then requested",
+            "stop-start-race" => evidence::stop_start_race: "Forced stops and starts back to back: no old exit ends a new run",
+            "events-cut" => link::events_cut: "The event stream is dropped: a death is still reported",
+            "events-stalled" => link::events_stalled: "The event stream is silently held: a death is still reported",
+            "inspect-hangs" => link::inspect_hangs: "Replies about one container are held: the others are unaffected",
+            "strange-reply" => link::strange_reply: "One container has an unknown or missing state: list is whole",
+            "slow-consumer" => evidence::slow_consumer: "A watcher stops reading: it ends on the truth, and history is whole",
+            "removed-external" => identity::removed_external: "The runtime's own forced remove: gone, with the exit kept",
+        }
+        Recovery {
+            "impostor" => identity::impostor: "A stranger's container takes the name: gone, and nothing touches it",
+            "delete-unreachable" => identity::delete_unreachable: "delete with the daemon down: an error, and the record stays",
+            "recover-gone" => identity::recover_gone: "recover after a removal: the same id, with its volumes",
+            "volumes" => identity::volumes: "Volumes outlive delete unless asked, and may be read-only",
+            "adopt" => identity::adopt: "The state is lost: adopt takes the sandboxes back",
+            "replace-healthy" => replace::healthy: "replace: a new container, never two alive, volumes kept",
+            "replace-rollback" => replace::rollback: "The new container cannot work: the old one runs, with its files",
+            "replace-interrupted" => replace::interrupted: "The driver dies at each step in turn: exactly one container",
+            "replace-contended" => replace::contended: "One of two replacers is frozen past its lease: it commits nothing",
+            "readiness" => recovery::readiness: "ready follows exec, TCP and HTTP probes, and an outage is no failure",
+            "liveness" => recovery::liveness: "The port stops answering: degraded, liveness_failed",
+            "policy" => recovery::policy: "Each restart policy against each cause: just what it names",
+            "backoff" => recovery::backoff: "A crash loop under two supervisors: one restart each time, ever later",
+        }
+    }
+}

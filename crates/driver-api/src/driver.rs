@@ -1,0 +1,198 @@
+//! The trait that a gateway programs against.
+
+use std::path::Path;
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Backoff, ContainerId, DeleteOptions, DriverInfo, Error, ExecOutput, ExecRequest, Exit,
+    GcOptions, KillOptions, RecoverOptions, ReplaceOptions, Result, SandboxId, SandboxSpec, Status,
+    StopOptions,
+};
+
+/// Runs sandboxes on one container runtime, and tells the truth about them.
+///
+/// These hold for every method:
+///
+/// - A name that this owner does not have gives [`NotFound`](crate::ErrorKind::NotFound). A runtime
+///   that cannot be asked gives [`Unreachable`](crate::ErrorKind::Unreachable), never `NotFound`.
+/// - A call that changes a sandbox has a deadline. It runs to its end even if its future is
+///   dropped, and first finishes any operation that a dead driver left behind.
+/// - `status`, `list`, `watch` and `history` never signal, start or remove a container.
+///
+/// [`SandboxDriverExt`](crate::SandboxDriverExt) adds what can be built from these.
+#[async_trait]
+pub trait SandboxDriver: Send + Sync + std::fmt::Debug {
+    /// The runtime's version, and what this driver can do and know there.
+    async fn info(&self) -> Result<DriverInfo>;
+
+    /// Makes the sandbox's containers and starts nothing. A failure leaves nothing behind.
+    ///
+    /// Fails with `InvalidInput`, `Unsupported`, `AlreadyExists` or `ImageNotFound`.
+    async fn create(&self, spec: SandboxSpec) -> Result<Status>;
+
+    /// Starts the next run. Idempotent: a live sandbox keeps its run, and a paused one resumes.
+    ///
+    /// Containers that are gone are made again. A command that cannot start gives `StartFailed`;
+    /// one that starts and ends at once gives a status that says so.
+    async fn start(&self, name: &str) -> Result<Status>;
+
+    /// Ends the run: the stop signal, then SIGKILL after the grace period. Idempotent.
+    ///
+    /// A run that had already ended keeps its cause. `desired` becomes `stopped` even if the
+    /// runtime is unreachable.
+    async fn stop(&self, name: &str, options: StopOptions) -> Result<Status>;
+
+    /// Stops the sandbox if it is alive, and starts the next run.
+    async fn restart(&self, name: &str, options: StopOptions) -> Result<Status>;
+
+    /// Sends a signal, without waiting for other operations. After SIGKILL it waits for the death.
+    ///
+    /// A death within 2 s that the signal can explain is `requested`. Does nothing to a sandbox
+    /// that has ended.
+    async fn kill(&self, name: &str, options: KillOptions) -> Result<Status>;
+
+    /// Freezes the workloads. Idempotent. Fails with `WrongPhase` if none is alive.
+    async fn pause(&self, name: &str) -> Result<Status>;
+
+    /// Thaws the workloads. Idempotent. Fails with `WrongPhase` if none is alive.
+    async fn resume(&self, name: &str) -> Result<Status>;
+
+    /// Brings the sandbox to `running` from any phase, with its id and volumes. Idempotent.
+    ///
+    /// From `degraded` it ends the run and starts the next. Files are kept unless a container
+    /// is gone. Fails with `Conflict` if `if_revision` is set and out of date.
+    async fn recover(&self, name: &str, options: RecoverOptions) -> Result<Status>;
+
+    /// Ends the sandbox and removes its containers, then its record. Idempotent: `None` means
+    /// that there was no such sandbox. The record stays until every removal is confirmed.
+    async fn delete(&self, name: &str, options: DeleteOptions) -> Result<Option<Deleted>>;
+
+    /// The status now. An unreachable runtime is a phase or a condition here, not an error.
+    async fn status(&self, name: &str) -> Result<Status>;
+
+    /// The status of every sandbox, by name.
+    async fn list(&self) -> Result<Vec<Status>>;
+
+    /// Every sandbox's status, then [`Event::Synced`], then each change, until the driver is dropped.
+    ///
+    /// A consumer that falls behind skips to each sandbox's latest status and delays nobody.
+    /// `history` has the exits that it skipped.
+    async fn watch(&self) -> Result<EventStream>;
+
+    /// The ends of the sandbox's runs, oldest first.
+    async fn history(&self, name: &str) -> Result<Vec<Exit>>;
+
+    /// The spec that the sandbox runs.
+    async fn spec(&self, name: &str) -> Result<SandboxSpec>;
+
+    /// Moves the sandbox named in `spec` to new containers, and keeps its id and volumes.
+    ///
+    /// The old and the new are never alive together. Unless the new ones become ready, the old
+    /// ones come back with their files and the call fails.
+    async fn replace(&self, spec: SandboxSpec, options: ReplaceOptions) -> Result<Status> {
+        let _ = (spec, options);
+        Err(Error::unsupported("replace"))
+    }
+
+    /// Runs a command in a live container and captures its output. Works while `degraded`.
+    async fn exec(&self, name: &str, request: ExecRequest) -> Result<ExecOutput> {
+        let _ = (name, request);
+        Err(Error::unsupported("exec"))
+    }
+
+    /// Loads the images of a `docker save` archive, and returns their names. Idempotent.
+    async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {
+        let _ = archive;
+        Err(Error::unsupported("loading images"))
+    }
+
+    /// Removes this owner's containers that interrupted operations left behind, and lists them.
+    ///
+    /// It never touches a sandbox's own containers, or those of an operation in flight.
+    async fn gc(&self, options: GcOptions) -> Result<Vec<Leftover>> {
+        let _ = options;
+        Err(Error::unsupported("gc"))
+    }
+
+    /// Rebuilds the records of this owner's sandboxes from their containers, after the state
+    /// folder was lost. Idempotent. Returns the sandboxes that it took back.
+    async fn adopt(&self) -> Result<Vec<Status>> {
+        Err(Error::unsupported("adopt"))
+    }
+
+    /// Finishes or rolls back an abandoned operation, and does nothing else. For supervisors.
+    async fn finish(&self, name: &str) -> Result<()> {
+        let _ = name;
+        Err(Error::unsupported("finishing abandoned operations"))
+    }
+
+    /// Stores a supervisor's backoff. Fails with `Conflict` unless the status still has `revision`.
+    async fn set_backoff(&self, name: &str, revision: u64, backoff: Backoff) -> Result<Status> {
+        let _ = (name, revision, backoff);
+        Err(Error::unsupported("storing a backoff"))
+    }
+}
+
+/// The stream that [`SandboxDriver::watch`] returns.
+pub type EventStream = BoxStream<'static, Event>;
+
+/// One item of a watch.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Event {
+    /// A sandbox's status, first or changed.
+    Status {
+        /// The whole status.
+        status: Box<Status>,
+    },
+    /// Every sandbox has been reported once.
+    Synced,
+    /// A sandbox was deleted.
+    Deleted(Deleted),
+}
+
+impl From<Status> for Event {
+    fn from(status: Status) -> Self {
+        Self::Status { status: Box::new(status) }
+    }
+}
+
+/// A sandbox that no longer exists.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Deleted {
+    /// Its name, which is free again.
+    pub name: String,
+    /// Its id.
+    pub id: SandboxId,
+}
+
+impl Deleted {
+    /// Names a deleted sandbox.
+    pub fn new(name: impl Into<String>, id: SandboxId) -> Self {
+        Self { name: name.into(), id }
+    }
+}
+
+/// A container that an interrupted operation left behind.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Leftover {
+    /// The container.
+    pub id: ContainerId,
+    /// The name of the sandbox that it was made for.
+    pub sandbox: String,
+    /// Whether it was removed: false in a dry run.
+    pub removed: bool,
+}
+
+impl Leftover {
+    /// Describes a leftover container.
+    pub fn new(id: ContainerId, sandbox: impl Into<String>, removed: bool) -> Self {
+        Self { id, sandbox: sandbox.into(), removed }
+    }
+}

@@ -1,0 +1,120 @@
+//! The error of every driver call.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// The result of a driver call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+words! {
+    /// What went wrong. Whether to try again is a separate question: see [`Error::is_retryable`].
+    ErrorKind("an error kind") {
+        /// This owner has no sandbox of that name.
+        NotFound = "not_found",
+        /// The name is taken.
+        AlreadyExists = "already_exists",
+        /// A spec, URL or option is malformed or past a limit.
+        InvalidInput = "invalid_input",
+        /// The backend cannot do this. The message names the field or the operation.
+        Unsupported = "unsupported",
+        /// The runtime does not have the image.
+        ImageNotFound = "image_not_found",
+        /// The container's command could not be started.
+        StartFailed = "start_failed",
+        /// The sandbox is in a phase where the call makes no sense.
+        WrongPhase = "wrong_phase",
+        /// Another operation holds the sandbox, or changed it first.
+        Conflict = "conflict",
+        /// The runtime cannot be asked. This says nothing about any sandbox.
+        Unreachable = "unreachable",
+        /// The runtime's socket is closed to this user.
+        PermissionDenied = "permission_denied",
+        /// The deadline passed.
+        Timeout = "timeout",
+        /// The state folder cannot be read or written, or belongs to another runtime.
+        Store = "store",
+        /// The runtime answered with an error, or with something that makes no sense.
+        Runtime = "runtime",
+    }
+}
+
+/// A failed call: a [kind](ErrorKind) for programs and a message for people.
+#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    #[serde(default)]
+    outcome_unknown: bool,
+    #[serde(skip)]
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+}
+
+impl Error {
+    /// An error of a call that had no effect.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), outcome_unknown: false, source: None }
+    }
+
+    /// An [`ErrorKind::InvalidInput`] error.
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    /// An [`ErrorKind::Runtime`] error.
+    pub fn runtime(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Runtime, message)
+    }
+
+    /// An [`ErrorKind::Unsupported`] error that names the field or operation.
+    pub fn unsupported(what: impl std::fmt::Display) -> Self {
+        Self::new(ErrorKind::Unsupported, format!("this driver does not support {what}"))
+    }
+
+    /// The [`ErrorKind::NotFound`] error for a sandbox.
+    pub fn no_such_sandbox(name: &str) -> Self {
+        Self::new(ErrorKind::NotFound, format!("there is no sandbox named {name:?}"))
+    }
+
+    /// Marks that the call may have taken effect all the same.
+    #[must_use]
+    pub fn with_outcome_unknown(mut self) -> Self {
+        self.outcome_unknown = true;
+        self
+    }
+
+    /// Keeps the underlying error, for [`std::error::Error::source`].
+    #[must_use]
+    pub fn with_source(mut self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
+        self.source = Some(Arc::new(source));
+        self
+    }
+
+    /// Puts what was being done in front of the message.
+    #[must_use]
+    pub fn context(mut self, doing: impl std::fmt::Display) -> Self {
+        self.message = format!("{doing}: {}", self.message);
+        self
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The cause, in words.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// Whether the same call may succeed later, with nobody changing anything.
+    pub fn is_retryable(&self) -> bool {
+        matches!(self.kind, ErrorKind::Unreachable | ErrorKind::Timeout | ErrorKind::Conflict)
+    }
+
+    /// Whether the call may have taken effect. Ask for the status to find out.
+    pub fn is_outcome_unknown(&self) -> bool {
+        self.outcome_unknown
+    }
+}

@@ -1,0 +1,98 @@
+//! Conveniences that every driver gets.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::StreamExt;
+
+use crate::{
+    DeleteOptions, Error, ErrorKind, Event, Exit, Phase, Result, SandboxDriver, SandboxSpec, Status,
+};
+
+/// Methods built from [`SandboxDriver`]. The waits use Tokio's timer.
+#[async_trait]
+pub trait SandboxDriverExt: SandboxDriver {
+    /// Creates and starts a sandbox. If its command cannot start, the sandbox is deleted again.
+    async fn run(&self, spec: SandboxSpec) -> Result<Status> {
+        let name = self.create(spec).await?.name;
+        match self.start(&name).await {
+            Err(error) if !error.is_retryable() => {
+                match self.delete(&name, DeleteOptions::default()).await {
+                    Ok(_) => Err(error),
+                    Err(left) => Err(error.context(format!("{name} is left behind ({left})"))),
+                }
+            }
+            result => result,
+        }
+    }
+
+    /// Waits until `verdict` makes something of the sandbox's status.
+    ///
+    /// Fails with `Timeout` after `timeout`, and with `NotFound` if the sandbox is deleted.
+    async fn wait_for<T, F>(&self, name: &str, timeout: Duration, mut verdict: F) -> Result<T>
+    where
+        T: Send,
+        F: for<'s> FnMut(&'s Status) -> Option<T> + Send,
+    {
+        let mut phase = None;
+        let wait = async {
+            let mut events = self.watch().await?;
+            while let Some(event) = events.next().await {
+                match event {
+                    Event::Status { status } if status.name == name => {
+                        phase = Some(status.phase);
+                        if let Some(found) = verdict(&status) {
+                            return Ok(found);
+                        }
+                    }
+                    Event::Synced if phase.is_none() => break,
+                    Event::Deleted(deleted) if deleted.name == name => break,
+                    _ => {}
+                }
+            }
+            Err(Error::no_such_sandbox(name))
+        };
+        let outcome = tokio::time::timeout(timeout, wait).await;
+        outcome.unwrap_or_else(|_| {
+            let waited = humantime::format_duration(timeout);
+            let phase = phase.unwrap_or(Phase::Unknown);
+            let message = format!("gave up waiting for {name} after {waited}: it is {phase}");
+            Err(Error::new(ErrorKind::Timeout, message))
+        })
+    }
+
+    /// Waits until the sandbox is ready.
+    ///
+    /// Fails at once with `WrongPhase` if it has ended and neither an operation nor its restart
+    /// policy is going to bring it back.
+    async fn wait_ready(&self, name: &str, timeout: Duration) -> Result<Status> {
+        self.wait_for(name, timeout, |status| {
+            if status.ready {
+                return Some(Ok(status.clone()));
+            }
+            let ended = matches!(status.phase, Phase::Exited | Phase::Stopped | Phase::Gone);
+            let hopeless = ended && status.operation.is_none() && !status.restart.applies(status);
+            hopeless.then(|| {
+                let cause = status.exit.as_ref().map(|exit| format!(" ({})", exit.cause));
+                let message = format!("{name} is {}{}", status.phase, cause.unwrap_or_default());
+                Err(Error::new(ErrorKind::WrongPhase, message))
+            })
+        })
+        .await?
+    }
+
+    /// Waits for the end of the current run, or of the first if it has never been started.
+    async fn wait_exit(&self, name: &str, timeout: Duration) -> Result<Exit> {
+        let mut awaited = None;
+        let run = self
+            .wait_for(name, timeout, |status| {
+                let run = *awaited.get_or_insert(status.run.max(1));
+                (status.run > run || status.exit.is_some()).then_some(run)
+            })
+            .await?;
+        let exit = self.history(name).await?.into_iter().find(|exit| exit.run == run);
+        exit.ok_or_else(|| Error::runtime(format!("run {run} of {name} is not in its history")))
+    }
+}
+
+impl<D: SandboxDriver + ?Sized> SandboxDriverExt for D {}

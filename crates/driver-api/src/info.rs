@@ -1,0 +1,102 @@
+//! What a driver is connected to, and what it can do there.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::OwnerId;
+
+/// A driver's runtime and capabilities.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct DriverInfo {
+    /// The backend's name, such as `docker`.
+    pub backend: String,
+    /// The runtime's version.
+    pub version: String,
+    /// Where the runtime is reached.
+    pub endpoint: String,
+    /// The owner of this driver's containers. Keep it: `adopt` needs it if the state folder is lost.
+    pub owner: OwnerId,
+    /// What the driver can do and know here.
+    pub capabilities: Capabilities,
+    /// Why the kernel witness is off or incomplete. `None` if it is whole.
+    pub witness_limit: Option<String>,
+    /// Whether this is a simulation, which runs no real container.
+    pub simulated: bool,
+}
+
+impl DriverInfo {
+    /// The description of a real runtime, with no capabilities yet.
+    pub fn new(
+        backend: impl Into<String>,
+        version: impl Into<String>,
+        endpoint: impl Into<String>,
+        owner: OwnerId,
+    ) -> Self {
+        Self {
+            backend: backend.into(),
+            version: version.into(),
+            endpoint: endpoint.into(),
+            owner,
+            capabilities: Capabilities::default(),
+            witness_limit: None,
+            simulated: false,
+        }
+    }
+}
+
+words! {
+    /// Something that a driver can do, or a kind of evidence that it has.
+    Capability("a capability") {
+        /// `pause` and `resume`.
+        Pause = "pause",
+        /// `exec`, and probes that run a command.
+        Exec = "exec",
+        /// Named volumes and bind mounts.
+        Volumes = "volumes",
+        /// TCP and HTTP probes.
+        NetworkProbes = "network_probes",
+        /// The kernel says whether each task and monitor lives.
+        KernelLiveness = "kernel_liveness",
+        /// The kernel gives each task's true wait status.
+        KernelWaitStatus = "kernel_wait_status",
+        /// The kernel says when each OOM kill happens.
+        KernelOom = "kernel_oom",
+        /// The runtime reports OOM kills.
+        RuntimeOom = "runtime_oom",
+        /// The runtime records other clients' kill requests.
+        KillRecords = "kill_records",
+        /// The runtime records other clients' stop requests.
+        StopRecords = "stop_records",
+    }
+}
+
+/// A set of [`Capability`] values.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Capabilities(BTreeSet<Capability>);
+
+impl Capabilities {
+    /// Whether the set holds `capability`.
+    pub fn has(&self, capability: Capability) -> bool {
+        self.0.contains(&capability)
+    }
+
+    /// The capabilities, in a fixed order.
+    pub fn iter(&self) -> impl Iterator<Item = Capability> + '_ {
+        self.0.iter().copied()
+    }
+}
+
+impl FromIterator<Capability> for Capabilities {
+    fn from_iter<I: IntoIterator<Item = Capability>>(capabilities: I) -> Self {
+        Self(capabilities.into_iter().collect())
+    }
+}
+
+impl Extend<Capability> for Capabilities {
+    fn extend<I: IntoIterator<Item = Capability>>(&mut self, capabilities: I) {
+        self.0.extend(capabilities);
+    }
+}

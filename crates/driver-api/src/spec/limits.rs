@@ -1,0 +1,33 @@
+//! The limits past which input is refused.
+
+use std::time::Duration;
+
+/// The length of a sandbox's, container's or volume's name.
+pub const NAME_CHARS: usize = 63;
+
+/// The workloads in one sandbox.
+pub const CONTAINERS: usize = 64;
+
+/// The size of a spec file, and of all the text in a spec.
+pub const SPEC_BYTES: usize = 4 << 20;
+
+/// The size of one argument or one `KEY=value` pair. Linux cannot pass a longer one.
+pub const ARGUMENT_BYTES: usize = (128 << 10) - 1;
+
+/// The size of one label, key and value together. containerd stores no longer one.
+pub const LABEL_BYTES: usize = 4096;
+
+/// The smallest memory limit. A runtime cannot start a process in less.
+pub const MIN_MEMORY_BYTES: u64 = 6 << 20;
+
+/// The size of the reason given for a request.
+pub const REASON_BYTES: usize = 4096;
+
+/// The longest grace period, timeout or probe period.
+pub const LONGEST_WAIT: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// How much of each output stream `exec` captures.
+pub const EXEC_OUTPUT_BYTES: usize = 16 << 20;
+
+/// Label keys that start with this belong to the driver.
+pub const RESERVED_LABEL_PREFIX: &str = "sandbox-driver.";

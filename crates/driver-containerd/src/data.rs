@@ -1,0 +1,117 @@
+//! The data folder: what Docker and Podman keep for a container, and containerd does not.
+//!
+//! ```text
+//! NAMESPACE/containers/ID/{output.log, hosts, shm/, exec-*/}
+//! NAMESPACE/volumes/NAME/{labels.json, data/}
+//! ```
+
+use std::fs::Permissions;
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use containerd_client::services::v1::PluginsRequest;
+use sandbox_driver_api::{ContainerId, Error, ErrorKind, Result};
+use sandbox_driver_core::backend::{Label, Labels};
+use tokio::fs;
+
+use crate::ContainerdOptions;
+use crate::client::Client;
+
+#[derive(Debug)]
+pub(crate) struct Data(PathBuf);
+
+impl Data {
+    /// By default it lies in containerd's own root, so that volumes outlive a lost state folder.
+    pub(crate) async fn locate(client: &Client, options: &ContainerdOptions) -> Result<Self> {
+        if let Some(folder) = &options.data_dir {
+            return Ok(Self(folder.join(&options.namespace)));
+        }
+        let request = PluginsRequest { filters: vec!["type==io.containerd.content.v1".to_owned()] };
+        let plugins = client.answer(client.api.introspection().plugins(request).await)?.plugins;
+        let root = plugins.iter().find_map(|plugin| Path::new(plugin.exports.get("root")?).parent());
+        let root = root.ok_or_else(|| Error::runtime("containerd does not say where its root is: set a data folder"))?;
+        Ok(Self(root.join("sandbox-driver").join(&options.namespace)))
+    }
+
+    pub(crate) fn container(&self, id: &ContainerId) -> PathBuf {
+        self.0.join("containers").join(id.as_str())
+    }
+
+    /// Makes the files that a container's spec mounts, as they are at each start.
+    pub(crate) async fn furnish(&self, id: &ContainerId, hostname: &str) -> Result<()> {
+        let folder = self.container(id);
+        let furnished = async {
+            private_folder(&folder).await?;
+            let hosts = format!("127.0.0.1\tlocalhost {hostname}\n::1\tlocalhost ip6-localhost\n");
+            fs::write(folder.join("hosts"), hosts).await?;
+            fs::set_permissions(folder.join("hosts"), Permissions::from_mode(0o644)).await?;
+            remove(&folder.join("shm")).await?;
+            fs::create_dir(folder.join("shm")).await?;
+            fs::set_permissions(folder.join("shm"), Permissions::from_mode(0o1777)).await
+        };
+        furnished.await.map_err(|error| file_error(&folder, &error))
+    }
+
+    pub(crate) async fn remove_container(&self, id: &ContainerId) -> Result<()> {
+        let folder = self.container(id);
+        remove(&folder).await.map_err(|error| file_error(&folder, &error))
+    }
+
+    fn volumes(&self) -> PathBuf {
+        self.0.join("volumes")
+    }
+
+    /// The folder that a volume's containers mount.
+    pub(crate) fn volume(&self, name: &str) -> PathBuf {
+        self.volumes().join(name).join("data")
+    }
+
+    pub(crate) async fn volume_labels(&self, name: &str) -> Result<Option<Labels>> {
+        let file = self.volumes().join(name).join("labels.json");
+        match fs::read(&file).await.and_then(|json| Ok(serde_json::from_slice(&json)?)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            read => read.map(Some).map_err(|error| file_error(&file, &error)),
+        }
+    }
+
+    /// The volume is made under another name and then renamed, so it never exists half made.
+    pub(crate) async fn create_volume(&self, name: &str, (key, value): Label<'_>) -> Result<()> {
+        let created = async {
+            private_folder(&self.volumes()).await?;
+            let draft = tempfile::Builder::new().prefix(".new-").tempdir_in(self.volumes())?;
+            fs::write(draft.path().join("labels.json"), serde_json::json!({key: value}).to_string()).await?;
+            fs::create_dir(draft.path().join("data")).await?;
+            fs::set_permissions(draft.path().join("data"), Permissions::from_mode(0o755)).await?;
+            match fs::rename(draft.path(), self.volumes().join(name)).await {
+                Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => Ok(()),
+                renamed => renamed,
+            }
+        };
+        created.await.map_err(|error| file_error(&self.volumes(), &error))
+    }
+
+    /// The labels go last, so that a removal that is cut short can be repeated.
+    pub(crate) async fn remove_volume(&self, name: &str) -> Result<()> {
+        let folder = self.volumes().join(name);
+        let removed = async { remove(&self.volume(name)).await.and(remove(&folder).await) };
+        removed.await.map_err(|error| file_error(&folder, &error))
+    }
+}
+
+async fn private_folder(path: &Path) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(path).await
+}
+
+async fn remove(folder: &Path) -> io::Result<()> {
+    match fs::remove_dir_all(folder).await {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed,
+    }
+}
+
+pub(crate) fn file_error(path: &Path, error: &io::Error) -> Error {
+    let denied = error.kind() == io::ErrorKind::PermissionDenied;
+    let kind = if denied { ErrorKind::PermissionDenied } else { ErrorKind::Runtime };
+    Error::new(kind, format!("cannot use {}: {error}", path.display()))
+}

@@ -1,0 +1,172 @@
+//! containerd's facts, from its gRPC API.
+//!
+//! containerd leaves much to its clients, so this crate also unpacks images, writes the OCI spec,
+//! and keeps logs and volumes in a data folder. It must run on containerd's host.
+
+mod client;
+mod container;
+mod data;
+mod events;
+mod exec;
+mod image;
+mod oci;
+mod task;
+
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+use client::Client;
+use data::Data;
+use futures::stream::BoxStream;
+use sandbox_driver_api::{Capability, ContainerId, Error, Result, Signal};
+use sandbox_driver_core::backend::{
+    Backend, ContainerConfig, Delivery, ExecSession, Label, Labels, Launch, Listed, Pong,
+    RuntimeEvent, RuntimeInfo, Snapshot, socket,
+};
+use tokio::sync::OnceCell;
+
+/// Where containerd is, and how to use it. Start from [`new`](Self::new) and set fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ContainerdOptions {
+    /// The daemon's socket.
+    pub socket: PathBuf,
+    /// The containerd namespace. The default is `default`, as for `ctr`.
+    pub namespace: String,
+    /// The snapshotter. The default is `overlayfs`.
+    pub snapshotter: String,
+    /// The folder for logs and volumes. The default is `sandbox-driver` in containerd's root.
+    pub data_dir: Option<PathBuf>,
+    /// A static init for containers that ask for one. The default is the first of catatonit,
+    /// tini-static and docker-init that is installed.
+    pub init: Option<PathBuf>,
+}
+
+impl ContainerdOptions {
+    /// The default options, with this socket.
+    pub fn new(socket: impl Into<PathBuf>) -> Self {
+        Self {
+            socket: socket.into(),
+            namespace: "default".to_owned(),
+            snapshotter: "overlayfs".to_owned(),
+            data_dir: None,
+            init: None,
+        }
+    }
+}
+
+/// The [`Backend`] for a containerd daemon on this host.
+#[derive(Debug)]
+pub struct ContainerdBackend {
+    options: ContainerdOptions,
+    client: Client,
+    data: OnceCell<Data>,
+}
+
+impl ContainerdBackend {
+    /// A backend that connects on first use. It must be made inside a Tokio runtime.
+    pub fn new(options: ContainerdOptions) -> Result<Self> {
+        let client = Client::new(&options.socket, &options.namespace)?;
+        Ok(Self { options, client, data: OnceCell::new() })
+    }
+
+    async fn data(&self) -> Result<&Data> {
+        self.data.get_or_try_init(|| Data::locate(&self.client, &self.options)).await
+    }
+}
+
+#[async_trait]
+impl Backend for ContainerdBackend {
+    fn name(&self) -> &'static str {
+        "containerd"
+    }
+
+    fn endpoint(&self) -> String {
+        format!("containerd://{}?namespace={}", self.options.socket.display(), self.options.namespace)
+    }
+
+    async fn info(&self) -> Result<RuntimeInfo> {
+        let client = &self.client;
+        let version = client.answer(client.api.version().version(()).await)?.version;
+        let server = client.answer(client.api.introspection().server(()).await)?;
+        let mut info = RuntimeInfo::new(version, format!("namespace {} of {}", self.options.namespace, server.uuid));
+        info.capabilities.extend([Capability::Pause, Capability::Exec, Capability::Volumes]);
+        info.traits.kills_orphans = true;
+        info.traits.reports_oom = true;
+        Ok(info)
+    }
+
+    async fn ping(&self) -> Result<Pong> {
+        let peer = socket::peer_pid(&self.options.socket).await?;
+        self.client.answer(self.client.api.version().version(()).await)?;
+        Ok(Pong::new(socket::daemon_instance(peer, "containerd"), peer))
+    }
+
+    async fn create(&self, config: &ContainerConfig) -> Result<ContainerId> {
+        self.create_container(config).await
+    }
+
+    async fn prepare(&self, id: &ContainerId) -> Result<Option<u32>> {
+        self.create_task(id).await
+    }
+
+    async fn start(&self, id: &ContainerId) -> Result<()> {
+        self.start_task(id).await
+    }
+
+    async fn signal(&self, id: &ContainerId, signal: Signal) -> Result<Delivery> {
+        self.client.kill(id, "", signal).await
+    }
+
+    async fn release(&self, id: &ContainerId) -> Result<()> {
+        self.delete_ended_task(id).await
+    }
+
+    async fn remove(&self, id: &ContainerId) -> Result<()> {
+        self.remove_container(id).await
+    }
+
+    async fn inspect(&self, id: &ContainerId) -> Result<Option<Snapshot>> {
+        self.snapshot(id).await
+    }
+
+    async fn list(&self, label: Label<'_>) -> Result<Vec<Listed>> {
+        self.list_containers(label).await
+    }
+
+    async fn events(&self, _: Label<'_>) -> Result<BoxStream<'static, Result<RuntimeEvent>>> {
+        events::subscribe(&self.client).await
+    }
+
+    async fn set_paused(&self, id: &ContainerId, paused: bool) -> Result<()> {
+        self.pause_task(id, paused).await
+    }
+
+    async fn exec(&self, id: &ContainerId, command: &[String]) -> Result<Box<dyn ExecSession>> {
+        Ok(Box::new(exec::Session::start(self, id, command).await?))
+    }
+
+    async fn inspect_volume(&self, name: &str) -> Result<Option<Labels>> {
+        self.data().await?.volume_labels(name).await
+    }
+
+    async fn create_volume(&self, name: &str, label: Label<'_>) -> Result<()> {
+        self.data().await?.create_volume(name, label).await
+    }
+
+    async fn remove_volume(&self, name: &str) -> Result<()> {
+        let data = self.data().await?;
+        self.require_unused(name, &data.volume(name)).await?;
+        data.remove_volume(name).await
+    }
+
+    async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {
+        image::import(&self.client, &self.options.snapshotter, archive).await
+    }
+
+    async fn launch(&self, id: &ContainerId) -> Result<Launch> {
+        let spec = oci::decode(&self.existing(id).await?)?;
+        let process = spec.process().as_ref().ok_or_else(|| Error::runtime("its OCI spec has no process"))?;
+        Ok(Launch::new(process.args().clone().unwrap_or_default(), process.env().clone().unwrap_or_default()))
+    }
+}

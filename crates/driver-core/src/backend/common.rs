@@ -1,0 +1,40 @@
+//! Small things that every backend needs, so that all word them alike.
+
+use std::path::Path;
+
+use jiff::Timestamp;
+use sandbox_driver_api::{Error, ErrorKind, Result};
+
+/// The repository of the images that [`Backend::preserve`](super::Backend::preserve) makes.
+pub const PRESERVED_IMAGES: &str = "localhost/sandbox-driver-preserved";
+
+/// Whether an image holds a container's preserved files, and goes with the container made from it.
+pub fn is_preserved(image: &str) -> bool {
+    image.strip_prefix(PRESERVED_IMAGES).is_some_and(|tag| tag.starts_with(':'))
+}
+
+/// The error for an image that the runtime does not have.
+pub fn image_not_found(image: &str) -> Error {
+    Error::new(ErrorKind::ImageNotFound, format!("the runtime has no image {image:?}: load or pull it first"))
+}
+
+/// Turns the runtime's refusal to start a command into `StartFailed`, and leaves other errors.
+pub fn start_failed(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::Runtime => Error::new(ErrorKind::StartFailed, error.message()),
+        _ => error,
+    }
+}
+
+/// Reads an RFC 3339 time. Go's zero time, which runtimes use for "never", is `None`.
+pub fn parse_time(text: &str) -> Result<Option<Timestamp>> {
+    let at = text.parse::<Timestamp>();
+    let at = at.map_err(|_| Error::runtime(format!("the runtime gave {text:?} as a time")))?;
+    Ok((at > Timestamp::UNIX_EPOCH).then_some(at))
+}
+
+/// Opens an image archive.
+pub async fn open_archive(path: &Path) -> Result<tokio::fs::File> {
+    let file = tokio::fs::File::open(path).await;
+    file.map_err(|error| Error::invalid(format!("cannot read {}: {error}", path.display())))
+}

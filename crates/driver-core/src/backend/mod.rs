@@ -1,0 +1,166 @@
+//! What a runtime must tell the driver. A backend reports facts about single containers, never
+//! causes, and holds no lifecycle logic.
+
+mod common;
+mod config;
+mod facts;
+pub mod socket;
+
+use std::path::Path;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+pub use common::{PRESERVED_IMAGES, image_not_found, is_preserved, open_archive, parse_time, start_failed};
+pub use config::{ContainerConfig, Join, Launch};
+pub use facts::{
+    Delivery, EventKind, Listed, Pong, RuntimeEvent, RuntimeInfo, RuntimeTraits, Snapshot, Task,
+};
+use futures::stream::BoxStream;
+use sandbox_driver_api::{ContainerId, Error, Result, Signal};
+
+/// A label's key and value.
+pub type Label<'a> = (&'a str, &'a str);
+
+/// One container runtime.
+///
+/// The driver puts a deadline on every call and checks a container's labels before it signals or
+/// removes it. A runtime that cannot be asked is an
+/// [`Unreachable`](sandbox_driver_api::ErrorKind::Unreachable) error, marked
+/// [`with_outcome_unknown`](Error::with_outcome_unknown) if the request may have been sent.
+#[async_trait]
+pub trait Backend: Send + Sync + 'static {
+    /// The backend's name, such as `docker`.
+    fn name(&self) -> &'static str;
+
+    /// Where the runtime is reached, as a URL.
+    fn endpoint(&self) -> String;
+
+    /// Describes the runtime. It may be slow: the driver asks once for each daemon instance.
+    async fn info(&self) -> Result<RuntimeInfo>;
+
+    /// Asks the daemon something cheap **on a new connection**. A daemon that is shutting down
+    /// still serves old connections, and the refusal of a new one is how the driver knows.
+    async fn ping(&self) -> Result<Pong>;
+
+    /// Makes a container, with the runtime's own restart policy and auto-remove off.
+    ///
+    /// Fails with `ImageNotFound`, or with `Unsupported` for a field that it cannot honour.
+    async fn create(&self, config: &ContainerConfig) -> Result<ContainerId>;
+
+    /// Makes the task's process without running its command, and returns its pid, so that the
+    /// witness is in place before the task can die. The driver calls [`start`](Self::start) next.
+    async fn prepare(&self, id: &ContainerId) -> Result<Option<u32>> {
+        let _ = id;
+        Ok(None)
+    }
+
+    /// Runs the container's command. Succeeds if it runs already, and fails with `StartFailed`.
+    async fn start(&self, id: &ContainerId) -> Result<()>;
+
+    /// Sends one signal to the task.
+    async fn signal(&self, id: &ContainerId, signal: Signal) -> Result<Delivery>;
+
+    /// Frees what an ended task still holds, and keeps the container and its files.
+    async fn release(&self, id: &ContainerId) -> Result<()> {
+        let _ = id;
+        Ok(())
+    }
+
+    /// Removes the container in whatever state it is. Succeeds if it is absent.
+    async fn remove(&self, id: &ContainerId) -> Result<()>;
+
+    /// The container's state. `None` only for the runtime's own typed "not found"; a reply that
+    /// makes no sense is an error.
+    async fn inspect(&self, id: &ContainerId) -> Result<Option<Snapshot>>;
+
+    /// Every container with this label, running or not.
+    async fn list(&self, label: Label<'_>) -> Result<Vec<Listed>>;
+
+    /// Events of containers with this label, from the time of the call. Events of other
+    /// containers are harmless. The stream ends, or gives an error, when the connection is lost.
+    async fn events(&self, label: Label<'_>) -> Result<BoxStream<'static, Result<RuntimeEvent>>>;
+
+    /// The events of one container that the runtime still remembers, oldest first. Needed if the
+    /// runtime [records kills](RuntimeTraits::records_kills).
+    async fn recent_events(&self, id: &ContainerId) -> Result<Vec<RuntimeEvent>> {
+        let _ = id;
+        Ok(Vec::new())
+    }
+
+    /// Freezes or thaws the task.
+    async fn set_paused(&self, id: &ContainerId, paused: bool) -> Result<()> {
+        let _ = (id, paused);
+        Err(Error::unsupported("pause"))
+    }
+
+    /// Starts a command in a live container. Fails with `StartFailed` if it cannot start.
+    async fn exec(&self, id: &ContainerId, command: &[String]) -> Result<Box<dyn ExecSession>> {
+        let _ = (id, command);
+        Err(Error::unsupported("exec"))
+    }
+
+    /// The labels of a named volume, or `None` if there is no such volume.
+    async fn inspect_volume(&self, name: &str) -> Result<Option<Labels>> {
+        let _ = name;
+        Err(Error::unsupported("volumes"))
+    }
+
+    /// Makes a named volume with this label. Succeeds if it exists.
+    async fn create_volume(&self, name: &str, label: Label<'_>) -> Result<()> {
+        let _ = (name, label);
+        Err(Error::unsupported("volumes"))
+    }
+
+    /// Removes a named volume. Succeeds if it is absent; fails with `Conflict` if it is in use.
+    async fn remove_volume(&self, name: &str) -> Result<()> {
+        let _ = name;
+        Err(Error::unsupported("volumes"))
+    }
+
+    /// Loads a `docker save` archive, and returns the names of its images.
+    async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {
+        let _ = archive;
+        Err(Error::unsupported("loading images"))
+    }
+
+    /// Saves a container's files as an image, and returns its name. The driver makes a new
+    /// container from it when the runtime will not admit that a task is dead. Removing that
+    /// container removes the image. `None` means that the files cannot be saved.
+    async fn preserve(&self, id: &ContainerId) -> Result<Option<String>> {
+        let _ = id;
+        Ok(None)
+    }
+
+    /// The command line and environment that the container was made with. Labels hold neither,
+    /// so `adopt` reads them back here.
+    async fn launch(&self, id: &ContainerId) -> Result<Launch> {
+        let _ = id;
+        Err(Error::unsupported("adopt"))
+    }
+}
+
+/// The labels of a container or volume.
+pub type Labels = std::collections::BTreeMap<String, String>;
+
+/// A command that is running inside a container.
+#[async_trait]
+pub trait ExecSession: Send {
+    /// The next piece of output, or `None` at its end.
+    async fn next(&mut self) -> Result<Option<Output>>;
+
+    /// The exit code, once the output has ended. `None` if the runtime does not know it.
+    async fn wait(&mut self) -> Result<Option<i32>>;
+
+    /// Kills the command. If the runtime has no call for that, returns the command's pid, and the
+    /// driver kills it after proving that it is the container's.
+    async fn abort(&mut self) -> Result<Option<u32>>;
+}
+
+/// A piece of a command's output.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Output {
+    /// From standard output.
+    Stdout(Bytes),
+    /// From standard error.
+    Stderr(Bytes),
+}

@@ -1,0 +1,61 @@
+//! A driver's settings.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use sandbox_driver_api::OwnerId;
+
+/// The settings of a [`Driver`](crate::Driver). Start from [`new`](Self::new) and set fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DriverConfig {
+    /// The state folder. It is made if it is missing, and several processes may share it.
+    pub state_dir: PathBuf,
+    /// Whether the driver watches all the time. The default is [`Mode::Watching`].
+    pub mode: Mode,
+    /// Whether to use the kernel witness where it can be trusted. The default is true.
+    pub witness: bool,
+    /// The image of anchors that name none. The default is the Kubernetes pause image.
+    pub anchor_image: String,
+    /// The owner for a new state folder, to adopt its containers. An existing one must match.
+    pub owner: Option<OwnerId>,
+    /// How often to look for changes that no event announced. The default is 10 s.
+    pub relist_interval: Duration,
+    /// How long the runtime gets to answer a question. The default is 5 s.
+    pub read_timeout: Duration,
+    /// How long an operation may take on top of its grace period. The default is 60 s.
+    pub operation_timeout: Duration,
+    /// How long a frozen process keeps its hold on a sandbox. The default is 10 s.
+    pub lease_ttl: Duration,
+    /// Takes the place of the kernel's boot id, to rehearse a reboot.
+    pub boot_id: Option<String>,
+}
+
+impl DriverConfig {
+    /// The default settings, with this state folder.
+    pub fn new(state_dir: impl Into<PathBuf>) -> Self {
+        Self {
+            state_dir: state_dir.into(),
+            mode: Mode::Watching,
+            witness: true,
+            anchor_image: "registry.k8s.io/pause:3.10".to_owned(),
+            owner: None,
+            relist_interval: Duration::from_secs(10),
+            read_timeout: Duration::from_secs(5),
+            operation_timeout: Duration::from_secs(60),
+            lease_ttl: Duration::from_secs(10),
+            boot_id: None,
+        }
+    }
+}
+
+/// When a driver looks at its sandboxes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// All the time, so that it witnesses every death. For gateways.
+    Watching,
+    /// Only during a call, until the first `watch`. For short-lived programs. It leaves causes to
+    /// any watching driver on the same state folder, which has better evidence.
+    OnDemand,
+}

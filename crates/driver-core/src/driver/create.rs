@@ -1,0 +1,89 @@
+//! Creating a sandbox. Its record comes first, so that a crash leaves nothing unaccounted for.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandbox_driver_api::{ErrorKind, Mount, Operation, Request, Result, SandboxId, SandboxSpec, Status};
+use tokio::time::Instant;
+
+use super::engine::{Engine, if_found, log_failure, published};
+use super::lease::Op;
+use crate::model::{Generation, Pending, Record};
+use crate::store::Durability;
+
+/// The names of the volumes that a spec mounts.
+pub(super) fn volumes_of(spec: &SandboxSpec) -> BTreeSet<&str> {
+    spec.containers.iter().flat_map(|c| &c.volumes).filter_map(Mount::volume_name).collect()
+}
+
+impl Engine {
+    pub(super) async fn create(self: &Arc<Self>, spec: SandboxSpec) -> Result<Status> {
+        self.admit(&spec)?;
+        let (engine, name) = (self.clone(), spec.name.clone());
+        self.measured(&name, Operation::Create, async move {
+            let deadline = Instant::now() + engine.config.operation_timeout;
+            engine.verify_runtime().await?;
+            engine.free_name(&spec.name).await?;
+            let mut pending = Pending::new(Request::new(Operation::Create), Duration::ZERO, 0);
+            pending.volumes = engine.new_volumes(&spec).await?;
+
+            let id = SandboxId::new(uuid::Uuid::new_v4().simple().to_string());
+            let mut record = Record::new(id.clone(), Generation::plan(1, spec), engine.clock.now());
+            record.pending = Some(pending);
+            let token = engine.grant(&mut record, &engine.store.holder().await?);
+            engine.store.insert(record).await?;
+            let (kind, effects) = (Operation::Create, Arc::default());
+            let op = Op { engine: engine.clone(), id: id.clone(), kind, token, effects };
+            op.run(deadline, |op| async move { op.create().await }).await?;
+            published(&*engine.store.get(&id)?)
+        })
+        .await
+    }
+
+    /// Clears away a sandbox of this name whose create or delete was abandoned.
+    async fn free_name(self: &Arc<Self>, name: &str) -> Result<()> {
+        let Some(record) = if_found(self.find(name).await)? else { return Ok(()) };
+        let Some(record) = if_found(self.look(&record.id).await)? else { return Ok(()) };
+        if is_debris(&record) {
+            if_found(self.operate_quietly(name, Operation::Delete, Duration::ZERO, Op::clear_debris).await)?;
+        }
+        Ok(())
+    }
+
+    /// The spec's volumes that do not exist yet, and so must go again if it comes to nothing.
+    pub(super) async fn new_volumes(&self, spec: &SandboxSpec) -> Result<Vec<String>> {
+        let mut new = Vec::new();
+        for volume in volumes_of(spec) {
+            if self.ask(self.backend.inspect_volume(volume)).await?.is_none() {
+                new.push(volume.to_owned());
+            }
+        }
+        Ok(new)
+    }
+}
+
+/// Whether the record is all that is left of a create or a delete that was abandoned.
+pub(super) fn is_debris(record: &Record) -> bool {
+    record.pending.as_ref().is_some_and(|pending| {
+        pending.abandoned && matches!(pending.request.operation, Operation::Create | Operation::Delete)
+    })
+}
+
+impl Op {
+    async fn create(&self) -> Result<()> {
+        let built = self.build(|record| Some(&mut record.current)).await;
+        if built.as_ref().is_err_and(|error| error.kind() != ErrorKind::Conflict) {
+            log_failure(&self.id, self.remove_sandbox().await);
+        }
+        built
+    }
+
+    pub(super) async fn clear_debris(self) -> Result<()> {
+        if is_debris(&*self.look().await?) {
+            self.amend(Durability::Lease, |pending| pending.abandoned = false).await?;
+            self.remove_sandbox().await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,224 @@
+//! Ending tasks: each signal is stored as an intent before it is sent.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures::future::join_all;
+use sandbox_driver_api::{Error, ErrorKind, Operation, Request, Result, Role, SandboxId, Signal, Status};
+
+use super::engine::{Engine, in_time, published, require_answer};
+use super::lease::Op;
+use crate::backend::Delivery;
+use crate::model::{Ask, KILL_WINDOW, Life, Member, Record};
+use crate::store::Durability;
+
+/// How long a task gets to die of SIGKILL.
+const DEATH_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// One life of one member.
+#[derive(Clone, Copy)]
+struct Target<'a> {
+    id: &'a SandboxId,
+    member: &'a Member,
+    serial: u64,
+}
+
+impl<'a> Target<'a> {
+    fn new(record: &'a Record, member: &'a Member) -> Option<Self> {
+        Some(Self { id: &record.id, member, serial: member.alive()?.serial })
+    }
+
+    fn is_dead(&self, record: &Record) -> bool {
+        record.tagged(&self.member.tag).and_then(Member::alive).is_none_or(|life| life.serial != self.serial)
+    }
+}
+
+/// A signal to send, and what it is to explain.
+struct Blow<'a> {
+    request: &'a Request,
+    signal: Signal,
+    /// For the first signal of a stop, the grace period.
+    grace: Option<Duration>,
+    forced: bool,
+}
+
+impl Engine {
+    /// Stores the intent, and then sends the signal. `guard` may forbid it.
+    async fn strike(
+        self: &Arc<Self>,
+        target: Target<'_>,
+        blow: Blow<'_>,
+        guard: impl Fn(&Record) -> Result<()>,
+    ) -> Result<()> {
+        let Target { id, member, serial } = target;
+        let Some(container) = &member.container else { return Ok(()) };
+        let seen = self.sightings(id, member);
+        let stored = self.change(id, Durability::Intent, |record| {
+            guard(record)?;
+            record.witness(|other| if other.tag == member.tag { &seen } else { &[] });
+            if target.is_dead(record) {
+                return Ok(None);
+            }
+            let ask = Ask {
+                serial: record.next_serial(),
+                request: blow.request.clone(),
+                signal: blow.signal,
+                at: self.clock.now(),
+                window: blow.grace.unwrap_or_default() + KILL_WINDOW,
+                stops: blow.grace.is_some(),
+                forced: blow.forced,
+                sent: false,
+                outlived: false,
+            };
+            let number = ask.serial;
+            record.life_mut(&member.tag, serial).into_iter().for_each(|life| life.ask(ask.clone()));
+            Ok(Some(number))
+        });
+        let (Some(number), _) = stored.await? else { return Ok(()) };
+
+        // With its monitor dead, a runtime may send the signal and then wait for ever for the exit.
+        let unanswered = async {
+            let orphaned = |record: &Record| {
+                let life = record.tagged(&member.tag).and_then(|member| member.life.as_ref());
+                target.is_dead(record) && life.is_none_or(|life| life.monitor_death().is_some())
+            };
+            let mut changes = self.store.changes();
+            while !self.store.get(id).is_ok_and(|record| orphaned(&record)) && changes.changed().await.is_ok() {}
+            tokio::time::sleep(self.config.read_timeout / 10).await;
+        };
+        let sent = tokio::select! {
+            sent = in_time(DEATH_TIMEOUT, self.backend.signal(container, blow.signal)) => sent,
+            () = unanswered => return Ok(()),
+        };
+        let reached = match &sent {
+            Ok(Delivery::Sent) => true,
+            // The runtime may have lost a task that is still there.
+            Ok(Delivery::NotRunning) => self.hold_on(id, member).is_some_and(|hold| hold.signal(blow.signal)),
+            Err(error) if error.is_outcome_unknown() => return sent.map(drop),
+            Err(_) => false,
+        };
+        let confirmed = self.change(id, Durability::Observation, |record| {
+            let now = self.clock.now();
+            record.life_mut(&member.tag, serial).into_iter().for_each(|life| life.confirm(number, reached, now));
+            Ok(())
+        });
+        confirmed.await?;
+        sent.map(drop)
+    }
+
+    async fn await_death(self: &Arc<Self>, target: Target<'_>) -> Result<()> {
+        let over = |record: &Record| target.is_dead(record) || record.outage().is_some_and(|o| !o.vouched);
+        self.until(target.id, DEATH_TIMEOUT, over).await?;
+        let record = self.store.get(target.id)?;
+        if target.is_dead(&record) {
+            return Ok(());
+        }
+        let message = format!("{} is still alive after SIGKILL", target.member.name);
+        let error = require_answer(&record).err().unwrap_or(Error::new(ErrorKind::Timeout, message));
+        Err(error.with_outcome_unknown())
+    }
+
+    /// A frozen task acts on no signal, and under cgroup v1 not even on SIGKILL.
+    async fn thaw(&self, member: &Member) -> Result<()> {
+        match (&member.container, member.alive()) {
+            (Some(container), Some(life)) if life.paused => self.backend.set_paused(container, false).await,
+            _ => Ok(()),
+        }
+    }
+
+    /// `kill` takes no lease, so that it can cut short another call's grace period.
+    pub(super) async fn kill(
+        self: &Arc<Self>,
+        name: &str,
+        request: Request,
+        signal: Option<Signal>,
+        container: Option<String>,
+    ) -> Result<Status> {
+        let (engine, id) = (self.clone(), self.find(name).await?.id.clone());
+        let (signal, limit) = (signal.unwrap_or(Signal::KILL), self.config.operation_timeout);
+        let kill = async move {
+            let record = engine.look(&id).await?;
+            require_answer(&record)?;
+            let members: Vec<&Member> = match &container {
+                Some(name) => vec![super::exec::member_named(&record, name)?],
+                None => record.current.workloads().collect(),
+            };
+            let targets = members.into_iter().filter_map(|member| Target::new(&record, member));
+            let (engine, request) = (&engine, &request);
+            let kills = targets.map(|target| async move {
+                let blow = Blow { request, signal, grace: None, forced: false };
+                if signal != Signal::KILL {
+                    return engine.strike(target, blow, |_| Ok(())).await;
+                }
+                engine.thaw(target.member).await?;
+                engine.strike(target, blow, |_| Ok(())).await?;
+                engine.await_death(target).await
+            });
+            join_all(kills).await.into_iter().collect::<Result<()>>()?;
+            engine.look(&id).await?;
+            engine.settle(&id).await?;
+            published(&*engine.store.get(&id)?)
+        };
+        self.measured(name, Operation::Kill, in_time(limit, kill)).await
+    }
+}
+
+impl Op {
+    /// Ends every task, the workloads before the anchor, and waits for the causes.
+    pub(super) async fn halt(&self, request: &Request, grace: Duration) -> Result<()> {
+        // Another client may start a member again meanwhile.
+        while self.check().await?.members().iter().any(|member| member.alive().is_some()) {
+            for role in [Role::Workload, Role::Anchor] {
+                let record = self.check().await?;
+                let members = record.members().iter().filter(|member| member.role == role);
+                let targets = members.filter_map(|member| Target::new(&record, member));
+                let ends = targets.map(|target| self.end(target, request, grace));
+                join_all(ends).await.into_iter().collect::<Result<()>>()?;
+            }
+            self.engine.settle(&self.id).await?;
+        }
+        self.engine.settle(&self.id).await?;
+        require_answer(&*self.check().await?)
+    }
+
+    async fn end(&self, target: Target<'_>, request: &Request, grace: Duration) -> Result<()> {
+        let (engine, guard) = (&self.engine, |record: &Record| self.holds(record));
+        let is_workload = target.member.role == Role::Workload;
+        let gentle = is_workload && !grace.is_zero();
+        self.effects.signalled.store(true, Ordering::Relaxed);
+        engine.thaw(target.member).await?;
+        if gentle {
+            let signal = target.member.alive().map_or(Signal::TERM, |life| life.stop_signal);
+            engine.strike(target, Blow { request, signal, grace: Some(grace), forced: false }, guard).await?;
+            if engine.until(&self.id, grace, |record| target.is_dead(record)).await? {
+                return Ok(());
+            }
+        }
+        let grace = (!gentle).then_some(Duration::ZERO);
+        engine.strike(target, Blow { request, signal: Signal::KILL, grace, forced: is_workload }, guard).await?;
+        engine.await_death(target).await
+    }
+
+    /// Waits for the runtime to admit every death, and frees what the dead tasks hold. Returns
+    /// false if it never will, so that a container has to be made again.
+    pub(super) async fn await_agreement(&self) -> Result<bool> {
+        let kills_orphans = self.engine.traits().kills_orphans;
+        let lives = |record: &Record| -> Vec<Life> {
+            record.members().iter().filter_map(|m| m.life.clone()).filter(Life::awaits_report).collect()
+        };
+        let decided = |record: &Record| {
+            record.outage().is_some() || lives(record).iter().all(|life| life.is_stuck(kills_orphans))
+        };
+        self.engine.until(&self.id, DEATH_TIMEOUT, decided).await?;
+        let record = self.check().await?;
+        require_answer(&record)?;
+        for member in record.members().iter().filter(|member| !member.absent && !member.task_missing) {
+            let admitted = member.life.as_ref().is_some_and(|life| !life.is_alive() && !life.awaits_report());
+            if let Some(container) = member.container.as_ref().filter(|_| admitted) {
+                self.engine.backend.release(container).await?;
+            }
+        }
+        Ok(lives(&record).is_empty())
+    }
+}

@@ -1,0 +1,170 @@
+//! The tasks that this driver has a kernel hold on.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use sandbox_driver_api::{ContainerId, SandboxId};
+
+use super::engine::Engine;
+use crate::clock::{Moment, ms};
+use crate::lock;
+use crate::model::{Life, Member, Record, Sighting};
+use crate::witness::{Candidate, Hold, Refusal};
+
+#[derive(Default)]
+pub(super) struct Holds {
+    held: HashMap<SandboxId, Vec<Held>>,
+    /// Whether a pid from this runtime has ever been shown to be its container's.
+    proven: bool,
+    /// The last pid that could not be, and since when.
+    unproven: Option<(u32, Moment)>,
+    distrust: Option<String>,
+    lapse: Option<String>,
+}
+
+#[derive(Clone)]
+struct Held {
+    container: ContainerId,
+    pid: u32,
+    hold: Arc<dyn Hold>,
+}
+
+impl Holds {
+    /// Why the runtime's pids cannot be trusted, and why the last task went unwitnessed.
+    pub(super) fn doubts(&self) -> (Option<String>, Option<String>) {
+        (self.distrust.clone().filter(|_| !self.proven), self.lapse.clone())
+    }
+
+    fn of<'a>(&'a self, id: &SandboxId, member: &'a Member) -> impl Iterator<Item = &'a Held> {
+        let held = self.held.get(id).into_iter().flatten();
+        held.filter(|held| member.container.as_ref() == Some(&held.container))
+    }
+}
+
+pub(super) fn candidate<'a>(record: &Record, member: &'a Member, pid: u32) -> Option<Candidate<'a>> {
+    let is_init = record.current.container_spec(member).is_some_and(|spec| spec.init);
+    Some(Candidate { container: member.container.as_ref()?, pid, is_init })
+}
+
+impl Engine {
+    /// What the kernel shows of a member's tasks at this instant.
+    pub(super) fn sightings(&self, id: &SandboxId, member: &Member) -> Vec<Sighting> {
+        let holds: Vec<_> = lock(&self.holds).of(id, member).map(|held| held.hold.clone()).collect();
+        holds.iter().map(|hold| hold.read()).collect()
+    }
+
+    /// The hold on a member's live task.
+    pub(super) fn hold_on(&self, id: &SandboxId, member: &Member) -> Option<Arc<dyn Hold>> {
+        let pid = member.alive()?.pid?;
+        lock(&self.holds).of(id, member).find(|held| held.pid == pid).map(|held| held.hold.clone())
+    }
+
+    /// Takes hold of the tasks that some driver has proven and this one does not hold yet.
+    pub(super) fn rehold(self: &Arc<Self>, record: &Record) {
+        let Ok(kernel) = self.witness() else { return };
+        for member in record.members() {
+            let Some(proof) = member.alive().and_then(|life| Some(life.kernel?.proof)) else { continue };
+            let mut holds = lock(&self.holds);
+            if holds.of(&record.id, member).all(|held| held.pid != proof.task.pid)
+                && let Some(task) = candidate(record, member, proof.task.pid)
+                && let Some(hold) = kernel.reattach(&proof, &task)
+            {
+                holds.proven = true;
+                self.keep(&mut holds, &record.id, &task, hold);
+            }
+        }
+    }
+
+    /// Takes hold of the process that the runtime says is a member's task, if that can be proven.
+    pub(super) fn hold(self: &Arc<Self>, record: &Record, member: &Member, pid: u32) {
+        let (Ok(kernel), Some(task)) = (self.witness(), candidate(record, member, pid)) else { return };
+        let mut holds = lock(&self.holds);
+        let is_of_a_settled_life = member.life.as_ref().is_some_and(|life| {
+            life.pid == Some(pid) && life.verdict.is_some()
+        });
+        let known = holds.of(&record.id, member).filter(|held| held.pid == pid).last();
+        if known.is_some_and(|held| !is_of_a_settled_life || held.hold.read().death.is_none()) {
+            return;
+        }
+        let now = self.clock.now();
+        let proven_before = record.members().iter().any(|m| m.life.as_ref().is_some_and(|l| l.kernel.is_some()));
+        let hold = match kernel.attach(&task) {
+            Ok(hold) => {
+                (holds.proven, holds.lapse) = (true, None);
+                hold
+            }
+            Err(Refusal::Failed(why)) => {
+                holds.lapse = Some(format!("a task of {} is not witnessed: {why}", record.name()));
+                return;
+            }
+            Err(_) if is_of_a_settled_life => return,
+            Err(Refusal::NoSuchProcess) if holds.proven || proven_before => kernel.missed(pid),
+            Err(refusal) => {
+                // A task that has just ended looks the same, but the runtime soon stops naming it.
+                let since = holds.unproven.filter(|(earlier, _)| *earlier == pid).map_or(now, |(_, at)| at);
+                holds.unproven = Some((pid, since));
+                if refusal == Refusal::Stranger || now.since(since) > ms(1000) {
+                    holds.distrust = Some("the runtime's pids are not in its containers' cgroups here".into());
+                }
+                return;
+            }
+        };
+        self.keep(&mut holds, &record.id, &task, hold);
+    }
+
+    fn keep(self: &Arc<Self>, holds: &mut Holds, id: &SandboxId, task: &Candidate<'_>, hold: Arc<dyn Hold>) {
+        let held = Held { container: task.container.clone(), pid: task.pid, hold: hold.clone() };
+        holds.held.entry(id.clone()).or_default().push(held);
+        let (engine, id) = (self.clone(), id.clone());
+        let mut last = Sighting::new(hold.read().proof);
+        self.spawn(async move {
+            loop {
+                let seen = hold.read();
+                if (seen.death, seen.monitor_death, seen.survived_ooms.unwrap_or(0))
+                    != (last.death, last.monitor_death, last.survived_ooms.unwrap_or(0))
+                {
+                    last = seen;
+                    // Recording must not keep this task from the next thing that the kernel says.
+                    let (recorder, id) = (engine.clone(), id.clone());
+                    engine.spawn(async move { recorder.record_sightings(&id).await });
+                }
+                if !hold.changed().await {
+                    break;
+                }
+            }
+        });
+    }
+
+    async fn record_sightings(self: &Arc<Self>, id: &SandboxId) {
+        let Ok(record) = self.store.get(id) else { return };
+        let members = record.members().iter();
+        let seen: HashMap<_, _> = members.map(|m| (m.tag.as_str(), self.sightings(id, m))).collect();
+        let of = |member: &Member| seen.get(member.tag.as_str()).map_or(&[][..], Vec::as_slice);
+        self.note(id, |record| record.witness(of)).await;
+        self.nudge(id);
+    }
+
+    /// Lets go of dead tasks that have nothing more to tell. `None` lets go of a deleted sandbox.
+    pub(super) fn prune_holds(&self, id: &SandboxId, record: Option<&Record>) {
+        let mut holds = lock(&self.holds);
+        let (Some(record), Some(held)) = (record, holds.held.get_mut(id)) else {
+            holds.held.remove(id);
+            return;
+        };
+        held.retain(|held| {
+            let mut members = record.members().iter();
+            let Some(member) = members.find(|m| m.container.as_ref() == Some(&held.container)) else {
+                return false;
+            };
+            match member.life.as_ref().filter(|life| life.pid == Some(held.pid)) {
+                Some(life) if Life::is_alive(life) || life.is_open() => true,
+                Some(_) => held.hold.read().death.is_none(),
+                // It may be the next life, which is taken on once the last one is settled.
+                None => {
+                    let recent = |at| self.clock.now().since(at) < ms(60_000);
+                    held.hold.read().death.is_none_or(|death| recent(death.at))
+                }
+            }
+        });
+    }
+}

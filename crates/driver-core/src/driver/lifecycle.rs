@@ -1,0 +1,194 @@
+//! Start, stop, restart, recover and pause, and finishing what a dead driver began.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use sandbox_driver_api::{Capability, Desired, Error, ErrorKind, Operation, Request, Result};
+
+use super::engine::{Engine, if_found, published};
+use super::lease::{Effects, Op};
+use crate::model::{KILL_WINDOW, Member, Pending, Record};
+use crate::store::Durability;
+
+impl Engine {
+    pub(super) async fn finish(self: &Arc<Self>, name: &str) -> Result<()> {
+        let Some(pending) = self.find(name).await?.pending.clone() else { return Ok(()) };
+        let finish = |op: Op| async move {
+            op.look().await?;
+            op.finish_abandoned().await
+        };
+        if_found(self.operate_quietly(name, pending.request.operation, Duration::ZERO, finish).await).map(drop)
+    }
+}
+
+impl Op {
+    /// What every operation does first: see the sandbox as it is, with nothing left half done.
+    pub(super) async fn prepare(&self) -> Result<Arc<Record>> {
+        if self.look().await?.pending.is_some() {
+            self.finish_abandoned().await?;
+        }
+        self.engine.settle(&self.id).await?;
+        self.check().await
+    }
+
+    /// Stores the intent of an operation.
+    pub(super) async fn begin(&self, request: Request, grace: Duration, desired: Desired) -> Result<()> {
+        self.change(Durability::Intent, |record| {
+            record.desired = desired;
+            record.backoff = None;
+            record.pending = Some(Pending::new(request.clone(), grace, record.run));
+        })
+        .await
+    }
+
+    async fn finish_abandoned(&self) -> Result<()> {
+        let record = self.check().await?;
+        let Some(pending) = record.pending.clone() else { return Ok(()) };
+        tracing::info!(operation = %pending.request.operation, "finishing an abandoned operation");
+        self.amend(Durability::Lease, |pending| (pending.abandoned, pending.launching) = (false, false)).await?;
+        match pending.request.operation {
+            Operation::Create => self.refit().await?,
+            Operation::Stop => self.come_to_rest(&pending.request, pending.grace).await?,
+            Operation::Start | Operation::Restart | Operation::Recover => {
+                if pending.request.operation != Operation::Start && record.run == pending.run {
+                    self.halt(&pending.request, pending.grace).await?;
+                }
+                self.launch().await?;
+            }
+            Operation::Replace => self.resolve_swap().await?,
+            Operation::Delete => {
+                self.remove_sandbox().await?;
+                return Err(Error::no_such_sandbox(record.name()));
+            }
+            _ => {}
+        }
+        self.change(Durability::Observation, |record| record.pending = None).await
+    }
+
+    pub(super) async fn start(&self) -> Result<()> {
+        let record = self.prepare().await?;
+        if record.any_workload_alive() {
+            return self.keep_running().await;
+        }
+        self.begin(Request::new(Operation::Start), Duration::ZERO, Desired::Running).await?;
+        self.launch().await
+    }
+
+    async fn keep_running(&self) -> Result<()> {
+        self.change(Durability::Intent, |record| record.desired = Desired::Running).await?;
+        self.freeze(false).await
+    }
+
+    pub(super) async fn stop(&self, request: Request, grace: Duration) -> Result<()> {
+        // The intent is stored first, so that it holds even if the runtime is unreachable.
+        let superseded = self.change(Durability::Intent, |record| {
+            (record.desired, record.backoff) = (Desired::Stopped, None);
+            if let Some(swap) = record.swap_mut() {
+                (swap.was_alive, swap.was_desired) = (false, Desired::Stopped);
+            }
+            let must_finish = record.pending.as_ref().is_some_and(|pending| {
+                matches!(pending.request.operation, Operation::Create | Operation::Replace | Operation::Delete)
+            });
+            if !must_finish {
+                record.pending = Some(Pending::new(request.clone(), grace, record.run));
+            }
+            !must_finish
+        });
+        if superseded.await? {
+            self.look().await?;
+        } else {
+            self.prepare().await?;
+            self.begin(request.clone(), grace, Desired::Stopped).await?;
+        }
+        self.come_to_rest(&request, grace).await
+    }
+
+    /// Ends the run, and leaves the runtime agreeing that it has ended.
+    async fn come_to_rest(&self, request: &Request, grace: Duration) -> Result<()> {
+        self.halt(request, grace).await?;
+        self.change(Durability::Intent, |record| record.acknowledged = record.run > 0).await?;
+        if self.await_agreement().await? {
+            return Ok(());
+        }
+        self.refit().await
+    }
+
+    pub(super) async fn restart(&self, request: Request, grace: Duration) -> Result<()> {
+        self.prepare().await?;
+        self.begin(request.clone(), grace, Desired::Running).await?;
+        self.halt(&request, grace).await?;
+        self.launch().await
+    }
+
+    pub(super) async fn recover(&self, mut request: Request, grace: Duration, if_revision: Option<u64>) -> Result<()> {
+        let record = self.prepare().await?;
+        let status = published(&record)?;
+        if if_revision.is_some_and(|revision| revision != status.revision) {
+            return Err(Error::new(ErrorKind::Conflict, format!("{} has changed since", status.name)));
+        }
+        request.condition = record.fault();
+        if record.any_workload_alive() && request.condition.is_none() {
+            return self.keep_running().await;
+        }
+        self.change(Durability::Intent, |record| {
+            record.desired = Desired::Running;
+            record.backoff = record.backoff.filter(|_| if_revision.is_some());
+            record.backoff.iter_mut().for_each(|backoff| backoff.next_at = None);
+            record.pending = Some(Pending::new(request.clone(), grace, record.run));
+        })
+        .await?;
+        self.halt(&request, grace).await?;
+        self.launch().await
+    }
+
+    pub(super) async fn set_paused(&self, paused: bool) -> Result<()> {
+        self.engine.require(Capability::Pause, "pause")?;
+        let record = self.prepare().await?;
+        if !record.any_workload_alive() {
+            let message = format!("cannot {} {}: it is {}", self.kind, record.name(), published(&record)?.phase);
+            return Err(Error::new(ErrorKind::WrongPhase, message));
+        }
+        self.freeze(paused).await
+    }
+
+    /// Freezes the live workloads, or thaws every member that is frozen.
+    pub(super) async fn freeze(&self, paused: bool) -> Result<()> {
+        let record = self.check().await?;
+        let differs = |member: &&Member| {
+            let wanted = !paused || record.current.container_spec(member).is_some();
+            wanted && member.alive().is_some_and(|life| life.paused != paused)
+        };
+        let containers: Vec<_> = record.members().iter().filter(differs).flat_map(|m| &m.container).collect();
+        for container in &containers {
+            self.engine.backend.set_paused(container, paused).await?;
+        }
+        if !containers.is_empty() {
+            self.look().await?;
+        }
+        Ok(())
+    }
+
+    /// Undoes what a holder's late calls did after it had lost its lease.
+    pub(super) async fn mend(&self, late: &Effects) -> Result<()> {
+        self.prepare().await?;
+        self.sweep().await?;
+        let request = Request::new(Operation::Recover).with_reason(Some("a late call was mended".into()));
+        let broken = |record: &Record| record.members().iter().any(|member| member.alive().is_none());
+        let record = self.look().await?;
+        match record.desired {
+            Desired::Running if late.signalled.load(Ordering::Relaxed) => {
+                if self.engine.until(&self.id, KILL_WINDOW, broken).await? {
+                    self.engine.settle(&self.id).await?;
+                    self.recover(request, super::DEFAULT_GRACE, None).await?;
+                }
+                Ok(())
+            }
+            Desired::Stopped if late.started.load(Ordering::Relaxed) => {
+                let request = Request::new(Operation::Stop).with_reason(request.reason);
+                self.stop(request, super::DEFAULT_GRACE).await
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! Looking at a sandbox: asking the runtime and the kernel, and recording what they say.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures::future::join_all;
+use futures::{StreamExt, TryStreamExt, stream};
+use sandbox_driver_api::{ErrorKind, Result, SandboxId, Status};
+use tokio::sync::Notify;
+
+use super::engine::{Engine, if_found, log_failure, published};
+use crate::clock::ms;
+use crate::labels::Identity;
+use crate::lock;
+use crate::model::{Answer, Context, Look, Member, MemberLook, Record, Reply};
+use crate::store::Durability;
+
+/// How many sandboxes are looked at together.
+pub(super) const PARALLEL_LOOKS: usize = 32;
+/// Longer than the classifier waits on a runtime that answers.
+pub(super) const SETTLE_TIMEOUT: Duration = Duration::from_secs(8);
+
+impl Engine {
+    /// Brings a record up to date. An unreachable runtime is recorded, and is no error.
+    pub(super) async fn look(self: &Arc<Self>, id: &SandboxId) -> Result<Arc<Record>> {
+        loop {
+            self.store.sync().await?;
+            let record = self.store.get(id)?;
+            let lapsed = self.lapsed_lease(&record).await?;
+            let look = self.gather(&record).await;
+            let watching = self.watching.load(Ordering::Relaxed);
+            let deferring = !watching && look.ping.is_some() && self.store.has_watcher().await?;
+            let witnessed = look.members.iter().any(|member| !member.sightings.is_empty());
+            let (traits, same_clock) = (self.traits(), witnessed || self.shares_clock());
+            let observed = self.change(id, Durability::Observation, |record| {
+                record.revoke(lapsed.as_ref());
+                let cx = Context { now: self.clock.now(), traits, same_clock, deferring };
+                Ok(record.observe(&look, &cx))
+            });
+            if let (true, record) = observed.await? {
+                self.prune_holds(id, Some(&record));
+                if watching {
+                    self.start_probing(&record);
+                }
+                return Ok(record);
+            }
+        }
+    }
+
+    async fn gather(self: &Arc<Self>, record: &Record) -> Look {
+        let began = self.clock.now();
+        let continuous = self.continuous.load(Ordering::Relaxed);
+        self.rehold(record);
+        // The anchor is asked last, so that its snapshot is never older than a workload's.
+        let mut replies = join_all(record.current.workloads().map(|m| self.inspect(record, m))).await;
+        if let Some(anchor) = record.current.anchor() {
+            replies.insert(0, self.inspect(record, anchor).await);
+        }
+        let pairs = record.members().iter().zip(replies);
+        let mut members: Vec<MemberLook> = pairs
+            .map(|(member, reply)| MemberLook {
+                tag: member.tag.clone(),
+                epoch: member.epoch,
+                reply,
+                replay: None,
+                sightings: self.sightings(&record.id, member),
+            })
+            .collect();
+
+        let traits = self.traits();
+        let needs_ping = record.members().iter().zip(&members).any(|(member, seen)| {
+            seen.needs_evidence(member) || traits.restart_ends_tasks && member.journal.awaits_ping()
+        });
+        let ping = if needs_ping { Some(self.ping().await) } else { None };
+        let serving = ping.as_ref().is_some_and(|ping| matches!(ping.answer, Answer::Serving(_)));
+        let replays = record.members().iter().zip(&mut members).map(|(member, seen)| async move {
+            let wanted = serving && seen.needs_evidence(member) && seen.needs_replay(member);
+            if let Some(container) = member.container.as_ref().filter(|_| wanted) {
+                seen.replay = self.ask(self.backend.recent_events(container)).await.ok();
+            }
+        });
+        join_all(replays).await;
+        Look { began, members, ping, continuous }
+    }
+
+    async fn inspect(self: &Arc<Self>, record: &Record, member: &Member) -> Reply {
+        let Some(container) = &member.container else { return Reply::Absent };
+        let identity = Identity { owner: self.store.owner(), sandbox: &record.id, tag: &member.tag };
+        let absent = match self.ask(self.backend.inspect(container)).await {
+            Ok(Some(snapshot)) if identity.matches(&snapshot.labels) => {
+                if let Some(pid) = snapshot.pid.filter(|_| snapshot.task.is_alive()) {
+                    self.hold(record, member, pid);
+                }
+                return Reply::Found(Box::new(snapshot));
+            }
+            Ok(_) if member.absent => Ok(()),
+            // Another runtime on the same socket would say this of every container.
+            Ok(_) => self.verify_runtime().await.map(drop),
+            Err(error) => Err(error),
+        };
+        absent.map_or_else(|error| Reply::Failed(error.to_string()), |()| Reply::Absent)
+    }
+
+    /// Looks for a caller who wants the status. Without a watch loop to follow up, that includes
+    /// waiting briefly for a cause, and running the probes that are due.
+    pub(super) async fn refresh(self: &Arc<Self>, id: &SandboxId) -> Result<Arc<Record>> {
+        let record = self.look(id).await?;
+        if self.watching.load(Ordering::Relaxed) {
+            if patience(self, &record).is_some() {
+                self.tend(id, false);
+            }
+            return Ok(record);
+        }
+        self.settle(id).await?;
+        self.run_due_probes(id).await?;
+        self.store.get(id)
+    }
+
+    /// Waits briefly for the cause of every death, as long as the runtime answers.
+    pub(super) async fn settle(self: &Arc<Self>, id: &SandboxId) -> Result<bool> {
+        self.until(id, SETTLE_TIMEOUT, |record| !record.is_unsettled() || record.outage().is_some()).await
+    }
+
+    pub(super) async fn list(self: &Arc<Self>) -> Result<Vec<Status>> {
+        self.store.sync().await?;
+        let looks = self.store.all().into_iter().map(|record| {
+            let engine = self.clone();
+            async move { if_found(engine.refresh(&record.id).await.and_then(|r| published(&r))) }
+        });
+        let looks: Vec<_> = looks.collect();
+        let found: Vec<_> = stream::iter(looks).buffer_unordered(PARALLEL_LOOKS).try_collect().await?;
+        let mut statuses: Vec<Status> = found.into_iter().flatten().collect();
+        statuses.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(statuses)
+    }
+
+    /// Has the sandbox looked at soon, and again for as long as something about it is open.
+    pub(super) fn nudge(self: &Arc<Self>, id: &SandboxId) {
+        self.tend(id, true);
+    }
+
+    /// Makes sure that a task is looking after the sandbox.
+    pub(super) fn tend(self: &Arc<Self>, id: &SandboxId, at_once: bool) {
+        let mut tenders = lock(&self.tenders);
+        if let Some(nudged) = tenders.get(id) {
+            if at_once {
+                nudged.notify_one();
+            }
+            return;
+        }
+        let nudged = Arc::new(Notify::new());
+        tenders.insert(id.clone(), nudged.clone());
+        let (engine, id) = (self.clone(), id.clone());
+        self.spawn(async move {
+            loop {
+                let pause = match engine.look(&id).await {
+                    Ok(record) => patience(&engine, &record),
+                    Err(error) if error.kind() == ErrorKind::NotFound => {
+                        engine.prune_holds(&id, None);
+                        None
+                    }
+                    failed => log_failure(&id, failed).map_or(Some(Duration::from_secs(1)), |_| None),
+                };
+                if let Some(pause) = pause {
+                    let _ = tokio::time::timeout(pause, nudged.notified()).await;
+                    continue;
+                }
+                // Under the lock, no nudge can fall between this check and the task's end.
+                let mut tenders = lock(&engine.tenders);
+                if !std::pin::pin!(nudged.notified()).enable() {
+                    tenders.remove(&id);
+                    return;
+                }
+            }
+        });
+    }
+}
+
+/// How soon the sandbox needs another look even if nothing announces a change.
+pub(super) fn patience(engine: &Engine, record: &Record) -> Option<Duration> {
+    let now = engine.clock.now();
+    let lives = record.members().iter().filter_map(|member| member.life.as_ref());
+    let open_since = lives.filter_map(|life| {
+        let death = life.death.as_ref().filter(|_| life.is_unsettled() || life.awaits_report());
+        let age = now.since(death.map(|death| death.seen).or(life.denied)?);
+        (life.is_unsettled() || age < ms(20_000)).then(|| age.unsigned_abs())
+    });
+    let settling = open_since.min().map(|age| (age / 4).clamp(Duration::from_millis(15), Duration::from_millis(500)));
+    let watching = engine.watching.load(Ordering::Relaxed);
+    // Nothing announces that a lease's holder has died, or that one container answers again.
+    let leased = (watching && record.lease.is_some()).then_some(Duration::from_millis(500));
+    let connected = engine.continuous.load(Ordering::Relaxed);
+    let blind = (connected && record.outage().is_some()).then_some(Duration::from_secs(1));
+    [settling, leased, blind].into_iter().flatten().min()
+}

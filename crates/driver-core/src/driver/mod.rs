@@ -1,0 +1,229 @@
+//! The async shell around the model: it asks, stores and acts, and decides nothing itself.
+
+mod adopt;
+mod create;
+mod engine;
+mod exec;
+mod halt;
+mod holds;
+mod launch;
+mod lease;
+mod lifecycle;
+mod look;
+mod probes;
+mod remove;
+mod replace;
+mod runtime;
+mod watch;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use engine::Engine;
+pub(crate) use engine::Host;
+use sandbox_driver_api::{
+    Backoff, DeleteOptions, Deleted, DriverInfo, Error, ErrorKind, EventStream, ExecOutput,
+    ExecRequest, Exit, GcOptions, KillOptions, Leftover, Operation, RecoverOptions, ReplaceOptions,
+    Request, Result, SandboxDriver, SandboxSpec, Status, StopOptions, limits,
+};
+
+use crate::backend::Backend;
+use crate::clock::SystemClock;
+use crate::store::{Durability, Store};
+use crate::{DriverConfig, Mode, witness};
+
+const DEFAULT_GRACE: Duration = Duration::from_secs(10);
+const DEFAULT_READY_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A [`SandboxDriver`] over one [`Backend`] and one state folder.
+///
+/// It needs a Tokio runtime. Dropping it ends its watches and abandons its operations, as the
+/// death of its process would; the sandboxes run on.
+pub struct Driver<B: Backend> {
+    backend: Arc<B>,
+    engine: Arc<Engine>,
+}
+
+impl<B: Backend> Driver<B> {
+    /// Opens the state folder and binds it to the backend's runtime.
+    ///
+    /// A folder that is bound to another runtime is refused. The runtime may be unreachable only
+    /// if the folder was last used with the same endpoint.
+    pub async fn open(backend: B, config: DriverConfig) -> Result<Self> {
+        let clock = Arc::new(SystemClock::new(config.boot_id.as_deref()));
+        let store = Store::open(&config.state_dir, config.owner.clone()).await?;
+        Self::open_on(backend, config, Host { store, kernel: witness::host(clock.clone()), clock })
+            .await
+    }
+
+    pub(crate) async fn open_on(backend: B, config: DriverConfig, host: Host) -> Result<Self> {
+        let (backend, mode) = (Arc::new(backend), config.mode);
+        let driver = Self { engine: Engine::open(backend.clone(), config, host).await?, backend };
+        if mode == Mode::Watching {
+            driver.engine.start_watching().await?;
+        }
+        Ok(driver)
+    }
+
+    /// The backend, for what is particular to its runtime.
+    pub fn backend(&self) -> &B {
+        &self.backend
+    }
+}
+
+impl<B: Backend> Drop for Driver<B> {
+    fn drop(&mut self) {
+        self.engine.close();
+    }
+}
+
+impl<B: Backend> fmt::Debug for Driver<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Driver").field("endpoint", &self.backend.endpoint()).finish_non_exhaustive()
+    }
+}
+
+fn request(operation: Operation, reason: Option<String>) -> Result<Request> {
+    if reason.as_ref().is_some_and(|reason| reason.len() > limits::REASON_BYTES) {
+        return Err(Error::invalid(format!("the reason is longer than {} bytes", limits::REASON_BYTES)));
+    }
+    Ok(Request::new(operation).with_reason(reason))
+}
+
+fn bounded(what: &str, wait: Duration) -> Result<Duration> {
+    if wait > limits::LONGEST_WAIT {
+        return Err(Error::invalid(format!("the {what} is longer than 7 days")));
+    }
+    Ok(wait)
+}
+
+fn grace(given: Option<Duration>) -> Result<Duration> {
+    bounded("grace period", given.unwrap_or(DEFAULT_GRACE))
+}
+
+#[async_trait]
+impl<B: Backend> SandboxDriver for Driver<B> {
+    async fn info(&self) -> Result<DriverInfo> {
+        self.engine.info().await
+    }
+
+    async fn create(&self, spec: SandboxSpec) -> Result<Status> {
+        self.engine.create(spec).await
+    }
+
+    async fn start(&self, name: &str) -> Result<Status> {
+        self.engine.operate(name, Operation::Start, Duration::ZERO, |op| async move { op.start().await }).await
+    }
+
+    async fn stop(&self, name: &str, options: StopOptions) -> Result<Status> {
+        let (request, grace) = (request(Operation::Stop, options.reason)?, grace(options.grace)?);
+        let stop = move |op: lease::Op| async move { op.stop(request, grace).await };
+        self.engine.operate(name, Operation::Stop, grace, stop).await
+    }
+
+    async fn restart(&self, name: &str, options: StopOptions) -> Result<Status> {
+        let (request, grace) = (request(Operation::Restart, options.reason)?, grace(options.grace)?);
+        let restart = move |op: lease::Op| async move { op.restart(request, grace).await };
+        self.engine.operate(name, Operation::Restart, grace, restart).await
+    }
+
+    async fn kill(&self, name: &str, options: KillOptions) -> Result<Status> {
+        let request = request(Operation::Kill, options.reason)?;
+        self.engine.kill(name, request, options.signal, options.container).await
+    }
+
+    async fn pause(&self, name: &str) -> Result<Status> {
+        let pause = |op: lease::Op| async move { op.set_paused(true).await };
+        self.engine.operate(name, Operation::Pause, Duration::ZERO, pause).await
+    }
+
+    async fn resume(&self, name: &str) -> Result<Status> {
+        let resume = |op: lease::Op| async move { op.set_paused(false).await };
+        self.engine.operate(name, Operation::Resume, Duration::ZERO, resume).await
+    }
+
+    async fn recover(&self, name: &str, options: RecoverOptions) -> Result<Status> {
+        let (request, grace) = (request(Operation::Recover, options.reason)?, grace(options.grace)?);
+        let recover = move |op: lease::Op| async move { op.recover(request, grace, options.if_revision).await };
+        self.engine.operate(name, Operation::Recover, grace, recover).await
+    }
+
+    async fn delete(&self, name: &str, options: DeleteOptions) -> Result<Option<Deleted>> {
+        let grace = grace(options.grace.or(Some(Duration::ZERO)))?;
+        self.engine.delete(name, grace, options.volumes).await
+    }
+
+    async fn status(&self, name: &str) -> Result<Status> {
+        let id = self.engine.find(name).await?.id.clone();
+        engine::published(&*self.engine.refresh(&id).await?)
+    }
+
+    async fn list(&self) -> Result<Vec<Status>> {
+        self.engine.list().await
+    }
+
+    async fn watch(&self) -> Result<EventStream> {
+        self.engine.start_watching().await?;
+        self.engine.store.sync().await?;
+        Ok(self.engine.store.subscribe())
+    }
+
+    async fn history(&self, name: &str) -> Result<Vec<Exit>> {
+        self.engine.store.history(&self.status(name).await?.id).await
+    }
+
+    async fn spec(&self, name: &str) -> Result<SandboxSpec> {
+        Ok(SandboxSpec::clone(&self.engine.find(name).await?.current.spec))
+    }
+
+    async fn replace(&self, spec: SandboxSpec, options: ReplaceOptions) -> Result<Status> {
+        let (request, grace) = (request(Operation::Replace, options.reason)?, grace(options.grace)?);
+        let ready = bounded("ready timeout", options.ready_timeout.unwrap_or(DEFAULT_READY_TIMEOUT))?;
+        self.engine.admit(&spec)?;
+        let name = spec.name.clone();
+        let replace = move |op: lease::Op| async move { op.replace(spec, request, grace, ready).await };
+        self.engine.operate(&name, Operation::Replace, grace * 2 + ready, replace).await
+    }
+
+    async fn exec(&self, name: &str, request: ExecRequest) -> Result<ExecOutput> {
+        request.timeout.map(|timeout| bounded("timeout", timeout)).transpose()?;
+        self.engine.exec(name, request).await
+    }
+
+    async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {
+        let unreadable = |why: String| Error::invalid(format!("cannot read {}: {why}", archive.display()));
+        let file = tokio::fs::metadata(archive).await.map_err(|error| unreadable(error.to_string()))?;
+        if file.is_dir() {
+            return Err(unreadable("it is a folder".to_owned()));
+        }
+        self.engine.verify_runtime().await?;
+        self.backend.load_image(archive).await
+    }
+
+    async fn gc(&self, options: GcOptions) -> Result<Vec<Leftover>> {
+        self.engine.gc(options.dry_run).await
+    }
+
+    async fn adopt(&self) -> Result<Vec<Status>> {
+        self.engine.adopt().await
+    }
+
+    async fn finish(&self, name: &str) -> Result<()> {
+        self.engine.finish(name).await
+    }
+
+    async fn set_backoff(&self, name: &str, revision: u64, backoff: Backoff) -> Result<Status> {
+        let id = self.engine.find(name).await?.id.clone();
+        let changed = self.engine.change(&id, Durability::Observation, |record| {
+            if engine::published(record)?.revision != revision {
+                return Err(Error::new(ErrorKind::Conflict, format!("{name} has changed since")));
+            }
+            record.backoff = Some(backoff);
+            Ok(())
+        });
+        engine::published(&changed.await?.1)
+    }
+}

@@ -1,0 +1,195 @@
+//! Exact removal: by full id and labels, with each step confirmed by looking again.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use sandbox_driver_api::{
+    AnchorSpec, ContainerId, Deleted, Desired, ErrorKind, Leftover, Operation, Request, Result, SandboxId,
+};
+
+use super::create::{is_debris, volumes_of};
+use super::engine::{Engine, if_found, in_time};
+use super::lease::Op;
+use crate::backend::{Labels, Listed};
+use crate::labels;
+use crate::model::{Pending, Record};
+use crate::store::Durability;
+
+const REMOVAL_POLL: Duration = Duration::from_millis(50);
+
+impl Engine {
+    pub(super) async fn delete(self: &Arc<Self>, name: &str, grace: Duration, volumes: bool) -> Result<Option<Deleted>> {
+        let delete = move |op: Op| async move { op.delete(grace, volumes).await };
+        let id = if_found(self.operate_quietly(name, Operation::Delete, grace, delete).await)?;
+        Ok(id.map(|id| Deleted::new(name, id)))
+    }
+
+    fn is_of(&self, labels: &Labels, sandbox: &SandboxId) -> bool {
+        let is = |key, value: &str| labels.get(key).is_some_and(|has| has == value);
+        is(labels::OWNER, self.store.owner().as_str()) && is(labels::SANDBOX, sandbox.as_str())
+    }
+
+    /// Removes a container if it is this sandbox's, and waits until the runtime says it is absent.
+    pub(super) async fn remove_container(&self, sandbox: &SandboxId, container: &ContainerId) -> Result<()> {
+        let mut removed = false;
+        loop {
+            match self.ask(self.backend.inspect(container)).await? {
+                Some(found) if !self.is_of(&found.labels, sandbox) => return Ok(()),
+                None if removed => return Ok(()),
+                Some(_) if removed => tokio::time::sleep(REMOVAL_POLL).await,
+                // Even for an absent one, the backend may have files of its own to clear.
+                _ => {}
+            }
+            self.backend.remove(container).await?;
+            removed = true;
+        }
+    }
+
+    /// This owner's containers, workloads before anchors: the order in which they can be removed.
+    pub(super) async fn owned(&self, label: (&str, &str)) -> Result<Vec<Listed>> {
+        let mut listed = self.ask(self.backend.list(label)).await?;
+        listed.retain(|c| c.labels.get(labels::OWNER).is_some_and(|o| o == self.store.owner().as_str()));
+        listed.sort_by_key(|c| c.labels.get(labels::MEMBER).is_some_and(|name| name == AnchorSpec::NAME));
+        Ok(listed)
+    }
+
+    /// Removes those of a sandbox's containers that `unwanted` picks.
+    pub(super) async fn remove_containers(&self, id: &SandboxId, unwanted: impl Fn(&ContainerId) -> bool) -> Result<()> {
+        for container in self.owned((labels::SANDBOX, id.as_str())).await? {
+            if unwanted(&container.id) {
+                self.remove_container(id, &container.id).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes the volumes that this owner made and that no sandbox but `except` mounts.
+    pub(super) async fn remove_volumes(&self, volumes: &[String], except: Option<&SandboxId>) -> Result<()> {
+        for volume in volumes {
+            let mounts = |record: &Arc<Record>| {
+                let other = record.swap().map(|swap| &swap.other).filter(|_| except.is_some());
+                let mut specs = [Some(&record.current), other].into_iter().flatten().map(|g| &g.spec);
+                Some(&record.id) != except && specs.any(|spec| volumes_of(spec).contains(volume.as_str()))
+            };
+            let found = self.ask(self.backend.inspect_volume(volume)).await?;
+            let owner = found.as_ref().and_then(|labels| labels.get(labels::OWNER));
+            self.store.sync().await?;
+            if owner.is_some_and(|o| o == self.store.owner().as_str()) && !self.store.all().iter().any(mounts) {
+                match self.backend.remove_volume(volume).await {
+                    Err(error) if error.kind() == ErrorKind::Conflict => {
+                        tracing::info!(volume, "the volume is kept, since another container uses it");
+                    }
+                    removed => removed?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn gc(self: &Arc<Self>, dry_run: bool) -> Result<Vec<Leftover>> {
+        self.verify_runtime().await?;
+        let owner = (labels::OWNER, self.store.owner().as_str());
+        // Listing comes first: whatever is listed was planned in a record before it was made.
+        let containers = self.owned(owner).await?;
+        self.store.sync().await?;
+        let mut leftovers = Vec::new();
+        for record in self.store.all() {
+            let mut record = Record::clone(&record);
+            let lapsed = self.lapsed_lease(&record).await?;
+            record.revoke(lapsed.as_ref());
+            let own = containers.iter().filter(|c| self.is_of(&c.labels, &record.id));
+            let own: Vec<&ContainerId> = own.map(|container| &container.id).collect();
+            if record.lease.is_none() {
+                leftovers.extend(self.collect(&record, &own, dry_run).await?);
+            }
+        }
+        for container in containers {
+            let label = |key| container.labels.get(key).cloned().unwrap_or_default();
+            let (id, name) = (SandboxId::new(label(labels::SANDBOX)), label(labels::NAME));
+            // A sandbox that this store never knew is one to adopt, and no leftover.
+            let known = leftovers.iter().any(|leftover| leftover.id == container.id);
+            if !known && self.store.get(&id).is_err() && self.store.was_deleted(&id).await? {
+                if !dry_run {
+                    in_time(self.config.operation_timeout, self.remove_container(&id, &container.id)).await?;
+                }
+                leftovers.push(Leftover::new(container.id, name, !dry_run));
+            }
+        }
+        Ok(leftovers)
+    }
+
+    /// Clears the leftovers of one sandbox that no operation holds.
+    async fn collect(self: &Arc<Self>, record: &Record, own: &[&ContainerId], dry_run: bool) -> Result<Vec<Leftover>> {
+        let is_member = |record: &Record, id: &ContainerId| record.members().iter().any(|m| m.container.as_ref() == Some(id));
+        let debris = is_debris(record);
+        let mut unwanted: Vec<_> = own.iter().filter(|id| debris || !is_member(record, id)).collect();
+        if !dry_run && (debris || record.swap().is_some() || !unwanted.is_empty()) {
+            let tidy = |op: Op| async move {
+                let record = op.look().await?;
+                if is_debris(&record) {
+                    return op.clear_debris().await;
+                }
+                if record.swap().is_some() {
+                    op.prepare().await?;
+                }
+                op.sweep().await
+            };
+            if_found(self.operate_quietly(record.name(), Operation::Delete, Duration::ZERO, tidy).await)?;
+            let after = self.store.get(&record.id).ok();
+            unwanted = own.iter().filter(|id| after.as_ref().is_none_or(|after| !after.needs(id))).collect();
+        }
+        Ok(unwanted.into_iter().map(|id| Leftover::new((*id).clone(), record.name(), !dry_run)).collect())
+    }
+}
+
+impl Op {
+    async fn delete(&self, grace: Duration, volumes: bool) -> Result<()> {
+        self.look().await?;
+        self.change(Durability::Intent, |record| {
+            let earlier = record.pending.take();
+            let mut pending = Pending::new(Request::new(Operation::Delete), grace, record.run);
+            pending.volumes = earlier.map(|earlier| earlier.volumes).filter(|_| volumes || record.run == 0).unwrap_or_default();
+            if volumes {
+                pending.volumes.extend(volumes_of(&record.current.spec).into_iter().map(String::from));
+            }
+            (record.desired, record.pending) = (Desired::Stopped, Some(pending));
+        })
+        .await?;
+        self.remove_sandbox().await
+    }
+
+    /// Ends the sandbox, and removes its containers, the pending operation's volumes and its record.
+    pub(super) async fn remove_sandbox(&self) -> Result<()> {
+        let record = self.check().await?;
+        let (grace, volumes) = record.pending.as_ref().map(|p| (p.grace, p.volumes.clone())).unwrap_or_default();
+        self.halt(&Request::new(Operation::Delete), grace).await?;
+        let (workloads, anchor) = (record.current.workloads(), record.current.anchor());
+        let anchors: Vec<_> = anchor.iter().flat_map(|anchor| &anchor.container).collect();
+        for container in workloads.flat_map(|member| &member.container) {
+            self.engine.remove_container(&self.id, container).await?;
+        }
+        self.engine.remove_containers(&self.id, |container| !anchors.contains(&container)).await?;
+        for container in anchors {
+            self.engine.remove_container(&self.id, container).await?;
+        }
+        self.engine.remove_volumes(&volumes, Some(&self.id)).await?;
+        if !self.engine.store.remove(&self.id, self.token).await? {
+            return Err(self.lost(record.name()));
+        }
+        self.effects.removed.store(true, Ordering::Relaxed);
+        self.engine.prune_holds(&self.id, None);
+        Ok(())
+    }
+
+    /// Removes the sandbox's containers that it no longer needs.
+    pub(super) async fn sweep(&self) -> Result<()> {
+        for container in self.engine.owned((labels::SANDBOX, self.id.as_str())).await? {
+            // Only the lease's holder makes containers, so one that is not needed now never will be.
+            if !self.check().await?.needs(&container.id) {
+                self.engine.remove_container(&self.id, &container.id).await?;
+            }
+        }
+        Ok(())
+    }
+}

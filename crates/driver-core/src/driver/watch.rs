@@ -1,0 +1,202 @@
+//! The watch loop: one event stream, a relist on every reconnect and on a slow timer, and other
+//! processes' writes.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures::stream::{self, BoxStream, StreamExt};
+use sandbox_driver_api::{Result, SandboxId};
+use tokio::sync::{Notify, watch};
+
+use super::engine::{Engine, log_failure};
+use super::look::{PARALLEL_LOOKS, patience};
+use crate::backend::{EventKind, RuntimeEvent};
+use crate::model::{Answer, Member, Record};
+use crate::{labels, telemetry};
+
+const FIRST_RETRY: Duration = Duration::from_millis(25);
+const LAST_RETRY: Duration = Duration::from_millis(1000);
+
+type Events = BoxStream<'static, Result<RuntimeEvent>>;
+
+impl Engine {
+    /// Starts the watch loop if it is not running, and waits until it has seen every sandbox.
+    pub(super) async fn start_watching(self: &Arc<Self>) -> Result<()> {
+        let engine = self.clone();
+        self.detached(async move { engine.started.get_or_try_init(|| engine.launch_loops()).await.copied() })
+            .await
+    }
+
+    async fn launch_loops(self: &Arc<Self>) -> Result<()> {
+        self.store.announce_watcher().await?;
+        self.watching.store(true, Ordering::Relaxed);
+        let (synced, mut first_sync) = watch::channel(());
+        let stalled = Arc::new(Notify::new());
+        self.spawn(self.clone().follow_events(synced, stalled.clone()));
+        self.spawn(self.clone().relist_slowly(stalled));
+        self.spawn(self.clone().follow_store());
+        // The sender goes only with the driver.
+        let _ = first_sync.changed().await;
+        Ok(())
+    }
+
+    async fn follow_events(self: Arc<Self>, synced: watch::Sender<()>, stalled: Arc<Notify>) {
+        let (mut retry, mut first, mut was_up) = (FIRST_RETRY, true, true);
+        loop {
+            let began = tokio::time::Instant::now();
+            match self.subscribe().await {
+                Ok((events, instance)) => {
+                    if !first {
+                        telemetry::reconnected();
+                    }
+                    let catch_up = async {
+                        self.look_at(self.store.all()).await;
+                        self.continuous.store(true, Ordering::Relaxed);
+                        self.follow_up_all();
+                        synced.send_replace(());
+                        stalled.notified().await;
+                    };
+                    self.continuous.store(false, Ordering::Relaxed);
+                    tokio::select! {
+                        () = catch_up => {}
+                        () = self.drain(events, instance) => self.stream_ended().await,
+                    }
+                    was_up = true;
+                    if began.elapsed() > LAST_RETRY {
+                        retry = FIRST_RETRY;
+                    }
+                    // A stream that never lasts must not keep a first watcher waiting.
+                    if !self.continuous.load(Ordering::Relaxed) {
+                        self.look_at(self.store.all()).await;
+                        synced.send_replace(());
+                    }
+                }
+                Err(error) if std::mem::take(&mut was_up) => {
+                    tracing::warn!(%error, "the runtime's events are out of reach");
+                    self.look_at(self.store.all()).await;
+                    self.continuous.store(false, Ordering::Relaxed);
+                    synced.send_replace(());
+                }
+                Err(_) => {}
+            }
+            first = false;
+            tokio::time::sleep(retry.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+            retry = (retry * 2).min(LAST_RETRY);
+        }
+    }
+
+    async fn subscribe(&self) -> Result<(Events, Option<String>)> {
+        let instance = self.verify_runtime().await?.instance.clone();
+        let owner = (labels::OWNER, self.store.owner().as_str());
+        Ok((self.ask(self.backend.events(owner)).await?, instance))
+    }
+
+    /// Reads the stream to its end. Each event is handled apart, so that none holds up the next.
+    async fn drain(self: &Arc<Self>, mut events: Events, instance: Option<String>) {
+        while let Some(Ok(event)) = events.next().await {
+            let (engine, instance) = (self.clone(), instance.clone());
+            self.spawn(async move { engine.hear(event, instance).await });
+        }
+    }
+
+    async fn hear(self: &Arc<Self>, event: RuntimeEvent, instance: Option<String>) {
+        let heard = self.clock.now();
+        if self.store.holding(&event.container).is_none() && self.store.sync().await.is_err() {
+            return;
+        }
+        let Some(id) = self.store.holding(&event.container) else { return };
+        let noted = self.note(&id, |record| record.hear(&event, heard, instance.as_ref()));
+        if matches!(event.kind, EventKind::Kill(_)) && self.traits().restart_ends_tasks {
+            // Whether the daemon takes a new connection right now tells its shutdown from a stop.
+            let (ping, ()) = tokio::join!(self.ping(), noted);
+            self.note(&id, |record| record.pinged(&ping)).await;
+        } else {
+            noted.await;
+        }
+        self.nudge(&id);
+    }
+
+    /// A daemon that went away without stopping a task cannot be what ends it later.
+    async fn stream_ended(self: &Arc<Self>) {
+        let ended = self.clock.now();
+        if self.traits().restart_ends_tasks && !matches!(self.ping().await.answer, Answer::Serving(_)) {
+            for record in self.store.all() {
+                self.note(&record.id, |record| record.orphan(ended)).await;
+            }
+        }
+    }
+
+    /// Looks at each record, and returns whether any turned out to be in another phase or run.
+    async fn look_at(self: &Arc<Self>, records: Vec<Arc<Record>>) -> bool {
+        let looks = records.into_iter().map(|record| self.clone().look_for_news(record.id.clone()));
+        let looks: Vec<_> = looks.collect();
+        let news: Vec<bool> = stream::iter(looks).buffer_unordered(PARALLEL_LOOKS).collect().await;
+        news.contains(&true)
+    }
+
+    async fn look_for_news(self: Arc<Self>, id: SandboxId) -> bool {
+        let outline = |record: &Record| {
+            let quiet = record.lease.is_none() && record.outage().is_none() && !record.is_unsettled();
+            record.status.as_ref().filter(|_| quiet).map(|status| (status.run, status.phase))
+        };
+        let before = self.store.get(&id).ok().and_then(|record| outline(&record));
+        let Some(record) = log_failure(&id, self.look(&id).await) else { return false };
+        self.follow_up(&record);
+        let after = record.status.as_ref().map(|status| (status.run, status.phase));
+        let news = before.is_some() && before != after && record.lease.is_none() && record.outage().is_none();
+        if news && self.started.initialized() {
+            telemetry::found_by_relist();
+        }
+        news
+    }
+
+    fn follow_up(self: &Arc<Self>, record: &Record) {
+        if patience(self, record).is_some() {
+            self.tend(&record.id, false);
+        }
+    }
+
+    fn follow_up_all(self: &Arc<Self>) {
+        self.store.all().iter().for_each(|record| self.follow_up(record));
+    }
+
+    async fn relist_slowly(self: Arc<Self>, stalled: Arc<Notify>) {
+        loop {
+            tokio::time::sleep(self.config.relist_interval).await;
+            let owner = (labels::OWNER, self.store.owner().as_str());
+            let listed = self.ask(self.backend.list(owner)).await.unwrap_or_default();
+            let running: HashSet<_> = listed.into_iter().filter(|c| c.running).map(|c| c.id).collect();
+            // A list cannot show a restart, so it is enough only where the kernel would have.
+            let confirmed = |record: &Record, member: &Member| {
+                member.container.as_ref().is_some_and(|container| running.contains(container))
+                    && member.outage.is_none()
+                    && member.alive().is_some_and(|life| !life.paused)
+                    && self.hold_on(&record.id, member).is_some()
+            };
+            let mut records = self.store.all();
+            records.retain(|record| !record.members().iter().all(|member| confirmed(record, member)));
+            if self.look_at(records).await {
+                stalled.notify_waiters();
+            }
+        }
+    }
+
+    /// Takes hold of what other processes start, and follows up what they leave open.
+    async fn follow_store(self: Arc<Self>) {
+        loop {
+            let changed = self.store.foreign_changes().await;
+            for id in changed.unwrap_or_default() {
+                match self.store.get(&id) {
+                    Ok(record) => {
+                        self.rehold(&record);
+                        self.start_probing(&record);
+                        self.follow_up(&record);
+                    }
+                    Err(_) => self.prune_holds(&id, None),
+                }
+            }
+        }
+    }
+}

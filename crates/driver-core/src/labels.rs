@@ -1,0 +1,143 @@
+//! The labels that prove a container to be ours, and that let `adopt` rebuild its spec.
+//!
+//! Anyone who can list containers can read labels, so they hold no env value and no command line:
+//! only the names and word counts needed to pick those out of the container's own configuration.
+
+use sandbox_driver_api::{Error, OwnerId, Result, SandboxId, SandboxSpec};
+use serde::{Deserialize, Serialize};
+
+use crate::backend::{Labels, Launch, Listed};
+
+pub(crate) const OWNER: &str = "sandbox-driver.owner";
+pub(crate) const SANDBOX: &str = "sandbox-driver.sandbox";
+pub(crate) const NAME: &str = "sandbox-driver.name";
+pub(crate) const MEMBER: &str = "sandbox-driver.member";
+/// The container's name at creation. It is stored before the container exists.
+pub(crate) const TAG: &str = "sandbox-driver.tag";
+/// Rises with each replace, to tell old containers from new.
+const GENERATION: &str = "sandbox-driver.generation";
+const FORMAT: &str = "sandbox-driver.format";
+const BLUEPRINT: &str = "sandbox-driver.spec.";
+const CURRENT_FORMAT: &str = "1";
+/// Four bytes for each character still fit containerd's limit of 4096 for a label.
+const CHUNK_CHARS: usize = 1000;
+
+/// Who a container is.
+pub(crate) struct Identity<'a> {
+    pub owner: &'a OwnerId,
+    pub sandbox: &'a SandboxId,
+    pub tag: &'a str,
+}
+
+impl Identity<'_> {
+    /// Whether a container with these labels is the one that was made under this identity.
+    pub(crate) fn matches(&self, labels: &Labels) -> bool {
+        self.pairs().iter().all(|(key, value)| labels.get(*key).is_some_and(|has| has == value))
+    }
+
+    fn pairs(&self) -> [(&'static str, &str); 3] {
+        [(OWNER, self.owner.as_str()), (SANDBOX, self.sandbox.as_str()), (TAG, self.tag)]
+    }
+
+    /// All the labels of the member of `spec` that has this name.
+    pub(crate) fn labels(&self, spec: &SandboxSpec, member: &str, generation: u64) -> Labels {
+        let mut labels = spec.labels.clone();
+        let own = [(NAME, spec.name.as_str()), (MEMBER, member), (FORMAT, CURRENT_FORMAT)];
+        labels.extend(self.pairs().into_iter().chain(own).map(|(k, v)| (k.into(), v.into())));
+        labels.insert(GENERATION.into(), generation.to_string());
+        if let Some(blueprint) = Blueprint::of(spec, member) {
+            let json: Vec<char> = serde_json::json!(blueprint).to_string().chars().collect();
+            for (index, chunk) in json.chunks(CHUNK_CHARS).enumerate() {
+                labels.insert(format!("{BLUEPRINT}{index}"), chunk.iter().collect());
+            }
+        }
+        labels
+    }
+}
+
+pub(crate) fn generation(container: &Listed) -> Option<u64> {
+    container.labels.get(GENERATION)?.parse().ok()
+}
+
+/// A workload's share of its sandbox's spec, without anything secret.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Blueprint {
+    /// The workload's place in the spec.
+    pub index: usize,
+    /// The spec with this workload alone, its env values blank and its command line left out.
+    spec: SandboxSpec,
+    entrypoint_words: Option<usize>,
+    command_words: Option<usize>,
+}
+
+impl Blueprint {
+    fn of(spec: &SandboxSpec, member: &str) -> Option<Self> {
+        let index = spec.containers.iter().position(|container| container.name == member)?;
+        let mut container = spec.containers[index].clone();
+        container.env.values_mut().for_each(String::clear);
+        let entrypoint_words = container.entrypoint.take().map(|words| words.len());
+        let command_words = container.command.take().map(|words| words.len());
+        let mut spec = spec.clone();
+        spec.containers = vec![container];
+        Some(Self { index, spec, entrypoint_words, command_words })
+    }
+
+    /// Reads a workload's labels.
+    pub(crate) fn read(labels: &Labels) -> Result<Self> {
+        let format = labels.get(FORMAT).map_or("none", String::as_str);
+        if format != CURRENT_FORMAT {
+            return Err(Error::unsupported(format_args!("labels of format {format:?}")));
+        }
+        let chunks = (0..).map_while(|index| labels.get(&format!("{BLUEPRINT}{index}")));
+        serde_json::from_str(&chunks.map(String::as_str).collect::<String>())
+            .map_err(|error| Error::runtime(format!("its spec labels are damaged: {error}")))
+    }
+
+    /// The spec with this workload alone, made whole from what the container really runs.
+    pub(crate) fn complete(self, launch: Launch) -> Result<SandboxSpec> {
+        let Launch { mut argv, env } = launch;
+        let mut last = |words: Option<usize>| match words.map(|n| argv.len().checked_sub(n)) {
+            Some(Some(at)) => Ok(Some(argv.split_off(at))),
+            Some(None) => Err(Error::runtime("its command line is shorter than its labels say")),
+            None => Ok(None),
+        };
+        let mut spec = self.spec;
+        for container in &mut spec.containers {
+            container.command = last(self.command_words)?;
+            container.entrypoint = last(self.entrypoint_words)?;
+            for (key, value) in container.env.iter_mut() {
+                value.clone_from(env.get(key).unwrap_or(&String::new()));
+            }
+        }
+        Ok(spec)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sandbox_driver_api::{ContainerSpec, limits};
+
+    use super::*;
+
+    #[test]
+    fn labels_rebuild_the_spec_and_hold_no_secret() {
+        let main = ContainerSpec::new("busybox")
+            .entrypoint(["login"])
+            .command(["--password", "hunter2"])
+            .env("TOKEN", "swordfish");
+        let spec = SandboxSpec::new("web", main).label("note", "𝄞".repeat(1000));
+        let (owner, sandbox) = (OwnerId::new("o"), SandboxId::new("s"));
+        let identity = Identity { owner: &owner, sandbox: &sandbox, tag: "t" };
+        let labels = identity.labels(&spec, "main", 1);
+
+        assert!(identity.matches(&labels));
+        assert!(!Identity { tag: "other", ..identity }.matches(&labels));
+        for (key, value) in &labels {
+            assert!(key.len() + value.len() <= limits::LABEL_BYTES);
+            assert!(!value.contains("hunter2") && !value.contains("swordfish"));
+        }
+        let argv = ["/init", "--", "login", "--password", "hunter2"].map(String::from).into();
+        let launch = Launch::new(argv, ["PATH=/bin".into(), "TOKEN=swordfish".into()]);
+        assert_eq!(Blueprint::read(&labels).unwrap().complete(launch).unwrap(), spec);
+    }
+}

@@ -1,0 +1,31 @@
+//! The one implementation of [`SandboxDriver`](sandbox_driver_api::SandboxDriver) that every
+//! runtime shares.
+//!
+//! A [`Backend`](backend::Backend) reports facts about single containers. [`Driver`] adds all the
+//! rest: durable intent, anchors, the kernel witness, causes, probes and recovery. [`Supervisor`]
+//! applies restart policies over any driver.
+
+pub mod backend;
+#[cfg(feature = "memory")]
+pub mod memory;
+
+mod clock;
+mod config;
+mod driver;
+mod labels;
+mod model;
+mod store;
+mod supervisor;
+mod telemetry;
+mod witness;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use config::{DriverConfig, Mode};
+pub use driver::Driver;
+pub use supervisor::Supervisor;
+
+/// Locks a mutex. A panic elsewhere must not take the status of every sandbox down with it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

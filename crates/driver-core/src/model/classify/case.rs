@@ -1,0 +1,201 @@
+//! One death, and the questions that the rules ask about it.
+
+use jiff::{SignedDuration, Timestamp};
+use sandbox_driver_api::{Cause, ContainerSpec, Evidence, Exit, Signal, Source};
+
+use super::{Fit, PATIENCE, SLACK, TOGETHER, TRAILING};
+use crate::backend::EventKind;
+use crate::clock::ms;
+use crate::model::journal::Note;
+use crate::model::life::Death;
+use crate::model::{Answer, Context, Life, Member, Record, WaitStatus};
+
+pub(super) struct Case<'a> {
+    pub record: &'a Record,
+    pub member: &'a Member,
+    pub life: &'a Life,
+    pub death: &'a Death,
+    /// The runtime's events for this life, oldest first.
+    pub notes: Vec<&'a Note>,
+    pub cx: &'a Context,
+}
+
+impl<'a> Case<'a> {
+    /// `None` unless the member's life has ended.
+    pub(super) fn new(record: &'a Record, member: &'a Member, cx: &'a Context) -> Option<Self> {
+        let life = member.life.as_ref()?;
+        let death = life.death.as_ref()?;
+        Some(Self { record, member, life, death, notes: member.journal.of(life), cx })
+    }
+
+    /// Whether the death was seen less than `limit` ago.
+    pub(super) fn within(&self, limit: SignedDuration) -> bool {
+        self.cx.now.since(self.death.seen) < limit
+    }
+
+    /// Waits until `limit` after the death, and then answers `otherwise`.
+    pub(super) fn wait(&self, limit: SignedDuration, otherwise: Fit) -> Fit {
+        if self.within(limit) { Fit::Wait } else { otherwise }
+    }
+
+    /// Whether a better code or signal is on its way. A verdict cannot be given one later.
+    pub(super) fn awaits_exit_status(&self) -> bool {
+        let expected = self.life.kernel_death().is_some_and(|death| death.wait_expected);
+        match self.death.report {
+            _ if self.wait_status().is_some() => false,
+            _ if expected => self.within(PATIENCE),
+            None => self.within(PATIENCE),
+            Some(report) => report.overwritten && self.died_note().is_none() && self.within(TRAILING),
+        }
+    }
+
+    fn spec(&self) -> Option<&ContainerSpec> {
+        self.record.current.container_spec(self.member)
+    }
+
+    pub(super) fn has_init(&self) -> bool {
+        self.spec().is_some_and(|spec| spec.init)
+    }
+
+    pub(super) fn has_memory_limit(&self) -> bool {
+        self.spec().is_some_and(|spec| spec.memory.is_some())
+    }
+
+    pub(super) fn is_prompt(&self) -> bool {
+        self.life.kernel_death().is_some_and(|death| death.prompt)
+    }
+
+    pub(super) fn wait_status(&self) -> Option<WaitStatus> {
+        self.life.kernel_death()?.wait
+    }
+
+    /// Whether the task was found dead in a later boot than the one that it was shown alive in.
+    pub(super) fn rebooted(&self) -> bool {
+        self.life.kernel.is_some_and(|kernel| kernel.proof.boot != self.death.seen.boot)
+    }
+
+    /// The runtime's event for this death. With the clock in doubt it might be another life's.
+    pub(super) fn died_note(&self) -> Option<&'a Note> {
+        let died = self.notes.iter().find(|note| matches!(note.kind, EventKind::Died(_)));
+        died.copied().filter(|note| note.life.is_some() || !self.doubts_clock())
+    }
+
+    /// The exit code, unless it is unknown or may be made up.
+    pub(super) fn code(&self) -> Option<i32> {
+        match self.wait_status() {
+            Some(WaitStatus::Exited(code)) => Some(code),
+            Some(WaitStatus::Signaled(signal)) => Some(signal.exit_code()),
+            None => self.reported_code(),
+        }
+    }
+
+    fn reported_code(&self) -> Option<i32> {
+        let report = self.death.report?;
+        match self.died_note().map(|note| note.kind) {
+            // A runtime that has lost a task announces a SIGKILL that it never saw.
+            Some(EventKind::Died(code)) if report.overwritten => {
+                code.filter(|code| *code <= 128 || self.member.absent || !self.member.task_missing)
+            }
+            Some(EventKind::Died(None)) => None,
+            _ => report.code,
+        }
+    }
+
+    /// Whether the way it ended is compatible with having been sent `signal`.
+    pub(super) fn could_be_ended_by(&self, signal: Option<Signal>) -> bool {
+        match (signal, self.wait_status(), self.code()) {
+            (None, ..) | (_, _, None) => true,
+            (Some(signal), Some(WaitStatus::Signaled(fatal)), _) => signal == fatal,
+            (Some(Signal::KILL), Some(WaitStatus::Exited(_)), _) => false,
+            (Some(Signal::KILL), None, Some(code)) => code == Signal::KILL.exit_code(),
+            // A handler may exit with any code, but one that looks like SIGKILL may be SIGKILL.
+            (Some(_), ..) => !self.seems_sigkilled(),
+        }
+    }
+
+    /// Whether SIGKILL ended the workload, as far as anything shows.
+    pub(super) fn seems_sigkilled(&self) -> bool {
+        let own_exit = matches!(self.wait_status(), Some(WaitStatus::Exited(_))) && !self.has_init();
+        !own_exit && self.code() == Some(Signal::KILL.exit_code())
+    }
+
+    /// The time of death on the runtime's clock: the earliest that anyone knew of it.
+    pub(super) fn end(&self) -> Option<Timestamp> {
+        let kernel = self.life.kernel_death().filter(|death| death.prompt && self.cx.same_clock);
+        let report = self.death.report.and_then(|report| report.finished_at);
+        // A runtime stamps an end that it did not see with the time when it noticed.
+        let report = report.filter(|_| self.reported_code().is_some());
+        let event = self.died_note().map(|note| note.at);
+        [kernel.map(|death| death.at.wall), report, event].into_iter().flatten().min()
+    }
+
+    /// The time of death, if it can be compared with the driver's own moments.
+    pub(super) fn local_end(&self) -> Option<Timestamp> {
+        self.end().filter(|_| self.cx.same_clock && !self.doubts_clock())
+    }
+
+    /// Whether the wall clock was set so near the death that stamps cannot be compared.
+    pub(super) fn doubts_clock(&self) -> bool {
+        let finished = self.death.report.and_then(|report| report.finished_at);
+        let kernel = self.is_prompt().then_some(self.death.seen.wall);
+        let earliest = finished.or(kernel).or(self.life.started_at).unwrap_or(self.life.born.wall);
+        self.record.clock_doubt.is_some_and(|until| earliest <= until)
+    }
+
+    pub(super) fn oom_event_coincides(&self) -> bool {
+        let Some(end) = self.end().filter(|_| !self.doubts_clock()) else { return false };
+        let mut ooms = self.notes.iter().filter(|note| note.kind == EventKind::Oom);
+        ooms.any(|note| note.at.duration_since(end).abs() <= TOGETHER)
+    }
+
+    /// Whether the runtime was still answering until about the time of the death.
+    pub(super) fn lost_daemon_just_now(&self) -> bool {
+        let outage = self.member.outage.as_ref();
+        outage.is_some_and(|outage| self.death.seen.since(outage.since) <= ms(1000))
+    }
+
+    /// Whether the daemon's event stream had ended before the task did, with no word of a stop.
+    pub(super) fn outlived_its_daemon(&self) -> bool {
+        let (orphaned, end) = (self.life.orphaned, self.local_end());
+        orphaned.zip(end).is_some_and(|(at, end)| end.duration_since(at.wall) > SLACK)
+    }
+
+    /// Whether the kernel shows that no daemon handled the exit, so that none asked for it.
+    pub(super) fn no_daemon_was_there(&self) -> bool {
+        self.cx.traits.reaps_monitors
+            && self.death.daemon == Some(Answer::Refused)
+            && self.life.kernel_death().is_some_and(|death| death.monitor_lingered)
+    }
+
+    /// The exit for this death, with the reason for its cause after what was seen.
+    pub(super) fn verdict(&self, cause: Cause, forced: bool, reason: Evidence) -> Exit {
+        let at = self.end().unwrap_or(self.death.seen.wall);
+        let mut exit = Exit::new(self.life.run, &self.member.name, cause, at);
+        exit.code = self.code();
+        exit.forced = forced;
+        exit.started_at = Some(self.life.started_at.unwrap_or(self.life.born.wall));
+        let kernel = self.life.kernel_death().map(|death| match death.wait {
+            Some(WaitStatus::Exited(code)) => format!("exited with code {code}"),
+            Some(WaitStatus::Signaled(signal)) => {
+                exit.signal = Some(signal);
+                format!("killed by {signal}")
+            }
+            None if death.prompt => "the process ended".to_owned(),
+            None => "the process was found gone".to_owned(),
+        });
+        let runtime = match (self.death.report, self.reported_code()) {
+            (Some(_), Some(code)) => Some(format!("reported exit code {code}")),
+            (Some(_), None) if self.member.absent => Some("the container is gone".to_owned()),
+            (Some(_), None) => Some("reported the end, with no code that can be trusted".to_owned()),
+            (None, _) => self
+                .life
+                .contradicted_for()
+                .filter(|lag| *lag > ms(1000))
+                .map(|_| "still says that it is running".to_owned()),
+        };
+        exit.evidence.extend(kernel.map(|fact| Evidence::new(Source::Kernel, fact)));
+        exit.evidence.extend(runtime.map(|fact| Evidence::new(Source::Runtime, fact)));
+        exit.evidence.push(reason);
+        exit
+    }
+}

@@ -1,0 +1,240 @@
+//! One life of one container: what was asked of it, and what was seen of its death.
+
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
+use sandbox_driver_api::{Cause, ContainerSpec, Exit, Probe, Request, Signal};
+use serde::{Deserialize, Serialize};
+
+use super::{Answer, KernelDeath, MonitorDeath, Sighting};
+use crate::clock::{Moment, ms, signed};
+
+/// How long a runtime may lag behind the kernel before the two are said to disagree.
+pub(super) const MISMATCH_AFTER: SignedDuration = ms(1500);
+/// The same, before a runtime whose monitor may be alive is given up on.
+const STUCK_AFTER: SignedDuration = ms(15_000);
+const ASKS_KEPT: usize = 16;
+
+/// A task, from its start to its death. A dead life never comes back; a new one takes its place.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Life {
+    /// Unique in the record, and rising.
+    pub serial: u64,
+    pub run: u64,
+    /// The runtime's [`Snapshot::life`](crate::backend::Snapshot::life).
+    pub key: Option<String>,
+    pub pid: Option<u32>,
+    /// When the driver first saw it.
+    pub born: Moment,
+    pub started_at: Option<Timestamp>,
+    /// The serial of the anchor's life whose namespaces it is in.
+    pub anchor: Option<u64>,
+    /// The daemon instance that it ran under.
+    pub instance: Option<String>,
+    pub stop_signal: Signal,
+    pub paused: bool,
+    pub kernel: Option<Sighting>,
+    pub oom_flag: bool,
+    /// When the runtime last said that it was in the middle of a stop.
+    pub seen_stopping: Option<Moment>,
+    /// Since when the runtime calls it dead while the kernel shows it alive.
+    pub denied: Option<Moment>,
+    /// When the daemon went away without a word, leaving the task behind.
+    pub orphaned: Option<Moment>,
+    pub asks: Vec<Ask>,
+    pub death: Option<Death>,
+    pub verdict: Option<Exit>,
+    pub readiness: ProbeState,
+    pub liveness: ProbeState,
+}
+
+/// One signal that the driver means to send. It is on disk before the signal is.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Ask {
+    pub serial: u64,
+    pub request: Request,
+    pub signal: Signal,
+    pub at: Moment,
+    /// How long after `at` it can explain a death.
+    pub window: Duration,
+    /// Whether it begins a stop, which explains an end of any kind.
+    pub stops: bool,
+    /// Whether it is sent because a grace period ran out.
+    pub forced: bool,
+    /// Whether the runtime confirmed it. One that reached no task is removed instead.
+    pub sent: bool,
+    /// Whether the task was seen alive after the window.
+    pub outlived: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Death {
+    /// Orders the deaths of one record.
+    pub serial: u64,
+    pub seen: Moment,
+    /// The runtime's account, once it admits the death.
+    pub report: Option<Report>,
+    /// When the runtime last called the task alive, until it admits the death.
+    pub contradicted: Option<Moment>,
+    /// What the first ping after the death got.
+    pub daemon: Option<Answer>,
+    /// Set once the runtime's record of requests has been read to the end.
+    pub checked: Option<Checked>,
+    /// Whether the anchor was already going, if the kernel could say.
+    pub anchor_exiting: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Report {
+    pub code: Option<i32>,
+    pub finished_at: Option<Timestamp>,
+    /// Whether the task's own record was gone, so that only an event can give its code.
+    pub overwritten: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Checked {
+    /// Whether the daemon that was asked is known to be the one that the task ran under.
+    pub same_daemon: bool,
+}
+
+impl Life {
+    pub(crate) fn is_alive(&self) -> bool {
+        self.death.is_none()
+    }
+
+    /// Whether it is dead and its cause is still open.
+    pub(crate) fn is_unsettled(&self) -> bool {
+        self.death.is_some() && self.verdict.is_none()
+    }
+
+    /// Whether new evidence could still name its cause.
+    pub(crate) fn is_open(&self) -> bool {
+        self.death.is_some() && self.verdict.as_ref().is_none_or(|exit| exit.cause == Cause::Unknown)
+    }
+
+    /// Whether it is dead and the runtime has not said so.
+    pub(crate) fn awaits_report(&self) -> bool {
+        self.death.as_ref().is_some_and(|death| death.report.is_none())
+    }
+
+    /// For how long the runtime has called it alive since its death.
+    pub(super) fn contradicted_for(&self) -> Option<SignedDuration> {
+        let death = self.death.as_ref()?;
+        Some(death.contradicted?.since(death.seen))
+    }
+
+    /// Whether the runtime is never going to notice its death.
+    pub(crate) fn is_stuck(&self, kills_orphans: bool) -> bool {
+        let unwaited = !kills_orphans && self.monitor_death().is_some();
+        let patience = if unwaited { MISMATCH_AFTER } else { STUCK_AFTER };
+        self.contradicted_for().is_some_and(|lag| lag >= patience)
+    }
+
+    /// Cuts a dead life loose from its container, which is about to be replaced by a new one.
+    pub(crate) fn detach(&mut self) {
+        self.key = None;
+        if let Some(death) = &mut self.death {
+            death.contradicted = None;
+            death.report.get_or_insert_default();
+            death.checked.get_or_insert(Checked { same_daemon: false });
+        }
+    }
+
+    pub(crate) fn kernel_death(&self) -> Option<KernelDeath> {
+        self.kernel?.death
+    }
+
+    pub(crate) fn monitor_death(&self) -> Option<MonitorDeath> {
+        self.kernel?.monitor_death
+    }
+
+    pub(crate) fn ask(&mut self, ask: Ask) {
+        if self.asks.len() == ASKS_KEPT {
+            let oldest_kill = self.asks.iter().position(|ask| !ask.stops);
+            self.asks.remove(oldest_kill.unwrap_or(0));
+        }
+        self.asks.push(ask);
+    }
+
+    /// Records what became of an ask's signal. Its window runs from when it was sent, which is
+    /// late if its sender was frozen.
+    pub(crate) fn confirm(&mut self, serial: u64, reached: bool, now: Moment) {
+        self.asks.retain(|ask| ask.serial != serial || reached);
+        if let Some(ask) = self.asks.iter_mut().find(|ask| ask.serial == serial) {
+            ask.sent = true;
+            ask.window += now.since(ask.at).unsigned_abs();
+        }
+    }
+
+    /// Notes that the task was alive at `at`, so that earlier signals explain nothing.
+    pub(super) fn outlive_asks(&mut self, at: Moment) {
+        for ask in self.asks.iter_mut().filter(|ask| ask.sent) {
+            ask.outlived |= at.since(ask.at) > signed(ask.window) + MISMATCH_AFTER;
+        }
+    }
+
+    pub(crate) fn probe(&self, kind: ProbeKind) -> &ProbeState {
+        match kind {
+            ProbeKind::Readiness => &self.readiness,
+            ProbeKind::Liveness => &self.liveness,
+        }
+    }
+
+    /// Counts the result of one check.
+    pub(crate) fn probed(
+        &mut self,
+        kind: ProbeKind,
+        probe: &Probe,
+        result: Result<(), String>,
+        now: Moment,
+    ) {
+        let starting = now.since(self.born) < signed(probe.start_period);
+        let state = match kind {
+            ProbeKind::Readiness => &mut self.readiness,
+            ProbeKind::Liveness => &mut self.liveness,
+        };
+        state.checked = Some(now);
+        match result {
+            Ok(()) => {
+                (state.passes, state.failures) = (state.passes.saturating_add(1), 0);
+                if state.passes >= probe.success_threshold {
+                    (state.passed, state.failure) = (true, None);
+                }
+            }
+            Err(_) if starting && !state.passed => state.passes = 0,
+            Err(why) => {
+                (state.passes, state.failures) = (0, state.failures.saturating_add(1));
+                if state.failures >= probe.failure_threshold {
+                    state.failure.get_or_insert(why);
+                }
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum ProbeKind {
+    Readiness,
+    Liveness,
+}
+
+impl ProbeKind {
+    pub(crate) fn of(self, spec: &ContainerSpec) -> Option<&Probe> {
+        match self {
+            Self::Readiness => spec.readiness.as_ref(),
+            Self::Liveness => spec.liveness.as_ref(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ProbeState {
+    pub checked: Option<Moment>,
+    pub passes: u32,
+    pub failures: u32,
+    /// Whether it has ever reached its success threshold.
+    pub passed: bool,
+    /// Why it is failing, from reaching its failure threshold until it passes again.
+    pub failure: Option<String>,
+}

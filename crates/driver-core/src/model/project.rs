@@ -1,0 +1,211 @@
+//! The status that a record shows.
+
+use std::sync::Arc;
+
+use sandbox_driver_api::{
+    Cause, Condition, ConditionKind, ContainerStatus, Exit, InFlight, LastKnown, Namespace,
+    Operation, Phase, Presence, Remedy, Role, Status, TaskState,
+};
+
+use super::life::MISMATCH_AFTER;
+use super::{Life, Member, Record};
+use crate::backend::EventKind;
+use crate::clock::Moment;
+
+impl Record {
+    /// Brings the published status up to date, under a new revision if it differs.
+    pub(crate) fn publish(&mut self, now: Moment) {
+        let creating = self.pending.as_ref().is_some_and(|pending| {
+            pending.request.operation == Operation::Create && !pending.abandoned
+        });
+        if creating && self.status.is_none() {
+            return;
+        }
+        let mut status = self.project(now);
+        if self.status.as_deref() != Some(&status) {
+            status.revision += 1;
+            self.status = Some(Arc::new(status));
+        }
+    }
+
+    fn project(&self, now: Moment) -> Status {
+        let spec = &self.current.spec;
+        let mut status = Status::new(&spec.name, self.id.clone());
+        let faults = self.faults(now);
+        status.revision = self.status.as_ref().map_or(0, |before| before.revision);
+        status.run = self.run;
+        status.desired = self.desired;
+        status.phase = self.phase(!faults.is_empty());
+        status.ready = status.phase == Phase::Running && self.passes_readiness();
+        status.remedy = match status.phase {
+            Phase::Running if status.ready => Remedy::None,
+            Phase::Paused | Phase::Stopped => Remedy::None,
+            Phase::Exited if self.exit.as_ref().is_some_and(Exit::is_success) => Remedy::None,
+            Phase::Created | Phase::Exited => Remedy::Start,
+            Phase::Degraded | Phase::Gone => Remedy::Recover,
+            _ => Remedy::Wait,
+        };
+        status.exit = self.exit.clone();
+        status.last_exit = self.last_exit.clone();
+        status.conditions = faults;
+        status.conditions.extend(self.remarks());
+        let members = self.current.workloads().chain(self.current.anchor());
+        status.containers = members.map(|member| self.container(member)).collect();
+        if status.phase == Phase::Unknown {
+            status.last_known = self.status.as_ref().and_then(|before| match before.phase {
+                Phase::Unknown => before.last_known,
+                phase => Some(LastKnown::new(phase, self.confirmed)),
+            });
+        }
+        let lives = self.current.workloads().filter_map(|member| member.life.as_ref());
+        let lives = lives.filter(|life| life.run == self.run);
+        status.started_at = lives.map(|life| life.started_at.unwrap_or(life.born.wall)).min();
+        status.operation =
+            self.pending.as_ref().map(|p| InFlight::new(p.request.operation, p.abandoned));
+        status.restart = spec.restart;
+        status.backoff = self.backoff;
+        status.labels = spec.labels.clone();
+        status
+    }
+
+    fn phase(&self, faulty: bool) -> Phase {
+        let alive: Vec<&Life> = self.current.workloads().filter_map(Member::alive).collect();
+        let blind = |member: &Member| member.outage.as_ref().is_some_and(|outage| !outage.vouched);
+        let blind_anchor = self.current.anchor().is_some_and(blind);
+        if self.current.workloads().any(blind) || blind_anchor && !alive.is_empty() {
+            Phase::Unknown
+        } else if !alive.is_empty() {
+            let halting = self.pending.is_some()
+                && alive.iter().flat_map(|life| &life.asks).any(|ask| ask.stops);
+            if halting || self.lost_shared_pids() {
+                Phase::Stopping
+            } else if faulty {
+                Phase::Degraded
+            } else if alive.iter().any(|life| life.paused) {
+                Phase::Paused
+            } else {
+                Phase::Running
+            }
+        } else if self.run > 0 && self.exit.is_none() {
+            Phase::Stopping
+        } else if self.members().iter().any(|member| member.absent) && !self.is_refitting() {
+            Phase::Gone
+        } else if self.run == 0 {
+            Phase::Created
+        } else if self.acknowledged {
+            Phase::Stopped
+        } else {
+            Phase::Exited
+        }
+    }
+
+    /// Whether the driver itself is removing or remaking the containers that are absent.
+    fn is_refitting(&self) -> bool {
+        let was_gone = self.status.as_ref().is_some_and(|status| status.phase == Phase::Gone);
+        self.pending.as_ref().is_some_and(|pending| !pending.abandoned) && !was_gone
+    }
+
+    /// Whether the workloads must be dead with their anchor, though nobody has said so yet.
+    fn lost_shared_pids(&self) -> bool {
+        self.current.shares(Namespace::Pid)
+            && self.current.anchor().is_some_and(|anchor| anchor.alive().is_none())
+    }
+
+    fn passes_readiness(&self) -> bool {
+        self.current.workloads().all(|member| {
+            let probed = self.current.container_spec(member).is_some_and(|c| c.readiness.is_some());
+            let state = member.life.as_ref().map(|life| &life.readiness);
+            !probed || state.is_some_and(|state| state.passed && state.failure.is_none())
+        })
+    }
+
+    /// The conditions that make a live sandbox degraded.
+    fn faults(&self, now: Moment) -> Vec<Condition> {
+        let mut faults = Vec::new();
+        if !self.any_workload_alive() {
+            return faults;
+        }
+        let anchor = self.current.anchor().and_then(Member::alive).map(|life| life.serial);
+        for member in self.members() {
+            let name = &member.name;
+            let mut add = |kind, message: String| faults.push(Condition::new(kind, message).of(name));
+            let Some(life) = member.alive() else {
+                match member.role {
+                    Role::Anchor => add(ConditionKind::AnchorDead, "the anchor is dead".to_owned()),
+                    _ => add(ConditionKind::ContainerDead, format!("{name} is not running")),
+                }
+                continue;
+            };
+            if member.role == Role::Workload && anchor.is_some() && life.anchor != anchor {
+                let message = format!("the anchor was restarted, and {name} is in its old namespaces");
+                add(ConditionKind::AnchorReplaced, message);
+            }
+            if life.monitor_death().is_some() {
+                add(ConditionKind::MonitorDead, format!("the process that waits on {name} is dead"));
+            }
+            if let Some(why) = &life.liveness.failure {
+                add(ConditionKind::LivenessFailed, format!("the liveness probe of {name}: {why}"));
+            }
+            if life.denied.is_some_and(|since| now.since(since) > MISMATCH_AFTER) {
+                let message = format!("the runtime has lost {name}, but its process is alive");
+                add(ConditionKind::StateMismatch, message);
+            }
+        }
+        faults
+    }
+
+    /// The conditions that are worth knowing and break nothing.
+    fn remarks(&self) -> Vec<Condition> {
+        let outage = self.outage().map(|outage| &outage.why);
+        let mut remarks: Vec<_> =
+            outage.map(|why| Condition::new(ConditionKind::RuntimeUnreachable, why)).into_iter().collect();
+        for member in self.members() {
+            let (name, Some(life)) = (&member.name, &member.life) else { continue };
+            if life.contradicted_for() >= Some(MISMATCH_AFTER) {
+                let message = format!("the runtime says that {name} is running, but it is dead");
+                remarks.push(Condition::new(ConditionKind::StateMismatch, message).of(name));
+            }
+            if survived_an_oom(member, life) {
+                let message = format!("a process in {name} was killed for lack of memory");
+                remarks.push(Condition::new(ConditionKind::OomEvent, message).of(name));
+            }
+        }
+        remarks
+    }
+
+    fn container(&self, member: &Member) -> ContainerStatus {
+        let mut status = ContainerStatus::new(&member.name, member.role, member.container.clone());
+        status.presence = match member.outage {
+            Some(_) => Presence::Unknown,
+            None if member.absent => Presence::Absent,
+            None => Presence::Present,
+        };
+        let blind = member.outage.as_ref().is_some_and(|outage| !outage.vouched);
+        status.task = match &member.life {
+            _ if blind => TaskState::Unknown,
+            Some(life) if life.is_alive() && life.paused => TaskState::Paused,
+            Some(life) if life.is_alive() => TaskState::Running,
+            _ if member.absent => TaskState::Missing,
+            Some(_) if member.task_missing && !self.acknowledged => TaskState::Missing,
+            Some(_) => TaskState::Exited,
+            None => TaskState::NotStarted,
+        };
+        status.pid = member.alive().filter(|_| !blind).and_then(|life| life.pid);
+        status.exit = member.life.as_ref().and_then(|life| life.verdict.clone());
+        status
+    }
+}
+
+fn survived_an_oom(member: &Member, life: &Life) -> bool {
+    if life.kernel.and_then(|kernel| kernel.survived_ooms) > Some(0) {
+        return life.verdict.as_ref().is_none_or(|exit| exit.cause != Cause::OomKilled);
+    }
+    let reported =
+        life.oom_flag || member.journal.of(life).iter().any(|note| note.kind == EventKind::Oom);
+    let kernel_knows_better = life.kernel.is_some_and(|kernel| kernel.survived_ooms.is_some());
+    reported
+        && match &life.verdict {
+            Some(exit) => !matches!(exit.cause, Cause::OomKilled | Cause::Unknown),
+            None => life.is_alive() && !kernel_knows_better,
+        }
+}

@@ -1,0 +1,291 @@
+//! All that is stored about one sandbox.
+//!
+//! Its JSON is the store's format: a new field needs a default, and any other change a migration.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use sandbox_driver_api::{
+    AnchorSpec, Backoff, ContainerId, ContainerSpec, Desired, Exit, Namespace, Request, Role,
+    SandboxId, SandboxSpec, Status,
+};
+use serde::{Deserialize, Serialize};
+
+use super::Life;
+use super::journal::Journal;
+use crate::clock::Moment;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Record {
+    pub id: SandboxId,
+    pub current: Generation,
+    pub desired: Desired,
+    pub run: u64,
+    pub exit: Option<Exit>,
+    pub last_exit: Option<Exit>,
+    /// Whether runs may have been missed before this one.
+    pub gap_before: bool,
+    /// Whether the end of this run was asked for, before or after the fact.
+    pub acknowledged: bool,
+    pub lease: Option<Lease>,
+    pub pending: Option<Pending>,
+    pub backoff: Option<Backoff>,
+    /// The last serial given to a life, death, ask, lease or generation.
+    pub serial: u64,
+    /// A moment since which the wall clock has not been set.
+    pub clock: Moment,
+    /// Runtime stamps up to here cannot be ordered, because the wall clock was set.
+    pub clock_doubt: Option<Timestamp>,
+    /// When the runtime last answered for every member, to within a few seconds.
+    pub confirmed: Timestamp,
+    /// What was last published. `None` while the sandbox is being created.
+    pub status: Option<Arc<Status>>,
+}
+
+/// A spec and the containers made from it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Generation {
+    pub number: u64,
+    pub spec: Arc<SandboxSpec>,
+    /// The anchor first, then the workloads: the order in which they start.
+    pub members: Vec<Member>,
+}
+
+/// One container of a sandbox.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Member {
+    pub name: String,
+    pub role: Role,
+    /// The container's name and tag label, chosen before it exists.
+    pub tag: String,
+    pub container: Option<ContainerId>,
+    /// An image with the files of this member's last container, to make the next one from.
+    pub preserved: Option<String>,
+    pub absent: bool,
+    pub task_missing: bool,
+    /// Set while the runtime gives no usable answer.
+    pub outage: Option<Outage>,
+    /// Rises when a look changes something, so that a slower look knows that it is stale.
+    pub epoch: u64,
+    /// Set from the driver's start until the new life is seen.
+    pub launched: Option<Launched>,
+    pub life: Option<Life>,
+    pub journal: Journal,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Outage {
+    pub since: Moment,
+    pub why: String,
+    /// Whether the kernel can say what the runtime cannot.
+    pub vouched: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Launched {
+    pub pid: Option<u32>,
+}
+
+/// The right to change a sandbox. Every write of an operation checks its token.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Lease {
+    pub holder: String,
+    pub token: u64,
+    pub renewed: Moment,
+    pub ttl: Duration,
+}
+
+/// An operation that has begun, with what another driver needs to finish it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Pending {
+    pub request: Request,
+    pub grace: Duration,
+    /// The run that it was asked of.
+    pub run: u64,
+    pub abandoned: bool,
+    /// While the members start one by one, no new life is taken on: that would show as degraded.
+    pub launching: bool,
+    pub swap: Option<Swap>,
+    /// Named volumes to remove with the sandbox.
+    pub volumes: Vec<String>,
+}
+
+/// The progress of a replace.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Swap {
+    pub stage: Stage,
+    /// The generation that is not current: the new one until the swap, then the old one.
+    pub other: Generation,
+    /// What a rollback restores.
+    pub was_alive: bool,
+    pub was_desired: Desired,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Stage {
+    /// The old generation is current: before the swap, or after a rollback.
+    Old,
+    /// The new generation is current, on trial.
+    Trial,
+    /// The new generation is current for good.
+    Committed,
+}
+
+impl Pending {
+    pub(crate) const fn new(request: Request, grace: Duration, run: u64) -> Self {
+        let volumes = Vec::new();
+        Self { request, grace, run, abandoned: false, launching: false, swap: None, volumes }
+    }
+}
+
+impl Generation {
+    /// Plans the containers of a spec. None of them exists yet.
+    pub(crate) fn plan(number: u64, spec: SandboxSpec) -> Self {
+        let anchor = spec.effective_anchor().map(|_| (AnchorSpec::NAME, Role::Anchor));
+        let workloads = spec.containers.iter().map(|c| (c.name.as_str(), Role::Workload));
+        let members = anchor.into_iter().chain(workloads);
+        let members = members.map(|(name, role)| Member::plan(&spec.name, name, role)).collect();
+        Self { number, spec: Arc::new(spec), members }
+    }
+
+    pub(crate) fn member(&self, name: &str) -> Option<&Member> {
+        self.members.iter().find(|member| member.name == name)
+    }
+
+    pub(crate) fn anchor(&self) -> Option<&Member> {
+        self.members.first().filter(|member| member.role == Role::Anchor)
+    }
+
+    pub(crate) fn workloads(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| member.role == Role::Workload)
+    }
+
+    /// A workload's spec. The anchor has none.
+    pub(crate) fn container_spec(&self, member: &Member) -> Option<&ContainerSpec> {
+        self.spec.containers.iter().find(|container| container.name == member.name)
+    }
+
+    pub(crate) fn shares(&self, namespace: Namespace) -> bool {
+        self.spec.effective_anchor().is_some_and(|anchor| anchor.share.contains(&namespace))
+    }
+}
+
+impl Member {
+    /// A member whose container is yet to be made, under a name that no other will have.
+    pub(crate) fn plan(sandbox: &str, name: &str, role: Role) -> Self {
+        let nonce = uuid::Uuid::new_v4().as_fields().0;
+        Self {
+            name: name.to_owned(),
+            role,
+            tag: format!("{sandbox}-{name}-{nonce:08x}"),
+            container: None,
+            preserved: None,
+            absent: true,
+            task_missing: false,
+            outage: None,
+            epoch: 0,
+            launched: None,
+            life: None,
+            journal: Journal::default(),
+        }
+    }
+
+    /// Its life, if that has not ended.
+    pub(crate) fn alive(&self) -> Option<&Life> {
+        self.life.as_ref().filter(|life| life.is_alive())
+    }
+
+    pub(crate) fn is_unsettled(&self) -> bool {
+        self.life.as_ref().is_some_and(Life::is_unsettled)
+    }
+}
+
+impl Record {
+    pub(crate) fn new(id: SandboxId, current: Generation, now: Moment) -> Self {
+        Self {
+            id,
+            serial: current.number,
+            current,
+            desired: Desired::Stopped,
+            run: 0,
+            exit: None,
+            last_exit: None,
+            gap_before: false,
+            acknowledged: false,
+            lease: None,
+            pending: None,
+            backoff: None,
+            clock: now,
+            clock_doubt: None,
+            confirmed: now.wall,
+            status: None,
+        }
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.current.spec.name
+    }
+
+    pub(crate) fn members(&self) -> &[Member] {
+        &self.current.members
+    }
+
+    /// The member with this tag, which names one container for good.
+    pub(crate) fn tagged(&self, tag: &str) -> Option<&Member> {
+        self.members().iter().find(|member| member.tag == tag)
+    }
+
+    pub(crate) fn tagged_mut(&mut self, tag: &str) -> Option<&mut Member> {
+        self.current.members.iter_mut().find(|member| member.tag == tag)
+    }
+
+    /// A member's life, if it is still the one with this serial.
+    pub(crate) fn life_mut(&mut self, tag: &str, serial: u64) -> Option<&mut Life> {
+        self.tagged_mut(tag)?.life.as_mut().filter(|life| life.serial == serial)
+    }
+
+    pub(crate) fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    pub(crate) fn any_workload_alive(&self) -> bool {
+        self.current.workloads().any(|member| member.alive().is_some())
+    }
+
+    pub(crate) fn is_unsettled(&self) -> bool {
+        self.members().iter().any(Member::is_unsettled)
+    }
+
+    /// Why the runtime gives no answer for some member, if it does not.
+    pub(crate) fn outage(&self) -> Option<&Outage> {
+        self.members().iter().find_map(|member| member.outage.as_ref())
+    }
+
+    pub(crate) fn swap(&self) -> Option<&Swap> {
+        self.pending.as_ref()?.swap.as_ref()
+    }
+
+    pub(crate) fn swap_mut(&mut self) -> Option<&mut Swap> {
+        self.pending.as_mut()?.swap.as_mut()
+    }
+
+    /// Takes away a lease whose holder is dead or frozen, unless it has been renewed since.
+    pub(crate) fn revoke(&mut self, lapsed: Option<&Lease>) {
+        if lapsed.is_some() && self.lease.as_ref() == lapsed {
+            self.lease = None;
+            if let Some(pending) = &mut self.pending {
+                pending.abandoned = true;
+            }
+        }
+    }
+
+    /// Whether the sandbox needs this container, now or for a rollback.
+    pub(crate) fn needs(&self, container: &ContainerId) -> bool {
+        let fallback = self.swap().filter(|swap| swap.stage == Stage::Trial);
+        let fallback = fallback.into_iter().flat_map(|swap| &swap.other.members);
+        self.members().iter().chain(fallback).any(|m| m.container.as_ref() == Some(container))
+    }
+}

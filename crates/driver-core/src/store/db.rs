@@ -1,0 +1,265 @@
+//! The SQLite database.
+
+use std::fs::{self, DirBuilder, OpenOptions};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rusqlite::{Connection, ErrorCode, OptionalExtension, Transaction, TransactionBehavior, params};
+use sandbox_driver_api::{Error, ErrorKind, Exit, OwnerId, Result, SandboxId};
+use serde::de::DeserializeOwned;
+
+use crate::model::Record;
+
+pub(super) const FILE: &str = "state.db";
+/// "sbxd", which marks the file as ours.
+const APPLICATION_ID: i32 = 0x7362_7864;
+const SCHEMA_VERSION: i32 = 1;
+const SCHEMA: &str = "
+    CREATE TABLE meta (owner TEXT NOT NULL, runtime TEXT, seq INTEGER NOT NULL) STRICT;
+    CREATE TABLE sandboxes (
+        id TEXT PRIMARY KEY, name TEXT NOT NULL UNIQUE, seq INTEGER NOT NULL, record TEXT NOT NULL
+    ) STRICT;
+    CREATE INDEX sandboxes_by_seq ON sandboxes (seq);
+    CREATE TABLE exits (
+        sandbox TEXT NOT NULL, run INTEGER NOT NULL, exit TEXT NOT NULL, PRIMARY KEY (sandbox, run)
+    ) STRICT, WITHOUT ROWID;
+    CREATE TABLE deleted (seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE) STRICT;
+";
+/// How many exits each sandbox keeps.
+const HISTORY: i64 = 10_000;
+/// How many deletions are remembered, for slow readers and for `gc`.
+const TOMBSTONES: i64 = 100_000;
+const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Whether a write must survive a power cut.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Durability {
+    /// It is synced to disk before the call returns.
+    Intent,
+    /// It must reach other processes, and means nothing after a power cut.
+    Lease,
+    /// It can be seen again, so it survives only the death of the process.
+    Observation,
+}
+
+pub(crate) struct Db {
+    connection: Connection,
+    path: PathBuf,
+}
+
+/// What was committed after some sequence number.
+pub(super) struct Changes {
+    pub seq: i64,
+    pub deleted: Vec<SandboxId>,
+    pub written: Vec<(i64, Record)>,
+}
+
+impl Db {
+    pub(super) fn open(folder: &Path, owner: Option<&OwnerId>) -> Result<Self> {
+        let path = folder.join(FILE);
+        let _opening = prepare(folder, &path).map_err(|error| folder_error(folder, &error))?;
+        let connection = Connection::open(&path).map_err(|error| sql_error(&path, error))?;
+        let db = Self { connection, path };
+        db.sql(|c| c.busy_timeout(BUSY_TIMEOUT))?;
+        db.set_up(owner)?;
+        let found = db.owner()?;
+        match owner {
+            Some(wanted) if *wanted != found => Err(db.error(format!(
+                "belongs to the owner {found}, not {wanted}: adopt into a new state folder"
+            ))),
+            _ => Ok(db),
+        }
+    }
+
+    #[cfg(feature = "memory")]
+    pub(super) fn in_memory(owner: Option<&OwnerId>) -> Result<Self> {
+        let path = PathBuf::from(":memory:");
+        let connection = Connection::open_in_memory().map_err(|error| sql_error(&path, error))?;
+        let db = Self { connection, path };
+        db.set_up(owner)?;
+        Ok(db)
+    }
+
+    /// Makes the tables in an empty database. Writes nothing to one that is not ours to read.
+    fn set_up(&self, owner: Option<&OwnerId>) -> Result<()> {
+        let number = |sql| self.sql(|c| c.query_row(sql, [], |row| row.get::<_, i32>(0)));
+        let tables = number("SELECT count(*) FROM sqlite_schema")?;
+        match (number("PRAGMA application_id")?, number("PRAGMA user_version")?) {
+            (APPLICATION_ID, SCHEMA_VERSION) => Ok(()),
+            (_, newer) if newer > SCHEMA_VERSION => Err(self.error(format!(
+                "has schema version {newer}, and this release reads up to {SCHEMA_VERSION}: upgrade"
+            ))),
+            (0, 0) if tables == 0 => {
+                let fresh = uuid::Uuid::new_v4().simple().to_string();
+                self.sql(|c| c.pragma_update(None, "journal_mode", "WAL"))?;
+                let transaction = self.begin(Durability::Intent)?;
+                self.sql(|c| {
+                    c.execute_batch(SCHEMA)?;
+                    let owner = owner.map_or(fresh.as_str(), OwnerId::as_str);
+                    c.execute("INSERT INTO meta VALUES (?, NULL, 0)", [owner])?;
+                    c.pragma_update(None, "application_id", APPLICATION_ID)?;
+                    c.pragma_update(None, "user_version", SCHEMA_VERSION)
+                })?;
+                self.commit(transaction, 0)
+            }
+            _ => Err(self.error("is some other program's database")),
+        }
+    }
+
+    fn sql<'c, T>(&'c self, work: impl FnOnce(&'c Connection) -> rusqlite::Result<T>) -> Result<T> {
+        work(&self.connection).map_err(|error| sql_error(&self.path, error))
+    }
+
+    fn execute(&self, sql: &str, params: impl rusqlite::Params) -> Result<usize> {
+        self.sql(|c| c.prepare_cached(sql)?.execute(params))
+    }
+
+    fn rows<T: rusqlite::types::FromSql>(
+        &self,
+        sql: &str,
+        params: impl rusqlite::Params,
+    ) -> Result<Vec<(T, String)>> {
+        self.sql(|c| c.prepare_cached(sql)?.query_map(params, |row| row.try_into())?.collect())
+    }
+
+    fn error(&self, what: impl std::fmt::Display) -> Error {
+        Error::new(ErrorKind::Store, format!("the store {} {what}", self.path.display()))
+    }
+
+    /// The error gives only the position, since a record may hold secrets.
+    fn decode<T: DeserializeOwned>(&self, json: &str) -> Result<T> {
+        serde_json::from_str(json).map_err(|error| {
+            self.error(format!("is corrupt: a record cannot be read at column {}", error.column()))
+        })
+    }
+
+    fn encode(&self, value: &impl serde::Serialize) -> Result<String> {
+        serde_json::to_string(value).map_err(|error| self.error(format!("cannot hold this: {error}")))
+    }
+
+    pub(super) fn begin(&self, durability: Durability) -> Result<Transaction<'_>> {
+        self.execute_pragma(durability)?;
+        self.sql(|c| Transaction::new_unchecked(c, TransactionBehavior::Immediate))
+    }
+
+    fn execute_pragma(&self, durability: Durability) -> Result<()> {
+        let level = if durability == Durability::Intent { "FULL" } else { "NORMAL" };
+        self.sql(|c| c.pragma_update(None, "synchronous", level))
+    }
+
+    pub(super) fn commit(&self, transaction: Transaction<'_>, seq: i64) -> Result<()> {
+        self.execute("UPDATE meta SET seq = ?", [seq])?;
+        self.sql(|_| transaction.commit())
+    }
+
+    pub(super) fn owner(&self) -> Result<OwnerId> {
+        let owner = self.sql(|c| c.query_row("SELECT owner FROM meta", [], |row| row.get(0)));
+        owner.map(|owner: String| OwnerId::new(owner))
+    }
+
+    pub(super) fn runtime(&self) -> Result<Option<String>> {
+        self.sql(|c| c.query_row("SELECT runtime FROM meta", [], |row| row.get(0)))
+    }
+
+    pub(super) fn set_runtime(&self, before: Option<&str>, after: &str) -> Result<bool> {
+        let sql = "UPDATE meta SET runtime = ? WHERE runtime IS ?";
+        Ok(self.execute(sql, params![after, before])? == 1)
+    }
+
+    pub(super) fn changes_since(&self, since: i64) -> Result<Option<Changes>> {
+        // One snapshot for all three reads.
+        let alone = self.connection.is_autocommit();
+        let _reading = alone.then(|| self.sql(|c| c.unchecked_transaction())).transpose()?;
+        let seq = self.sql(|c| c.prepare_cached("SELECT seq FROM meta")?.query_row([], |row| row.get(0)))?;
+        if seq == since {
+            return Ok(None);
+        }
+        // A mirror that starts empty has nothing to delete.
+        let deleted = self.rows::<i64>("SELECT seq, id FROM deleted WHERE ?1 > 0 AND seq > ?1", [since])?;
+        let written = self.rows("SELECT seq, record FROM sandboxes WHERE seq > ? ORDER BY seq", [since])?;
+        let written = written.into_iter().map(|(seq, json)| Ok((seq, self.decode(&json)?)));
+        Ok(Some(Changes {
+            seq,
+            deleted: deleted.into_iter().map(|(_, id)| SandboxId::new(id)).collect(),
+            written: written.collect::<Result<_>>()?,
+        }))
+    }
+
+    /// Writes a record, and with `exits` also the history that it carries.
+    pub(super) fn put(&self, seq: i64, record: &Record, exits: bool) -> Result<()> {
+        let id = record.id.as_str();
+        self.execute(
+            "INSERT INTO sandboxes VALUES (?1, ?2, ?3, ?4)
+             ON CONFLICT (id) DO UPDATE SET seq = ?3, record = ?4",
+            params![id, record.name(), seq, self.encode(record)?],
+        )?;
+        for exit in record.last_exit.iter().chain(&record.exit).filter(|_| exits) {
+            let run = exit.run.cast_signed();
+            self.execute("REPLACE INTO exits VALUES (?, ?, ?)", params![id, run, self.encode(exit)?])?;
+            self.execute("DELETE FROM exits WHERE sandbox = ? AND run <= ?", params![id, run - HISTORY])?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn remove(&self, seq: i64, id: &SandboxId) -> Result<()> {
+        self.execute("DELETE FROM sandboxes WHERE id = ?", [id.as_str()])?;
+        self.execute("DELETE FROM exits WHERE sandbox = ?", [id.as_str()])?;
+        self.execute("REPLACE INTO deleted VALUES (?, ?)", params![seq, id.as_str()])?;
+        let oldest = "SELECT seq FROM deleted ORDER BY seq DESC LIMIT 1 OFFSET ?";
+        self.execute(&format!("DELETE FROM deleted WHERE seq <= ({oldest})"), [TOMBSTONES]).map(drop)
+    }
+
+    pub(super) fn was_deleted(&self, id: &SandboxId) -> Result<bool> {
+        let sql = "SELECT 1 FROM deleted WHERE id = ?";
+        Ok(self.sql(|c| c.query_row(sql, [id.as_str()], |_| Ok(())).optional())?.is_some())
+    }
+
+    pub(super) fn history(&self, id: &SandboxId) -> Result<Vec<Exit>> {
+        let sql = "SELECT run, exit FROM exits WHERE sandbox = ? ORDER BY run";
+        self.rows::<i64>(sql, [id.as_str()])?.iter().map(|(_, json)| self.decode(json)).collect()
+    }
+}
+
+/// Makes the folder and the file for this user alone, and returns a lock that keeps two processes
+/// from setting up the database at once.
+fn prepare(folder: &Path, database: &Path) -> std::io::Result<fs::File> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    // A folder with other things in it keeps its mode. The files are private either way.
+    let mode = fs::metadata(folder)?.permissions().mode();
+    if mode & 0o077 != 0 && fs::read_dir(folder)?.next().is_none() {
+        fs::set_permissions(folder, fs::Permissions::from_mode(mode & 0o700))?;
+    }
+    let opening = private_file(&folder.join("open.lock"))?;
+    opening.lock()?;
+    // Closing any descriptor of an open database would drop SQLite's locks on it.
+    if !database.exists() {
+        private_file(database)?;
+    }
+    Ok(opening)
+}
+
+pub(super) fn private_file(path: &Path) -> std::io::Result<fs::File> {
+    OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path)
+}
+
+pub(super) fn folder_error(folder: &Path, error: &std::io::Error) -> Error {
+    let message = format!("cannot use the state folder {}: {error}", folder.display());
+    Error::new(ErrorKind::Store, message)
+}
+
+fn sql_error(path: &Path, error: rusqlite::Error) -> Error {
+    let what = match error.sqlite_error_code() {
+        Some(ErrorCode::DiskFull) => "cannot be written: the disk is full".to_owned(),
+        Some(ErrorCode::ReadOnly) => "is read-only".to_owned(),
+        Some(ErrorCode::DatabaseBusy | ErrorCode::DatabaseLocked) => {
+            "is locked by another process".to_owned()
+        }
+        Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => {
+            format!("is corrupt ({error}): restore it, or adopt into a new state folder")
+        }
+        Some(ErrorCode::SystemIoFailure) => format!("failed, perhaps on a full disk: {error}"),
+        _ => format!("failed: {error}"),
+    };
+    Error::new(ErrorKind::Store, format!("the store {} {what}", path.display())).with_source(error)
+}

@@ -1,0 +1,283 @@
+//! The records: in SQLite, which several processes share, and mirrored in memory for reading.
+//!
+//! A writer reads a record from the mirror, changes a copy, and commits it only if nobody else has
+//! written that record since. Watchers hear of a change as it enters the mirror.
+
+mod cache;
+mod db;
+mod hub;
+mod peers;
+#[cfg(test)]
+mod tests;
+
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use cache::Cache;
+use db::Db;
+pub(crate) use db::Durability;
+use peers::Peers;
+#[cfg(feature = "memory")]
+pub(crate) use peers::Volatile;
+use sandbox_driver_api::{ContainerId, Error, ErrorKind, EventStream, Exit, OwnerId, Result, SandboxId};
+use tokio::sync::watch;
+
+use crate::lock;
+use crate::model::Record;
+
+/// How often to look for other processes' writes.
+const POLL: Duration = Duration::from_millis(50);
+
+#[derive(Clone)]
+pub(crate) struct Store(Arc<Shared>);
+
+struct Shared {
+    /// Always locked before `cache`, so that the mirror changes in the order of the commits.
+    db: Arc<Mutex<Db>>,
+    cache: Mutex<Cache>,
+    peers: Peers,
+    owner: OwnerId,
+}
+
+impl Store {
+    /// Opens the store in a state folder. A new one gets `owner`, or a fresh one.
+    pub(crate) async fn open(folder: &Path, owner: Option<OwnerId>) -> Result<Self> {
+        let folder = folder.to_owned();
+        off_thread(move || {
+            let db = Db::open(&folder, owner.as_ref())?;
+            Self::over(Arc::new(Mutex::new(db)), Peers::in_folder(folder))
+        })
+        .await
+    }
+
+    /// Opens a store that lives in memory and never blocks, as virtual time needs.
+    #[cfg(feature = "memory")]
+    pub(crate) fn open_volatile(state: &Arc<Volatile>) -> Result<Self> {
+        Self::over(state.db.clone(), Peers::in_memory(state.clone()))
+    }
+
+    fn over(db: Arc<Mutex<Db>>, peers: Peers) -> Result<Self> {
+        let owner = lock(&db).owner()?;
+        let shared = Shared { db, cache: Mutex::default(), peers, owner };
+        shared.catch_up(&lock(&shared.db))?;
+        Ok(Self(Arc::new(shared)))
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Shared) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        if self.0.peers.is_volatile() {
+            return work(&self.0);
+        }
+        let shared = self.0.clone();
+        off_thread(move || work(&shared)).await
+    }
+
+    pub(crate) fn owner(&self) -> &OwnerId {
+        &self.0.owner
+    }
+
+    pub(crate) fn get(&self, id: &SandboxId) -> Result<Arc<Record>> {
+        lock(&self.0.cache).row(id).map(|row| row.record.clone()).ok_or_else(deleted)
+    }
+
+    pub(crate) fn named(&self, name: &str) -> Option<Arc<Record>> {
+        lock(&self.0.cache).named(name)
+    }
+
+    pub(crate) fn holding(&self, container: &ContainerId) -> Option<SandboxId> {
+        lock(&self.0.cache).holding(container)
+    }
+
+    /// Every record, by name.
+    pub(crate) fn all(&self) -> Vec<Arc<Record>> {
+        lock(&self.0.cache).all()
+    }
+
+    /// Wakes on any change of the mirror.
+    pub(crate) fn changes(&self) -> watch::Receiver<()> {
+        lock(&self.0.cache).changes()
+    }
+
+    /// The current statuses, `Synced`, and then every change.
+    pub(crate) fn subscribe(&self) -> EventStream {
+        lock(&self.0.cache).subscribe()
+    }
+
+    /// Brings in what other processes have written.
+    pub(crate) async fn sync(&self) -> Result<()> {
+        self.run(|shared| shared.catch_up(&lock(&shared.db))).await
+    }
+
+    /// Waits a moment for other processes to write, and returns the records that they changed.
+    pub(crate) async fn foreign_changes(&self) -> Result<Vec<SandboxId>> {
+        self.0.peers.pause(POLL).await;
+        self.sync().await?;
+        Ok(lock(&self.0.cache).take_foreign())
+    }
+
+    /// Adds a record under a name that must be free.
+    pub(crate) async fn insert(&self, record: Record) -> Result<()> {
+        self.run(move |shared| {
+            shared.commit(Durability::Intent, |db, seq| {
+                if lock(&shared.cache).named(record.name()).is_some() {
+                    let message = format!("there is already a sandbox named {:?}", record.name());
+                    return Err(Error::new(ErrorKind::AlreadyExists, message));
+                }
+                db.put(seq, &record, true)?;
+                Ok(Some(move |cache: &mut Cache| cache.put(seq, Arc::new(record), true)))
+            })
+        })
+        .await
+        .map(drop)
+    }
+
+    /// Changes a record. `change` runs again whenever another writer gets in between.
+    ///
+    /// An observation that cannot be written is still shown to this process, with the error: a
+    /// full disk must not hide a death.
+    pub(crate) async fn update<T>(
+        &self,
+        id: &SandboxId,
+        durability: Durability,
+        mut change: impl FnMut(&mut Record) -> Result<T>,
+    ) -> Result<(T, Arc<Record>)> {
+        loop {
+            let before = lock(&self.0.cache).row(id).cloned().ok_or_else(deleted)?;
+            let mut record = Record::clone(&before.record);
+            let value = change(&mut record)?;
+            if before.saved && record == *before.record {
+                return Ok((value, before.record));
+            }
+            let record = Arc::new(record);
+            let after = record.clone();
+            if self.run(move |shared| shared.replace(&before, after, durability)).await? {
+                return Ok((value, record));
+            }
+        }
+    }
+
+    /// Removes a record and its history, if `token` still holds its lease.
+    pub(crate) async fn remove(&self, id: &SandboxId, token: u64) -> Result<bool> {
+        let id = id.clone();
+        self.run(move |shared| {
+            shared.commit(Durability::Intent, |db, seq| {
+                let lease = lock(&shared.cache).row(&id).and_then(|row| row.record.lease.clone());
+                if lease.is_none_or(|lease| lease.token != token) {
+                    return Ok(None);
+                }
+                db.remove(seq, &id)?;
+                Ok(Some(|cache: &mut Cache| cache.remove(&id)))
+            })
+        })
+        .await
+    }
+
+    /// Whether this store once had the sandbox and deleted it.
+    pub(crate) async fn was_deleted(&self, id: &SandboxId) -> Result<bool> {
+        let id = id.clone();
+        self.run(move |shared| lock(&shared.db).was_deleted(&id)).await
+    }
+
+    pub(crate) async fn history(&self, id: &SandboxId) -> Result<Vec<Exit>> {
+        let id = id.clone();
+        self.run(move |shared| lock(&shared.db).history(&id)).await
+    }
+
+    /// The description of the runtime that the store is bound to, as JSON.
+    pub(crate) async fn runtime(&self) -> Result<Option<String>> {
+        self.run(|shared| lock(&shared.db).runtime()).await
+    }
+
+    /// Stores that description, unless another process has changed it from `before`.
+    pub(crate) async fn set_runtime(&self, before: Option<String>, after: String) -> Result<bool> {
+        self.run(move |shared| lock(&shared.db).set_runtime(before.as_deref(), &after)).await
+    }
+
+    /// The name under which this driver holds leases. Others can tell when it is gone.
+    pub(crate) async fn holder(&self) -> Result<String> {
+        self.run(|shared| shared.peers.enlist()).await
+    }
+
+    pub(crate) async fn is_present(&self, holder: &str) -> Result<bool> {
+        let holder = holder.to_owned();
+        self.run(move |shared| shared.peers.is_present(&holder)).await
+    }
+
+    /// Tells other drivers that this one watches.
+    pub(crate) async fn announce_watcher(&self) -> Result<()> {
+        self.run(|shared| shared.peers.announce_watcher()).await
+    }
+
+    pub(crate) async fn has_watcher(&self) -> Result<bool> {
+        self.run(|shared| shared.peers.has_watcher()).await
+    }
+
+    /// Gives up every lease and ends every watch.
+    pub(crate) fn close(&self) {
+        self.0.peers.leave();
+        lock(&self.0.cache).close();
+    }
+}
+
+impl Shared {
+    fn catch_up(&self, db: &Db) -> Result<()> {
+        let since = lock(&self.cache).seq;
+        if let Some(changes) = db.changes_since(since)? {
+            lock(&self.cache).apply(changes);
+        }
+        Ok(())
+    }
+
+    /// Runs `write` in a transaction with the mirror up to date. It returns how to change the
+    /// mirror after the commit, or `None` to roll back.
+    fn commit<M: FnOnce(&mut Cache)>(
+        &self,
+        durability: Durability,
+        write: impl FnOnce(&Db, i64) -> Result<Option<M>>,
+    ) -> Result<bool> {
+        let db = lock(&self.db);
+        let transaction = db.begin(durability)?;
+        self.catch_up(&db)?;
+        let seq = lock(&self.cache).seq + 1;
+        let Some(mirror) = write(&db, seq)? else { return Ok(false) };
+        db.commit(transaction, seq)?;
+        let mut cache = lock(&self.cache);
+        cache.seq = seq;
+        mirror(&mut cache);
+        self.peers.wrote();
+        Ok(true)
+    }
+
+    fn replace(&self, before: &cache::Row, after: Arc<Record>, durability: Durability) -> Result<bool> {
+        let unchanged = |cache: &Cache| {
+            cache.row(&after.id).is_some_and(|row| Arc::ptr_eq(&row.record, &before.record))
+        };
+        let committed = self.commit(durability, |db, seq| {
+            if !unchanged(&lock(&self.cache)) {
+                return Ok(None);
+            }
+            let old = &before.record;
+            let ended = (&old.exit, &old.last_exit) != (&after.exit, &after.last_exit);
+            db.put(seq, &after, ended || !before.saved)?;
+            let after = after.clone();
+            Ok(Some(move |cache: &mut Cache| cache.put(seq, after, true)))
+        });
+        let mut cache = lock(&self.cache);
+        if committed.is_err() && durability == Durability::Observation && unchanged(&cache) {
+            cache.put(before.seq, after, false);
+        }
+        committed
+    }
+}
+
+fn deleted() -> Error {
+    Error::new(ErrorKind::NotFound, "the sandbox was deleted")
+}
+
+async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let joined = tokio::task::spawn_blocking(work).await;
+    joined.map_err(|error| Error::new(ErrorKind::Store, format!("a store call broke off: {error}")))?
+}

@@ -1,0 +1,164 @@
+//! Restart policies, applied over any driver.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use sandbox_driver_api::{
+    Backoff, ErrorKind, Event, RecoverOptions, Result, SandboxDriver, Status, Timestamp,
+};
+use tokio::task::{AbortHandle, JoinSet};
+
+use crate::telemetry;
+
+/// How long to wait before trying again after the driver itself failed.
+const RETRY: Duration = Duration::from_secs(1);
+
+/// Recovers sandboxes as their [`RestartPolicy`](sandbox_driver_api::RestartPolicy) asks, and
+/// finishes operations that a dead driver abandoned.
+///
+/// It keeps no state of its own: the backoff is in each status, and every step names the revision
+/// that it was decided on. So it can be restarted at any time, and several can share a store.
+///
+/// ```no_run
+/// # use std::sync::Arc;
+/// # fn supervise(driver: Arc<dyn sandbox_driver_api::SandboxDriver>) {
+/// tokio::spawn(sandbox_driver_core::Supervisor::new(driver).run());
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Supervisor {
+    driver: Arc<dyn SandboxDriver>,
+    first_delay: Duration,
+    max_delay: Duration,
+    reset_after: Duration,
+    grace: Option<Duration>,
+}
+
+impl Supervisor {
+    /// A supervisor whose delay doubles from 500 ms to 60 s, and starts over after a run of 60 s.
+    pub fn new(driver: Arc<dyn SandboxDriver>) -> Self {
+        let minute = Duration::from_secs(60);
+        let first_delay = Duration::from_millis(500);
+        Self { driver, first_delay, max_delay: minute, reset_after: minute, grace: None }
+    }
+
+    /// Sets the first and the longest delay. Each delay is cut by up to a quarter, at random.
+    #[must_use]
+    pub fn backoff(mut self, first: Duration, max: Duration) -> Self {
+        (self.first_delay, self.max_delay) = (first, max);
+        self
+    }
+
+    /// Sets how long a run must last for the delay to start over.
+    #[must_use]
+    pub fn reset_after(mut self, lasted: Duration) -> Self {
+        self.reset_after = lasted;
+        self
+    }
+
+    /// Sets the grace period for what is still alive in a degraded sandbox.
+    #[must_use]
+    pub fn grace(mut self, grace: Duration) -> Self {
+        self.grace = Some(grace);
+        self
+    }
+
+    /// Supervises until the future is dropped, or the driver's watch ends.
+    pub async fn run(self) -> Result<()> {
+        let mut events = self.driver.watch().await?;
+        let mut tasks = JoinSet::new();
+        let mut plans: HashMap<String, (AbortHandle, tokio::sync::watch::Sender<Status>)> = HashMap::new();
+        while let Some(event) = events.next().await {
+            while tasks.try_join_next().is_some() {}
+            match event {
+                Event::Status { status } => match plans.get(&status.name) {
+                    Some((_, latest)) => _ = latest.send_replace(*status),
+                    None => {
+                        let name = status.name.clone();
+                        let (latest, statuses) = tokio::sync::watch::channel(*status);
+                        plans.insert(name, (tasks.spawn(self.clone().follow(statuses)), latest));
+                    }
+                },
+                Event::Deleted(deleted) => plans.remove(&deleted.name).iter().for_each(|(task, _)| task.abort()),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Acts on one sandbox's latest status, one step at a time.
+    async fn follow(self, mut statuses: tokio::sync::watch::Receiver<Status>) {
+        loop {
+            let status = statuses.borrow_and_update().clone();
+            let stepped = match self.due_in(&status) {
+                Some(delay) if tokio::time::timeout(delay, statuses.changed()).await.is_ok() => continue,
+                Some(_) => self.recover(&status).await,
+                None => self.plan(&status).await,
+            };
+            match stepped {
+                Err(error) => {
+                    if error.kind() != ErrorKind::Conflict {
+                        tracing::warn!(sandbox = status.name, %error, "the supervisor could not act");
+                    }
+                    let _ = tokio::time::timeout(RETRY, statuses.changed()).await;
+                    if !error.is_retryable() && status.operation.is_some() {
+                        tokio::time::sleep(RETRY).await;
+                    }
+                }
+                Ok(()) if statuses.changed().await.is_err() => return,
+                Ok(()) => {}
+            }
+        }
+    }
+
+    fn wants_recovery(status: &Status) -> bool {
+        status.operation.is_none() && status.restart.applies(status)
+    }
+
+    /// How long until the restart that is scheduled, if one is and it is still wanted.
+    fn due_in(&self, status: &Status) -> Option<Duration> {
+        let backoff = status.backoff.filter(|_| Self::wants_recovery(status))?;
+        let left = backoff.next_at?.duration_since(Timestamp::now()).try_into().unwrap_or_default();
+        // A wall clock that was set back must not put it off.
+        Some(self.delay(backoff.attempt).min(left))
+    }
+
+    fn delay(&self, attempt: u32) -> Duration {
+        let doubled = self.first_delay.saturating_mul(2_u32.saturating_pow(attempt.saturating_sub(1)));
+        doubled.min(self.max_delay)
+    }
+
+    /// Finishes an abandoned operation, or schedules the next restart.
+    async fn plan(&self, status: &Status) -> Result<()> {
+        if status.operation.is_some_and(|operation| operation.abandoned) {
+            let reachable = !status.has(sandbox_driver_api::ConditionKind::RuntimeUnreachable);
+            return if reachable { self.driver.finish(&status.name).await } else { Ok(()) };
+        }
+        if !Self::wants_recovery(status) {
+            return Ok(());
+        }
+        let now = Timestamp::now();
+        let ended = status.exit.as_ref().map_or(now, |exit| exit.at);
+        let lasted = status.started_at.map(|started| ended.duration_since(started).unsigned_abs());
+        // A restart that could not start anything leaves the old run showing, however long it was.
+        let healthy = |backoff: &Backoff| backoff.run < status.run && lasted >= Some(self.reset_after);
+        let attempt = status.backoff.filter(|b| !healthy(b)).map_or(1, |b| b.attempt.saturating_add(1));
+        let delay = self.delay(attempt).mul_f64(1.0 - fastrand::f64() / 4.0);
+        let backoff = Backoff::new(status.run, attempt, now.checked_add(delay).unwrap_or(Timestamp::MAX));
+        self.driver.set_backoff(&status.name, status.revision, backoff).await.map(drop)
+    }
+
+    async fn recover(&self, status: &Status) -> Result<()> {
+        let reason = format!("restart policy {}", status.restart);
+        let mut options = RecoverOptions::default().reason(reason).if_revision(status.revision);
+        options.grace = self.grace;
+        let recovered = self.driver.recover(&status.name, options).await;
+        let failure = recovered.as_ref().err().map(|error| error.kind());
+        if failure != Some(ErrorKind::Conflict) {
+            telemetry::recovery(failure);
+        }
+        recovered.map(drop)
+    }
+}

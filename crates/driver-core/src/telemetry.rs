@@ -1,0 +1,69 @@
+//! Metrics, recorded through the `metrics` crate. Install a recorder before opening a driver.
+
+use std::time::Duration;
+
+use metrics::{Unit, counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
+use sandbox_driver_api::{ConditionKind, ErrorKind, Operation, Phase, Status};
+
+const SANDBOXES: &str = "sandbox_driver_sandboxes";
+const EXITS: &str = "sandbox_driver_exits_total";
+const MISMATCHES: &str = "sandbox_driver_state_mismatches_total";
+const RELIST_CHANGES: &str = "sandbox_driver_relist_changes_total";
+const RECONNECTS: &str = "sandbox_driver_reconnects_total";
+const RECOVERIES: &str = "sandbox_driver_recoveries_total";
+const OPERATIONS: &str = "sandbox_driver_operation_duration_seconds";
+
+/// Describes the metrics and starts them at zero, so that a first increase shows as a rate.
+pub(crate) fn describe() {
+    describe_gauge!(SANDBOXES, "Sandboxes, by phase");
+    describe_counter!(EXITS, "Runs that ended, by cause");
+    describe_counter!(MISMATCHES, "Times that the runtime and the kernel came to disagree");
+    describe_counter!(RELIST_CHANGES, "Changes that a relist found and no event announced");
+    describe_counter!(RECONNECTS, "Times that the event stream was connected again");
+    describe_counter!(RECOVERIES, "Recoveries by the supervisor, by outcome");
+    describe_histogram!(OPERATIONS, Unit::Seconds, "The time of operations, by outcome");
+    for phase in Phase::ALL {
+        gauge!(SANDBOXES, "phase" => phase.as_str()).increment(0);
+    }
+    for name in [MISMATCHES, RELIST_CHANGES, RECONNECTS] {
+        counter!(name).increment(0);
+    }
+}
+
+/// Accounts for a sandbox that appeared, changed or went away.
+pub(crate) fn status_changed(before: Option<&Status>, after: Option<&Status>) {
+    for (status, change) in [(before, -1), (after, 1)] {
+        if let Some(status) = status {
+            gauge!(SANDBOXES, "phase" => status.phase.as_str()).increment(change);
+        }
+    }
+    let (Some(before), Some(after)) = (before, after) else { return };
+    let counted = before.exit.as_ref().or(before.last_exit.as_ref()).map_or(0, |exit| exit.run);
+    for exit in after.last_exit.iter().chain(&after.exit).filter(|exit| exit.run > counted) {
+        counter!(EXITS, "cause" => exit.cause.as_str()).increment(1);
+    }
+    if after.has(ConditionKind::StateMismatch) && !before.has(ConditionKind::StateMismatch) {
+        counter!(MISMATCHES).increment(1);
+    }
+}
+
+pub(crate) fn found_by_relist() {
+    counter!(RELIST_CHANGES).increment(1);
+}
+
+pub(crate) fn reconnected() {
+    counter!(RECONNECTS).increment(1);
+}
+
+pub(crate) fn recovery(error: Option<ErrorKind>) {
+    counter!(RECOVERIES, "outcome" => outcome(error)).increment(1);
+}
+
+pub(crate) fn operation(operation: Operation, took: Duration, error: Option<ErrorKind>) {
+    histogram!(OPERATIONS, "operation" => operation.as_str(), "outcome" => outcome(error))
+        .record(took);
+}
+
+fn outcome(error: Option<ErrorKind>) -> &'static str {
+    error.map_or("ok", ErrorKind::as_str)
+}

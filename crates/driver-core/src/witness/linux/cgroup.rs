@@ -1,0 +1,102 @@
+//! OOM kills in a container's memory cgroup, on cgroup v1 and v2.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use rustix::event::EventfdFlags;
+use rustix::fs::Access;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use crate::witness::Candidate;
+
+/// Where the memory controller is mounted.
+#[derive(Debug, PartialEq)]
+pub(super) struct Hierarchy {
+    mount: PathBuf,
+    /// The cgroup that the mount shows at its top.
+    root: PathBuf,
+    unified: bool,
+}
+
+impl Hierarchy {
+    pub(super) fn find() -> Option<Self> {
+        Self::parse(&String::from_utf8_lossy(&fs::read("/proc/self/mountinfo").ok()?))
+    }
+
+    /// A v1 mount wins, since on a hybrid host the unified one has no memory controller.
+    pub(super) fn parse(mountinfo: &str) -> Option<Self> {
+        let mounts = mountinfo.lines().filter_map(|line| {
+            let (mount, filesystem) = line.split_once(" - ")?;
+            let unified = match filesystem.split(' ').collect::<Vec<_>>()[..] {
+                ["cgroup2", ..] => true,
+                ["cgroup", _, options] if options.split(',').any(|o| o == "memory") => false,
+                _ => return None,
+            };
+            let mut fields = mount.split(' ').skip(3);
+            Some(Self { root: fields.next()?.into(), mount: fields.next()?.into(), unified })
+        });
+        mounts.min_by_key(|hierarchy| hierarchy.unified)
+    }
+
+    pub(super) fn can_notify(&self) -> bool {
+        let writable = |file| rustix::fs::access(self.mount.join(file), Access::WRITE_OK).is_ok();
+        self.unified || writable("cgroup.event_control")
+    }
+
+    /// The folder of the cgroup that is named for the container, given a process's `cgroup` file.
+    pub(super) fn folder(&self, cgroups: &str, container: &str) -> Option<PathBuf> {
+        let path = cgroups.lines().find_map(|line| {
+            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+            let wanted = if self.unified { "" } else { "memory" };
+            controllers.split(',').any(|name| name == wanted).then_some(Path::new(path))
+        })?;
+        let named = |path: &&Path| path.file_name().is_some_and(|n| n.to_string_lossy().contains(container));
+        let below = path.ancestors().filter(named).last()?.strip_prefix(&self.root).ok()?;
+        (!below.starts_with("..")).then(|| self.mount.join(below))
+    }
+
+    pub(super) fn watch(&self, task: &Candidate<'_>) -> io::Result<OomWatch> {
+        let cgroups = fs::read_to_string(format!("/proc/{}/cgroup", task.pid))?;
+        let folder = self.folder(&cgroups, task.container.as_str()).ok_or(io::ErrorKind::NotFound)?;
+        let (counter, signal, interest) = if self.unified {
+            let events = File::open(folder.join("memory.events"))?;
+            (events.try_clone()?, events.into(), Interest::PRIORITY)
+        } else {
+            let control = File::open(folder.join("memory.oom_control"))?;
+            let event = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            let request = format!("{} {}", event.as_raw_fd(), control.as_raw_fd());
+            fs::write(folder.join("cgroup.event_control"), request)?;
+            (control, event, Interest::READABLE)
+        };
+        Ok(OomWatch { counter, signal: super::pidfd::register(signal, interest)?, interest })
+    }
+}
+
+pub(super) struct OomWatch {
+    counter: File,
+    signal: AsyncFd<OwnedFd>,
+    interest: Interest,
+}
+
+impl OomWatch {
+    /// How many processes the OOM killer has killed. `None` once the cgroup is removed.
+    pub(super) fn kills(&self) -> Option<u64> {
+        let mut buffer = [0; 512];
+        let length = self.counter.read_at(&mut buffer, 0).ok()?;
+        let text = String::from_utf8_lossy(&buffer[..length]);
+        text.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    }
+
+    /// Waits until the count may be about to change. On v1 this comes before the kill.
+    pub(super) async fn stirred(&self) {
+        match self.signal.ready(self.interest).await {
+            // Both kinds of descriptor signal each new event afresh, read or not.
+            Ok(mut ready) => ready.clear_ready(),
+            Err(_) => std::future::pending().await,
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! The witness on Linux: pidfds, and the memory cgroup's OOM notifications.
+
+mod cgroup;
+mod hold;
+mod pidfd;
+mod pulse;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use cgroup::Hierarchy;
+use hold::TaskHold;
+use pidfd::PidFd;
+use pulse::Pulse;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::thread::{CapabilitySet, ThreadNameSpaceType};
+use tokio::net::TcpSocket;
+
+use super::{Abilities, Candidate, Connection, Gone, Hold, Kernel, Refusal, Stat};
+use crate::clock::Clock;
+use crate::model::{KernelDeath, Process, Proof, Sighting};
+
+pub(super) struct Linux {
+    abilities: Abilities,
+    hierarchy: Option<Hierarchy>,
+    pid_namespace: u64,
+    clock: Arc<dyn Clock>,
+    pulse: Arc<Pulse>,
+}
+
+impl Linux {
+    pub(super) fn new(clock: Arc<dyn Clock>) -> Self {
+        let release = rustix::system::uname().release().to_string_lossy().into_owned();
+        let own = PidFd::open(std::process::id());
+        let hierarchy = Hierarchy::find();
+        let may_enter = rustix::thread::capabilities(None)
+            .is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN));
+        let unless = |able: bool, why: &str| (!able).then(|| why.to_owned());
+        let abilities = Abilities {
+            no_liveness: own.as_ref().err().map(|error| format!("pidfds do not work here: {error}")),
+            no_wait_status: unless(
+                own.is_ok_and(|own| own.gives_wait_status(&release)),
+                "a wait status needs Linux 6.15 or later",
+            ),
+            no_oom: unless(
+                hierarchy.as_ref().is_some_and(Hierarchy::can_notify),
+                "the memory cgroup is not mounted here, or is closed to this user",
+            ),
+            no_dial: unless(may_enter, "entering a sandbox's network needs CAP_SYS_ADMIN"),
+            release: Some(release),
+        };
+        let pid_namespace = std::fs::metadata("/proc/self/ns/pid").map_or(0, |file| file.ino());
+        Self { abilities, hierarchy, pid_namespace, pulse: Pulse::start(), clock }
+    }
+
+    fn proof(&self, task: Process, monitor: Option<Process>) -> Proof {
+        Proof { task, monitor, boot: self.clock.now().boot, pid_namespace: self.pid_namespace }
+    }
+
+    fn hold(
+        &self,
+        proof: Proof,
+        candidate: &Candidate<'_>,
+        task: PidFd,
+        monitor: Option<PidFd>,
+    ) -> Arc<dyn Hold> {
+        let oom = self.hierarchy.as_ref().and_then(|hierarchy| hierarchy.watch(candidate).ok());
+        let parts = hold::Parts {
+            task,
+            monitor,
+            oom,
+            is_init: candidate.is_init,
+            gives_wait_status: self.abilities.no_wait_status.is_none(),
+            clock: self.clock.clone(),
+            pulse: self.pulse.clone(),
+        };
+        Arc::new(TaskHold::new(proof, parts))
+    }
+
+    fn gone(&self, proof: Proof) -> Arc<dyn Hold> {
+        let death = Some(KernelDeath::unwatched(self.clock.now()));
+        Arc::new(Gone(Sighting { death, ..Sighting::new(proof) }))
+    }
+}
+
+/// Opens a pidfd, and shows that its process is in the container's cgroup.
+///
+/// The files under `/proc` are read by pid. They are this process's if it is still there after.
+fn prove(candidate: &Candidate<'_>) -> Result<(PidFd, Stat), Refusal> {
+    let task = PidFd::open(candidate.pid).map_err(refusal)?;
+    let stat = Stat::read(candidate.pid);
+    let cgroups = std::fs::read_to_string(format!("/proc/{}/cgroup", candidate.pid));
+    if task.is_dead() {
+        return Err(Refusal::NoSuchProcess);
+    }
+    let unreadable = |error: io::Error| Refusal::Failed(error.to_string());
+    let (stat, cgroups) = (stat.map_err(unreadable)?, cgroups.map_err(unreadable)?);
+    match cgroups.contains(candidate.container.as_str()) {
+        true => Ok((task, stat)),
+        // On cgroup v1 an exiting process is shown in the root.
+        false if Stat::read(candidate.pid).map_or(true, |stat| stat.exiting) => {
+            Err(Refusal::NoSuchProcess)
+        }
+        false => Err(Refusal::Stranger),
+    }
+}
+
+fn refusal(error: io::Error) -> Refusal {
+    match error.raw_os_error() {
+        // The last two mean that the number now belongs to a thread.
+        Some(libc::ESRCH | libc::EINVAL | libc::ENOENT) => Refusal::NoSuchProcess,
+        _ => Refusal::Failed(error.to_string()),
+    }
+}
+
+/// Opens a process that was seen before, unless its pid has passed to another.
+fn reopen(process: Process) -> Result<PidFd, Refusal> {
+    let fd = PidFd::open(process.pid).map_err(refusal)?;
+    match Stat::read(process.pid) {
+        Ok(stat) if stat.started == process.started => Ok(fd),
+        Err(error) if !fd.is_dead() => Err(Refusal::Failed(error.to_string())),
+        _ => Err(Refusal::NoSuchProcess),
+    }
+}
+
+/// The task's parent, if it names the container on its command line, as shims and conmon do.
+fn monitor_of(task: &Stat, candidate: &Candidate<'_>) -> Option<(Process, PidFd)> {
+    let monitor = Process { pid: task.parent, started: Stat::read(task.parent).ok()?.started };
+    let command = std::fs::read(format!("/proc/{}/cmdline", monitor.pid)).ok()?;
+    let named = String::from_utf8_lossy(&command).contains(candidate.container.as_str());
+    Some((monitor, reopen(monitor).ok().filter(|_| named)?))
+}
+
+#[async_trait]
+impl Kernel for Linux {
+    fn abilities(&self) -> &Abilities {
+        &self.abilities
+    }
+
+    fn attach(&self, candidate: &Candidate<'_>) -> Result<Arc<dyn Hold>, Refusal> {
+        let (task, stat) = prove(candidate)?;
+        let (monitor, monitor_fd) = monitor_of(&stat, candidate).unzip();
+        let proof = self.proof(Process { pid: stat.pid, started: stat.started }, monitor);
+        Ok(self.hold(proof, candidate, task, monitor_fd))
+    }
+
+    fn reattach(&self, proof: &Proof, candidate: &Candidate<'_>) -> Option<Arc<dyn Hold>> {
+        if proof.boot != self.clock.now().boot {
+            return Some(self.gone(*proof));
+        }
+        if proof.pid_namespace != self.pid_namespace {
+            return None;
+        }
+        let monitor = match proof.monitor.map(reopen) {
+            Some(Err(Refusal::Failed(_))) => return None,
+            found => found.and_then(Result::ok),
+        };
+        match reopen(proof.task) {
+            Ok(task) if !task.is_dead() => Some(self.hold(*proof, candidate, task, monitor)),
+            Err(Refusal::Failed(_)) => None,
+            _ => {
+                let orphaned = monitor.is_none_or(|monitor| monitor.is_dead());
+                Some(Arc::new(Gone(hold::found_dead(*proof, orphaned, self.clock.now()))))
+            }
+        }
+    }
+
+    fn missed(&self, pid: u32) -> Arc<dyn Hold> {
+        self.gone(self.proof(Process { pid, started: 0 }, None))
+    }
+
+    async fn dial(&self, task: &Candidate<'_>, port: u16) -> Result<io::Result<Connection>, Refusal> {
+        let (process, _) = prove(task)?;
+        let (v4, v6) = sockets_inside(process).await.map_err(refusal)?;
+        let first = v4.connect(SocketAddr::from((Ipv4Addr::LOCALHOST, port))).await;
+        let connected = match (first, v6) {
+            (Err(error), Some(v6)) => {
+                v6.connect(SocketAddr::from((Ipv6Addr::LOCALHOST, port))).await.map_err(|_| error)
+            }
+            (first, _) => first,
+        };
+        Ok(connected.map(|stream| Box::new(stream) as Connection))
+    }
+}
+
+/// Makes TCP sockets in a process's network namespace, where they stay whoever uses them.
+///
+/// A thread of its own enters the namespace and then ends, so no other code ever runs in there.
+async fn sockets_inside(process: PidFd) -> io::Result<(TcpSocket, Option<TcpSocket>)> {
+    let (sender, made) = tokio::sync::oneshot::channel();
+    let socket = |family| {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let fd = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
+        io::Result::Ok(TcpSocket::from_std_stream(fd.into()))
+    };
+    let enter = move || {
+        rustix::thread::move_into_thread_name_spaces(process.as_fd(), ThreadNameSpaceType::NETWORK)?;
+        Ok((socket(AddressFamily::INET)?, socket(AddressFamily::INET6).ok()))
+    };
+    std::thread::Builder::new().name("probe-netns".into()).spawn(move || drop(sender.send(enter())))?;
+    made.await.map_err(io::Error::other)?
+}

@@ -1,0 +1,111 @@
+//! The kernel witness: what the host's kernel says of a task, whatever its runtime says.
+
+#[cfg(target_os = "linux")]
+mod linux;
+mod stat;
+
+use std::io;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use sandbox_driver_api::{ContainerId, Signal};
+pub(crate) use stat::Stat;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::clock::Clock;
+use crate::model::{Proof, Sighting};
+
+/// A host's kernel, real or simulated.
+#[async_trait]
+pub(crate) trait Kernel: Send + Sync {
+    fn abilities(&self) -> &Abilities;
+
+    /// Takes hold of a task, after proving that it is this container's.
+    fn attach(&self, task: &Candidate<'_>) -> Result<Arc<dyn Hold>, Refusal>;
+
+    /// Takes hold of a task that was proven before, or finds that it is gone. `None` if the proof
+    /// means nothing in this process.
+    fn reattach(&self, proof: &Proof, task: &Candidate<'_>) -> Option<Arc<dyn Hold>>;
+
+    /// A stand-in for a task that ended before anyone could take hold of it.
+    fn missed(&self, pid: u32) -> Arc<dyn Hold>;
+
+    /// Connects to a port on the loopback address of a task's network.
+    async fn dial(&self, task: &Candidate<'_>, port: u16) -> Result<io::Result<Connection>, Refusal>;
+}
+
+/// A pid that a runtime says is a container's.
+pub(crate) struct Candidate<'a> {
+    pub container: &'a ContainerId,
+    pub pid: u32,
+    /// Whether the task is an init, which outlives an OOM kill of its workload by a moment.
+    pub is_init: bool,
+}
+
+/// What a kernel can show. Each field says why it cannot, or is `None`.
+#[derive(Debug, Default)]
+pub(crate) struct Abilities {
+    /// Its release, to compare with the runtime's.
+    pub release: Option<String>,
+    pub no_liveness: Option<String>,
+    pub no_wait_status: Option<String>,
+    pub no_oom: Option<String>,
+    pub no_dial: Option<String>,
+}
+
+/// Why a pid was not accepted.
+#[derive(Debug, PartialEq, Eq)]
+#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
+pub(crate) enum Refusal {
+    NoSuchProcess,
+    /// There is such a process, but it is not in the container's cgroup.
+    Stranger,
+    /// The kernel could not be asked, for instance for lack of file descriptors.
+    Failed(String),
+}
+
+pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+pub(crate) type Connection = Box<dyn Stream>;
+
+/// A grip on one task and its monitor, which no reuse of their pids can fool.
+#[async_trait]
+pub(crate) trait Hold: Send + Sync {
+    /// Everything seen so far, brought up to this instant.
+    fn read(&self) -> Sighting;
+
+    /// Waits until `read` may have more to say. Returns false once it never will.
+    async fn changed(&self) -> bool;
+
+    /// Signals the task itself, for when its runtime cannot. Returns whether it was there.
+    fn signal(&self, signal: Signal) -> bool;
+}
+
+/// A hold on a task that is gone and has left nothing more to learn.
+pub(crate) struct Gone(pub Sighting);
+
+#[async_trait]
+impl Hold for Gone {
+    fn read(&self) -> Sighting {
+        self.0
+    }
+
+    async fn changed(&self) -> bool {
+        false
+    }
+
+    fn signal(&self, _: Signal) -> bool {
+        false
+    }
+}
+
+/// The kernel of this host, where it can be a witness at all.
+pub(crate) fn host(clock: Arc<dyn Clock>) -> Option<Arc<dyn Kernel>> {
+    #[cfg(target_os = "linux")]
+    return Some(Arc::new(linux::Linux::new(clock)));
+    #[cfg(not(target_os = "linux"))]
+    {
+        drop(clock);
+        None
+    }
+}

@@ -1,0 +1,274 @@
+//! Docker's facts, from the Engine API.
+
+mod create;
+mod exec;
+mod facts;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+use bollard::errors::Error as Failure;
+use bollard::models::{ContainerConfig as CommitConfig, ContainerSummaryStateEnum, VolumeCreateRequest};
+use bollard::query_parameters::{
+    CommitContainerOptions, CreateContainerOptions, EventsOptions, ImportImageOptions,
+    KillContainerOptions, ListContainersOptions, RemoveContainerOptions, RemoveImageOptions,
+    RemoveVolumeOptions,
+};
+use bollard::{API_DEFAULT_VERSION, Docker};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use jiff::{SignedDuration, Timestamp};
+use sandbox_driver_api::{Capability, ContainerId, Error, ErrorKind, Result, Signal};
+use sandbox_driver_core::backend::{
+    self, Backend, ContainerConfig, Delivery, ExecSession, Label, Labels, Launch, Listed, Pong,
+    RuntimeEvent, RuntimeInfo, Snapshot, socket,
+};
+use tokio_util::io::ReaderStream;
+
+/// The driver has its own deadlines, and loading an image may take very long.
+const CLIENT_TIMEOUT_SECS: u64 = 24 * 3600;
+
+/// The [`Backend`] for a Docker daemon on a Unix socket.
+#[derive(Clone, Debug)]
+pub struct DockerBackend {
+    socket: PathBuf,
+}
+
+impl DockerBackend {
+    /// A backend for this socket. It connects on each call, so the daemon need not be up yet.
+    pub fn new(socket: impl Into<PathBuf>) -> Self {
+        Self { socket: socket.into() }
+    }
+
+    async fn client(&self) -> Result<Docker> {
+        let path = self.socket.to_string_lossy();
+        match Docker::connect_with_unix(&path, CLIENT_TIMEOUT_SECS, API_DEFAULT_VERSION) {
+            Ok(client) => Ok(client),
+            // bollard says "not found" of a socket in a folder that is closed to this user, too.
+            Err(failure) => Err(socket::connect(&self.socket).await.err().unwrap_or(self.error(failure))),
+        }
+    }
+
+    fn error(&self, failure: Failure) -> Error {
+        match failure {
+            Failure::DockerResponseServerError { message, .. } | Failure::DockerStreamError { error: message } => {
+                Error::runtime(format!("Docker says: {message}"))
+            }
+            // The undecodable reply itself stays out of the error, since it holds the environment.
+            Failure::JsonDataError { message, .. } => Error::runtime(format!("Docker's reply makes no sense: {message}")),
+            Failure::JsonSerdeError { err } => Error::runtime(format!("Docker's reply makes no sense: {err}")),
+            Failure::IOError { err } => socket::transport_error(&self.socket, &err),
+            other => socket::transport_error(&self.socket, &other),
+        }
+    }
+
+    /// Treats the given HTTP statuses as answers, which give `None`.
+    fn unless<T>(&self, statuses: &[u16], result: Result<T, Failure>) -> Result<Option<T>> {
+        match result {
+            Err(failure) if status(&failure).is_some_and(|code| statuses.contains(&code)) => Ok(None),
+            other => other.map(Some).map_err(|failure| self.error(failure)),
+        }
+    }
+
+    async fn describe(&self, id: &ContainerId) -> Result<Option<bollard::models::ContainerInspectResponse>> {
+        match self.client().await?.inspect_container(id.as_str(), None).await {
+            // A proxy's own 404 says nothing about the container.
+            Err(Failure::DockerResponseServerError { status_code: 404, message })
+                if message.to_lowercase().contains("no such container") =>
+            {
+                Ok(None)
+            }
+            // Docker also finds a container whose name is the id that was asked for.
+            found => Ok(Some(found.map_err(|e| self.error(e))?).filter(|c| c.id.as_deref().is_none_or(|own| own == id.as_str()))),
+        }
+    }
+
+    async fn read_events(&self, options: EventsOptions) -> Result<BoxStream<'static, Result<RuntimeEvent>>> {
+        let backend = self.clone();
+        let events = self.client().await?.events(Some(options)).map_err(move |e| backend.error(e));
+        Ok(events.try_filter_map(|event| std::future::ready(Ok(facts::event(event)))).boxed())
+    }
+}
+
+fn status(failure: &Failure) -> Option<u16> {
+    match failure {
+        Failure::DockerResponseServerError { status_code, .. } => Some(*status_code),
+        _ => None,
+    }
+}
+
+fn filter(key: &str, value: String) -> Option<HashMap<String, Vec<String>>> {
+    Some(HashMap::from([(key.to_owned(), vec![value])]))
+}
+
+fn unix_time(at: Timestamp) -> Option<String> {
+    Some(format!("{}.{:09}", at.as_second(), at.subsec_nanosecond()))
+}
+
+#[async_trait]
+impl Backend for DockerBackend {
+    fn name(&self) -> &'static str {
+        "docker"
+    }
+
+    fn endpoint(&self) -> String {
+        format!("docker://{}", self.socket.display())
+    }
+
+    async fn info(&self) -> Result<RuntimeInfo> {
+        let system = self.client().await?.info().await.map_err(|e| self.error(e))?;
+        // Daemons on one host may share an id, and daemons on different hosts a root.
+        let (id, root) = (system.id.unwrap_or_default(), system.docker_root_dir.unwrap_or_default());
+        let mut info = RuntimeInfo::new(system.server_version.unwrap_or_default(), format!("{id} in {root}"));
+        info.kernel = system.kernel_version;
+        info.capabilities.extend([Capability::Pause, Capability::Exec, Capability::Volumes]);
+        info.traits.restart_ends_tasks = system.live_restore_enabled != Some(true);
+        info.traits.kills_orphans = true;
+        info.traits.records_kills = true;
+        info.traits.records_stops = true;
+        info.traits.reports_oom = true;
+        info.traits.reaps_monitors = true;
+        Ok(info)
+    }
+
+    async fn ping(&self) -> Result<Pong> {
+        let peer = socket::peer_pid(&self.socket).await?;
+        // Each daemon makes the default bridge anew, so its id names the instance even behind a
+        // proxy. With live-restore it may be kept, and with `--bridge=none` there is none.
+        let bridge = self.client().await?.inspect_network("bridge", None).await;
+        let bridge = self.unless(&[403, 404], bridge)?.and_then(|bridge| bridge.id);
+        Ok(Pong::new(bridge.or_else(|| socket::daemon_instance(peer, "dockerd")), peer))
+    }
+
+    async fn create(&self, config: &ContainerConfig) -> Result<ContainerId> {
+        let options = CreateContainerOptions { name: Some(config.name.clone()), ..Default::default() };
+        let created = self.client().await?.create_container(Some(options), create::body(config)?).await;
+        let created = created.map_err(|failure| match status(&failure) {
+            Some(404) => backend::image_not_found(&config.spec.image),
+            Some(400) => Error::invalid(self.error(failure).message()),
+            _ => self.error(failure),
+        })?;
+        let id = ContainerId::new(created.id);
+        // Docker drops a limit that the host cannot enforce, with only a warning.
+        if created.warnings.iter().any(|warning| warning.contains("not support memory limit")) {
+            self.remove(&id).await?;
+            return Err(Error::unsupported("the field `memory` on this host"));
+        }
+        Ok(id)
+    }
+
+    async fn start(&self, id: &ContainerId) -> Result<()> {
+        let started = self.client().await?.start_container(id.as_str(), None).await;
+        self.unless(&[304], started).map(drop).map_err(backend::start_failed)
+    }
+
+    async fn signal(&self, id: &ContainerId, signal: Signal) -> Result<Delivery> {
+        let options = KillContainerOptions { signal: signal.number().to_string() };
+        let sent = self.client().await?.kill_container(id.as_str(), Some(options)).await;
+        Ok(self.unless(&[404, 409], sent)?.map_or(Delivery::NotRunning, |()| Delivery::Sent))
+    }
+
+    async fn remove(&self, id: &ContainerId) -> Result<()> {
+        let Some(container) = self.describe(id).await? else { return Ok(()) };
+        let client = self.client().await?;
+        // `v` removes anonymous volumes only. A 409 means that a removal is already under way.
+        let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
+        self.unless(&[404, 409], client.remove_container(id.as_str(), Some(options)).await)?;
+        let image = container.config.and_then(|config| config.image);
+        if let Some(image) = image.filter(|image| backend::is_preserved(image)) {
+            self.unless(&[404, 409], client.remove_image(&image, None::<RemoveImageOptions>, None).await)?;
+        }
+        Ok(())
+    }
+
+    async fn inspect(&self, id: &ContainerId) -> Result<Option<Snapshot>> {
+        self.describe(id).await?.map(facts::snapshot).transpose()
+    }
+
+    async fn list(&self, (key, value): Label<'_>) -> Result<Vec<Listed>> {
+        let filters = filter("label", format!("{key}={value}"));
+        let options = ListContainersOptions { all: true, filters, ..Default::default() };
+        let listed = self.client().await?.list_containers(Some(options)).await.map_err(|e| self.error(e))?;
+        let entries = listed.into_iter().filter_map(|container| {
+            let running = container.state == Some(ContainerSummaryStateEnum::RUNNING);
+            Some(Listed::new(ContainerId::new(container.id?), container.labels?.into_iter().collect(), running))
+        });
+        Ok(entries.collect())
+    }
+
+    async fn events(&self, (key, value): Label<'_>) -> Result<BoxStream<'static, Result<RuntimeEvent>>> {
+        // bollard connects on the first poll, so `since` has to cover the time until then.
+        let since = unix_time(Timestamp::now() - SignedDuration::from_secs(1));
+        self.read_events(EventsOptions { since, until: None, filters: filter("label", format!("{key}={value}")) }).await
+    }
+
+    async fn recent_events(&self, id: &ContainerId) -> Result<Vec<RuntimeEvent>> {
+        let (since, until) = (Some("1".to_owned()), unix_time(Timestamp::now()));
+        let options = EventsOptions { since, until, filters: filter("container", id.to_string()) };
+        let events: Vec<RuntimeEvent> = self.read_events(options).await?.try_collect().await?;
+        Ok(events.into_iter().filter(|event| event.container == *id).collect())
+    }
+
+    async fn set_paused(&self, id: &ContainerId, paused: bool) -> Result<()> {
+        let client = self.client().await?;
+        let changed = match paused {
+            true => client.pause_container(id.as_str()).await,
+            false => client.unpause_container(id.as_str()).await,
+        };
+        changed.map_err(|e| self.error(e))
+    }
+
+    async fn exec(&self, id: &ContainerId, command: &[String]) -> Result<Box<dyn ExecSession>> {
+        Ok(Box::new(exec::Session::start(self, id, command).await?))
+    }
+
+    async fn inspect_volume(&self, name: &str) -> Result<Option<Labels>> {
+        let volume = self.unless(&[404], self.client().await?.inspect_volume(name).await)?;
+        Ok(volume.map(|volume| volume.labels.into_iter().collect()))
+    }
+
+    async fn create_volume(&self, name: &str, (key, value): Label<'_>) -> Result<()> {
+        let labels = Some(HashMap::from([(key.to_owned(), value.to_owned())]));
+        let request = VolumeCreateRequest { name: Some(name.to_owned()), labels, ..Default::default() };
+        self.client().await?.create_volume(request).await.map(drop).map_err(|e| self.error(e))
+    }
+
+    async fn remove_volume(&self, name: &str) -> Result<()> {
+        match self.client().await?.remove_volume(name, None::<RemoveVolumeOptions>).await {
+            Err(failure) if status(&failure) == Some(409) => {
+                Err(Error::new(ErrorKind::Conflict, self.error(failure).message()))
+            }
+            removed => self.unless(&[404], removed).map(drop),
+        }
+    }
+
+    async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {
+        let bytes = ReaderStream::with_capacity(backend::open_archive(archive).await?, 1 << 18);
+        let options = ImportImageOptions { quiet: true, ..Default::default() };
+        let progress = self.client().await?.import_image_stream(options, bytes, None);
+        let lines: Vec<_> = progress.try_collect().await.map_err(|e| self.error(e))?;
+        let names = lines.iter().filter_map(|line| line.stream.as_deref()?.strip_prefix("Loaded image"));
+        Ok(names.filter_map(|rest| Some(rest.split_once(": ")?.1.trim().to_owned())).collect())
+    }
+
+    async fn preserve(&self, id: &ContainerId) -> Result<Option<String>> {
+        let options = CommitContainerOptions {
+            container: Some(id.to_string()),
+            repo: Some(backend::PRESERVED_IMAGES.to_owned()),
+            tag: Some(id.to_string()),
+            pause: false,
+            ..Default::default()
+        };
+        let committed = self.client().await?.commit_container(options, CommitConfig::default()).await;
+        committed.map_err(|e| self.error(e))?;
+        Ok(Some(format!("{}:{id}", backend::PRESERVED_IMAGES)))
+    }
+
+    async fn launch(&self, id: &ContainerId) -> Result<Launch> {
+        let config = self.describe(id).await?.and_then(|container| container.config);
+        let config = config.ok_or_else(|| Error::runtime(format!("the container {id} is gone")))?;
+        let argv = config.entrypoint.into_iter().chain(config.cmd).flatten().collect();
+        Ok(Launch::new(argv, config.env.unwrap_or_default()))
+    }
+}

@@ -1,0 +1,169 @@
+//! Podman's replies as facts. Only the fields that are used are decoded.
+
+use jiff::{SignedDuration, Timestamp};
+use sandbox_driver_api::{ContainerId, Error, Result, Signal};
+use sandbox_driver_core::backend::{self, EventKind, Labels, Launch, RuntimeEvent, Snapshot, Task};
+use serde::Deserialize;
+
+#[derive(Deserialize)]
+pub(crate) struct System {
+    pub host: Host,
+    pub store: Storage,
+    pub version: Version,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Host {
+    pub kernel: String,
+    pub event_logger: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Storage {
+    pub graph_root: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct Version {
+    pub version: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct Container {
+    pub id: String,
+    pub image_name: String,
+    path: String,
+    args: Option<Vec<String>>,
+    state: State,
+    config: Config,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct State {
+    status: String,
+    pid: u32,
+    exit_code: i32,
+    #[serde(rename = "OOMKilled")]
+    oom_killed: bool,
+    started_at: String,
+    finished_at: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Config {
+    labels: Labels,
+    env: Option<Vec<String>>,
+    /// A number in Podman 4 and a name in Podman 5.
+    #[serde(default)]
+    stop_signal: serde_json::Value,
+}
+
+impl Container {
+    pub(crate) fn pid(&self) -> Option<u32> {
+        (self.state.pid > 0).then_some(self.state.pid)
+    }
+
+    pub(crate) fn snapshot(self) -> Result<Snapshot> {
+        let started_at = backend::parse_time(&self.state.started_at)?;
+        let task = match self.state.status.as_str() {
+            "running" | "stopping" => Task::Running,
+            "paused" => Task::Paused,
+            "created" | "configured" | "initialized" => Task::NotStarted,
+            "stopped" | "exited" | "removing" if started_at.is_none() => Task::NotStarted,
+            "stopped" | "exited" | "removing" => Task::Exited,
+            other => return Err(Error::runtime(format!("Podman gave the unknown state {other:?}"))),
+        };
+        let pid = self.pid().filter(|_| task.is_alive());
+        let mut snapshot = Snapshot::new(task, self.config.labels);
+        if task == Task::NotStarted {
+            // The times and the code that it shows are left over from an earlier life.
+            return Ok(snapshot);
+        }
+        snapshot.pid = pid;
+        snapshot.started_at = started_at;
+        snapshot.life = started_at.map(|at| at.to_string());
+        snapshot.oom = self.state.oom_killed;
+        snapshot.stopping = self.state.status == "stopping";
+        snapshot.stop_signal = match &self.config.stop_signal {
+            serde_json::Value::String(name) => name.parse().ok(),
+            number => number.to_string().parse::<Signal>().ok(),
+        };
+        if task == Task::Exited {
+            // A quick exit can be stamped just before its start. One from long before it is an
+            // earlier life's, and shows that Podman never saw this one end.
+            let earliest = started_at.map(|at| at - SignedDuration::from_secs(1));
+            snapshot.finished_at = backend::parse_time(&self.state.finished_at)?.filter(|at| Some(*at) >= earliest);
+            snapshot.code = snapshot.finished_at.and(real(self.state.exit_code));
+        }
+        Ok(snapshot)
+    }
+
+    pub(crate) fn launch(self) -> Launch {
+        let args = self.args.unwrap_or_default();
+        // With a command of one word, Podman repeats it in `Args`. Only the tail is ever read.
+        Launch::new([self.path].into_iter().chain(args).collect(), self.config.env.unwrap_or_default())
+    }
+}
+
+/// Podman uses -1 for a code that conmon never wrote down.
+fn real(code: i32) -> Option<i32> {
+    (code >= 0).then_some(code)
+}
+
+/// Reads one line of the event stream. One that makes no sense is skipped: events are hints.
+pub(crate) fn event(line: &str) -> Option<RuntimeEvent> {
+    let event: serde_json::Value = serde_json::from_str(line).ok()?;
+    let actor = event.get("Actor").filter(|_| event["Type"] == "container")?;
+    let kind = match event["Action"].as_str()? {
+        "start" => EventKind::Started,
+        "died" => {
+            let code = actor["Attributes"]["containerExitCode"].as_str();
+            EventKind::Died(code.and_then(|code| code.parse().ok()).and_then(real))
+        }
+        "kill" => EventKind::Kill(None),
+        "restart" => EventKind::Stopping,
+        "stop" => EventKind::Stopped,
+        "pause" | "unpause" | "remove" => EventKind::Changed,
+        _ => return None,
+    };
+    let at = Timestamp::from_nanosecond(event["timeNano"].as_i64()?.into()).ok()?;
+    Some(RuntimeEvent::new(ContainerId::new(actor["ID"].as_str()?), kind, at))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn read(status: &str, code: i32, finished: &str) -> Result<Snapshot> {
+        let state = json!({
+            "Status": status, "Pid": 0, "ExitCode": code, "OOMKilled": false,
+            "StartedAt": "2026-01-01T10:00:00Z", "FinishedAt": finished,
+        });
+        let config = json!({"Labels": {}, "StopSignal": "SIGINT"});
+        let container = json!({"Id": "a", "ImageName": "b", "Path": "c", "State": state, "Config": config});
+        serde_json::from_value::<Container>(container).unwrap().snapshot()
+    }
+
+    #[test]
+    fn only_a_code_of_this_life_is_reported() {
+        let code = |code, finished| read("exited", code, finished).unwrap().code;
+        assert_eq!(code(7, "2026-01-01T09:59:59.99Z"), Some(7));
+        assert_eq!(code(0, "2025-12-01T10:00:00Z"), None);
+        assert_eq!(code(0, "0001-01-01T00:00:00Z"), None);
+        assert_eq!(code(-1, "2026-01-01T10:00:05Z"), None);
+    }
+
+    #[test]
+    fn an_unknown_state_is_an_error_and_not_a_guess() {
+        assert!(read("levitating", 0, "0001-01-01T00:00:00Z").is_err());
+        assert_eq!(read("running", 0, "0001-01-01T00:00:00Z").unwrap().stop_signal, Some(Signal::INT));
+    }
+}

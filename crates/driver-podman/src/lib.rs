@@ -1,0 +1,236 @@
+//! Podman's facts, from its own libpod API.
+
+mod create;
+mod direct;
+mod exec;
+mod facts;
+
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+use futures::TryStreamExt;
+use futures::stream::BoxStream;
+use jiff::Timestamp;
+use podman_api::api::Container;
+use podman_api::opts::{
+    ContainerCommitOpts, ContainerDeleteOpts, ContainerListFilter, ContainerListOpts, VolumeCreateOpts,
+};
+use podman_api::{Error as Failure, Podman, conn};
+use sandbox_driver_api::{Capability, ContainerId, Error, ErrorKind, Result, Signal};
+use sandbox_driver_core::backend::{
+    self, Backend, ContainerConfig, Delivery, ExecSession, Label, Labels, Launch, Listed, Pong,
+    RuntimeEvent, RuntimeInfo, Snapshot, socket,
+};
+
+/// The [`Backend`] for a Podman API service on a Unix socket.
+#[derive(Clone, Debug)]
+pub struct PodmanBackend {
+    socket: PathBuf,
+    client: Podman,
+}
+
+impl PodmanBackend {
+    /// A backend for this socket. It connects on each call, so the service need not be up yet.
+    pub fn new(socket: impl Into<PathBuf>) -> Self {
+        let socket = socket.into();
+        Self { client: Podman::unix(&socket), socket }
+    }
+
+    fn container(&self, id: &ContainerId) -> Container {
+        self.client.containers().get(id.as_str())
+    }
+
+    /// Takes the failure apart. It must never be cloned: that overflows the stack.
+    fn error(&self, failure: Failure) -> Error {
+        match (&failure, fault(&failure)) {
+            (_, Some((_, message))) => Error::runtime(format!("Podman says: {message}")),
+            (Failure::Error(conn::Error::Hyper(error)), _) => socket::transport_error(&self.socket, error),
+            (Failure::Error(conn::Error::IO(error)) | Failure::IO(error), _) => {
+                socket::transport_error(&self.socket, error)
+            }
+            _ => Error::runtime(format!("Podman's reply makes no sense: {failure}")),
+        }
+    }
+
+    /// Treats the given HTTP statuses as answers, which give `None`.
+    fn unless<T>(&self, statuses: &[u16], result: Result<T, Failure>) -> Result<Option<T>> {
+        match result {
+            Err(failure) if fault(&failure).is_some_and(|(code, _)| statuses.contains(&code)) => Ok(None),
+            other => other.map(Some).map_err(|failure| self.error(failure)),
+        }
+    }
+
+    async fn describe(&self, id: &ContainerId) -> Result<Option<facts::Container>> {
+        let found = direct::inspect(&self.socket, id).await?;
+        // Podman also finds a container whose name is the id that was asked for.
+        Ok(found.filter(|container| container.id == id.as_str()))
+    }
+}
+
+fn fault(failure: &Failure) -> Option<(u16, &str)> {
+    match failure {
+        Failure::Fault { code, message } | Failure::Error(conn::Error::Fault { code, message }) => {
+            Some((code.as_u16(), message))
+        }
+        _ => None,
+    }
+}
+
+/// Podman 4 answers 500 to many things, and only the words tell them apart.
+fn says(failure: &Failure, words: &str) -> bool {
+    fault(failure).is_some_and(|(_, message)| message.contains(words))
+}
+
+#[async_trait]
+impl Backend for PodmanBackend {
+    fn name(&self) -> &'static str {
+        "podman"
+    }
+
+    fn endpoint(&self) -> String {
+        format!("podman://{}", self.socket.display())
+    }
+
+    async fn info(&self) -> Result<RuntimeInfo> {
+        let system = direct::info(&self.socket).await?;
+        let mut info = RuntimeInfo::new(system.version.version, format!("storage in {}", system.store.graph_root));
+        info.kernel = Some(system.host.kernel);
+        info.capabilities.extend([Capability::Pause, Capability::Exec, Capability::Volumes]);
+        info.traits.records_kills = system.host.event_logger != "none";
+        Ok(info)
+    }
+
+    async fn ping(&self) -> Result<Pong> {
+        let peer = direct::ping(&self.socket).await?;
+        Ok(Pong::new(socket::daemon_instance(peer, "podman"), peer))
+    }
+
+    async fn create(&self, config: &ContainerConfig) -> Result<ContainerId> {
+        let created = self.client.containers().create(&create::options(config)?).await;
+        let created = created.map_err(|failure| match () {
+            () if says(&failure, "image not known") || says(&failure, "no such image") => {
+                backend::image_not_found(&config.spec.image)
+            }
+            () if says(&failure, "statfs") || says(&failure, "invalid reference format") => {
+                Error::invalid(self.error(failure).message())
+            }
+            () => self.error(failure),
+        })?;
+        let id = ContainerId::new(created.id);
+        // Podman drops a limit that the host cannot enforce, with only a warning.
+        let dropped = |warning: &String| warning.contains("memory limit") || warning.contains("limits are not");
+        if config.spec.memory.is_some() && created.warnings.iter().any(dropped) {
+            self.remove(&id).await?;
+            return Err(Error::unsupported("the field `memory` on this host"));
+        }
+        Ok(id)
+    }
+
+    async fn prepare(&self, id: &ContainerId) -> Result<Option<u32>> {
+        self.unless(&[304], self.container(id).init().await).map_err(backend::start_failed)?;
+        Ok(self.describe(id).await?.and_then(|container| container.pid()))
+    }
+
+    async fn start(&self, id: &ContainerId) -> Result<()> {
+        self.unless(&[304], self.container(id).start(None).await).map(drop).map_err(backend::start_failed)
+    }
+
+    async fn signal(&self, id: &ContainerId, signal: Signal) -> Result<Delivery> {
+        match self.container(id).send_signal(signal.number().to_string()).await {
+            Err(failure) if says(&failure, "state improper") => Ok(Delivery::NotRunning),
+            sent => Ok(self.unless(&[404, 409], sent)?.map_or(Delivery::NotRunning, |()| Delivery::Sent)),
+        }
+    }
+
+    async fn remove(&self, id: &ContainerId) -> Result<()> {
+        let Some(container) = self.describe(id).await? else { return Ok(()) };
+        // `volumes` removes anonymous volumes only.
+        let options = ContainerDeleteOpts::builder().force(true).volumes(true).timeout(0).build();
+        let removed = self.unless(&[404], self.container(id).delete(&options).await);
+        // Without a conmon, Podman reports that it could not stop what it then removed.
+        if removed.is_err() && self.describe(id).await?.is_some() {
+            return removed.map(drop);
+        }
+        if backend::is_preserved(&container.image_name) {
+            self.unless(&[404, 409], self.client.images().get(container.image_name).delete().await)?;
+        }
+        Ok(())
+    }
+
+    async fn inspect(&self, id: &ContainerId) -> Result<Option<Snapshot>> {
+        self.describe(id).await?.map(facts::Container::snapshot).transpose()
+    }
+
+    async fn list(&self, (key, value): Label<'_>) -> Result<Vec<Listed>> {
+        let filter = ContainerListFilter::LabelKeyVal(key.to_owned(), value.to_owned());
+        let options = ContainerListOpts::builder().all(true).filter([filter]).build();
+        let listed = self.client.containers().list(&options).await.map_err(|e| self.error(e))?;
+        let entries = listed.into_iter().filter_map(|container| {
+            let running = container.state.as_deref() == Some("running");
+            Some(Listed::new(ContainerId::new(container.id?), container.labels?.into_iter().collect(), running))
+        });
+        Ok(entries.collect())
+    }
+
+    async fn events(&self, _: Label<'_>) -> Result<BoxStream<'static, Result<RuntimeEvent>>> {
+        // Podman answers before it has begun to follow its log, so `since` has to cover the gap.
+        direct::events(&self.socket, Timestamp::now().as_second() - 1, None).await
+    }
+
+    async fn recent_events(&self, id: &ContainerId) -> Result<Vec<RuntimeEvent>> {
+        let events: Vec<RuntimeEvent> = direct::events(&self.socket, 1, Some(id)).await?.try_collect().await?;
+        Ok(events.into_iter().filter(|event| event.container == *id).collect())
+    }
+
+    async fn set_paused(&self, id: &ContainerId, paused: bool) -> Result<()> {
+        let container = self.container(id);
+        let changed = if paused { container.pause().await } else { container.unpause().await };
+        changed.map_err(|e| self.error(e))
+    }
+
+    async fn exec(&self, id: &ContainerId, command: &[String]) -> Result<Box<dyn ExecSession>> {
+        Ok(Box::new(exec::Session::start(self, id, command).await?))
+    }
+
+    async fn inspect_volume(&self, name: &str) -> Result<Option<Labels>> {
+        let volume = self.unless(&[404], self.client.volumes().get(name).inspect().await)?;
+        // Podman also finds a volume by a prefix of its name.
+        let volume = volume.filter(|volume| volume.name == name);
+        Ok(volume.map(|volume| volume.labels.into_iter().collect()))
+    }
+
+    async fn create_volume(&self, name: &str, label: Label<'_>) -> Result<()> {
+        let options = VolumeCreateOpts::builder().name(name).labels([label]).build();
+        match self.client.volumes().create(&options).await {
+            Err(failure) if !says(&failure, "already exists") => Err(self.error(failure)),
+            _ => Ok(()),
+        }
+    }
+
+    async fn remove_volume(&self, name: &str) -> Result<()> {
+        if self.inspect_volume(name).await?.is_none() {
+            return Ok(());
+        }
+        match self.client.volumes().get(name).delete().await {
+            Err(failure) if says(&failure, "being used") => {
+                Err(Error::new(ErrorKind::Conflict, self.error(failure).message()))
+            }
+            removed => self.unless(&[404], removed).map(drop),
+        }
+    }
+
+    async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {
+        direct::load(&self.socket, backend::open_archive(archive).await?).await
+    }
+
+    async fn preserve(&self, id: &ContainerId) -> Result<Option<String>> {
+        let options = ContainerCommitOpts::builder().repo(backend::PRESERVED_IMAGES).tag(id.as_str()).pause(false);
+        self.container(id).commit(&options.build()).await.map_err(|e| self.error(e))?;
+        Ok(Some(format!("{}:{id}", backend::PRESERVED_IMAGES)))
+    }
+
+    async fn launch(&self, id: &ContainerId) -> Result<Launch> {
+        let container = self.describe(id).await?;
+        Ok(container.ok_or_else(|| Error::runtime(format!("the container {id} is gone")))?.launch())
+    }
+}

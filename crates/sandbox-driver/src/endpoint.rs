@@ -1,0 +1,76 @@
+//! Runtime URLs.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use sandbox_driver_api::{Error, Result};
+use url::Url;
+
+/// A parsed `SCHEME`, or `SCHEME:///path/to.sock?option=value`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    scheme: String,
+    socket: Option<PathBuf>,
+    options: BTreeMap<String, String>,
+}
+
+impl Endpoint {
+    /// The scheme, which names the backend.
+    pub fn scheme(&self) -> &str {
+        &self.scheme
+    }
+
+    /// The socket's path, unless the URL leaves it to the backend.
+    pub fn socket(&self) -> Option<&Path> {
+        self.socket.as_deref()
+    }
+
+    /// The value of an option.
+    pub fn option(&self, key: &str) -> Option<&str> {
+        self.options.get(key).map(String::as_str)
+    }
+
+    /// Refuses any option but these.
+    pub fn allow_options(&self, known: &[&str]) -> Result<()> {
+        let Some(key) = self.options.keys().find(|key| !known.contains(&key.as_str())) else { return Ok(()) };
+        let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
+        Err(Error::invalid(format!("a {} URL has no option {key:?}: it takes {known}", self.scheme)))
+    }
+}
+
+/// The error for an address that is not a Unix socket. It leaves out all but the scheme, since
+/// such addresses carry passwords.
+pub(crate) fn not_local(scheme: &str) -> Error {
+    Error::invalid(format!("{scheme}:// addresses are not supported: runtimes are reached by Unix socket only"))
+}
+
+impl FromStr for Endpoint {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let malformed = |why: &str| {
+            Error::invalid(format!("the runtime URL is invalid ({why}): write it like docker:///run/docker.sock"))
+        };
+        let (name, rest) = text.split_at(text.find([':', '?']).unwrap_or(text.len()));
+        let url = Url::parse(&format!("{name}:{}", rest.strip_prefix(':').unwrap_or(rest)));
+        let url = url.map_err(|_| malformed("it has no scheme, or is not a URL"))?;
+        if matches!(url.scheme(), "tcp" | "ssh" | "http" | "https") {
+            return Err(not_local(url.scheme()));
+        }
+        if url.host_str().is_some_and(|host| !host.is_empty()) || !(url.path().is_empty() || url.path().starts_with('/')) {
+            return Err(malformed("the socket must be an absolute path, after three slashes"));
+        }
+        if url.fragment().is_some() {
+            return Err(malformed("a # in a path is written %23"));
+        }
+        let path: Vec<u8> = percent_encoding::percent_decode_str(url.path()).collect();
+        Ok(Self {
+            scheme: url.scheme().to_owned(),
+            socket: (!path.is_empty()).then(|| OsString::from_vec(path).into()),
+            options: url.query_pairs().into_owned().collect(),
+        })
+    }
+}

@@ -1,0 +1,39 @@
+//! Sandboxes on Docker, Podman or containerd, with a status that tells the truth: is it alive, why
+//! did it end, and what brings it back.
+//!
+//! [`connect`] gives a [`SandboxDriver`] for a URL, and [`Supervisor`] applies restart policies
+//! over it. The cargo features `docker`, `podman` and `containerd` are on by default. The feature
+//! `memory` adds a simulated runtime for tests.
+
+mod builtin;
+mod endpoint;
+mod registry;
+
+use std::sync::Arc;
+
+pub use endpoint::Endpoint;
+pub use registry::Registry;
+pub use sandbox_driver_api::*;
+#[cfg(feature = "containerd")]
+pub use sandbox_driver_containerd::{ContainerdBackend, ContainerdOptions};
+#[cfg(feature = "memory")]
+pub use sandbox_driver_core::memory;
+pub use sandbox_driver_core::{Driver, DriverConfig, Mode, Supervisor, backend};
+#[cfg(feature = "docker")]
+pub use sandbox_driver_docker::DockerBackend;
+#[cfg(feature = "podman")]
+pub use sandbox_driver_podman::PodmanBackend;
+
+/// Opens a driver for a URL such as `docker:///run/docker.sock`, with the built-in backends.
+///
+/// A bare `docker`, `podman` or `containerd` means the socket in that runtime's usual variable
+/// (`DOCKER_HOST`, `CONTAINER_HOST`, `CONTAINERD_ADDRESS`), or else its usual socket. A
+/// `containerd` URL takes the options `namespace`, `snapshotter`, `data` and `init`.
+pub async fn connect(url: &str, config: DriverConfig) -> Result<Arc<dyn SandboxDriver>> {
+    Registry::default().connect(url, config).await
+}
+
+/// Compiles the README's example.
+#[cfg(doctest)]
+#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
+struct Readme;

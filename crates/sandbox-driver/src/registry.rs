@@ -1,0 +1,87 @@
+//! Which backend serves which URL scheme.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+
+use sandbox_driver_api::{Error, Result, SandboxDriver};
+use sandbox_driver_core::backend::Backend;
+use sandbox_driver_core::{Driver, DriverConfig};
+
+use crate::Endpoint;
+
+type Opening = Pin<Box<dyn Future<Output = Result<Arc<dyn SandboxDriver>>> + Send>>;
+type Opener = Arc<dyn Fn(Endpoint, DriverConfig) -> Opening + Send + Sync>;
+
+/// Opens drivers by URL. The default has the built-in backends, and other crates add theirs.
+///
+/// ```no_run
+/// use sandbox_driver::{DockerBackend, DriverConfig, Registry};
+///
+/// # async fn open() -> sandbox_driver::Result<()> {
+/// let mut registry = Registry::default();
+/// registry.register_backend("desktop", |_| Ok(DockerBackend::new("/run/desktop/docker.sock")));
+/// let driver = registry.connect("desktop", DriverConfig::new("/var/lib/gateway")).await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Registry(BTreeMap<String, Opener>);
+
+impl Registry {
+    /// A registry with no scheme at all.
+    pub fn empty() -> Self {
+        Self(BTreeMap::new())
+    }
+
+    /// Serves a scheme with a [`Backend`] under the shared [`Driver`], in place of any earlier one.
+    pub fn register_backend<B: Backend>(
+        &mut self,
+        scheme: &str,
+        backend: impl Fn(&Endpoint) -> Result<B> + Send + Sync + 'static,
+    ) -> &mut Self {
+        self.register(scheme, move |endpoint, config| {
+            let backend = backend(&endpoint);
+            async move { Ok(Arc::new(Driver::open(backend?, config).await?) as Arc<dyn SandboxDriver>) }
+        })
+    }
+
+    /// Serves a scheme with any driver, in place of any earlier one.
+    pub fn register<F>(&mut self, scheme: &str, open: impl Fn(Endpoint, DriverConfig) -> F + Send + Sync + 'static) -> &mut Self
+    where
+        F: Future<Output = Result<Arc<dyn SandboxDriver>>> + Send + 'static,
+    {
+        let opener: Opener = Arc::new(move |endpoint, config| Box::pin(open(endpoint, config)));
+        self.0.insert(scheme.to_ascii_lowercase(), opener);
+        self
+    }
+
+    /// The schemes that are served, in alphabetical order.
+    pub fn schemes(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+
+    /// Opens a driver for a URL.
+    pub async fn connect(&self, url: &str, config: DriverConfig) -> Result<Arc<dyn SandboxDriver>> {
+        let endpoint: Endpoint = url.parse()?;
+        let Some(open) = self.0.get(endpoint.scheme()) else {
+            let known = self.schemes().collect::<Vec<_>>().join(", ");
+            return Err(Error::invalid(format!("no backend serves the scheme {:?}: use one of {known}", endpoint.scheme())));
+        };
+        open(endpoint, config).await
+    }
+}
+
+impl Default for Registry {
+    fn default() -> Self {
+        let mut registry = Self::empty();
+        crate::builtin::register(&mut registry);
+        registry
+    }
+}
+
+impl fmt::Debug for Registry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_set().entries(self.schemes()).finish()
+    }
+}
