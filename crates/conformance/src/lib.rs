@@ -29,7 +29,10 @@ pub async fn run(harness: &Arc<dyn Harness>, scenario: &Scenario, witness: bool)
     let mut stage = Stage::new(harness.clone(), witness);
     let played = async {
         let played = (scenario.play)(&mut stage).await;
-        if played.as_ref().is_err_and(|error| error.is::<Unsupported>() || error.is::<NotApplicable>()) {
+        if played
+            .as_ref()
+            .is_err_and(|error| error.is::<Unsupported>() || error.is::<NotApplicable>())
+        {
             stage.clear().await?;
         }
         played?;
@@ -42,10 +45,18 @@ pub async fn run(harness: &Arc<dyn Harness>, scenario: &Scenario, witness: bool)
     drop(stage);
     let (outcome, detail) = match (played, harness.reset().await) {
         (Ok(()), Ok(())) => (Outcome::Pass, String::new()),
-        (Err(error), Ok(())) if error.is::<Unsupported>() => (Outcome::Unsupported, error.to_string()),
-        (Err(error), Ok(())) if error.is::<NotApplicable>() => (Outcome::NotApplicable, error.to_string()),
-        (Err(error), Ok(())) | (Ok(()), Err(error)) => (Outcome::Fail, format!("{error:#}\n{timeline}")),
-        (Err(error), Err(after)) => (Outcome::Fail, format!("{error:#}\nand then: {after:#}\n{timeline}")),
+        (Err(error), Ok(())) if error.is::<Unsupported>() => {
+            (Outcome::Unsupported, error.to_string())
+        }
+        (Err(error), Ok(())) if error.is::<NotApplicable>() => {
+            (Outcome::NotApplicable, error.to_string())
+        }
+        (Err(error), Ok(())) | (Ok(()), Err(error)) => {
+            (Outcome::Fail, format!("{error:#}\n{timeline}"))
+        }
+        (Err(error), Err(after)) => {
+            (Outcome::Fail, format!("{error:#}\nand then: {after:#}\n{timeline}"))
+        }
     };
     let mut result = ScenarioResult::new(harness.name(), scenario, witness, outcome, detail);
     result.seconds = began.elapsed().as_secs_f64();

@@ -53,7 +53,13 @@ pub struct ScenarioResult {
 
 impl ScenarioResult {
     /// A result that took no time.
-    pub fn new(backend: &str, scenario: &Scenario, witness: bool, outcome: Outcome, detail: String) -> Self {
+    pub fn new(
+        backend: &str,
+        scenario: &Scenario,
+        witness: bool,
+        outcome: Outcome,
+        detail: String,
+    ) -> Self {
         let (backend, scenario) = (backend.to_owned(), scenario.name.to_owned());
         Self { backend, scenario, witness, outcome, detail, seconds: 0.0 }
     }
@@ -87,10 +93,11 @@ impl Report {
     pub fn matrix(&self) -> Vec<Vec<String>> {
         let mut rows = vec![vec!["scenario".to_owned()]];
         for result in &self.results {
-            let column = rows[0].iter().position(|name| *name == result.column()).unwrap_or_else(|| {
-                rows[0].push(result.column());
-                rows[0].len() - 1
-            });
+            let column =
+                rows[0].iter().position(|name| *name == result.column()).unwrap_or_else(|| {
+                    rows[0].push(result.column());
+                    rows[0].len() - 1
+                });
             let row = rows.iter().position(|row| row[0] == result.scenario).unwrap_or_else(|| {
                 rows.push(vec![result.scenario.clone()]);
                 rows.len() - 1
@@ -106,9 +113,11 @@ impl Report {
     pub fn to_markdown(&self) -> String {
         let mut rows = self.matrix();
         rows.insert(1, vec!["---".to_owned(); rows[0].len()]);
-        let mut text: String = rows.iter().map(|row| format!("| {} |\n", row.join(" | "))).collect();
+        let mut text: String =
+            rows.iter().map(|row| format!("| {} |\n", row.join(" | "))).collect();
         for result in self.results.iter().filter(|result| result.outcome != Outcome::Pass) {
-            let detail: String = result.detail.lines().map(|line| format!("    {line}\n")).collect();
+            let detail: String =
+                result.detail.lines().map(|line| format!("    {line}\n")).collect();
             let (scenario, outcome) = (&result.scenario, result.outcome.as_str());
             let _ = write!(text, "\n`{scenario}` on {}: {outcome}\n\n{detail}", result.column());
         }
@@ -127,9 +136,13 @@ impl Report {
                     Outcome::Fail => TestCaseStatus::non_success(NonSuccessKind::Failure),
                     Outcome::Unsupported | Outcome::NotApplicable => TestCaseStatus::skipped(),
                 };
-                status.set_message(result.detail.lines().next().unwrap_or_default()).set_description(&result.detail);
+                status
+                    .set_message(result.detail.lines().next().unwrap_or_default())
+                    .set_description(&result.detail);
                 let mut case = TestCase::new(&result.scenario, status);
-                case.set_classname(column).set_time(std::time::Duration::try_from_secs_f64(result.seconds).unwrap_or_default());
+                case.set_classname(column).set_time(
+                    std::time::Duration::try_from_secs_f64(result.seconds).unwrap_or_default(),
+                );
                 suite.add_test_case(case);
             }
             junit.add_test_suite(suite);

@@ -106,7 +106,11 @@ impl Stage {
 
     /// The right answers after another client's request. Where the runtime keeps no `record` of
     /// it, the death reads as what it looks like.
-    pub(crate) fn external(&self, record: Capability, looks_like: &'static str) -> Vec<&'static str> {
+    pub(crate) fn external(
+        &self,
+        record: Capability,
+        looks_like: &'static str,
+    ) -> Vec<&'static str> {
         let mut causes = vec!["external_request"];
         if !self.has(record) {
             causes.extend(self.given(looks_like, &[Capability::KernelWaitStatus]));
@@ -129,7 +133,8 @@ impl Stage {
 
     /// A container that runs the puppet with these arguments.
     pub(crate) fn puppet(&self, arguments: &str) -> ContainerSpec {
-        ContainerSpec::new(self.harness.image()).command([puppet::PATH].into_iter().chain(arguments.split(' ')))
+        ContainerSpec::new(self.harness.image())
+            .command([puppet::PATH].into_iter().chain(arguments.split(' ')))
     }
 
     /// A sandbox of one puppet.
@@ -147,7 +152,11 @@ impl Stage {
     pub(crate) async fn run(&mut self, spec: SandboxSpec) -> Result<Live> {
         let driver = self.driver().await?;
         let created = driver.create(spec).await?;
-        ensure!((created.phase, created.run) == (Phase::Created, 0), "create gave {}", summary(&created));
+        ensure!(
+            (created.phase, created.run) == (Phase::Created, 0),
+            "create gave {}",
+            summary(&created)
+        );
         driver.start(&created.name).await?;
         self.running(&created.name, 1).await
     }
@@ -158,7 +167,12 @@ impl Stage {
     }
 
     /// Waits, with no call to the driver, until its watch shows a status that `holds`.
-    pub(crate) async fn shows(&mut self, name: &str, what: &str, holds: impl Fn(&Status) -> bool) -> Result<Status> {
+    pub(crate) async fn shows(
+        &mut self,
+        name: &str,
+        what: &str,
+        holds: impl Fn(&Status) -> bool,
+    ) -> Result<Status> {
         self.driver().await?;
         let mut changes = self.tape.changes();
         let shown = async {
@@ -170,21 +184,28 @@ impl Stage {
             }
         };
         tokio::time::timeout(DEADLINE, shown).await.unwrap_or_else(|_| {
-            let found = self.tape.latest(name).map_or("nothing".to_owned(), |status| summary(&status));
+            let found =
+                self.tape.latest(name).map_or("nothing".to_owned(), |status| summary(&status));
             bail!("expected {name} to be {what}, and its watch shows {found}")
         })
     }
 
     /// Waits for a phase, with no operation under way.
     pub(crate) async fn phase(&mut self, name: &str, phase: Phase) -> Result<Status> {
-        self.shows(name, phase.as_str(), |status| status.phase == phase && status.operation.is_none()).await
+        self.shows(name, phase.as_str(), |status| {
+            status.phase == phase && status.operation.is_none()
+        })
+        .await
     }
 
     /// Waits until this run is ready, and its puppets can be told things.
     pub(crate) async fn running(&mut self, name: &str, run: u64) -> Result<Live> {
-        let ready = |status: &Status| status.ready && status.run == run && status.operation.is_none();
+        let ready =
+            |status: &Status| status.ready && status.run == run && status.operation.is_none();
         let live = Live(self.shows(name, &format!("ready in run {run}"), ready).await?);
-        for workload in live.containers.iter().filter(|container| container.name != AnchorSpec::NAME) {
+        for workload in
+            live.containers.iter().filter(|container| container.name != AnchorSpec::NAME)
+        {
             self.harness.inject(Fault::Tell(live.container(&workload.name)?, Act::Nothing)).await?;
         }
         Ok(live)
@@ -192,10 +213,17 @@ impl Stage {
 
     /// Waits for the end of a run, which must have one of these causes.
     pub(crate) async fn ended(&mut self, name: &str, run: u64, causes: &[&str]) -> Result<Exit> {
-        let of_run = |status: &Status| status.exit.iter().chain(&status.last_exit).find(|exit| exit.run == run).cloned();
-        let status = self.shows(name, &format!("past the end of run {run}"), |s| of_run(s).is_some()).await?;
+        let of_run = |status: &Status| {
+            status.exit.iter().chain(&status.last_exit).find(|exit| exit.run == run).cloned()
+        };
+        let status = self
+            .shows(name, &format!("past the end of run {run}"), |s| of_run(s).is_some())
+            .await?;
         let exit = of_run(&status).context("the exit is gone")?;
-        ensure!(causes.contains(&exit.cause.as_str()), "expected one of {causes:?}, and got {exit:#?}");
+        ensure!(
+            causes.contains(&exit.cause.as_str()),
+            "expected one of {causes:?}, and got {exit:#?}"
+        );
         self.vetted.insert((status.id, run));
         Ok(exit)
     }
@@ -208,7 +236,12 @@ impl Stage {
     }
 
     /// Fails if the watch has ever shown the sandbox like this.
-    pub(crate) fn never(&self, name: &str, what: &str, holds: impl Fn(&Status) -> bool) -> Result<()> {
+    pub(crate) fn never(
+        &self,
+        name: &str,
+        what: &str,
+        holds: impl Fn(&Status) -> bool,
+    ) -> Result<()> {
         match self.tape.statuses().iter().find(|status| status.name == name && holds(status)) {
             Some(status) => bail!("{name} must never be {what}, and was {}", summary(status)),
             None => Ok(()),
@@ -220,7 +253,12 @@ impl Stage {
         self.exec_in(name, "main", arguments).await
     }
 
-    pub(crate) async fn exec_in(&mut self, name: &str, container: &str, arguments: &str) -> Result<Option<String>> {
+    pub(crate) async fn exec_in(
+        &mut self,
+        name: &str,
+        container: &str,
+        arguments: &str,
+    ) -> Result<Option<String>> {
         self.require(Capability::Exec).await?;
         let command = [puppet::PATH].into_iter().chain(arguments.split(' '));
         let request = ExecRequest::new(command).container(container).timeout(DEADLINE);
@@ -230,7 +268,10 @@ impl Stage {
 
     /// Writes a file that `has_mark` looks for.
     pub(crate) async fn mark(&mut self, name: &str, file: &str) -> Result<()> {
-        self.exec(name, &format!("write {file} marked")).await?.map(drop).context("cannot write a file")
+        self.exec(name, &format!("write {file} marked"))
+            .await?
+            .map(drop)
+            .context("cannot write a file")
     }
 
     pub(crate) async fn has_mark(&mut self, name: &str, file: &str) -> Result<bool> {
@@ -242,17 +283,32 @@ impl Stage {
         let driver = self.driver().await?;
         for listed in driver.list().await? {
             let asked = driver.status(&listed.name).await?;
-            ensure!(asked.revision >= listed.revision, "status is older than list: {}", summary(&asked));
-            self.shows(&asked.name, "as new as its status", |shown| shown.revision >= asked.revision).await?;
+            ensure!(
+                asked.revision >= listed.revision,
+                "status is older than list: {}",
+                summary(&asked)
+            );
+            self.shows(&asked.name, "as new as its status", |shown| {
+                shown.revision >= asked.revision
+            })
+            .await?;
             for answer in [listed, asked] {
-                let same = |shown: &Status| (&shown.id, shown.revision) == (&answer.id, answer.revision);
+                let same =
+                    |shown: &Status| (&shown.id, shown.revision) == (&answer.id, answer.revision);
                 let shown = self.tape.statuses().into_iter().find(same);
-                ensure!(shown.as_ref() == Some(&answer), "the watch disagrees with {}", summary(&answer));
+                ensure!(
+                    shown.as_ref() == Some(&answer),
+                    "the watch disagrees with {}",
+                    summary(&answer)
+                );
             }
         }
         let ends = self.tape.audit()?;
         for (run, exit) in &ends {
-            ensure!(self.vetted.contains(run) || exit.cause.is_requested(), "nothing should have ended {exit:#?}");
+            ensure!(
+                self.vetted.contains(run) || exit.cause.is_requested(),
+                "nothing should have ended {exit:#?}"
+            );
         }
         for status in driver.list().await? {
             let history = driver.history(&status.name).await?;
@@ -271,21 +327,30 @@ impl Stage {
             driver.delete(&status.name, DeleteOptions::default().volumes(true)).await?;
             let mut changes = self.tape.changes();
             while !self.tape.saw_deleted(&status.id) {
-                tokio::time::timeout(DEADLINE, changes.changed()).await.context("the watch shows no deletion")??;
+                tokio::time::timeout(DEADLINE, changes.changed())
+                    .await
+                    .context("the watch shows no deletion")??;
             }
         }
         self.tape.audit()?;
         ensure!(driver.list().await?.is_empty(), "a deleted sandbox is still listed");
-        let left: Vec<_> = self.harness.containers().await?.into_iter().map(|found| found.id).collect();
-        ensure!(left == self.strangers, "expected the containers {:?} to be left, and found {left:?}", self.strangers);
+        let left: Vec<_> =
+            self.harness.containers().await?.into_iter().map(|found| found.id).collect();
+        ensure!(
+            left == self.strangers,
+            "expected the containers {:?} to be left, and found {left:?}",
+            self.strangers
+        );
         Ok(())
     }
 
     /// Has the driver collect its garbage, and checks that only this sandbox's containers remain.
     pub(crate) async fn only_containers_of(&mut self, status: &Status) -> Result<()> {
         self.driver().await?.gc(GcOptions::default()).await?;
-        let mut found: Vec<_> = self.harness.containers().await?.into_iter().map(|found| Some(found.id)).collect();
-        let mut own: Vec<_> = status.containers.iter().map(|container| container.id.clone()).collect();
+        let mut found: Vec<_> =
+            self.harness.containers().await?.into_iter().map(|found| Some(found.id)).collect();
+        let mut own: Vec<_> =
+            status.containers.iter().map(|container| container.id.clone()).collect();
         found.sort();
         own.sort();
         ensure!(found == own, "expected just the containers {own:?}, and found {found:?}");
@@ -306,7 +371,10 @@ impl std::ops::Deref for Live {
 
 impl Live {
     pub(crate) fn container(&self, name: &str) -> Result<ContainerId> {
-        self.0.container(name).and_then(|found| found.id.clone()).with_context(|| format!("it has no container {name}"))
+        self.0
+            .container(name)
+            .and_then(|found| found.id.clone())
+            .with_context(|| format!("it has no container {name}"))
     }
 
     pub(crate) fn main(&self) -> Result<ContainerId> {

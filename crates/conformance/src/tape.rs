@@ -68,14 +68,18 @@ impl Tape {
 
     pub(crate) fn latest(&self, name: &str) -> Option<Status> {
         self.entries.borrow().iter().rev().find_map(|(_, entry)| match entry {
-            Entry::Event(Event::Status { status }) if status.name == name => Some(Status::clone(status)),
+            Entry::Event(Event::Status { status }) if status.name == name => {
+                Some(Status::clone(status))
+            }
             _ => None,
         })
     }
 
     pub(crate) fn saw_deleted(&self, id: &SandboxId) -> bool {
         let entries = self.entries.borrow();
-        entries.iter().any(|(_, entry)| matches!(entry, Entry::Event(Event::Deleted(gone)) if gone.id == *id))
+        entries
+            .iter()
+            .any(|(_, entry)| matches!(entry, Entry::Event(Event::Deleted(gone)) if gone.id == *id))
     }
 
     /// Checks what holds in every scenario, and returns the last word on each run's end.
@@ -86,14 +90,22 @@ impl Tape {
             coherent(&status).map_err(|error| error.context(summary(&status)))?;
             if let Some(before) = last.get(&status.id) {
                 let (was, is) = (before.revision, status.revision);
-                ensure!(is > was || status == *before, "revision {is} differs from revision {was} before it");
+                ensure!(
+                    is > was || status == *before,
+                    "revision {is} differs from revision {was} before it"
+                );
                 ensure!(status.run >= before.run, "the run went back at revision {is}");
-                let revived = before.run == status.run && before.exit.is_some() && status.exit.is_none();
+                let revived =
+                    before.run == status.run && before.exit.is_some() && status.exit.is_none();
                 ensure!(!revived, "run {} came back from its end at revision {is}", status.run);
             }
             for exit in status.last_exit.iter().chain(&status.exit) {
                 if let Some(before) = ends.insert((status.id.clone(), exit.run), exit.clone()) {
-                    ensure!(before == *exit || before.cause == Cause::Unknown, "run {} ended twice", exit.run);
+                    ensure!(
+                        before == *exit || before.cause == Cause::Unknown,
+                        "run {} ended twice",
+                        exit.run
+                    );
                 }
             }
             last.insert(status.id.clone(), status);
@@ -131,11 +143,17 @@ fn coherent(status: &Status) -> Result<()> {
     ensure!(status.remedy == remedy, "the remedy should be {remedy}");
     ensure!(!status.ready || status.phase == Phase::Running, "it is ready and not running");
     ensure!(exit.is_none_or(|exit| exit.run == status.run), "its exit is another run's");
-    ensure!(status.last_exit.as_ref().is_none_or(|exit| exit.run + 1 == status.run), "its last exit is not the run before");
+    ensure!(
+        status.last_exit.as_ref().is_none_or(|exit| exit.run + 1 == status.run),
+        "its last exit is not the run before"
+    );
     match status.phase {
         Phase::Exited | Phase::Stopped => ensure!(exit.is_some(), "it has ended and has no exit"),
         Phase::Running | Phase::Paused => ensure!(exit.is_none(), "it is alive and has an exit"),
-        Phase::Degraded => ensure!(exit.is_none() && !status.conditions.is_empty(), "nothing says how it is degraded"),
+        Phase::Degraded => ensure!(
+            exit.is_none() && !status.conditions.is_empty(),
+            "nothing says how it is degraded"
+        ),
         Phase::Unknown => ensure!(status.last_known.is_some(), "it lacks its last known phase"),
         _ => {}
     }
@@ -143,7 +161,8 @@ fn coherent(status: &Status) -> Result<()> {
 }
 
 pub(crate) fn summary(status: &Status) -> String {
-    let mut text = format!("{} r{} run {} {}", status.name, status.revision, status.run, status.phase);
+    let mut text =
+        format!("{} r{} run {} {}", status.name, status.revision, status.run, status.phase);
     for (label, exit) in [("exit", &status.exit), ("last", &status.last_exit)] {
         if let Some(exit) = exit {
             let _ = write!(text, " {label}={}/{:?}", exit.cause, exit.code);
@@ -153,7 +172,12 @@ pub(crate) fn summary(status: &Status) -> String {
         let _ = write!(text, " [{}: {}]", condition.kind, condition.message);
     }
     if let Some(operation) = status.operation {
-        let _ = write!(text, " ({}{})", operation.kind, if operation.abandoned { ", abandoned" } else { "" });
+        let _ = write!(
+            text,
+            " ({}{})",
+            operation.kind,
+            if operation.abandoned { ", abandoned" } else { "" }
+        );
     }
     text
 }

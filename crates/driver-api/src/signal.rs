@@ -81,7 +81,9 @@ impl FromStr for Signal {
         number
             .or_else(|| text.parse().ok())
             .ok_or_else(|| {
-                Error::invalid(format!("{text:?} is not a signal: use a name like TERM, or a number"))
+                Error::invalid(format!(
+                    "{text:?} is not a signal: use a name like TERM, or a number"
+                ))
             })?
             .try_into()
     }

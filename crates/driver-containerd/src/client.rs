@@ -30,7 +30,12 @@ pub(crate) struct Client {
 impl Clone for Client {
     fn clone(&self) -> Self {
         let Self { api, socket, namespace, lease } = self;
-        Self { api: api.channel().into(), socket: socket.clone(), namespace: namespace.clone(), lease: lease.clone() }
+        Self {
+            api: api.channel().into(),
+            socket: socket.clone(),
+            namespace: namespace.clone(),
+            lease: lease.clone(),
+        }
     }
 }
 
@@ -43,16 +48,21 @@ impl std::fmt::Debug for Client {
 impl Client {
     pub(crate) fn new(socket: &Path, namespace: &str) -> Result<Self> {
         let well_formed = namespace.len() <= 76
-            && namespace.split(['.', '_', '-']).all(|part| !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric()));
+            && namespace
+                .split(['.', '_', '-'])
+                .all(|part| !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric()));
         let name = namespace.parse().ok().filter(|_| well_formed);
-        let namespace = name.ok_or_else(|| Error::invalid(format!("{namespace:?} is not a containerd namespace")))?;
+        let namespace = name.ok_or_else(|| {
+            Error::invalid(format!("{namespace:?} is not a containerd namespace"))
+        })?;
         let path = socket.to_owned();
         let connect = tower::service_fn(move |_| {
             let path = path.clone();
             async move { UnixStream::connect(path).await.map(TokioIo::new) }
         });
         // The address is required and never used.
-        let channel = Endpoint::from_static("http://containerd").connect_with_connector_lazy(connect);
+        let channel =
+            Endpoint::from_static("http://containerd").connect_with_connector_lazy(connect);
         Ok(Self { api: channel.into(), socket: socket.to_owned(), namespace, lease: None })
     }
 
@@ -69,7 +79,8 @@ impl Client {
         match (status.source(), status.code()) {
             (Some(transport), _) => socket::transport_error(&self.socket, transport),
             (None, Code::Unavailable | Code::Cancelled) => {
-                Error::new(ErrorKind::Unreachable, format!("containerd says: {}", status.message())).with_outcome_unknown()
+                Error::new(ErrorKind::Unreachable, format!("containerd says: {}", status.message()))
+                    .with_outcome_unknown()
             }
             (None, _) => Error::runtime(format!("containerd says: {}", status.message())),
         }
@@ -98,21 +109,31 @@ impl Client {
     }
 
     pub(crate) async fn unlease(mut self) {
-        let Some(id) = self.lease.take().and_then(|id| id.to_str().ok().map(String::from)) else { return };
-        if let Err(error) = self.api.leases().delete(self.request(DeleteRequest { id, sync: false })).await {
+        let Some(id) = self.lease.take().and_then(|id| id.to_str().ok().map(String::from)) else {
+            return;
+        };
+        if let Err(error) =
+            self.api.leases().delete(self.request(DeleteRequest { id, sync: false })).await
+        {
             tracing::debug!(%error, "a lease is left to expire");
         }
     }
 
     /// Signals a task, or with an `exec_id` one command in it.
-    pub(crate) async fn kill(&self, id: &ContainerId, exec_id: &str, signal: Signal) -> Result<Delivery> {
+    pub(crate) async fn kill(
+        &self,
+        id: &ContainerId,
+        exec_id: &str,
+        signal: Signal,
+    ) -> Result<Delivery> {
         let request = KillRequest {
             container_id: id.to_string(),
             exec_id: exec_id.to_owned(),
             signal: signal.number().cast_unsigned(),
             all: false,
         };
-        let sent = self.unless(Code::NotFound, self.api.tasks().kill(self.request(request)).await)?;
+        let sent =
+            self.unless(Code::NotFound, self.api.tasks().kill(self.request(request)).await)?;
         Ok(sent.map_or(Delivery::NotRunning, |()| Delivery::Sent))
     }
 }

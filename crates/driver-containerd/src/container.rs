@@ -39,7 +39,14 @@ impl ContainerdBackend {
         let snapshotter = &self.options.snapshotter;
         let image = Image::find(client, &config.spec.image).await?;
         let user = image.user(client).await?;
-        let spec = oci::Draft { id: &id, config, image: &image, user, options: &self.options, data: self.data().await? };
+        let spec = oci::Draft {
+            id: &id,
+            config,
+            image: &image,
+            user,
+            options: &self.options,
+            data: self.data().await?,
+        };
         let spec = oci::encode(&spec.build()?)?;
         let parent = image.unpack(client, snapshotter).await?;
         let request = PrepareSnapshotRequest {
@@ -50,9 +57,11 @@ impl ContainerdBackend {
         };
         client.answer(client.api.snapshots().prepare(client.request(request)).await)?;
 
-        let mut labels: std::collections::HashMap<_, _> = config.labels.clone().into_iter().collect();
+        let mut labels: std::collections::HashMap<_, _> =
+            config.labels.clone().into_iter().collect();
         labels.extend(image.stop_signal().map(|signal| (STOP_SIGNAL.to_owned(), signal)));
-        labels.extend(config.join.as_ref().map(|join| (ANCHOR.to_owned(), join.anchor.to_string())));
+        labels
+            .extend(config.join.as_ref().map(|join| (ANCHOR.to_owned(), join.anchor.to_string())));
         let container = Container {
             id: id.to_string(),
             labels,
@@ -70,13 +79,24 @@ impl ContainerdBackend {
 
     async fn container(&self, id: &ContainerId) -> Result<Option<Container>> {
         let (client, request) = (&self.client, GetContainerRequest { id: id.to_string() });
-        let reply = client.api.containers().max_decoding_message_size(MAX_LIST_BYTES).get(client.request(request)).await;
+        let reply = client
+            .api
+            .containers()
+            .max_decoding_message_size(MAX_LIST_BYTES)
+            .get(client.request(request))
+            .await;
         let found = client.unless(Code::NotFound, reply)?;
-        found.map(|reply| reply.container.ok_or_else(|| Error::runtime("containerd's reply has no container"))).transpose()
+        found
+            .map(|reply| {
+                reply.container.ok_or_else(|| Error::runtime("containerd's reply has no container"))
+            })
+            .transpose()
     }
 
     pub(crate) async fn existing(&self, id: &ContainerId) -> Result<Container> {
-        self.container(id).await?.ok_or_else(|| Error::runtime(format!("the container {id} is gone")))
+        self.container(id)
+            .await?
+            .ok_or_else(|| Error::runtime(format!("the container {id} is gone")))
     }
 
     pub(crate) async fn snapshot(&self, id: &ContainerId) -> Result<Option<Snapshot>> {
@@ -91,7 +111,10 @@ impl ContainerdBackend {
             Status::Paused => Task::Paused,
             Status::Stopped => Task::Exited,
             Status::Unknown => {
-                return Err(Error::runtime(format!("containerd gave the unknown state {}", process.status)));
+                return Err(Error::runtime(format!(
+                    "containerd gave the unknown state {}",
+                    process.status
+                )));
             }
         };
         if snapshot.task != Task::NotStarted {
@@ -115,11 +138,18 @@ impl ContainerdBackend {
     pub(crate) async fn list_containers(&self, (key, value): Label<'_>) -> Result<Vec<Listed>> {
         let client = &self.client;
         let containers = self.containers(vec![format!("labels.{key:?}=={value:?}")]).await?;
-        let tasks = client.answer(client.api.tasks().list(client.request(ListTasksRequest::default())).await)?.tasks;
-        let running: HashSet<_> = tasks.into_iter().filter(|t| t.status() == Status::Running).map(|t| t.id).collect();
+        let tasks = client
+            .answer(client.api.tasks().list(client.request(ListTasksRequest::default())).await)?
+            .tasks;
+        let running: HashSet<_> =
+            tasks.into_iter().filter(|t| t.status() == Status::Running).map(|t| t.id).collect();
         let entries = containers.into_iter().map(|container| {
             let running = running.contains(&container.id);
-            Listed::new(ContainerId::new(container.id), container.labels.into_iter().collect(), running)
+            Listed::new(
+                ContainerId::new(container.id),
+                container.labels.into_iter().collect(),
+                running,
+            )
         });
         Ok(entries.collect())
     }
@@ -134,19 +164,31 @@ impl ContainerdBackend {
         self.data().await?.remove_container(id).await?;
         let Some(container) = container else { return Ok(()) };
         let request = DeleteContainerRequest { id: id.to_string() };
-        client.unless(Code::NotFound, client.api.containers().delete(client.request(request)).await)?;
-        let request = RemoveSnapshotRequest { snapshotter: container.snapshotter, key: container.snapshot_key };
-        client.unless(Code::NotFound, client.api.snapshots().remove(client.request(request)).await).map(drop)
+        client.unless(
+            Code::NotFound,
+            client.api.containers().delete(client.request(request)).await,
+        )?;
+        let request = RemoveSnapshotRequest {
+            snapshotter: container.snapshotter,
+            key: container.snapshot_key,
+        };
+        client
+            .unless(Code::NotFound, client.api.snapshots().remove(client.request(request)).await)
+            .map(drop)
     }
 
     /// Fails with `Conflict` if any container in the namespace mounts the volume.
     pub(crate) async fn require_unused(&self, name: &str, folder: &Path) -> Result<()> {
         let mounts = |container: &Container| {
             let spec = oci::decode(container).ok();
-            spec.iter().flat_map(|spec| spec.mounts().iter().flatten()).any(|m| m.source().as_deref() == Some(folder))
+            spec.iter()
+                .flat_map(|spec| spec.mounts().iter().flatten())
+                .any(|m| m.source().as_deref() == Some(folder))
         };
         match self.containers(Vec::new()).await?.iter().find(|container| mounts(container)) {
-            Some(user) => Err(Error::new(ErrorKind::Conflict, format!("{} uses the volume {name}", user.id))),
+            Some(user) => {
+                Err(Error::new(ErrorKind::Conflict, format!("{} uses the volume {name}", user.id)))
+            }
             None => Ok(()),
         }
     }

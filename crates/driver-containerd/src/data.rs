@@ -29,8 +29,11 @@ impl Data {
         }
         let request = PluginsRequest { filters: vec!["type==io.containerd.content.v1".to_owned()] };
         let plugins = client.answer(client.api.introspection().plugins(request).await)?.plugins;
-        let root = plugins.iter().find_map(|plugin| Path::new(plugin.exports.get("root")?).parent());
-        let root = root.ok_or_else(|| Error::runtime("containerd does not say where its root is: set a data folder"))?;
+        let root =
+            plugins.iter().find_map(|plugin| Path::new(plugin.exports.get("root")?).parent());
+        let root = root.ok_or_else(|| {
+            Error::runtime("containerd does not say where its root is: set a data folder")
+        })?;
         Ok(Self(root.join("sandbox-driver").join(&options.namespace)))
     }
 
@@ -80,7 +83,11 @@ impl Data {
         let created = async {
             private_folder(&self.volumes()).await?;
             let draft = tempfile::Builder::new().prefix(".new-").tempdir_in(self.volumes())?;
-            fs::write(draft.path().join("labels.json"), serde_json::json!({key: value}).to_string()).await?;
+            fs::write(
+                draft.path().join("labels.json"),
+                serde_json::json!({key: value}).to_string(),
+            )
+            .await?;
             fs::create_dir(draft.path().join("data")).await?;
             fs::set_permissions(draft.path().join("data"), Permissions::from_mode(0o755)).await?;
             match fs::rename(draft.path(), self.volumes().join(name)).await {

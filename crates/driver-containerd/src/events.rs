@@ -1,6 +1,8 @@
 //! containerd's events as facts.
 
-use containerd_client::events::{ContainerDelete, TaskDelete, TaskExit, TaskOom, TaskPaused, TaskResumed, TaskStart};
+use containerd_client::events::{
+    ContainerDelete, TaskDelete, TaskExit, TaskOom, TaskPaused, TaskResumed, TaskStart,
+};
 use containerd_client::services::v1::SubscribeRequest;
 use containerd_client::tonic::Response;
 use containerd_client::types::Envelope;
@@ -14,11 +16,13 @@ use sandbox_driver_core::backend::{EventKind, RuntimeEvent};
 use crate::client::{self, Client};
 
 pub(crate) async fn subscribe(client: &Client) -> Result<BoxStream<'static, Result<RuntimeEvent>>> {
-    let filters = vec![format!(r#"namespace=={:?},topic~="^/(tasks|containers)/""#, client.namespace)];
+    let filters =
+        vec![format!(r#"namespace=={:?},topic~="^/(tasks|containers)/""#, client.namespace)];
     let (mut events, request) = (client.api.events(), client.request(SubscribeRequest { filters }));
     // The reply comes only with the first event. So the request is sent, and a round trip behind
     // it on the same connection shows that it has arrived.
-    let mut reply = futures::future::maybe_done(async move { events.subscribe(request).await }.boxed());
+    let mut reply =
+        futures::future::maybe_done(async move { events.subscribe(request).await }.boxed());
     let _ = futures::poll!(&mut reply);
     client.answer(client.api.version().version(()).await)?;
 
@@ -26,11 +30,16 @@ pub(crate) async fn subscribe(client: &Client) -> Result<BoxStream<'static, Resu
         match reply {
             MaybeDone::Future(reply) => reply.await,
             MaybeDone::Done(reply) => reply,
-            MaybeDone::Gone => Err(containerd_client::tonic::Status::cancelled("the subscription is gone")),
+            MaybeDone::Gone => {
+                Err(containerd_client::tonic::Status::cancelled("the subscription is gone"))
+            }
         }
     };
     let client = client.clone();
-    let envelopes = reply.map_ok(Response::into_inner).try_flatten_stream().map_err(move |status| client.error(&status));
+    let envelopes = reply
+        .map_ok(Response::into_inner)
+        .try_flatten_stream()
+        .map_err(move |status| client.error(&status));
     Ok(envelopes.try_filter_map(|envelope| std::future::ready(Ok(event(&envelope)))).boxed())
 }
 
@@ -47,11 +56,17 @@ fn event(envelope: &Envelope) -> Option<RuntimeEvent> {
             // The exit of an exec'd command has an id of its own.
             let exit = TaskExit::decode(body).ok().filter(|exit| exit.id == exit.container_id)?;
             at = client::time(exit.exited_at).unwrap_or(at);
-            (exit.container_id, EventKind::Died(client::exit_code(exit.exit_status)), Some(exit.pid))
+            (
+                exit.container_id,
+                EventKind::Died(client::exit_code(exit.exit_status)),
+                Some(exit.pid),
+            )
         }
         "/tasks/oom" => (TaskOom::decode(body).ok()?.container_id, EventKind::Oom, None),
         "/tasks/paused" => (TaskPaused::decode(body).ok()?.container_id, EventKind::Changed, None),
-        "/tasks/resumed" => (TaskResumed::decode(body).ok()?.container_id, EventKind::Changed, None),
+        "/tasks/resumed" => {
+            (TaskResumed::decode(body).ok()?.container_id, EventKind::Changed, None)
+        }
         "/tasks/delete" => (TaskDelete::decode(body).ok()?.container_id, EventKind::Changed, None),
         "/containers/delete" => (ContainerDelete::decode(body).ok()?.id, EventKind::Changed, None),
         _ => return None,

@@ -82,14 +82,21 @@ impl Backend for ContainerdBackend {
     }
 
     fn endpoint(&self) -> String {
-        format!("containerd://{}?namespace={}", self.options.socket.display(), self.options.namespace)
+        format!(
+            "{}?namespace={}",
+            socket::url(self.name(), &self.options.socket),
+            self.options.namespace
+        )
     }
 
     async fn info(&self) -> Result<RuntimeInfo> {
         let client = &self.client;
         let version = client.answer(client.api.version().version(()).await)?.version;
         let server = client.answer(client.api.introspection().server(()).await)?;
-        let mut info = RuntimeInfo::new(version, format!("namespace {} of {}", self.options.namespace, server.uuid));
+        let mut info = RuntimeInfo::new(
+            version,
+            format!("namespace {} of {}", self.options.namespace, server.uuid),
+        );
         info.capabilities.extend([Capability::Pause, Capability::Exec, Capability::Volumes]);
         info.traits.kills_orphans = true;
         info.traits.reports_oom = true;
@@ -166,7 +173,11 @@ impl Backend for ContainerdBackend {
 
     async fn launch(&self, id: &ContainerId) -> Result<Launch> {
         let spec = oci::decode(&self.existing(id).await?)?;
-        let process = spec.process().as_ref().ok_or_else(|| Error::runtime("its OCI spec has no process"))?;
-        Ok(Launch::new(process.args().clone().unwrap_or_default(), process.env().clone().unwrap_or_default()))
+        let process =
+            spec.process().as_ref().ok_or_else(|| Error::runtime("its OCI spec has no process"))?;
+        Ok(Launch::new(
+            process.args().clone().unwrap_or_default(),
+            process.env().clone().unwrap_or_default(),
+        ))
     }
 }

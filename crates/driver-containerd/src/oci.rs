@@ -25,17 +25,47 @@ const INITS: [&str; 5] = [
     "/usr/bin/docker-init",
 ];
 const CAPABILITIES: [&str; 14] = [
-    "CAP_AUDIT_WRITE", "CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_FSETID", "CAP_KILL", "CAP_MKNOD",
-    "CAP_NET_BIND_SERVICE", "CAP_NET_RAW", "CAP_SETFCAP", "CAP_SETGID", "CAP_SETPCAP", "CAP_SETUID", "CAP_SYS_CHROOT",
+    "CAP_AUDIT_WRITE",
+    "CAP_CHOWN",
+    "CAP_DAC_OVERRIDE",
+    "CAP_FOWNER",
+    "CAP_FSETID",
+    "CAP_KILL",
+    "CAP_MKNOD",
+    "CAP_NET_BIND_SERVICE",
+    "CAP_NET_RAW",
+    "CAP_SETFCAP",
+    "CAP_SETGID",
+    "CAP_SETPCAP",
+    "CAP_SETUID",
+    "CAP_SYS_CHROOT",
 ];
 const MASKED: [&str; 11] = [
-    "/proc/acpi", "/proc/asound", "/proc/kcore", "/proc/keys", "/proc/latency_stats", "/proc/sched_debug",
-    "/proc/scsi", "/proc/timer_list", "/proc/timer_stats", "/sys/devices/virtual/powercap", "/sys/firmware",
+    "/proc/acpi",
+    "/proc/asound",
+    "/proc/kcore",
+    "/proc/keys",
+    "/proc/latency_stats",
+    "/proc/sched_debug",
+    "/proc/scsi",
+    "/proc/timer_list",
+    "/proc/timer_stats",
+    "/sys/devices/virtual/powercap",
+    "/sys/firmware",
 ];
-const READ_ONLY: [&str; 5] = ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
+const READ_ONLY: [&str; 5] =
+    ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
 /// The character devices null, zero, full, random, urandom, tty, ptmx, and every pts.
-const DEVICES: [(u32, Option<u32>); 8] =
-    [(1, Some(3)), (1, Some(5)), (1, Some(7)), (1, Some(8)), (1, Some(9)), (5, Some(0)), (5, Some(2)), (136, None)];
+const DEVICES: [(u32, Option<u32>); 8] = [
+    (1, Some(3)),
+    (1, Some(5)),
+    (1, Some(7)),
+    (1, Some(8)),
+    (1, Some(9)),
+    (5, Some(0)),
+    (5, Some(2)),
+    (136, None),
+];
 
 /// What a spec is made from.
 pub(crate) struct Draft<'a> {
@@ -50,7 +80,8 @@ pub(crate) struct Draft<'a> {
 impl Draft<'_> {
     pub(crate) fn build(&self) -> Result<Spec> {
         let devices = DEVICES.map(|(major, minor)| json!({"allow": true, "type": "c", "major": major, "minor": minor, "access": "rwm"}));
-        let devices: Vec<_> = [json!({"allow": false, "access": "rwm"})].into_iter().chain(devices).collect();
+        let devices: Vec<_> =
+            [json!({"allow": false, "access": "rwm"})].into_iter().chain(devices).collect();
         let memory = self.config.spec.memory.map(|limit| {
             json!({"limit": limit.bytes(), "swap": swap_is_accounted().then_some(limit.bytes())})
         });
@@ -68,17 +99,23 @@ impl Draft<'_> {
                 "readonlyPaths": READ_ONLY,
             },
         });
-        serde_json::from_value(spec).map_err(|error| Error::invalid(format!("cannot write an OCI spec: {error}")))
+        serde_json::from_value(spec)
+            .map_err(|error| Error::invalid(format!("cannot write an OCI spec: {error}")))
     }
 
     fn process(&self) -> Result<Value> {
         let (spec, image) = (&self.config.spec, self.image.config());
         // An entrypoint of the spec's own also drops the image's command, as on Docker.
         let entrypoint = spec.entrypoint.as_ref().or(image.entrypoint().as_ref());
-        let command = spec.command.as_ref().or(image.cmd().as_ref().filter(|_| spec.entrypoint.is_none()));
-        let words: Vec<&str> = entrypoint.into_iter().chain(command).flatten().map(String::as_str).collect();
+        let command =
+            spec.command.as_ref().or(image.cmd().as_ref().filter(|_| spec.entrypoint.is_none()));
+        let words: Vec<&str> =
+            entrypoint.into_iter().chain(command).flatten().map(String::as_str).collect();
         if words.is_empty() {
-            return Err(Error::invalid(format!("the image {} has no command, and the spec gives none", spec.image)));
+            return Err(Error::invalid(format!(
+                "the image {} has no command, and the spec gives none",
+                spec.image
+            )));
         }
         let init = [INIT_INSIDE, "--"].into_iter().filter(|_| spec.init);
 
@@ -107,7 +144,9 @@ impl Draft<'_> {
         if Path::new("/sys/fs/cgroup/cgroup.controllers").exists() {
             namespaces.push(json!({"type": "cgroup"}));
         }
-        for (kind, shared) in [("pid", Namespace::Pid), ("ipc", Namespace::Ipc), ("network", Namespace::Net)] {
+        for (kind, shared) in
+            [("pid", Namespace::Pid), ("ipc", Namespace::Ipc), ("network", Namespace::Net)]
+        {
             if shared != Namespace::Net || own_network {
                 let path = self.config.joins(shared).map(|_| format!("/proc/0/ns/{shared}"));
                 namespaces.push(json!({"type": kind, "path": path}));
@@ -117,16 +156,16 @@ impl Draft<'_> {
     }
 
     fn mounts(&self) -> Result<Vec<Value>> {
-        let special = |kind: &str, at: &str, options: &str| {
-            json!({"type": kind, "source": kind, "destination": at, "options": options.split(',').collect::<Vec<_>>()})
-        };
-        let bind = |source: &Path, at: &str, access: &str| {
-            json!({"type": "bind", "source": source, "destination": at, "options": ["rbind", "rprivate", access]})
-        };
+        let special = |kind: &str, at: &str, options: &str| json!({"type": kind, "source": kind, "destination": at, "options": options.split(',').collect::<Vec<_>>()});
+        let bind = |source: &Path, at: &str, access: &str| json!({"type": "bind", "source": source, "destination": at, "options": ["rbind", "rprivate", access]});
         let mut mounts = vec![
             special("proc", "/proc", "nosuid,noexec,nodev"),
             special("tmpfs", "/dev", "nosuid,strictatime,mode=755,size=65536k"),
-            special("devpts", "/dev/pts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,gid=5"),
+            special(
+                "devpts",
+                "/dev/pts",
+                "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,gid=5",
+            ),
             special("mqueue", "/dev/mqueue", "nosuid,noexec,nodev"),
             special("sysfs", "/sys", "nosuid,noexec,nodev,ro"),
             special("cgroup", "/sys/fs/cgroup", "nosuid,noexec,nodev,ro"),
@@ -136,7 +175,9 @@ impl Draft<'_> {
             None => special("tmpfs", "/dev/shm", "nosuid,noexec,nodev,mode=1777,size=65536k"),
         });
         if self.config.network == Network::Host {
-            let files = ["/etc/hosts", "/etc/resolv.conf"].into_iter().filter(|file| Path::new(file).exists());
+            let files = ["/etc/hosts", "/etc/resolv.conf"]
+                .into_iter()
+                .filter(|file| Path::new(file).exists());
             mounts.extend(files.map(|file| bind(Path::new(file), file, "ro")));
         } else {
             let holder = self.config.joins(Namespace::Net).unwrap_or(self.id);
@@ -153,7 +194,10 @@ impl Draft<'_> {
                 MountSource::Volume(name) => self.data.volume(name),
                 MountSource::Bind(path) if path.exists() => path.clone(),
                 MountSource::Bind(path) => {
-                    return Err(Error::invalid(format!("the bind source {} does not exist", path.display())));
+                    return Err(Error::invalid(format!(
+                        "the bind source {} does not exist",
+                        path.display()
+                    )));
                 }
                 _ => return Err(Error::unsupported("this kind of volume")),
             };
@@ -164,7 +208,8 @@ impl Draft<'_> {
 
     fn init(&self) -> Result<PathBuf> {
         let installed = || INITS.iter().map(PathBuf::from).find(|path| path.exists());
-        let missing = || Error::unsupported("the field `init` without catatonit or tini-static installed");
+        let missing =
+            || Error::unsupported("the field `init` without catatonit or tini-static installed");
         self.options.init.clone().or_else(installed).ok_or_else(missing)
     }
 }
@@ -177,7 +222,8 @@ fn swap_is_accounted() -> bool {
 
 /// Points each joined namespace at the process `pid`.
 pub(crate) fn join(spec: &mut Spec, pid: u32) {
-    let namespaces = spec.linux_mut().iter_mut().flat_map(|linux| linux.namespaces_mut().iter_mut().flatten());
+    let namespaces =
+        spec.linux_mut().iter_mut().flat_map(|linux| linux.namespaces_mut().iter_mut().flatten());
     for namespace in namespaces {
         let kind = namespace.path().as_deref().and_then(Path::file_name);
         let path = kind.map(|kind| Path::new(&format!("/proc/{pid}/ns")).join(kind));
@@ -191,13 +237,15 @@ pub(crate) fn encode(spec: &Spec) -> Result<Any> {
 
 /// The process of an exec: the container's own, with another command.
 pub(crate) fn exec_process(spec: &Spec, command: &[String]) -> Result<Any> {
-    let mut process = spec.process().clone().ok_or_else(|| Error::runtime("its OCI spec has no process"))?;
+    let mut process =
+        spec.process().clone().ok_or_else(|| Error::runtime("its OCI spec has no process"))?;
     process.set_args(Some(command.to_vec()));
     pack("Process", &process)
 }
 
 fn pack(name: &str, value: &impl serde::Serialize) -> Result<Any> {
-    let value = serde_json::to_vec(value).map_err(|error| Error::invalid(format!("cannot write an OCI spec: {error}")))?;
+    let value = serde_json::to_vec(value)
+        .map_err(|error| Error::invalid(format!("cannot write an OCI spec: {error}")))?;
     Ok(Any { type_url: format!("{TYPE_PREFIX}{name}"), value })
 }
 
@@ -205,6 +253,10 @@ fn pack(name: &str, value: &impl serde::Serialize) -> Result<Any> {
 pub(crate) fn decode(container: &Container) -> Result<Spec> {
     let json = container.spec.as_ref().map_or(&[][..], |spec| &spec.value);
     serde_json::from_slice(json).map_err(|error| {
-        Error::runtime(format!("the OCI spec of {} makes no sense at column {}", container.id, error.column()))
+        Error::runtime(format!(
+            "the OCI spec of {} makes no sense at column {}",
+            container.id,
+            error.column()
+        ))
     })
 }

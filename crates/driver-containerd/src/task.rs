@@ -2,8 +2,8 @@
 
 use containerd_client::services::v1::snapshots::MountsRequest;
 use containerd_client::services::v1::{
-    Container, CreateTaskRequest, DeleteTaskRequest, GetRequest, PauseTaskRequest, ResumeTaskRequest,
-    StartRequest, UpdateContainerRequest, WaitRequest,
+    Container, CreateTaskRequest, DeleteTaskRequest, GetRequest, PauseTaskRequest,
+    ResumeTaskRequest, StartRequest, UpdateContainerRequest, WaitRequest,
 };
 use containerd_client::tonic::Code;
 use containerd_client::types::v1::{Process, Status};
@@ -15,9 +15,15 @@ use crate::{ContainerdBackend, oci};
 
 impl ContainerdBackend {
     pub(crate) async fn task(&self, id: &ContainerId) -> Result<Option<Process>> {
-        let (client, request) = (&self.client, GetRequest { container_id: id.to_string(), ..Default::default() });
-        let found = client.unless(Code::NotFound, client.api.tasks().get(client.request(request)).await)?;
-        found.map(|reply| reply.process.ok_or_else(|| Error::runtime("containerd's reply has no task"))).transpose()
+        let (client, request) =
+            (&self.client, GetRequest { container_id: id.to_string(), ..Default::default() });
+        let found =
+            client.unless(Code::NotFound, client.api.tasks().get(client.request(request)).await)?;
+        found
+            .map(|reply| {
+                reply.process.ok_or_else(|| Error::runtime("containerd's reply has no task"))
+            })
+            .transpose()
     }
 
     /// Makes a new task and returns its pid, unless one is alive.
@@ -34,24 +40,43 @@ impl ContainerdBackend {
         if let Some(anchor) = container.labels.get(ANCHOR) {
             self.point_at(ContainerId::new(anchor), id, spec).await?;
         }
-        let request = MountsRequest { snapshotter: container.snapshotter, key: container.snapshot_key };
-        let rootfs = client.answer(client.api.snapshots().mounts(client.request(request)).await)?.mounts;
+        let request =
+            MountsRequest { snapshotter: container.snapshotter, key: container.snapshot_key };
+        let rootfs =
+            client.answer(client.api.snapshots().mounts(client.request(request)).await)?.mounts;
         // The shim writes to the file itself, so the workload never waits for a reader.
         let log = url::Url::from_file_path(data.container(id).join("output.log"));
-        let log = log.map_err(|()| Error::invalid("the data folder must be an absolute path"))?.to_string();
-        let request =
-            CreateTaskRequest { container_id: id.to_string(), rootfs, stdout: log.clone(), stderr: log, ..Default::default() };
+        let log = log
+            .map_err(|()| Error::invalid("the data folder must be an absolute path"))?
+            .to_string();
+        let request = CreateTaskRequest {
+            container_id: id.to_string(),
+            rootfs,
+            stdout: log.clone(),
+            stderr: log,
+            ..Default::default()
+        };
         let created = client.answer(client.api.tasks().create(client.request(request)).await);
         Ok(Some(created.map_err(start_failed)?.pid))
     }
 
     /// Makes the container's spec name the namespaces of the anchor's present task.
-    async fn point_at(&self, anchor: ContainerId, id: &ContainerId, mut spec: oci_spec::runtime::Spec) -> Result<()> {
+    async fn point_at(
+        &self,
+        anchor: ContainerId,
+        id: &ContainerId,
+        mut spec: oci_spec::runtime::Spec,
+    ) -> Result<()> {
         let task = self.task(&anchor).await?.filter(|task| task.status() == Status::Running);
-        let task = task.ok_or_else(|| Error::new(ErrorKind::StartFailed, "its anchor is not running"))?;
+        let task =
+            task.ok_or_else(|| Error::new(ErrorKind::StartFailed, "its anchor is not running"))?;
         oci::join(&mut spec, task.pid);
         let request = UpdateContainerRequest {
-            container: Some(Container { id: id.to_string(), spec: Some(oci::encode(&spec)?), ..Default::default() }),
+            container: Some(Container {
+                id: id.to_string(),
+                spec: Some(oci::encode(&spec)?),
+                ..Default::default()
+            }),
             update_mask: Some(prost_types::FieldMask { paths: vec!["spec".to_owned()] }),
         };
         let mut containers = self.client.api.containers().max_decoding_message_size(usize::MAX);
@@ -63,7 +88,8 @@ impl ContainerdBackend {
         if !prepared && self.create_task(id).await?.is_none() {
             return Ok(());
         }
-        let (client, request) = (&self.client, StartRequest { container_id: id.to_string(), ..Default::default() });
+        let (client, request) =
+            (&self.client, StartRequest { container_id: id.to_string(), ..Default::default() });
         let started = client.answer(client.api.tasks().start(client.request(request)).await);
         if started.as_ref().is_err_and(|error| error.kind() == ErrorKind::Runtime) {
             self.destroy_task(id).await?;
@@ -74,8 +100,12 @@ impl ContainerdBackend {
     pub(crate) async fn pause_task(&self, id: &ContainerId, paused: bool) -> Result<()> {
         let (client, container_id) = (&self.client, id.to_string());
         client.answer(match paused {
-            true => client.api.tasks().pause(client.request(PauseTaskRequest { container_id })).await,
-            false => client.api.tasks().resume(client.request(ResumeTaskRequest { container_id })).await,
+            true => {
+                client.api.tasks().pause(client.request(PauseTaskRequest { container_id })).await
+            }
+            false => {
+                client.api.tasks().resume(client.request(ResumeTaskRequest { container_id })).await
+            }
         })
     }
 
@@ -95,7 +125,9 @@ impl ContainerdBackend {
         }
         if task.status() != Status::Stopped {
             self.client.kill(id, "", Signal::KILL).await?;
-            let request = self.client.request(WaitRequest { container_id: id.to_string(), ..Default::default() });
+            let request = self
+                .client
+                .request(WaitRequest { container_id: id.to_string(), ..Default::default() });
             self.client.unless(Code::NotFound, self.client.api.tasks().wait(request).await)?;
         }
         self.delete_task(id).await

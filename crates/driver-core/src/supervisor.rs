@@ -69,7 +69,8 @@ impl Supervisor {
     pub async fn run(self) -> Result<()> {
         let mut events = self.driver.watch().await?;
         let mut tasks = JoinSet::new();
-        let mut plans: HashMap<String, (AbortHandle, tokio::sync::watch::Sender<Status>)> = HashMap::new();
+        let mut plans: HashMap<String, (AbortHandle, tokio::sync::watch::Sender<Status>)> =
+            HashMap::new();
         while let Some(event) = events.next().await {
             while tasks.try_join_next().is_some() {}
             match event {
@@ -81,7 +82,9 @@ impl Supervisor {
                         plans.insert(name, (tasks.spawn(self.clone().follow(statuses)), latest));
                     }
                 },
-                Event::Deleted(deleted) => plans.remove(&deleted.name).iter().for_each(|(task, _)| task.abort()),
+                Event::Deleted(deleted) => {
+                    plans.remove(&deleted.name).iter().for_each(|(task, _)| task.abort())
+                }
                 _ => {}
             }
         }
@@ -93,7 +96,9 @@ impl Supervisor {
         loop {
             let status = statuses.borrow_and_update().clone();
             let stepped = match self.due_in(&status) {
-                Some(delay) if tokio::time::timeout(delay, statuses.changed()).await.is_ok() => continue,
+                Some(delay) if tokio::time::timeout(delay, statuses.changed()).await.is_ok() => {
+                    continue;
+                }
                 Some(_) => self.recover(&status).await,
                 None => self.plan(&status).await,
             };
@@ -126,7 +131,8 @@ impl Supervisor {
     }
 
     fn delay(&self, attempt: u32) -> Duration {
-        let doubled = self.first_delay.saturating_mul(2_u32.saturating_pow(attempt.saturating_sub(1)));
+        let doubled =
+            self.first_delay.saturating_mul(2_u32.saturating_pow(attempt.saturating_sub(1)));
         doubled.min(self.max_delay)
     }
 
@@ -143,10 +149,13 @@ impl Supervisor {
         let ended = status.exit.as_ref().map_or(now, |exit| exit.at);
         let lasted = status.started_at.map(|started| ended.duration_since(started).unsigned_abs());
         // A restart that could not start anything leaves the old run showing, however long it was.
-        let healthy = |backoff: &Backoff| backoff.run < status.run && lasted >= Some(self.reset_after);
-        let attempt = status.backoff.filter(|b| !healthy(b)).map_or(1, |b| b.attempt.saturating_add(1));
+        let healthy =
+            |backoff: &Backoff| backoff.run < status.run && lasted >= Some(self.reset_after);
+        let attempt =
+            status.backoff.filter(|b| !healthy(b)).map_or(1, |b| b.attempt.saturating_add(1));
         let delay = self.delay(attempt).mul_f64(1.0 - fastrand::f64() / 4.0);
-        let backoff = Backoff::new(status.run, attempt, now.checked_add(delay).unwrap_or(Timestamp::MAX));
+        let backoff =
+            Backoff::new(status.run, attempt, now.checked_add(delay).unwrap_or(Timestamp::MAX));
         self.driver.set_backoff(&status.name, status.revision, backoff).await.map(drop)
     }
 

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use metrics::{Unit, counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
+use metrics::{
+    Unit, counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram,
+};
 use sandbox_driver_api::{ConditionKind, ErrorKind, Operation, Phase, Status};
 
 const SANDBOXES: &str = "sandbox_driver_sandboxes";

@@ -1,7 +1,8 @@
 //! The request that creates a container.
 
 use bollard::models::{
-    ContainerCreateBody, HealthConfig, HostConfig, Mount, MountType, RestartPolicy, RestartPolicyNameEnum,
+    ContainerCreateBody, HealthConfig, HostConfig, Mount, MountType, RestartPolicy,
+    RestartPolicyNameEnum,
 };
 use sandbox_driver_api::{Error, MountSource, Namespace, Network, Result};
 use sandbox_driver_core::backend::ContainerConfig;
@@ -25,7 +26,10 @@ pub(crate) fn body(config: &ContainerConfig) -> Result<ContainerCreateBody> {
         init: Some(spec.init),
         mounts: Some(spec.volumes.iter().map(mount).collect::<Result<_>>()?),
         auto_remove: Some(false),
-        restart_policy: Some(RestartPolicy { name: Some(RestartPolicyNameEnum::NO), ..Default::default() }),
+        restart_policy: Some(RestartPolicy {
+            name: Some(RestartPolicyNameEnum::NO),
+            ..Default::default()
+        }),
         ..Default::default()
     };
     Ok(ContainerCreateBody {
@@ -36,7 +40,10 @@ pub(crate) fn body(config: &ContainerConfig) -> Result<ContainerCreateBody> {
         env: Some(spec.env.iter().map(|(key, value)| format!("{key}={value}")).collect()),
         labels: Some(config.labels.clone().into_iter().collect()),
         // An image's own health check would crowd the daemon's short memory of events.
-        healthcheck: Some(HealthConfig { test: Some(vec!["NONE".to_owned()]), ..Default::default() }),
+        healthcheck: Some(HealthConfig {
+            test: Some(vec!["NONE".to_owned()]),
+            ..Default::default()
+        }),
         host_config: Some(host_config),
         ..Default::default()
     })

@@ -23,7 +23,11 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub(crate) async fn start(backend: &DockerBackend, container: &ContainerId, command: &[String]) -> Result<Self> {
+    pub(crate) async fn start(
+        backend: &DockerBackend,
+        container: &ContainerId,
+        command: &[String],
+    ) -> Result<Self> {
         let client = backend.client().await?;
         let config = ExecConfig {
             cmd: Some(command.to_vec()),
@@ -31,10 +35,15 @@ impl Session {
             attach_stderr: Some(true),
             ..Default::default()
         };
-        let id = client.create_exec(container.as_str(), config).await.map_err(|e| backend.error(e))?.id;
+        let id =
+            client.create_exec(container.as_str(), config).await.map_err(|e| backend.error(e))?.id;
         match client.start_exec(&id, None).await.map_err(|e| backend.error(e))? {
-            StartExecResults::Attached { output, .. } => Ok(Self { backend: backend.clone(), id, output }),
-            StartExecResults::Detached => Err(Error::runtime("Docker did not attach to the command")),
+            StartExecResults::Attached { output, .. } => {
+                Ok(Self { backend: backend.clone(), id, output })
+            }
+            StartExecResults::Detached => {
+                Err(Error::runtime("Docker did not attach to the command"))
+            }
         }
     }
 

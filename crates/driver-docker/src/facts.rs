@@ -15,7 +15,11 @@ pub(crate) fn snapshot(container: ContainerInspectResponse) -> Result<Snapshot> 
     let state = container.state.ok_or_else(|| lacks("state"))?;
     let config = container.config.ok_or_else(|| lacks("config"))?;
     let started_at = backend::parse_time(&state.started_at.ok_or_else(|| lacks("start time"))?)?;
-    let task = match state.status.filter(|status| *status != State::EMPTY).ok_or_else(|| lacks("status"))? {
+    let task = match state
+        .status
+        .filter(|status| *status != State::EMPTY)
+        .ok_or_else(|| lacks("status"))?
+    {
         State::PAUSED => Task::Paused,
         State::RUNNING => Task::Running,
         State::REMOVING if state.running == Some(true) => Task::Running,
@@ -31,7 +35,8 @@ pub(crate) fn snapshot(container: ContainerInspectResponse) -> Result<Snapshot> 
     if task.is_alive() {
         snapshot.pid = state.pid.and_then(|pid| pid.try_into().ok()).filter(|pid| *pid > 0);
     } else if task == Task::Exited {
-        snapshot.finished_at = state.finished_at.as_deref().map(backend::parse_time).transpose()?.flatten();
+        snapshot.finished_at =
+            state.finished_at.as_deref().map(backend::parse_time).transpose()?.flatten();
         // A start that fails overwrites the last life's code with one of Docker's own.
         let failed_since = state.error.is_some_and(|error| !error.is_empty());
         let code = state.exit_code.and_then(|code| code.try_into().ok());
@@ -75,13 +80,21 @@ mod tests {
             let state = json!({"Status": "exited", "StartedAt": "2026-01-01T10:00:00Z", "ExitCode": code, "Error": error});
             read(state).unwrap().code
         };
-        assert_eq!((code(7, ""), code(255, ""), code(128, "cannot join network")), (Some(7), None, None));
+        assert_eq!(
+            (code(7, ""), code(255, ""), code(128, "cannot join network")),
+            (Some(7), None, None)
+        );
     }
 
     #[test]
     fn a_failed_first_start_is_no_life_and_a_missing_field_is_an_error() {
-        let failed = read(json!({"Status": "created", "StartedAt": "0001-01-01T00:00:00Z", "ExitCode": 127}));
+        let failed = read(
+            json!({"Status": "created", "StartedAt": "0001-01-01T00:00:00Z", "ExitCode": 127}),
+        );
         assert_eq!(failed.map(|found| (found.task, found.life)).unwrap(), (Task::NotStarted, None));
-        assert!(read(json!(null)).is_err() && read(json!({"StartedAt": "2026-01-01T10:00:00Z"})).is_err());
+        assert!(
+            read(json!(null)).is_err()
+                && read(json!({"StartedAt": "2026-01-01T10:00:00Z"})).is_err()
+        );
     }
 }

@@ -9,7 +9,9 @@ use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
 use bollard::errors::Error as Failure;
-use bollard::models::{ContainerConfig as CommitConfig, ContainerSummaryStateEnum, VolumeCreateRequest};
+use bollard::models::{
+    ContainerConfig as CommitConfig, ContainerSummaryStateEnum, VolumeCreateRequest,
+};
 use bollard::query_parameters::{
     CommitContainerOptions, CreateContainerOptions, EventsOptions, ImportImageOptions,
     KillContainerOptions, ListContainersOptions, RemoveContainerOptions, RemoveImageOptions,
@@ -46,18 +48,25 @@ impl DockerBackend {
         match Docker::connect_with_unix(&path, CLIENT_TIMEOUT_SECS, API_DEFAULT_VERSION) {
             Ok(client) => Ok(client),
             // bollard says "not found" of a socket in a folder that is closed to this user, too.
-            Err(failure) => Err(socket::connect(&self.socket).await.err().unwrap_or(self.error(failure))),
+            Err(failure) => {
+                Err(socket::connect(&self.socket).await.err().unwrap_or(self.error(failure)))
+            }
         }
     }
 
     fn error(&self, failure: Failure) -> Error {
         match failure {
-            Failure::DockerResponseServerError { message, .. } | Failure::DockerStreamError { error: message } => {
+            Failure::DockerResponseServerError { message, .. }
+            | Failure::DockerStreamError { error: message } => {
                 Error::runtime(format!("Docker says: {message}"))
             }
             // The undecodable reply itself stays out of the error, since it holds the environment.
-            Failure::JsonDataError { message, .. } => Error::runtime(format!("Docker's reply makes no sense: {message}")),
-            Failure::JsonSerdeError { err } => Error::runtime(format!("Docker's reply makes no sense: {err}")),
+            Failure::JsonDataError { message, .. } => {
+                Error::runtime(format!("Docker's reply makes no sense: {message}"))
+            }
+            Failure::JsonSerdeError { err } => {
+                Error::runtime(format!("Docker's reply makes no sense: {err}"))
+            }
             Failure::IOError { err } => socket::transport_error(&self.socket, &err),
             other => socket::transport_error(&self.socket, &other),
         }
@@ -66,12 +75,17 @@ impl DockerBackend {
     /// Treats the given HTTP statuses as answers, which give `None`.
     fn unless<T>(&self, statuses: &[u16], result: Result<T, Failure>) -> Result<Option<T>> {
         match result {
-            Err(failure) if status(&failure).is_some_and(|code| statuses.contains(&code)) => Ok(None),
+            Err(failure) if status(&failure).is_some_and(|code| statuses.contains(&code)) => {
+                Ok(None)
+            }
             other => other.map(Some).map_err(|failure| self.error(failure)),
         }
     }
 
-    async fn describe(&self, id: &ContainerId) -> Result<Option<bollard::models::ContainerInspectResponse>> {
+    async fn describe(
+        &self,
+        id: &ContainerId,
+    ) -> Result<Option<bollard::models::ContainerInspectResponse>> {
         match self.client().await?.inspect_container(id.as_str(), None).await {
             // A proxy's own 404 says nothing about the container.
             Err(Failure::DockerResponseServerError { status_code: 404, message })
@@ -80,11 +94,15 @@ impl DockerBackend {
                 Ok(None)
             }
             // Docker also finds a container whose name is the id that was asked for.
-            found => Ok(Some(found.map_err(|e| self.error(e))?).filter(|c| c.id.as_deref().is_none_or(|own| own == id.as_str()))),
+            found => Ok(Some(found.map_err(|e| self.error(e))?)
+                .filter(|c| c.id.as_deref().is_none_or(|own| own == id.as_str()))),
         }
     }
 
-    async fn read_events(&self, options: EventsOptions) -> Result<BoxStream<'static, Result<RuntimeEvent>>> {
+    async fn read_events(
+        &self,
+        options: EventsOptions,
+    ) -> Result<BoxStream<'static, Result<RuntimeEvent>>> {
         let backend = self.clone();
         let events = self.client().await?.events(Some(options)).map_err(move |e| backend.error(e));
         Ok(events.try_filter_map(|event| std::future::ready(Ok(facts::event(event)))).boxed())
@@ -113,14 +131,16 @@ impl Backend for DockerBackend {
     }
 
     fn endpoint(&self) -> String {
-        format!("docker://{}", self.socket.display())
+        socket::url(self.name(), &self.socket)
     }
 
     async fn info(&self) -> Result<RuntimeInfo> {
         let system = self.client().await?.info().await.map_err(|e| self.error(e))?;
         // Daemons on one host may share an id, and daemons on different hosts a root.
-        let (id, root) = (system.id.unwrap_or_default(), system.docker_root_dir.unwrap_or_default());
-        let mut info = RuntimeInfo::new(system.server_version.unwrap_or_default(), format!("{id} in {root}"));
+        let (id, root) =
+            (system.id.unwrap_or_default(), system.docker_root_dir.unwrap_or_default());
+        let mut info =
+            RuntimeInfo::new(system.server_version.unwrap_or_default(), format!("{id} in {root}"));
         info.kernel = system.kernel_version;
         info.capabilities.extend([Capability::Pause, Capability::Exec, Capability::Volumes]);
         info.traits.restart_ends_tasks = system.live_restore_enabled != Some(true);
@@ -142,8 +162,10 @@ impl Backend for DockerBackend {
     }
 
     async fn create(&self, config: &ContainerConfig) -> Result<ContainerId> {
-        let options = CreateContainerOptions { name: Some(config.name.clone()), ..Default::default() };
-        let created = self.client().await?.create_container(Some(options), create::body(config)?).await;
+        let options =
+            CreateContainerOptions { name: Some(config.name.clone()), ..Default::default() };
+        let created =
+            self.client().await?.create_container(Some(options), create::body(config)?).await;
         let created = created.map_err(|failure| match status(&failure) {
             Some(404) => backend::image_not_found(&config.spec.image),
             Some(400) => Error::invalid(self.error(failure).message()),
@@ -177,7 +199,10 @@ impl Backend for DockerBackend {
         self.unless(&[404, 409], client.remove_container(id.as_str(), Some(options)).await)?;
         let image = container.config.and_then(|config| config.image);
         if let Some(image) = image.filter(|image| backend::is_preserved(image)) {
-            self.unless(&[404, 409], client.remove_image(&image, None::<RemoveImageOptions>, None).await)?;
+            self.unless(
+                &[404, 409],
+                client.remove_image(&image, None::<RemoveImageOptions>, None).await,
+            )?;
         }
         Ok(())
     }
@@ -189,18 +214,31 @@ impl Backend for DockerBackend {
     async fn list(&self, (key, value): Label<'_>) -> Result<Vec<Listed>> {
         let filters = filter("label", format!("{key}={value}"));
         let options = ListContainersOptions { all: true, filters, ..Default::default() };
-        let listed = self.client().await?.list_containers(Some(options)).await.map_err(|e| self.error(e))?;
+        let listed =
+            self.client().await?.list_containers(Some(options)).await.map_err(|e| self.error(e))?;
         let entries = listed.into_iter().filter_map(|container| {
             let running = container.state == Some(ContainerSummaryStateEnum::RUNNING);
-            Some(Listed::new(ContainerId::new(container.id?), container.labels?.into_iter().collect(), running))
+            Some(Listed::new(
+                ContainerId::new(container.id?),
+                container.labels?.into_iter().collect(),
+                running,
+            ))
         });
         Ok(entries.collect())
     }
 
-    async fn events(&self, (key, value): Label<'_>) -> Result<BoxStream<'static, Result<RuntimeEvent>>> {
+    async fn events(
+        &self,
+        (key, value): Label<'_>,
+    ) -> Result<BoxStream<'static, Result<RuntimeEvent>>> {
         // bollard connects on the first poll, so `since` has to cover the time until then.
         let since = unix_time(Timestamp::now() - SignedDuration::from_secs(1));
-        self.read_events(EventsOptions { since, until: None, filters: filter("label", format!("{key}={value}")) }).await
+        self.read_events(EventsOptions {
+            since,
+            until: None,
+            filters: filter("label", format!("{key}={value}")),
+        })
+        .await
     }
 
     async fn recent_events(&self, id: &ContainerId) -> Result<Vec<RuntimeEvent>> {
@@ -230,7 +268,8 @@ impl Backend for DockerBackend {
 
     async fn create_volume(&self, name: &str, (key, value): Label<'_>) -> Result<()> {
         let labels = Some(HashMap::from([(key.to_owned(), value.to_owned())]));
-        let request = VolumeCreateRequest { name: Some(name.to_owned()), labels, ..Default::default() };
+        let request =
+            VolumeCreateRequest { name: Some(name.to_owned()), labels, ..Default::default() };
         self.client().await?.create_volume(request).await.map(drop).map_err(|e| self.error(e))
     }
 
@@ -248,7 +287,8 @@ impl Backend for DockerBackend {
         let options = ImportImageOptions { quiet: true, ..Default::default() };
         let progress = self.client().await?.import_image_stream(options, bytes, None);
         let lines: Vec<_> = progress.try_collect().await.map_err(|e| self.error(e))?;
-        let names = lines.iter().filter_map(|line| line.stream.as_deref()?.strip_prefix("Loaded image"));
+        let names =
+            lines.iter().filter_map(|line| line.stream.as_deref()?.strip_prefix("Loaded image"));
         Ok(names.filter_map(|rest| Some(rest.split_once(": ")?.1.trim().to_owned())).collect())
     }
 
@@ -260,7 +300,8 @@ impl Backend for DockerBackend {
             pause: false,
             ..Default::default()
         };
-        let committed = self.client().await?.commit_container(options, CommitConfig::default()).await;
+        let committed =
+            self.client().await?.commit_container(options, CommitConfig::default()).await;
         committed.map_err(|e| self.error(e))?;
         Ok(Some(format!("{}:{id}", backend::PRESERVED_IMAGES)))
     }

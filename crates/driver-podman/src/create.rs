@@ -24,7 +24,12 @@ pub(crate) fn options(config: &ContainerConfig) -> Result<ContainerCreateOpts> {
         let (source, target) = (Some(mount.source.clone().into()), Some(mount.target.clone()));
         match &mount.source {
             MountSource::Volume(_) => {
-                volumes.push(NamedVolume { name: source, dest: target, options: Some(vec![access]), is_anonymous: None });
+                volumes.push(NamedVolume {
+                    name: source,
+                    dest: target,
+                    options: Some(vec![access]),
+                    is_anonymous: None,
+                });
             }
             MountSource::Bind(_) => binds.push(ContainerMount {
                 _type: Some("bind".to_owned()),
@@ -46,7 +51,10 @@ pub(crate) fn options(config: &ContainerConfig) -> Result<ContainerCreateOpts> {
         .mounts(binds)
         .volumes(volumes)
         .net_namespace(namespace(Namespace::Net, network))
-        .ipc_namespace(namespace(Namespace::Ipc, if config.is_anchor { "shareable" } else { "private" }))
+        .ipc_namespace(namespace(
+            Namespace::Ipc,
+            if config.is_anchor { "shareable" } else { "private" },
+        ))
         .pid_namespace(namespace(Namespace::Pid, "private"))
         .restart_policy(ContainerRestartPolicy::No)
         .remove(false)
@@ -64,7 +72,8 @@ pub(crate) fn options(config: &ContainerConfig) -> Result<ContainerCreateOpts> {
     }
     if let Some(limit) = spec.memory {
         let limits = json!({"memory": {"limit": limit.bytes(), "swap": limit.bytes()}});
-        let limits: LinuxResources = serde_json::from_value(limits).map_err(|e| Error::invalid(e.to_string()))?;
+        let limits: LinuxResources =
+            serde_json::from_value(limits).map_err(|e| Error::invalid(e.to_string()))?;
         options = options.resource_limits(limits);
     }
     Ok(options.build())

@@ -38,12 +38,20 @@ struct Refusal {
     cause: String,
 }
 
-async fn send(path: &Path, stream: UnixStream, method: Method, target: &str, body: Body) -> Result<Response<Incoming>> {
+async fn send(
+    path: &Path,
+    stream: UnixStream,
+    method: Method,
+    target: &str,
+    body: Body,
+) -> Result<Response<Incoming>> {
     let broken = |error: hyper::Error| socket::transport_error(path, &error);
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(broken)?;
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(broken)?;
     // It ends when the response is dropped, and its errors show up there.
     tokio::spawn(connection);
-    let request = Request::builder().method(method).uri(format!("{PREFIX}{target}")).header("Host", "podman");
+    let request =
+        Request::builder().method(method).uri(format!("{PREFIX}{target}")).header("Host", "podman");
     let request = request.body(body).map_err(|error| Error::invalid(error.to_string()))?;
     sender.send_request(request).await.map_err(broken)
 }
@@ -57,7 +65,10 @@ async fn decode<T: DeserializeOwned>(path: &Path, response: Response<Incoming>) 
     let status = response.status();
     let body = response.collect().await.map_err(|error| socket::transport_error(path, &error))?;
     serde_json::from_slice(&body.to_bytes()).map_err(|error| {
-        Error::runtime(format!("Podman's reply ({status}) makes no sense at column {}", error.column()))
+        Error::runtime(format!(
+            "Podman's reply ({status}) makes no sense at column {}",
+            error.column()
+        ))
     })
 }
 
@@ -66,7 +77,11 @@ fn refused(refusal: &Refusal) -> Error {
 }
 
 async fn accepted(path: &Path, response: Response<Incoming>) -> Result<Response<Incoming>> {
-    if response.status().is_success() { Ok(response) } else { Err(refused(&decode(path, response).await?)) }
+    if response.status().is_success() {
+        Ok(response)
+    } else {
+        Err(refused(&decode(path, response).await?))
+    }
 }
 
 /// Returns the pid behind the socket.
@@ -126,6 +141,8 @@ pub(crate) async fn load(path: &Path, archive: tokio::fs::File) -> Result<Vec<St
         names: Vec<String>,
     }
     let body = StreamBody::new(ReaderStream::with_capacity(archive, 1 << 18).map_ok(Frame::data));
-    let response = send(path, socket::connect(path).await?, Method::POST, "/images/load", body.boxed_unsync()).await?;
+    let response =
+        send(path, socket::connect(path).await?, Method::POST, "/images/load", body.boxed_unsync())
+            .await?;
     Ok(decode::<Loaded>(path, accepted(path, response).await?).await?.names)
 }

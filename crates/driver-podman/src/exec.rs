@@ -23,11 +23,25 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub(crate) async fn start(backend: &PodmanBackend, container: &ContainerId, command: &[String]) -> Result<Self> {
-        let options = ExecCreateOpts::builder().command(command).attach_stdout(true).attach_stderr(true).build();
-        let exec = backend.container(container).create_exec(&options).await.map_err(|e| backend.error(e))?;
-        let output = exec.start(&ExecStartOpts::builder().build()).await.map_err(|e| backend.error(e))?;
-        let output = output.ok_or_else(|| Error::runtime("Podman did not attach to the command"))?;
+    pub(crate) async fn start(
+        backend: &PodmanBackend,
+        container: &ContainerId,
+        command: &[String],
+    ) -> Result<Self> {
+        let options = ExecCreateOpts::builder()
+            .command(command)
+            .attach_stdout(true)
+            .attach_stderr(true)
+            .build();
+        let exec = backend
+            .container(container)
+            .create_exec(&options)
+            .await
+            .map_err(|e| backend.error(e))?;
+        let output =
+            exec.start(&ExecStartOpts::builder().build()).await.map_err(|e| backend.error(e))?;
+        let output =
+            output.ok_or_else(|| Error::runtime("Podman did not attach to the command"))?;
         Ok(Self { backend: backend.clone(), exec, output })
     }
 
@@ -51,7 +65,9 @@ impl ExecSession for Session {
             let exec = self.inspect().await?;
             if exec["Running"] != true {
                 // A command that never ran shows code 0, and cannot be removed yet.
-                let code = exec["ExitCode"].as_i64().filter(|code| *code >= 0 && exec["CanRemove"] == true);
+                let code = exec["ExitCode"]
+                    .as_i64()
+                    .filter(|code| *code >= 0 && exec["CanRemove"] == true);
                 return Ok(code.and_then(|code| code.try_into().ok()));
             }
             tokio::time::sleep(EXIT_POLL).await;
@@ -60,6 +76,9 @@ impl ExecSession for Session {
 
     async fn abort(&mut self) -> Result<Option<u32>> {
         let exec = self.inspect().await?;
-        Ok(exec["Pid"].as_u64().filter(|_| exec["Running"] == true).and_then(|pid| pid.try_into().ok()))
+        Ok(exec["Pid"]
+            .as_u64()
+            .filter(|_| exec["Running"] == true)
+            .and_then(|pid| pid.try_into().ok()))
     }
 }

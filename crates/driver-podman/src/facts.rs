@@ -77,7 +77,9 @@ impl Container {
             "created" | "configured" | "initialized" => Task::NotStarted,
             "stopped" | "exited" | "removing" if started_at.is_none() => Task::NotStarted,
             "stopped" | "exited" | "removing" => Task::Exited,
-            other => return Err(Error::runtime(format!("Podman gave the unknown state {other:?}"))),
+            other => {
+                return Err(Error::runtime(format!("Podman gave the unknown state {other:?}")));
+            }
         };
         let pid = self.pid().filter(|_| task.is_alive());
         let mut snapshot = Snapshot::new(task, self.config.labels);
@@ -98,7 +100,8 @@ impl Container {
             // A quick exit can be stamped just before its start. One from long before it is an
             // earlier life's, and shows that Podman never saw this one end.
             let earliest = started_at.map(|at| at - SignedDuration::from_secs(1));
-            snapshot.finished_at = backend::parse_time(&self.state.finished_at)?.filter(|at| Some(*at) >= earliest);
+            snapshot.finished_at =
+                backend::parse_time(&self.state.finished_at)?.filter(|at| Some(*at) >= earliest);
             snapshot.code = snapshot.finished_at.and(real(self.state.exit_code));
         }
         Ok(snapshot)
@@ -107,7 +110,10 @@ impl Container {
     pub(crate) fn launch(self) -> Launch {
         let args = self.args.unwrap_or_default();
         // With a command of one word, Podman repeats it in `Args`. Only the tail is ever read.
-        Launch::new([self.path].into_iter().chain(args).collect(), self.config.env.unwrap_or_default())
+        Launch::new(
+            [self.path].into_iter().chain(args).collect(),
+            self.config.env.unwrap_or_default(),
+        )
     }
 }
 
@@ -148,7 +154,8 @@ mod tests {
             "StartedAt": "2026-01-01T10:00:00Z", "FinishedAt": finished,
         });
         let config = json!({"Labels": {}, "StopSignal": "SIGINT"});
-        let container = json!({"Id": "a", "ImageName": "b", "Path": "c", "State": state, "Config": config});
+        let container =
+            json!({"Id": "a", "ImageName": "b", "Path": "c", "State": state, "Config": config});
         serde_json::from_value::<Container>(container).unwrap().snapshot()
     }
 
@@ -164,6 +171,9 @@ mod tests {
     #[test]
     fn an_unknown_state_is_an_error_and_not_a_guess() {
         assert!(read("levitating", 0, "0001-01-01T00:00:00Z").is_err());
-        assert_eq!(read("running", 0, "0001-01-01T00:00:00Z").unwrap().stop_signal, Some(Signal::INT));
+        assert_eq!(
+            read("running", 0, "0001-01-01T00:00:00Z").unwrap().stop_signal,
+            Some(Signal::INT)
+        );
     }
 }

@@ -13,7 +13,8 @@ use futures::stream::BoxStream;
 use jiff::Timestamp;
 use podman_api::api::Container;
 use podman_api::opts::{
-    ContainerCommitOpts, ContainerDeleteOpts, ContainerListFilter, ContainerListOpts, VolumeCreateOpts,
+    ContainerCommitOpts, ContainerDeleteOpts, ContainerListFilter, ContainerListOpts,
+    VolumeCreateOpts,
 };
 use podman_api::{Error as Failure, Podman, conn};
 use sandbox_driver_api::{Capability, ContainerId, Error, ErrorKind, Result, Signal};
@@ -44,7 +45,9 @@ impl PodmanBackend {
     fn error(&self, failure: Failure) -> Error {
         match (&failure, fault(&failure)) {
             (_, Some((_, message))) => Error::runtime(format!("Podman says: {message}")),
-            (Failure::Error(conn::Error::Hyper(error)), _) => socket::transport_error(&self.socket, error),
+            (Failure::Error(conn::Error::Hyper(error)), _) => {
+                socket::transport_error(&self.socket, error)
+            }
             (Failure::Error(conn::Error::IO(error)) | Failure::IO(error), _) => {
                 socket::transport_error(&self.socket, error)
             }
@@ -55,7 +58,9 @@ impl PodmanBackend {
     /// Treats the given HTTP statuses as answers, which give `None`.
     fn unless<T>(&self, statuses: &[u16], result: Result<T, Failure>) -> Result<Option<T>> {
         match result {
-            Err(failure) if fault(&failure).is_some_and(|(code, _)| statuses.contains(&code)) => Ok(None),
+            Err(failure) if fault(&failure).is_some_and(|(code, _)| statuses.contains(&code)) => {
+                Ok(None)
+            }
             other => other.map(Some).map_err(|failure| self.error(failure)),
         }
     }
@@ -88,12 +93,15 @@ impl Backend for PodmanBackend {
     }
 
     fn endpoint(&self) -> String {
-        format!("podman://{}", self.socket.display())
+        socket::url(self.name(), &self.socket)
     }
 
     async fn info(&self) -> Result<RuntimeInfo> {
         let system = direct::info(&self.socket).await?;
-        let mut info = RuntimeInfo::new(system.version.version, format!("storage in {}", system.store.graph_root));
+        let mut info = RuntimeInfo::new(
+            system.version.version,
+            format!("storage in {}", system.store.graph_root),
+        );
         info.kernel = Some(system.host.kernel);
         info.capabilities.extend([Capability::Pause, Capability::Exec, Capability::Volumes]);
         info.traits.records_kills = system.host.event_logger != "none";
@@ -118,7 +126,9 @@ impl Backend for PodmanBackend {
         })?;
         let id = ContainerId::new(created.id);
         // Podman drops a limit that the host cannot enforce, with only a warning.
-        let dropped = |warning: &String| warning.contains("memory limit") || warning.contains("limits are not");
+        let dropped = |warning: &String| {
+            warning.contains("memory limit") || warning.contains("limits are not")
+        };
         if config.spec.memory.is_some() && created.warnings.iter().any(dropped) {
             self.remove(&id).await?;
             return Err(Error::unsupported("the field `memory` on this host"));
@@ -132,13 +142,17 @@ impl Backend for PodmanBackend {
     }
 
     async fn start(&self, id: &ContainerId) -> Result<()> {
-        self.unless(&[304], self.container(id).start(None).await).map(drop).map_err(backend::start_failed)
+        self.unless(&[304], self.container(id).start(None).await)
+            .map(drop)
+            .map_err(backend::start_failed)
     }
 
     async fn signal(&self, id: &ContainerId, signal: Signal) -> Result<Delivery> {
         match self.container(id).send_signal(signal.number().to_string()).await {
             Err(failure) if says(&failure, "state improper") => Ok(Delivery::NotRunning),
-            sent => Ok(self.unless(&[404, 409], sent)?.map_or(Delivery::NotRunning, |()| Delivery::Sent)),
+            sent => Ok(self
+                .unless(&[404, 409], sent)?
+                .map_or(Delivery::NotRunning, |()| Delivery::Sent)),
         }
     }
 
@@ -152,7 +166,10 @@ impl Backend for PodmanBackend {
             return removed.map(drop);
         }
         if backend::is_preserved(&container.image_name) {
-            self.unless(&[404, 409], self.client.images().get(container.image_name).delete().await)?;
+            self.unless(
+                &[404, 409],
+                self.client.images().get(container.image_name).delete().await,
+            )?;
         }
         Ok(())
     }
@@ -167,7 +184,11 @@ impl Backend for PodmanBackend {
         let listed = self.client.containers().list(&options).await.map_err(|e| self.error(e))?;
         let entries = listed.into_iter().filter_map(|container| {
             let running = container.state.as_deref() == Some("running");
-            Some(Listed::new(ContainerId::new(container.id?), container.labels?.into_iter().collect(), running))
+            Some(Listed::new(
+                ContainerId::new(container.id?),
+                container.labels?.into_iter().collect(),
+                running,
+            ))
         });
         Ok(entries.collect())
     }
@@ -178,7 +199,8 @@ impl Backend for PodmanBackend {
     }
 
     async fn recent_events(&self, id: &ContainerId) -> Result<Vec<RuntimeEvent>> {
-        let events: Vec<RuntimeEvent> = direct::events(&self.socket, 1, Some(id)).await?.try_collect().await?;
+        let events: Vec<RuntimeEvent> =
+            direct::events(&self.socket, 1, Some(id)).await?.try_collect().await?;
         Ok(events.into_iter().filter(|event| event.container == *id).collect())
     }
 
@@ -224,7 +246,10 @@ impl Backend for PodmanBackend {
     }
 
     async fn preserve(&self, id: &ContainerId) -> Result<Option<String>> {
-        let options = ContainerCommitOpts::builder().repo(backend::PRESERVED_IMAGES).tag(id.as_str()).pause(false);
+        let options = ContainerCommitOpts::builder()
+            .repo(backend::PRESERVED_IMAGES)
+            .tag(id.as_str())
+            .pause(false);
         self.container(id).commit(&options.build()).await.map_err(|e| self.error(e))?;
         Ok(Some(format!("{}:{id}", backend::PRESERVED_IMAGES)))
     }

@@ -12,13 +12,15 @@ pub(crate) fn register(registry: &mut Registry) {
     #[cfg(feature = "docker")]
     registry.register_backend("docker", |endpoint| {
         endpoint.allow_options(&[])?;
-        socket(endpoint, "DOCKER_HOST", "/var/run/docker.sock", Some("docker.sock")).map(crate::DockerBackend::new)
+        socket(endpoint, "DOCKER_HOST", "/var/run/docker.sock", Some("docker.sock"))
+            .map(crate::DockerBackend::new)
     });
     #[cfg(feature = "podman")]
     registry.register_backend("podman", |endpoint| {
         endpoint.allow_options(&[])?;
         let rootless = Some("podman/podman.sock");
-        socket(endpoint, "CONTAINER_HOST", "/run/podman/podman.sock", rootless).map(crate::PodmanBackend::new)
+        socket(endpoint, "CONTAINER_HOST", "/run/podman/podman.sock", rootless)
+            .map(crate::PodmanBackend::new)
     });
     #[cfg(feature = "containerd")]
     registry.register_backend("containerd", |endpoint| {
@@ -29,17 +31,23 @@ pub(crate) fn register(registry: &mut Registry) {
         let inherited = || variable("CONTAINERD_NAMESPACE").filter(|_| endpoint.socket().is_none());
         options.namespace = option("namespace").or_else(inherited).unwrap_or(options.namespace);
         options.snapshotter = option("snapshotter").unwrap_or(options.snapshotter);
-        (options.data_dir, options.init) = (option("data").map(Into::into), option("init").map(Into::into));
+        (options.data_dir, options.init) =
+            (option("data").map(Into::into), option("init").map(Into::into));
         crate::ContainerdBackend::new(options)
     });
 }
 
-fn variable(name: &str) -> Option<String> {
+pub(crate) fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 /// The URL's socket, else the variable's, else the rootful one, else the rootless one if it exists.
-fn socket(endpoint: &Endpoint, name: &str, rootful: &str, rootless: Option<&str>) -> Result<PathBuf> {
+fn socket(
+    endpoint: &Endpoint,
+    name: &str,
+    rootful: &str,
+    rootless: Option<&str>,
+) -> Result<PathBuf> {
     if let Some(path) = endpoint.socket() {
         return Ok(path.to_owned());
     }
@@ -48,9 +56,15 @@ fn socket(endpoint: &Endpoint, name: &str, rootful: &str, rootless: Option<&str>
             Some(("unix", path)) => Ok(path.into()),
             Some((scheme, _)) => Err(not_local(scheme).context(name)),
             None if address.starts_with('/') => Ok(address.into()),
-            None => Err(Error::invalid(format!("{name} must name a Unix socket, like unix:///run/x.sock"))),
+            None => Err(Error::invalid(format!(
+                "{name} must name a Unix socket, like unix:///run/x.sock"
+            ))),
         };
     }
-    let rootless = variable("XDG_RUNTIME_DIR").zip(rootless).map(|(folder, file)| Path::new(&folder).join(file));
-    Ok(rootless.filter(|path| path.exists() && !Path::new(rootful).exists()).unwrap_or_else(|| rootful.into()))
+    let rootless = variable("XDG_RUNTIME_DIR")
+        .zip(rootless)
+        .map(|(folder, file)| Path::new(&folder).join(file));
+    Ok(rootless
+        .filter(|path| path.exists() && !Path::new(rootful).exists())
+        .unwrap_or_else(|| rootful.into()))
 }

@@ -35,16 +35,23 @@ impl Endpoint {
 
     /// Refuses any option but these.
     pub fn allow_options(&self, known: &[&str]) -> Result<()> {
-        let Some(key) = self.options.keys().find(|key| !known.contains(&key.as_str())) else { return Ok(()) };
+        let Some(key) = self.options.keys().find(|key| !known.contains(&key.as_str())) else {
+            return Ok(());
+        };
         let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
-        Err(Error::invalid(format!("a {} URL has no option {key:?}: it takes {known}", self.scheme)))
+        Err(Error::invalid(format!(
+            "a {} URL has no option {key:?}: it takes {known}",
+            self.scheme
+        )))
     }
 }
 
 /// The error for an address that is not a Unix socket. It leaves out all but the scheme, since
 /// such addresses carry passwords.
 pub(crate) fn not_local(scheme: &str) -> Error {
-    Error::invalid(format!("{scheme}:// addresses are not supported: runtimes are reached by Unix socket only"))
+    Error::invalid(format!(
+        "{scheme}:// addresses are not supported: runtimes are reached by Unix socket only"
+    ))
 }
 
 impl FromStr for Endpoint {
@@ -52,7 +59,9 @@ impl FromStr for Endpoint {
 
     fn from_str(text: &str) -> Result<Self> {
         let malformed = |why: &str| {
-            Error::invalid(format!("the runtime URL is invalid ({why}): write it like docker:///run/docker.sock"))
+            Error::invalid(format!(
+                "the runtime URL is invalid ({why}): write it like docker:///run/docker.sock"
+            ))
         };
         let (name, rest) = text.split_at(text.find([':', '?']).unwrap_or(text.len()));
         let url = Url::parse(&format!("{name}:{}", rest.strip_prefix(':').unwrap_or(rest)));
@@ -60,7 +69,9 @@ impl FromStr for Endpoint {
         if matches!(url.scheme(), "tcp" | "ssh" | "http" | "https") {
             return Err(not_local(url.scheme()));
         }
-        if url.host_str().is_some_and(|host| !host.is_empty()) || !(url.path().is_empty() || url.path().starts_with('/')) {
+        if url.host_str().is_some_and(|host| !host.is_empty())
+            || !(url.path().is_empty() || url.path().starts_with('/'))
+        {
             return Err(malformed("the socket must be an absolute path, after three slashes"));
         }
         if url.fragment().is_some() {

@@ -6,11 +6,13 @@
 //! `memory` adds a simulated runtime for tests.
 
 mod builtin;
+mod detect;
 mod endpoint;
 mod registry;
 
 use std::sync::Arc;
 
+pub use detect::detect;
 pub use endpoint::Endpoint;
 pub use registry::Registry;
 pub use sandbox_driver_api::*;

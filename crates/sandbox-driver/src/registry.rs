@@ -12,6 +12,7 @@ use sandbox_driver_core::{Driver, DriverConfig};
 use crate::Endpoint;
 
 type Opening = Pin<Box<dyn Future<Output = Result<Arc<dyn SandboxDriver>>> + Send>>;
+type Maker = Arc<dyn Fn(&Endpoint) -> Result<Box<dyn Backend>> + Send + Sync>;
 type Opener = Arc<dyn Fn(Endpoint, DriverConfig) -> Opening + Send + Sync>;
 
 /// Opens drivers by URL. The default has the built-in backends, and other crates add theirs.
@@ -26,12 +27,16 @@ type Opener = Arc<dyn Fn(Endpoint, DriverConfig) -> Opening + Send + Sync>;
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Registry(BTreeMap<String, Opener>);
+pub struct Registry {
+    openers: BTreeMap<String, Opener>,
+    /// For the schemes that have one, the backend alone, to ping without a state folder.
+    backends: BTreeMap<String, Maker>,
+}
 
 impl Registry {
     /// A registry with no scheme at all.
     pub fn empty() -> Self {
-        Self(BTreeMap::new())
+        Self { openers: BTreeMap::new(), backends: BTreeMap::new() }
     }
 
     /// Serves a scheme with a [`Backend`] under the shared [`Driver`], in place of any earlier one.
@@ -40,35 +45,54 @@ impl Registry {
         scheme: &str,
         backend: impl Fn(&Endpoint) -> Result<B> + Send + Sync + 'static,
     ) -> &mut Self {
+        let (make, key) = (Arc::new(backend), scheme.to_ascii_lowercase());
+        let backend = make.clone();
         self.register(scheme, move |endpoint, config| {
             let backend = backend(&endpoint);
             async move { Ok(Arc::new(Driver::open(backend?, config).await?) as Arc<dyn SandboxDriver>) }
-        })
+        });
+        self.backends.insert(key, Arc::new(move |endpoint| Ok(Box::new(make(endpoint)?))));
+        self
     }
 
     /// Serves a scheme with any driver, in place of any earlier one.
-    pub fn register<F>(&mut self, scheme: &str, open: impl Fn(Endpoint, DriverConfig) -> F + Send + Sync + 'static) -> &mut Self
+    pub fn register<F>(
+        &mut self,
+        scheme: &str,
+        open: impl Fn(Endpoint, DriverConfig) -> F + Send + Sync + 'static,
+    ) -> &mut Self
     where
         F: Future<Output = Result<Arc<dyn SandboxDriver>>> + Send + 'static,
     {
         let opener: Opener = Arc::new(move |endpoint, config| Box::pin(open(endpoint, config)));
-        self.0.insert(scheme.to_ascii_lowercase(), opener);
+        self.backends.remove(&scheme.to_ascii_lowercase());
+        self.openers.insert(scheme.to_ascii_lowercase(), opener);
         self
     }
 
     /// The schemes that are served, in alphabetical order.
     pub fn schemes(&self) -> impl Iterator<Item = &str> {
-        self.0.keys().map(String::as_str)
+        self.openers.keys().map(String::as_str)
     }
 
     /// Opens a driver for a URL.
     pub async fn connect(&self, url: &str, config: DriverConfig) -> Result<Arc<dyn SandboxDriver>> {
         let endpoint: Endpoint = url.parse()?;
-        let Some(open) = self.0.get(endpoint.scheme()) else {
+        let Some(open) = self.openers.get(endpoint.scheme()) else {
             let known = self.schemes().collect::<Vec<_>>().join(", ");
-            return Err(Error::invalid(format!("no backend serves the scheme {:?}: use one of {known}", endpoint.scheme())));
+            return Err(Error::invalid(format!(
+                "no backend serves the scheme {:?}: use one of {known}",
+                endpoint.scheme()
+            )));
         };
         open(endpoint, config).await
+    }
+
+    pub(crate) fn backend(&self, endpoint: &Endpoint) -> Result<Box<dyn Backend>> {
+        let make = self.backends.get(endpoint.scheme());
+        make.ok_or_else(|| Error::unsupported(format_args!("detecting {}", endpoint.scheme())))?(
+            endpoint,
+        )
     }
 }
 

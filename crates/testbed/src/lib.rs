@@ -1,1 +1,166 @@
-//! x
+//! Private Docker, Podman and containerd daemons, each with a
+//! [`Harness`](sandbox_driver_conformance::Harness) for the conformance suite.
+//!
+//! A [`Testbed`] needs root. Its daemons run in a temporary folder, in network, mount and cgroup
+//! namespaces of their own, and never meet a daemon that the host already runs. A keeper process
+//! removes all of it when the program ends, however it ends.
+//!
+//! A program that starts a testbed calls [`run_helper_if_asked`] first thing in `main`.
+
+mod bystander;
+mod daemon;
+mod harness;
+mod host;
+mod image;
+mod operator;
+mod process;
+mod proxy;
+mod simulated;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU32;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+pub use bystander::run_helper_if_asked;
+use host::Host;
+pub use image::{CONFIGURED_IMAGE, IMAGE};
+use operator::Operator;
+use proxy::Proxy;
+pub use simulated::Simulated;
+
+/// How long a daemon or a process gets to do what it was told.
+const DEADLINE: Duration = Duration::from_secs(90);
+
+/// A runtime that a testbed can run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Runtime {
+    /// dockerd, with a containerd of its own.
+    Docker,
+    /// The same, with live-restore.
+    DockerLiveRestore,
+    /// Podman's API service.
+    Podman,
+    /// containerd.
+    Containerd,
+}
+
+impl Runtime {
+    /// The three runtimes as they come.
+    pub const DEFAULTS: &'static [Self] = &[Self::Docker, Self::Podman, Self::Containerd];
+    /// Every runtime.
+    pub const ALL: &'static [Self] =
+        &[Self::Docker, Self::DockerLiveRestore, Self::Podman, Self::Containerd];
+
+    /// Its name in reports and on the command line.
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Docker => "docker",
+            Self::DockerLiveRestore => "docker-live-restore",
+            Self::Podman => "podman",
+            Self::Containerd => "containerd",
+        }
+    }
+
+    fn url(self, socket: &Path) -> String {
+        match self {
+            Self::Docker | Self::DockerLiveRestore => format!("docker://{}", socket.display()),
+            Self::Podman => format!("podman://{}", socket.display()),
+            Self::Containerd => {
+                format!("containerd://{}?namespace={}", socket.display(), operator::NAMESPACE)
+            }
+        }
+    }
+}
+
+impl fmt::Display for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+/// One private runtime, with the test images loaded. Dropping it removes every trace of it.
+pub struct Testbed {
+    runtime: Runtime,
+    operator: Box<dyn Operator>,
+    proxy: Proxy,
+    bystander: Mutex<Option<bystander::Bystander>>,
+    boots: AtomicU32,
+    host: Host,
+}
+
+impl Testbed {
+    /// Starts the runtime. The error names whatever is missing: root, or a program.
+    pub async fn start(runtime: Runtime) -> Result<Self> {
+        host::require(daemon::programs(runtime))?;
+        let host = Host::start().await?;
+        daemon::configure(&host, runtime)?;
+        let socket = daemon::socket(&host, runtime);
+        let testbed = Self {
+            runtime,
+            operator: operator::for_runtime(runtime, &socket)?,
+            proxy: Proxy::start(host.path("proxy.sock"), socket, runtime == Runtime::Containerd)?,
+            bystander: Mutex::default(),
+            boots: AtomicU32::new(0),
+            host,
+        };
+        testbed.start_daemons().await?;
+        image::write_archive(&testbed.image_archive()).context("cannot build the test images")?;
+        testbed.operator.backend().load_image(&testbed.image_archive()).await?;
+        testbed.start_bystander().await?;
+        Ok(testbed)
+    }
+
+    /// Which runtime it is.
+    pub fn runtime(&self) -> Runtime {
+        self.runtime
+    }
+
+    /// The URL at which a driver reaches it.
+    pub fn url(&self) -> String {
+        self.runtime.url(&daemon::socket(&self.host, self.runtime))
+    }
+
+    /// A path for a test's own files. It is cleared at each reset.
+    pub fn scratch(&self, name: &str) -> PathBuf {
+        self.host.path("scratch").join(name)
+    }
+
+    /// A `docker save` archive of [`IMAGE`] and [`CONFIGURED_IMAGE`].
+    pub fn image_archive(&self) -> PathBuf {
+        self.host.path("images.tar")
+    }
+
+    /// The testbed's network namespace, which is the "host" network of its containers.
+    pub fn network_namespace(&self) -> PathBuf {
+        self.host.network_namespace()
+    }
+}
+
+impl fmt::Debug for Testbed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Testbed").field("url", &self.url()).finish_non_exhaustive()
+    }
+}
+
+/// Waits until `probe` finds something.
+async fn until<T, F: Future<Output = Option<T>>>(
+    what: &str,
+    mut probe: impl FnMut() -> F,
+) -> Result<T> {
+    let deadline = tokio::time::Instant::now() + DEADLINE;
+    loop {
+        match tokio::time::timeout_at(deadline, probe()).await {
+            Ok(Some(found)) => return Ok(found),
+            _ if tokio::time::Instant::now() >= deadline => bail!("gave up waiting for {what}"),
+            _ => tokio::time::sleep(Duration::from_millis(10)).await,
+        }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

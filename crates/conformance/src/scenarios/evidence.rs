@@ -3,7 +3,8 @@
 use anyhow::{Result, ensure};
 use futures::StreamExt;
 use sandbox_driver_api::{
-    ByteSize, Capability, ConditionKind, Event, KillOptions, Phase, RecoverOptions, SandboxSpec, Signal,
+    ByteSize, Capability, ConditionKind, Event, KillOptions, Phase, RecoverOptions, SandboxSpec,
+    Signal,
 };
 
 use super::grace;
@@ -26,7 +27,10 @@ async fn exit_like_a_signal(stage: &mut Stage, code: i32) -> Result<()> {
     let web = stage.web().await?;
     stage.tell(&web.main()?, Act::Exit(code)).await?;
     let exit = stage.exited("web", &stage.given("exited", WAIT_STATUS)).await?;
-    ensure!((exit.code, exit.signal) == (Some(code), None), "expected code {code} and no signal: {exit:#?}");
+    ensure!(
+        (exit.code, exit.signal) == (Some(code), None),
+        "expected code {code} and no signal: {exit:#?}"
+    );
     Ok(())
 }
 
@@ -34,7 +38,10 @@ pub(super) async fn crash_segv(stage: &mut Stage) -> Result<()> {
     let web = stage.web().await?;
     stage.tell(&web.main()?, Act::Crash).await?;
     let exit = stage.exited("web", &stage.given("signaled", WAIT_STATUS)).await?;
-    ensure!(exit.signal == stage.has(Capability::KernelWaitStatus).then_some(Signal::SEGV), "{exit:#?}");
+    ensure!(
+        exit.signal == stage.has(Capability::KernelWaitStatus).then_some(Signal::SEGV),
+        "{exit:#?}"
+    );
     Ok(())
 }
 
@@ -88,7 +95,9 @@ pub(super) async fn oom_child(stage: &mut Stage) -> Result<()> {
         stage.require(Capability::KernelOom).await?;
     }
     stage.tell(&web.main()?, Act::ChildHog).await?;
-    let status = stage.shows("web", "aware of an OOM kill", |status| status.has(ConditionKind::OomEvent)).await?;
+    let status = stage
+        .shows("web", "aware of an OOM kill", |status| status.has(ConditionKind::OomEvent))
+        .await?;
     ensure!(status.ready && status.run == 1, "a child's death is no failure: {status:#?}");
     // The time is the fault: an OOM kill that is old explains nothing.
     tokio::time::sleep(std::time::Duration::from_millis(1000)).await;
@@ -117,8 +126,14 @@ pub(super) async fn monitor_death(stage: &mut Stage) -> Result<()> {
         let status = stage.phase("web", Phase::Degraded).await?;
         ensure!(status.has(ConditionKind::MonitorDead), "{status:#?}");
         let stopped = stage.driver().await?.stop("web", grace(30_000)).await?;
-        ensure!(stopped.phase == Phase::Stopped && stopped.conditions.is_empty(), "stop gave {stopped:#?}");
-        ensure!(stage.harness.containers().await?.iter().all(|found| !found.running), "the runtime is left stuck");
+        ensure!(
+            stopped.phase == Phase::Stopped && stopped.conditions.is_empty(),
+            "stop gave {stopped:#?}"
+        );
+        ensure!(
+            stage.harness.containers().await?.iter().all(|found| !found.running),
+            "the runtime is left stuck"
+        );
     }
     stage.driver().await?.start("web").await?;
     stage.running("web", 2).await?;
@@ -143,8 +158,18 @@ pub(super) async fn monitor_then_task_death(stage: &mut Stage) -> Result<()> {
     stage.exited("web", &causes).await?;
     let status = stage.driver().await?.status("web").await?;
     ensure!(status.phase == Phase::Exited, "the runtime's word won over the kernel's: {status:#?}");
-    if stage.harness.containers().await?.iter().any(|found| found.running && Some(&found.id) == web.main().ok().as_ref()) {
-        stage.shows("web", "at odds with its runtime", |status| status.has(ConditionKind::StateMismatch)).await?;
+    if stage
+        .harness
+        .containers()
+        .await?
+        .iter()
+        .any(|found| found.running && Some(&found.id) == web.main().ok().as_ref())
+    {
+        stage
+            .shows("web", "at odds with its runtime", |status| {
+                status.has(ConditionKind::StateMismatch)
+            })
+            .await?;
     }
     stage.driver().await?.recover("web", RecoverOptions::default()).await?;
     ensure!(stage.running("web", 2).await?.id == web.id, "the sandbox's id changed");
@@ -155,7 +180,9 @@ pub(super) async fn monitor_then_task_death(stage: &mut Stage) -> Result<()> {
 pub(super) async fn pause_restarted(stage: &mut Stage) -> Result<()> {
     let web = stage.run(stage.anchored("web", NET_AND_IPC)).await?;
     stage.inject(Fault::Restart(web.anchor()?)).await?;
-    let status = stage.shows("web", "in a replaced anchor", |status| status.has(ConditionKind::AnchorReplaced)).await?;
+    let status = stage
+        .shows("web", "in a replaced anchor", |status| status.has(ConditionKind::AnchorReplaced))
+        .await?;
     ensure!((status.phase, status.run) == (Phase::Degraded, 1), "{status:#?}");
     stage.driver().await?.recover("web", RecoverOptions::default()).await?;
     stage.running("web", 2).await?;
@@ -177,7 +204,10 @@ pub(super) async fn freeze(stage: &mut Stage) -> Result<()> {
     ensure!(driver.resume("web").await?.ready, "resume did not resume");
     driver.pause("web").await?;
     driver.stop("web", grace(30_000)).await?;
-    ensure!(!stage.ended("web", 1, &["requested"]).await?.forced, "a frozen task got no chance to end by itself");
+    ensure!(
+        !stage.ended("web", 1, &["requested"]).await?.forced,
+        "a frozen task got no chance to end by itself"
+    );
     Ok(())
 }
 
@@ -191,7 +221,10 @@ pub(super) async fn stop_start_race(stage: &mut Stage) -> Result<()> {
     }
     stage.running("web", 9).await?;
     let history = driver.history("web").await?;
-    ensure!(history.len() == 8 && history.iter().all(|exit| exit.cause.is_requested()), "{history:#?}");
+    ensure!(
+        history.len() == 8 && history.iter().all(|exit| exit.cause.is_requested()),
+        "{history:#?}"
+    );
     Ok(())
 }
 
@@ -205,8 +238,14 @@ pub(super) async fn slow_consumer(stage: &mut Stage) -> Result<()> {
     let truth = stage.running("web", 7).await?;
     let mut revision = 0;
     while revision < truth.revision {
-        if let Event::Status { status } = tokio::time::timeout(DEADLINE, stalled.next()).await?.unwrap_or(Event::Synced) {
-            ensure!(status.revision > revision, "revision {} came after {revision}", status.revision);
+        if let Event::Status { status } =
+            tokio::time::timeout(DEADLINE, stalled.next()).await?.unwrap_or(Event::Synced)
+        {
+            ensure!(
+                status.revision > revision,
+                "revision {} came after {revision}",
+                status.revision
+            );
             revision = status.revision;
         }
     }

@@ -33,7 +33,10 @@ async fn gone(stage: &mut Stage) -> Result<()> {
     }
     stage.ended("web", 1, &causes).await?;
     let status = stage.phase("web", Phase::Gone).await?;
-    ensure!(status.exit.is_some() && status.containers[0].presence == Presence::Absent, "{status:#?}");
+    ensure!(
+        status.exit.is_some() && status.containers[0].presence == Presence::Absent,
+        "{status:#?}"
+    );
     Ok(())
 }
 
@@ -56,7 +59,10 @@ pub(super) async fn impostor(stage: &mut Stage) -> Result<()> {
     ensure!(driver.stop("web", grace(0)).await?.phase == Phase::Gone, "stop brought it back");
     ensure!(driver.gc(GcOptions::default()).await?.is_empty(), "gc found something of its own");
     driver.recover("web", RecoverOptions::default()).await?;
-    ensure!(stage.running("web", 2).await?.main()? != strangers[0].id, "it took the stranger's for its own");
+    ensure!(
+        stage.running("web", 2).await?.main()? != strangers[0].id,
+        "it took the stranger's for its own"
+    );
     driver.delete("web", DeleteOptions::default().volumes(true)).await?;
     driver.gc(GcOptions::default()).await?;
     ensure!(stage.harness.containers().await? == strangers, "the stranger's container was touched");
@@ -68,13 +74,26 @@ pub(super) async fn delete_unreachable(stage: &mut Stage) -> Result<()> {
     let driver = stage.driver().await?;
     driver.stop("web", grace(30_000)).await?;
     stage.inject(Fault::StopDaemon).await?;
-    let error = driver.delete("web", DeleteOptions::default()).await.err().context("delete claimed success")?;
-    ensure!(error.kind() == ErrorKind::Unreachable && error.is_retryable(), "delete gave {error:?}");
+    let error = driver
+        .delete("web", DeleteOptions::default())
+        .await
+        .err()
+        .context("delete claimed success")?;
+    ensure!(
+        error.kind() == ErrorKind::Unreachable && error.is_retryable(),
+        "delete gave {error:?}"
+    );
     let status = driver.status("web").await?;
-    ensure!((&status.id, status.phase) == (&web.id, Phase::Unknown), "the record is lost: {status:#?}");
+    ensure!(
+        (&status.id, status.phase) == (&web.id, Phase::Unknown),
+        "the record is lost: {status:#?}"
+    );
     ensure!(status.last_known.is_some_and(|known| known.phase == Phase::Stopped), "{status:#?}");
     stage.inject(Fault::StartDaemon).await?;
-    ensure!(driver.delete("web", DeleteOptions::default()).await?.is_some(), "a later delete found nothing");
+    ensure!(
+        driver.delete("web", DeleteOptions::default()).await?.is_some(),
+        "a later delete found nothing"
+    );
     Ok(())
 }
 
@@ -96,15 +115,24 @@ pub(super) async fn volumes(stage: &mut Stage) -> Result<()> {
     let read_only = stage.puppet("graceful").volume(Mount::volume("work", "/work").read_only(true));
     stage.run(SandboxSpec::new("reader", read_only)).await?;
     ensure!(stage.has_mark("reader", "/work/mark").await?, "delete removed a volume unasked");
-    ensure!(stage.mark("reader", "/work/other").await.is_err(), "a read-only volume can be written");
+    ensure!(
+        stage.mark("reader", "/work/other").await.is_err(),
+        "a read-only volume can be written"
+    );
 
     driver.create(with_volume(stage, "graceful")).await?;
     driver.delete("web", DeleteOptions::default().volumes(true)).await?;
-    ensure!(stage.has_mark("reader", "/work/mark").await?, "delete removed a volume that is in use");
+    ensure!(
+        stage.has_mark("reader", "/work/mark").await?,
+        "delete removed a volume that is in use"
+    );
 
     driver.delete("reader", DeleteOptions::default().volumes(true)).await?;
     stage.run(with_volume(stage, "graceful")).await?;
-    ensure!(!stage.has_mark("web", "/work/mark").await?, "delete kept a volume that it was asked to remove");
+    ensure!(
+        !stage.has_mark("web", "/work/mark").await?,
+        "delete kept a volume that it was asked to remove"
+    );
     Ok(())
 }
 
@@ -114,7 +142,10 @@ pub(super) async fn adopt(stage: &mut Stage) -> Result<()> {
     let web = stage.run(spec.clone()).await?;
     let idle = stage.driver().await?.create(stage.spec("idle", "graceful")).await?;
     for found in stage.harness.containers().await? {
-        ensure!(!found.labels.values().any(|value| value.contains("a secret")), "a label holds an env value");
+        ensure!(
+            !found.labels.values().any(|value| value.contains("a secret")),
+            "a label holds an env value"
+        );
     }
     stage.setup.owner = Some(stage.driver().await?.info().await?.owner);
     stage.close().await?;
@@ -123,12 +154,21 @@ pub(super) async fn adopt(stage: &mut Stage) -> Result<()> {
     stage.setup.state += 1;
     stage.tape = crate::tape::Tape::new();
     let driver = stage.driver().await?;
-    ensure!(driver.gc(GcOptions::default()).await?.is_empty(), "gc took sandboxes that await adoption");
+    ensure!(
+        driver.gc(GcOptions::default()).await?.is_empty(),
+        "gc took sandboxes that await adoption"
+    );
     let adopted = driver.adopt().await?;
-    let found: Vec<_> = adopted.iter().map(|status| (&status.id, status.phase, status.desired)).collect();
-    let expected = [(&idle.id, Phase::Created, Desired::Stopped), (&web.id, Phase::Running, Desired::Running)];
+    let found: Vec<_> =
+        adopted.iter().map(|status| (&status.id, status.phase, status.desired)).collect();
+    let expected =
+        [(&idle.id, Phase::Created, Desired::Stopped), (&web.id, Phase::Running, Desired::Running)];
     ensure!(found == expected, "adopt gave {adopted:#?}");
-    ensure!(driver.spec("web").await? == spec, "the spec came back as {:#?}", driver.spec("web").await?);
+    ensure!(
+        driver.spec("web").await? == spec,
+        "the spec came back as {:#?}",
+        driver.spec("web").await?
+    );
     ensure!(driver.adopt().await?.is_empty(), "adopt is not idempotent");
     driver.restart("web", grace(30_000)).await?;
     ensure!(stage.running("web", 2).await?.main()? == web.main()?, "it runs another container");

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use sandbox_driver_api::{
-    Capability, ConditionKind, ContainerSpec, DeleteOptions, Desired, ErrorKind, KillOptions, Namespace,
-    Operation, Phase, Presence, RecoverOptions, SandboxSpec, Signal, TaskState,
+    Capability, ConditionKind, ContainerSpec, DeleteOptions, Desired, ErrorKind, KillOptions,
+    Namespace, Operation, Phase, Presence, RecoverOptions, SandboxSpec, Signal, TaskState,
 };
 
 use super::grace;
@@ -32,7 +32,10 @@ async fn own_exit(stage: &mut Stage, code: i32) -> Result<()> {
     driver.start("brief").await?;
     for name in ["web", "brief"] {
         let exit = stage.exited(name, &["exited"]).await?;
-        ensure!((exit.code, exit.signal) == (Some(code), None), "expected code {code}, and got {exit:#?}");
+        ensure!(
+            (exit.code, exit.signal) == (Some(code), None),
+            "expected code {code}, and got {exit:#?}"
+        );
     }
     Ok(())
 }
@@ -41,13 +44,23 @@ pub(super) async fn stop_graceful(stage: &mut Stage) -> Result<()> {
     stage.web().await?;
     let driver = stage.driver().await?;
     let stopped = driver.stop("web", grace(30_000).reason("it is \"idle\"")).await?;
-    ensure!((stopped.phase, stopped.desired) == (Phase::Stopped, Desired::Stopped), "stop gave {stopped:#?}");
+    ensure!(
+        (stopped.phase, stopped.desired) == (Phase::Stopped, Desired::Stopped),
+        "stop gave {stopped:#?}"
+    );
     let exit = stage.ended("web", 1, &["requested"]).await?;
-    let request = exit.cause.request().map(|request| (request.operation, request.reason.as_deref()));
-    ensure!(request == Some((Operation::Stop, Some("it is \"idle\""))), "the request is lost: {exit:#?}");
+    let request =
+        exit.cause.request().map(|request| (request.operation, request.reason.as_deref()));
+    ensure!(
+        request == Some((Operation::Stop, Some("it is \"idle\""))),
+        "the request is lost: {exit:#?}"
+    );
     ensure!(!exit.forced && exit.code == Some(143), "expected an unforced 143, and got {exit:#?}");
     let again = driver.stop("web", grace(0)).await?;
-    ensure!(again.phase == Phase::Stopped && again.exit == Some(exit), "a second stop gave {again:#?}");
+    ensure!(
+        again.phase == Phase::Stopped && again.exit == Some(exit),
+        "a second stop gave {again:#?}"
+    );
     stage.never("web", "exited", |status| status.phase == Phase::Exited)
 }
 
@@ -59,7 +72,10 @@ pub(super) async fn stop_forced(stage: &mut Stage) -> Result<()> {
     ensure!(stopped.phase == Phase::Stopped, "stop gave {stopped:#?}");
     let exit = stage.ended("web", 1, &["requested"]).await?;
     ensure!(exit.forced && exit.code == Some(137), "expected a forced 137, and got {exit:#?}");
-    ensure!(stage.tape.statuses().iter().any(|status| status.phase == Phase::Stopping), "it was never stopping");
+    ensure!(
+        stage.tape.statuses().iter().any(|status| status.phase == Phase::Stopping),
+        "it was never stopping"
+    );
     Ok(())
 }
 
@@ -79,9 +95,15 @@ pub(super) async fn stop_then_crash(stage: &mut Stage) -> Result<()> {
 pub(super) async fn restart_requested(stage: &mut Stage) -> Result<()> {
     let before = stage.web().await?;
     let after = stage.driver().await?.restart("web", grace(30_000)).await?;
-    ensure!((after.phase, after.run, &after.id) == (Phase::Running, 2, &before.id), "restart gave {after:#?}");
+    ensure!(
+        (after.phase, after.run, &after.id) == (Phase::Running, 2, &before.id),
+        "restart gave {after:#?}"
+    );
     let exit = stage.ended("web", 1, &["requested"]).await?;
-    ensure!(exit.cause.request().is_some_and(|request| request.operation == Operation::Restart), "{exit:#?}");
+    ensure!(
+        exit.cause.request().is_some_and(|request| request.operation == Operation::Restart),
+        "{exit:#?}"
+    );
     let started = stage.driver().await?.start("web").await?;
     ensure!(started.run == 2, "start is not idempotent");
     Ok(())
@@ -101,9 +123,15 @@ pub(super) async fn member_death(stage: &mut Stage) -> Result<()> {
     let web = stage.run(stage.anchored("web", NET_AND_IPC).container(side)).await?;
     stage.never("web", "degraded as it starts", |status| status.phase == Phase::Degraded)?;
     stage.inject(Fault::KillTask(web.container("side")?)).await?;
-    let settled = |status: &sandbox_driver_api::Status| status.container("side").and_then(|side| side.exit.clone());
-    let status = stage.shows("web", "sure of its member's end", |status| settled(status).is_some()).await?;
-    ensure!(status.phase == Phase::Degraded && status.has(ConditionKind::ContainerDead), "{status:#?}");
+    let settled = |status: &sandbox_driver_api::Status| {
+        status.container("side").and_then(|side| side.exit.clone())
+    };
+    let status =
+        stage.shows("web", "sure of its member's end", |status| settled(status).is_some()).await?;
+    ensure!(
+        status.phase == Phase::Degraded && status.has(ConditionKind::ContainerDead),
+        "{status:#?}"
+    );
     let exit = settled(&status).context("the exit is gone")?;
     ensure!(stage.given("signaled", WAIT_STATUS).contains(&exit.cause.as_str()), "{exit:#?}");
     stage.mark("web", "/mark").await.context("exec must work while degraded")?;
@@ -127,11 +155,20 @@ pub(super) async fn kill_requested(stage: &mut Stage) -> Result<()> {
     stage.web().await?;
     let driver = stage.driver().await?;
     let status = driver.kill("web", KillOptions::default().signal(Signal::HUP)).await?;
-    ensure!((status.phase, status.desired) == (Phase::Running, Desired::Running), "a hangup gave {status:#?}");
+    ensure!(
+        (status.phase, status.desired) == (Phase::Running, Desired::Running),
+        "a hangup gave {status:#?}"
+    );
     let status = driver.kill("web", KillOptions::default()).await?;
-    ensure!((status.phase, status.desired) == (Phase::Stopped, Desired::Stopped), "kill gave {status:#?}");
+    ensure!(
+        (status.phase, status.desired) == (Phase::Stopped, Desired::Stopped),
+        "kill gave {status:#?}"
+    );
     let exit = stage.ended("web", 1, &["requested"]).await?;
-    ensure!(!exit.forced && exit.cause.request().is_some_and(|r| r.operation == Operation::Kill), "{exit:#?}");
+    ensure!(
+        !exit.forced && exit.cause.request().is_some_and(|r| r.operation == Operation::Kill),
+        "{exit:#?}"
+    );
     Ok(())
 }
 
@@ -163,11 +200,19 @@ pub(super) async fn task_missing(stage: &mut Stage) -> Result<()> {
 }
 
 /// Checks that the workload is in the namespaces that its anchor holds now.
-pub(super) async fn shares_with_anchor(stage: &mut Stage, name: &str, namespaces: &[Namespace]) -> Result<()> {
+pub(super) async fn shares_with_anchor(
+    stage: &mut Stage,
+    name: &str,
+    namespaces: &[Namespace],
+) -> Result<()> {
     for namespace in namespaces {
         let ask = format!("namespace {namespace}");
-        let (own, anchors) = (stage.exec(name, &ask).await?, stage.exec_in(name, "anchor", &ask).await?);
-        ensure!(own.is_some() && own == anchors, "the workload is in {own:?}, and its anchor in {anchors:?}");
+        let (own, anchors) =
+            (stage.exec(name, &ask).await?, stage.exec_in(name, "anchor", &ask).await?);
+        ensure!(
+            own.is_some() && own == anchors,
+            "the workload is in {own:?}, and its anchor in {anchors:?}"
+        );
     }
     Ok(())
 }
@@ -183,7 +228,10 @@ pub(super) async fn pause_death(stage: &mut Stage) -> Result<()> {
     stage.driver().await?.recover("web", RecoverOptions::default()).await?;
     stage.running("web", 2).await?;
     let exit = stage.ended("web", 1, &["requested"]).await?;
-    ensure!(exit.cause.request().is_some_and(|r| r.condition == Some(ConditionKind::AnchorDead)), "{exit:#?}");
+    ensure!(
+        exit.cause.request().is_some_and(|r| r.condition == Some(ConditionKind::AnchorDead)),
+        "{exit:#?}"
+    );
     ensure!(stage.has_mark("web", "/mark").await?, "recover lost the container's files");
     shares_with_anchor(stage, "web", NET_AND_IPC).await
 }
@@ -207,13 +255,19 @@ pub(super) async fn stop_start_after_failure(stage: &mut Stage) -> Result<()> {
     let exit = stage.exited("web", &["exited"]).await?;
     let driver = stage.driver().await?;
     let stopped = driver.stop("web", grace(30_000)).await?;
-    ensure!(stopped.phase == Phase::Stopped && stopped.exit == Some(exit), "stop gave {stopped:#?}");
+    ensure!(
+        stopped.phase == Phase::Stopped && stopped.exit == Some(exit),
+        "stop gave {stopped:#?}"
+    );
     driver.start("web").await?;
     stage.running("web", 2).await?;
 
     stage.inject(Fault::KillTask(web.anchor()?)).await?;
     stage.phase("web", Phase::Degraded).await?;
-    ensure!(driver.stop("web", grace(30_000)).await?.phase == Phase::Stopped, "stop from degraded did not stop");
+    ensure!(
+        driver.stop("web", grace(30_000)).await?.phase == Phase::Stopped,
+        "stop from degraded did not stop"
+    );
     driver.start("web").await?;
     ensure!(stage.running("web", 3).await?.id == web.id, "the sandbox's id changed");
     ensure!(stage.has_mark("web", "/mark").await?, "the container's files are lost");
@@ -224,23 +278,39 @@ pub(super) async fn bad_input(stage: &mut Stage) -> Result<()> {
     let driver = stage.driver().await?;
     let refused = |result: sandbox_driver_api::Result<_>, kind, named: &str| {
         let error = result.err().with_context(|| format!("expected the error {kind}"))?;
-        ensure!(error.kind() == kind && error.message().contains(named), "expected {kind} naming {named}: {error:?}");
+        ensure!(
+            error.kind() == kind && error.message().contains(named),
+            "expected {kind} naming {named}: {error:?}"
+        );
         Ok(())
     };
     // The anchor and the first workload are made before the second turns out to be impossible.
     let missing = ContainerSpec::new("localhost/no-such-image:1").name("side");
-    refused(driver.create(stage.anchored("web", NET_AND_IPC).container(missing)).await, ErrorKind::ImageNotFound, "no-such-image")?;
+    refused(
+        driver.create(stage.anchored("web", NET_AND_IPC).container(missing)).await,
+        ErrorKind::ImageNotFound,
+        "no-such-image",
+    )?;
     refused(driver.create(stage.spec("a/b", "graceful")).await, ErrorKind::InvalidInput, "a/b")?;
     refused(driver.status("web").await, ErrorKind::NotFound, "web")?;
     refused(driver.start("web").await, ErrorKind::NotFound, "web")?;
-    ensure!(driver.delete("web", DeleteOptions::default()).await?.is_none(), "nothing was there to delete");
+    ensure!(
+        driver.delete("web", DeleteOptions::default()).await?.is_none(),
+        "nothing was there to delete"
+    );
     ensure!(stage.harness.containers().await?.is_empty(), "a failed create left a container");
 
-    let broken = SandboxSpec::new("w", ContainerSpec::new(stage.harness.image()).command(["/no/such/program"]));
+    let broken = SandboxSpec::new(
+        "w",
+        ContainerSpec::new(stage.harness.image()).command(["/no/such/program"]),
+    );
     driver.create(broken.clone()).await?;
     refused(driver.create(broken).await, ErrorKind::AlreadyExists, "w")?;
     refused(driver.start("w").await, ErrorKind::StartFailed, "/no/such/program")?;
     let status = driver.status("w").await?;
-    ensure!((status.phase, status.run) == (Phase::Created, 0), "a start that failed gave {status:#?}");
+    ensure!(
+        (status.phase, status.run) == (Phase::Created, 0),
+        "a start that failed gave {status:#?}"
+    );
     Ok(())
 }

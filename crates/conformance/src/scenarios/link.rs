@@ -25,7 +25,10 @@ pub(super) async fn stop_late_snapshot(stage: &mut Stage) -> Result<()> {
     stage.running("marker", 2).await?;
     for _ in 0..2 {
         let status = stage.driver().await?.status("web").await?;
-        ensure!(status.phase == Phase::Stopped && status.exit == stopped.exit, "a late report gave {status:#?}");
+        ensure!(
+            status.phase == Phase::Stopped && status.exit == stopped.exit,
+            "a late report gave {status:#?}"
+        );
         stage.close().await?;
     }
     stage.ended("web", 1, &["requested"]).await.map(drop)
@@ -43,16 +46,26 @@ async fn without_events(stage: &mut Stage, fault: LinkFault) -> Result<()> {
     stage.setup.faulty_link = true;
     stage.setup.relist_interval = Some(Duration::from_millis(500));
     let web = stage.web().await?;
-    stage.link(fault).await?;
+    stage.link(fault.clone()).await?;
     stage.inject(Fault::KillTask(web.main()?)).await?;
-    stage.exited("web", &stage.given("signaled", WAIT_STATUS)).await?;
+    // Without the runtime's events, nothing rules out that another client asked for it.
+    stage.exited("web", &["signaled", "unknown"]).await?;
+    stage.link(LinkFault::None).await?;
+    let causes = stage.given("signaled", WAIT_STATUS);
+    let explained = |status: &Status| {
+        status.exit.as_ref().is_some_and(|exit| causes.contains(&exit.cause.as_str()))
+    };
+    stage.shows("web", "explained by the late evidence", explained).await?;
+
+    stage.link(fault).await?;
     stage.inject(Fault::Start(web.main()?)).await?;
     stage.running("web", 2).await?;
     stage.link(LinkFault::None).await
 }
 
 fn is_alive_or_unknown(status: &Status) -> bool {
-    matches!(status.phase, Phase::Created | Phase::Running | Phase::Unknown) && status.exit.is_none()
+    matches!(status.phase, Phase::Created | Phase::Running | Phase::Unknown)
+        && status.exit.is_none()
 }
 
 pub(super) async fn inspect_hangs(stage: &mut Stage) -> Result<()> {
@@ -68,7 +81,9 @@ pub(super) async fn inspect_hangs(stage: &mut Stage) -> Result<()> {
     let (listed, started) = tokio::join!(driver.list(), others);
     ensure!(listed?.len() == 2 && started?.ready, "one stuck container affected another");
     stage.link(LinkFault::None).await?;
-    stage.shows("stuck", "in touch again", |status| status.ready && status.conditions.is_empty()).await?;
+    stage
+        .shows("stuck", "in touch again", |status| status.ready && status.conditions.is_empty())
+        .await?;
     stage.never("web", "unknown", |status| status.phase == Phase::Unknown)?;
     stage.never("stuck", "ended", |status| !is_alive_or_unknown(status))
 }
@@ -81,8 +96,14 @@ pub(super) async fn strange_reply(stage: &mut Stage) -> Result<()> {
         stage.link(fault(odd.main()?)).await?;
         let listed = stage.driver().await?.list().await?;
         let [first, second] = &listed[..] else { anyhow::bail!("list gave {listed:#?}") };
-        ensure!(!first.conditions.is_empty(), "the strange reply was taken at its word: {first:#?}");
-        ensure!(second.ready && second.conditions.is_empty(), "another sandbox is affected: {second:#?}");
+        ensure!(
+            !first.conditions.is_empty(),
+            "the strange reply was taken at its word: {first:#?}"
+        );
+        ensure!(
+            second.ready && second.conditions.is_empty(),
+            "another sandbox is affected: {second:#?}"
+        );
         stage.link(LinkFault::None).await?;
         ensure!(stage.driver().await?.status("odd").await?.ready, "it did not come back");
     }

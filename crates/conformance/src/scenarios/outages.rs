@@ -14,7 +14,9 @@ fn is_ended(status: &Status) -> bool {
 
 /// Waits until the driver has noticed the outage, which it must not take for a death.
 async fn cut_off(stage: &mut Stage, name: &str) -> Result<()> {
-    let status = stage.shows(name, "cut off", |status| status.has(ConditionKind::RuntimeUnreachable)).await?;
+    let status = stage
+        .shows(name, "cut off", |status| status.has(ConditionKind::RuntimeUnreachable))
+        .await?;
     let phase = if stage.has(Capability::KernelLiveness) { Phase::Running } else { Phase::Unknown };
     ensure!(status.phase == phase, "expected {phase}, and got {status:#?}");
     Ok(())
@@ -76,7 +78,10 @@ pub(super) async fn runtime_crash(stage: &mut Stage) -> Result<()> {
     stage.inject(Fault::CrashDaemon).await?;
     cut_off(stage, "web").await?;
     stage.tell(&web.main()?, Act::Nothing).await?;
-    ensure!(!is_ended(&stage.driver().await?.status("web").await?), "it is ended while its task lives");
+    ensure!(
+        !is_ended(&stage.driver().await?.status("web").await?),
+        "it is ended while its task lives"
+    );
     stage.never("web", "ended while its task lives", is_ended)?;
     stage.inject(Fault::StartDaemon).await?;
     after_restart(stage, "web").await
@@ -128,7 +133,10 @@ pub(super) async fn driver_restart(stage: &mut Stage) -> Result<()> {
     let before = stage.web().await?;
     stage.close().await?;
     let after = stage.driver().await?.status("web").await?;
-    ensure!((&after.id, after.run, after.ready) == (&before.id, 1, true), "the next driver shows {after:#?}");
+    ensure!(
+        (&after.id, after.run, after.ready) == (&before.id, 1, true),
+        "the next driver shows {after:#?}"
+    );
     ensure!(after.revision >= before.revision, "the revision went back");
     // The new driver is as good a witness as the old one.
     stage.inject(Fault::KillTask(before.main()?)).await?;
@@ -145,7 +153,10 @@ pub(super) async fn restart_while_driver_down(stage: &mut Stage) -> Result<()> {
     ensure!((status.phase, status.run) == (Phase::Running, 2), "the next driver shows {status:#?}");
     ensure!(status.last_exit == Some(exit), "the failure is forgotten");
     stage.driver().await?.stop("web", grace(0)).await?;
-    ensure!(stage.ended("web", 2, &["requested"]).await?.gap_before, "the history hides that runs may be missing");
+    ensure!(
+        stage.ended("web", 2, &["requested"]).await?.gap_before,
+        "the history hides that runs may be missing"
+    );
     Ok(())
 }
 

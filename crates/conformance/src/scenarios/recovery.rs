@@ -32,8 +32,12 @@ pub(super) async fn readiness(stage: &mut Stage) -> Result<()> {
     let driver = stage.driver().await?;
     // It answers on the same port, in a network that no other sandbox's probe may reach.
     stage.run(stage.spec("neighbour", "server")).await?;
-    for (name, probe) in [("tcp", Probe::tcp(puppet::PORT)), ("http", Probe::http(puppet::PORT, "/"))] {
-        driver.create(SandboxSpec::new(name, stage.puppet("graceful").readiness(brisk(probe)))).await?;
+    for (name, probe) in
+        [("tcp", Probe::tcp(puppet::PORT)), ("http", Probe::http(puppet::PORT, "/"))]
+    {
+        driver
+            .create(SandboxSpec::new(name, stage.puppet("graceful").readiness(brisk(probe))))
+            .await?;
         let started = Live(driver.start(name).await?);
         ensure!(started.phase == Phase::Running && !started.ready, "start gave {:#?}", started.0);
         stage.tell(&started.main()?, Act::Listen).await?;
@@ -47,7 +51,9 @@ pub(super) async fn readiness(stage: &mut Stage) -> Result<()> {
 
     let probe = brisk(Probe::exec([puppet::PATH, "read", "/mark"]));
     let alive = brisk(Probe::exec([puppet::PATH, "exit", "0"])).failure_threshold(1);
-    driver.create(SandboxSpec::new("exec", stage.puppet("graceful").readiness(probe).liveness(alive))).await?;
+    driver
+        .create(SandboxSpec::new("exec", stage.puppet("graceful").readiness(probe).liveness(alive)))
+        .await?;
     ensure!(!driver.start("exec").await?.ready, "it is ready before its probe passed");
     stage.mark("exec", "/mark").await?;
     stage.running("exec", 1).await?;
@@ -65,7 +71,10 @@ pub(super) async fn readiness(stage: &mut Stage) -> Result<()> {
 pub(super) async fn liveness(stage: &mut Stage) -> Result<()> {
     stage.require(Capability::NetworkProbes).await?;
     let probe = brisk(Probe::http(puppet::PORT, "/"));
-    let main = stage.puppet("server").readiness(probe.clone()).liveness(probe.start_period(Duration::from_secs(2)));
+    let main = stage
+        .puppet("server")
+        .readiness(probe.clone())
+        .liveness(probe.start_period(Duration::from_secs(2)));
     let web = stage.run(SandboxSpec::new("web", main)).await?;
     stage.tell(&web.main()?, Act::Deafen).await?;
     let status = stage.phase("web", Phase::Degraded).await?;
@@ -78,7 +87,10 @@ pub(super) async fn liveness(stage: &mut Stage) -> Result<()> {
     stage.driver().await?.recover("web", RecoverOptions::default()).await?;
     stage.running("web", 2).await?;
     let exit = stage.ended("web", 1, &["requested"]).await?;
-    ensure!(exit.cause.request().is_some_and(|r| r.condition == Some(ConditionKind::LivenessFailed)), "{exit:#?}");
+    ensure!(
+        exit.cause.request().is_some_and(|r| r.condition == Some(ConditionKind::LivenessFailed)),
+        "{exit:#?}"
+    );
     Ok(())
 }
 
@@ -100,7 +112,9 @@ impl Blow {
             Self::Exit(code) => (Fault::Tell(main, Act::Exit(code)), vec!["exited"]),
             Self::Signal => (Fault::KillTask(main), stage.given("signaled", WAIT_STATUS)),
             Self::Oom => (Fault::Tell(main, Act::Hog), stage.given("oom_killed", OOM)),
-            Self::External => (Fault::Kill(main), stage.external(Capability::KillRecords, "signaled")),
+            Self::External => {
+                (Fault::Kill(main), stage.external(Capability::KillRecords, "signaled"))
+            }
             Self::Anchor => (Fault::KillTask(sandbox.anchor()?), vec!["anchor_died"]),
             Self::Removal => (Fault::Remove(main), Vec::new()),
         };
@@ -127,7 +141,9 @@ pub(super) async fn policy(stage: &mut Stage) -> Result<()> {
     }
     let driver = stage.driver().await?;
     supervise(stage).await?;
-    for blow in [Blow::Exit(0), Blow::Exit(7), Blow::Signal, Blow::Oom, Blow::External, Blow::Anchor] {
+    for blow in
+        [Blow::Exit(0), Blow::Exit(7), Blow::Signal, Blow::Oom, Blow::External, Blow::Anchor]
+    {
         let mut causes = Vec::new();
         for sandbox in &sandboxes {
             causes = blow.strike(stage, sandbox).await?;
@@ -138,12 +154,18 @@ pub(super) async fn policy(stage: &mut Stage) -> Result<()> {
             let exit = stage.ended(&name, run, &causes).await?;
             if sandbox.restart < mildest(exit.cause.as_str(), exit.code) {
                 let status = driver.status(&name).await?;
-                ensure!(status.run == run && status.backoff.is_none(), "{name} must not act on {blow:?}: {status:#?}");
+                ensure!(
+                    status.run == run && status.backoff.is_none(),
+                    "{name} must not act on {blow:?}: {status:#?}"
+                );
                 driver.start(&name).await?;
             }
             *sandbox = stage.running(&name, run + 1).await?;
             let by_policy = sandbox.restart >= mildest(exit.cause.as_str(), exit.code);
-            ensure!(sandbox.backoff.is_some() == by_policy, "{name} shows the wrong backoff after {blow:?}");
+            ensure!(
+                sandbox.backoff.is_some() == by_policy,
+                "{name} shows the wrong backoff after {blow:?}"
+            );
             if by_policy {
                 // A caller's own restart starts the backoff over, which keeps the scenario short.
                 driver.restart(&name, grace(0)).await?;
@@ -157,12 +179,16 @@ pub(super) async fn policy(stage: &mut Stage) -> Result<()> {
     }
     let always = sandboxes.pop().context("there is no policy")?;
     driver.stop(&always.name, grace(0)).await?;
-    let removed = stage.run(stage.spec("removed", "graceful").restart(RestartPolicy::Always)).await?;
+    let removed =
+        stage.run(stage.spec("removed", "graceful").restart(RestartPolicy::Always)).await?;
     Blow::Removal.strike(stage, &removed).await?;
     stage.ended("removed", 1, &["external_request", "signaled", "exited", "unknown"]).await?;
     stage.running("removed", 2).await?;
     for status in driver.list().await?.iter().filter(|status| status.name != "removed") {
-        ensure!(status.phase == Phase::Stopped, "a policy acted while desired is stopped: {status:#?}");
+        ensure!(
+            status.phase == Phase::Stopped,
+            "a policy acted while desired is stopped: {status:#?}"
+        );
     }
     Ok(())
 }
@@ -185,7 +211,8 @@ pub(super) async fn backoff(stage: &mut Stage) -> Result<()> {
             supervise(stage).await?;
         }
         let next: Status = stage.running("web", run + 1).await?.0;
-        let waited = next.started_at.context("it has no start time")?.duration_since(exit.at).unsigned_abs();
+        let waited =
+            next.started_at.context("it has no start time")?.duration_since(exit.at).unsigned_abs();
         let least = FIRST_DELAY * (1 << (run - 1)) * 3 / 4;
         ensure!(waited >= least, "restart {run} came after {waited:?}, and not {least:?} or more");
     }

@@ -4,7 +4,9 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use sandbox_driver_api::{ErrorKind, Event, Phase, RecoverOptions, ReplaceOptions, SandboxSpec, Status};
+use sandbox_driver_api::{
+    ErrorKind, Event, Phase, RecoverOptions, ReplaceOptions, SandboxSpec, Status,
+};
 use tokio::sync::oneshot;
 
 use super::identity::{run_marked, with_volume};
@@ -23,10 +25,15 @@ async fn settled(stage: &mut Stage, status: &Status) -> Result<Live> {
 
 /// Ends only with an error: when two containers are alive at once.
 async fn never_two_alive(harness: &dyn Harness) -> Result<std::convert::Infallible> {
-    let alive = async || anyhow::Ok(harness.containers().await?.iter().filter(|found| found.running).count());
+    let alive = async || {
+        anyhow::Ok(harness.containers().await?.iter().filter(|found| found.running).count())
+    };
     loop {
         // A list is not taken in one instant, so only two in a row count.
-        ensure!(alive().await? < 2 || alive().await? < 2, "the old and the new container were alive together");
+        ensure!(
+            alive().await? < 2 || alive().await? < 2,
+            "the old and the new container were alive together"
+        );
         tokio::time::sleep(POLL * 5).await;
     }
 }
@@ -39,13 +46,21 @@ pub(super) async fn healthy(stage: &mut Stage) -> Result<()> {
         Err(error) = never_two_alive(&*stage.harness) => return Err(error),
     };
     let new = settled(stage, &replaced).await?;
-    ensure!((&new.id, new.run) == (&old.id, 2) && new.main()? != old.main()?, "replace gave {replaced:#?}");
+    ensure!(
+        (&new.id, new.run) == (&old.id, 2) && new.main()? != old.main()?,
+        "replace gave {replaced:#?}"
+    );
     ensure!(driver.spec("web").await? == version(stage, 2), "the spec is still the old one");
     ensure!(stage.has_mark("web", "/work/mark").await?, "the volume is lost");
     ensure!(!stage.has_mark("web", "/mark").await?, "it still runs the old files");
     ensure!(stage.harness.containers().await?.len() == 1, "the old container is still there");
-    ensure!(!stage.tape.events().iter().any(|event| matches!(event, Event::Deleted(_))), "it was shown as deleted");
-    stage.never("web", "broken", |status| matches!(status.phase, Phase::Gone | Phase::Exited | Phase::Degraded))
+    ensure!(
+        !stage.tape.events().iter().any(|event| matches!(event, Event::Deleted(_))),
+        "it was shown as deleted"
+    );
+    stage.never("web", "broken", |status| {
+        matches!(status.phase, Phase::Gone | Phase::Exited | Phase::Degraded)
+    })
 }
 
 pub(super) async fn rollback(stage: &mut Stage) -> Result<()> {
@@ -55,15 +70,29 @@ pub(super) async fn rollback(stage: &mut Stage) -> Result<()> {
     missing.containers[0].image = "localhost/no-such-image:1".to_owned();
     broken.containers[0].command = Some(vec!["/no/such/program".to_owned()]);
     let brief = with_volume(stage, "exit 7");
-    let failures = [(missing, ErrorKind::ImageNotFound, 1), (broken, ErrorKind::StartFailed, 2), (brief, ErrorKind::StartFailed, 4)];
+    let failures = [
+        (missing, ErrorKind::ImageNotFound, 1),
+        (broken, ErrorKind::StartFailed, 2),
+        (brief, ErrorKind::StartFailed, 4),
+    ];
     for (spec, kind, run) in failures {
-        let error = driver.replace(spec, ReplaceOptions::default()).await.err().context("replace claimed success")?;
+        let error = driver
+            .replace(spec, ReplaceOptions::default())
+            .await
+            .err()
+            .context("replace claimed success")?;
         ensure!(error.kind() == kind, "expected {kind}, and got {error:?}");
-        ensure!(stage.running("web", run).await?.main()? == old.main()?, "the old container is not back");
+        ensure!(
+            stage.running("web", run).await?.main()? == old.main()?,
+            "the old container is not back"
+        );
         ensure!(stage.has_mark("web", "/mark").await?, "the old container's files are lost");
         ensure!(stage.harness.containers().await?.len() == 1, "the new container is still there");
     }
-    ensure!(driver.spec("web").await? == with_volume(stage, "graceful"), "the failed spec was kept");
+    ensure!(
+        driver.spec("web").await? == with_volume(stage, "graceful"),
+        "the failed spec was kept"
+    );
     stage.ended("web", 3, &["exited"]).await.map(drop)
 }
 
@@ -89,7 +118,10 @@ pub(super) async fn interrupted(stage: &mut Stage) -> Result<()> {
 
         let recovered = stage.driver().await?.recover("web", RecoverOptions::default()).await?;
         let web = settled(stage, &recovered).await.with_context(|| format!("after step {skip}"))?;
-        ensure!(web.id == first.id && stage.has_mark("web", "/work/mark").await?, "step {skip} lost the sandbox");
+        ensure!(
+            web.id == first.id && stage.has_mark("web", "/work/mark").await?,
+            "step {skip} lost the sandbox"
+        );
         ensure!(stage.harness.containers().await?.len() == 1, "step {skip} left two containers");
         if finished.is_some() {
             ensure!(skip >= 4, "a replace has at least 4 steps, and {skip} were interrupted");
@@ -103,14 +135,19 @@ pub(super) async fn contended(stage: &mut Stage) -> Result<()> {
     run_marked(stage).await?;
     let driver = stage.driver().await?;
     let options = ReplaceOptions::default;
-    let (a, b) = tokio::join!(driver.replace(version(stage, 1), options()), driver.replace(version(stage, 2), options()));
+    let (a, b) = tokio::join!(
+        driver.replace(version(stage, 1), options()),
+        driver.replace(version(stage, 2), options())
+    );
     ensure!(a?.run.max(b?.run) == 3, "two replaces at once did not take turns");
 
     // The frozen process's call is held on its way: first an early one, then ever later ones.
-    for skip in 1..4 {
+    for skip in 0..4 {
         stage.link(LinkFault::HoldChange { skip, applied: false }).await?;
         let mut loser = Replacer::start(stage, version(stage, 100 + skip));
-        tokio::time::timeout(DEADLINE, held(&*stage.harness)).await.context("the first replace never got that far")?;
+        tokio::time::timeout(DEADLINE, held(&*stage.harness))
+            .await
+            .context("the first replace never got that far")?;
         let frozen = loser.freeze().await?;
         let won = driver.replace(version(stage, skip), options()).await?;
         stage.link(LinkFault::None).await?;
@@ -140,11 +177,14 @@ impl Replacer {
     fn start(stage: &Stage, spec: SandboxSpec) -> Self {
         let (harness, mut setup) = (stage.harness.clone(), stage.setup.clone());
         (setup.faulty_link, setup.lease_ttl) = (true, Some(Duration::from_secs(1)));
-        let ((send_runtime, runtime), (send_result, result)) = (oneshot::channel(), oneshot::channel());
+        let ((send_runtime, runtime), (send_result, result)) =
+            (oneshot::channel(), oneshot::channel());
         let replace = move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             let _ = send_runtime.send(runtime.handle().clone());
-            runtime.block_on(async { Ok(harness.open(&setup).await?.replace(spec, ReplaceOptions::default()).await?) })
+            runtime.block_on(async {
+                Ok(harness.open(&setup).await?.replace(spec, ReplaceOptions::default()).await?)
+            })
         };
         std::thread::spawn(move || send_result.send(replace()).is_ok());
         Self { runtime, result }
@@ -153,7 +193,9 @@ impl Replacer {
     /// Freezes the driver until the returned sender is dropped.
     async fn freeze(&mut self) -> Result<mpsc::Sender<()>> {
         let ((thaw, thawed), (send_frozen, frozen)) = (mpsc::channel(), oneshot::channel());
-        (&mut self.runtime).await?.spawn(async move { send_frozen.send(()).map(|()| thawed.recv()) });
+        (&mut self.runtime)
+            .await?
+            .spawn(async move { send_frozen.send(()).map(|()| thawed.recv()) });
         frozen.await?;
         Ok(thaw)
     }

@@ -309,7 +309,9 @@ impl FromStr for Network {
         match word {
             "none" => Ok(Self::None),
             "host" => Ok(Self::Host),
-            _ => Err(Error::invalid(format!("network {word:?} is not supported: use none or host"))),
+            _ => {
+                Err(Error::invalid(format!("network {word:?} is not supported: use none or host")))
+            }
         }
     }
 }

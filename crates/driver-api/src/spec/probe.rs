@@ -183,7 +183,9 @@ impl From<Probe> for Written {
         match probe.check {
             Check::Exec(command) => written.exec = Some(command),
             Check::Tcp(port) => written.tcp = Some(port),
-            Check::Http { port, path } => written.http = Some(WrittenHttp { port, path: Some(path) }),
+            Check::Http { port, path } => {
+                written.http = Some(WrittenHttp { port, path: Some(path) })
+            }
         }
         written
     }

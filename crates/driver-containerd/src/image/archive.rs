@@ -51,8 +51,13 @@ struct Archive {
 
 pub(crate) async fn import(client: &Client, snapshotter: &str, path: &Path) -> Result<Vec<String>> {
     let owned = path.to_owned();
-    let indexed = tokio::task::spawn_blocking(move || Archive::index(&owned)).await.map_err(io::Error::other).flatten();
-    let archive = indexed.map_err(|error| Error::invalid(format!("{} is not a `docker save` archive: {error}", path.display())))?;
+    let indexed = tokio::task::spawn_blocking(move || Archive::index(&owned))
+        .await
+        .map_err(io::Error::other)
+        .flatten();
+    let archive = indexed.map_err(|error| {
+        Error::invalid(format!("{} is not a `docker save` archive: {error}", path.display()))
+    })?;
     let leased = client.leased().await?;
     let imported = archive.import(&leased, snapshotter).await;
     leased.unlease().await;
@@ -84,24 +89,41 @@ impl Archive {
             } else {
                 let (offset, mut hash) = (entry.raw_file_position(), Sha256::new());
                 let size = io::copy(&mut entry, &mut hash)?;
-                blobs.insert(name, Blob { offset, size, digest: format!("sha256:{}", hex::encode(hash.finalize())) });
+                blobs.insert(
+                    name,
+                    Blob {
+                        offset,
+                        size,
+                        digest: format!("sha256:{}", hex::encode(hash.finalize())),
+                    },
+                );
             }
         }
         for (name, target) in links {
             blobs.extend(blobs.get(&target).cloned().map(|blob| (name, blob)));
         }
-        Ok(Self { file, blobs, images: images.ok_or_else(|| io::Error::other("it has no manifest.json"))? })
+        Ok(Self {
+            file,
+            blobs,
+            images: images.ok_or_else(|| io::Error::other("it has no manifest.json"))?,
+        })
     }
 
     async fn import(&self, client: &Client, snapshotter: &str) -> Result<Vec<String>> {
         let mut loaded = Vec::new();
         for saved in &self.images {
             let config = self.upload(client, &saved.config, CONFIG).await?;
-            let mut references = HashMap::from([("containerd.io/gc.ref.content.config".to_owned(), config.digest.clone())]);
+            let mut references = HashMap::from([(
+                "containerd.io/gc.ref.content.config".to_owned(),
+                config.digest.clone(),
+            )]);
             let mut layers = Vec::new();
             for (index, path) in saved.layers.iter().enumerate() {
                 let layer = self.upload(client, path, LAYER).await?;
-                references.insert(format!("containerd.io/gc.ref.content.l.{index}"), layer.digest.clone());
+                references.insert(
+                    format!("containerd.io/gc.ref.content.l.{index}"),
+                    layer.digest.clone(),
+                );
                 layers.push(describe(&layer));
             }
             let manifest = json!({"schemaVersion": 2, "mediaType": MANIFEST, "config": describe(&config), "layers": layers});
@@ -109,12 +131,16 @@ impl Archive {
             let target = descriptor(MANIFEST.to_owned(), digest(&manifest), manifest.len() as u64);
             content::write(client, &target, references, io::Cursor::new(manifest)).await?;
 
-            let mut names: Vec<String> = saved.repo_tags.iter().flatten().map(|tag| full_name(tag)).collect();
+            let mut names: Vec<String> =
+                saved.repo_tags.iter().flatten().map(|tag| full_name(tag)).collect();
             if names.is_empty() {
                 names.push(config.digest);
             }
             // An image gets its name only once it is known to unpack.
-            Image::read(client, names[0].clone(), target.digest.clone()).await?.unpack(client, snapshotter).await?;
+            Image::read(client, names[0].clone(), target.digest.clone())
+                .await?
+                .unpack(client, snapshotter)
+                .await?;
             for name in &names {
                 name_image(client, name, &target).await?;
             }
@@ -124,7 +150,12 @@ impl Archive {
     }
 
     async fn upload(&self, client: &Client, path: &Path, media_type: &str) -> Result<Descriptor> {
-        let missing = || Error::invalid(format!("the archive lacks {}, which its manifest names", path.display()));
+        let missing = || {
+            Error::invalid(format!(
+                "the archive lacks {}, which its manifest names",
+                path.display()
+            ))
+        };
         let blob = self.blobs.get(&clean(path)).ok_or_else(missing)?;
         let opened = async {
             let mut magic = [0; 4];
@@ -133,7 +164,9 @@ impl Archive {
             file.seek(SeekFrom::Start(blob.offset)).await?;
             io::Result::Ok((magic, file.take(blob.size)))
         };
-        let (magic, bytes) = opened.await.map_err(|error| Error::invalid(format!("cannot read the archive: {error}")))?;
+        let (magic, bytes) = opened
+            .await
+            .map_err(|error| Error::invalid(format!("cannot read the archive: {error}")))?;
         let compression = match magic {
             _ if magic.starts_with(&GZIP_MAGIC) => "+gzip",
             ZSTD_MAGIC => "+zstd",
@@ -146,7 +179,11 @@ impl Archive {
 }
 
 async fn name_image(client: &Client, name: &str, target: &Descriptor) -> Result<()> {
-    let image = Some(api::Image { name: name.to_owned(), target: Some(target.clone()), ..Default::default() });
+    let image = Some(api::Image {
+        name: name.to_owned(),
+        target: Some(target.clone()),
+        ..Default::default()
+    });
     let request = client.request(CreateImageRequest { image: image.clone(), ..Default::default() });
     if client.unless(Code::AlreadyExists, client.api.images().create(request).await)?.is_none() {
         let request = client.request(UpdateImageRequest { image, ..Default::default() });

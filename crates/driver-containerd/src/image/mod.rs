@@ -70,15 +70,20 @@ impl Image {
             let manifest: Manifest = content::read_json(client, &digest).await?;
             if let Some(config) = manifest.config {
                 let config_digest = config.digest().to_string();
-                let Configuration { config, rootfs } = content::read_json(client, &config_digest).await?;
+                let Configuration { config, rootfs } =
+                    content::read_json(client, &config_digest).await?;
                 if rootfs.diff_ids.len() != manifest.layers.len() {
-                    return Err(Error::runtime(format!("the config of {name} does not match its layers")));
+                    return Err(Error::runtime(format!(
+                        "the config of {name} does not match its layers"
+                    )));
                 }
                 let (config, layers) = (config.unwrap_or_default(), manifest.layers);
                 return Ok(Self { name, config_digest, config, layers, diff_ids: rootfs.diff_ids });
             }
             let runs_here = |entry: &&Descriptor| {
-                entry.platform().as_ref().is_none_or(|p| *p.architecture() == Arch::default() && p.os().to_string() == "linux")
+                entry.platform().as_ref().is_none_or(|p| {
+                    *p.architecture() == Arch::default() && p.os().to_string() == "linux"
+                })
             };
             let Some(entry) = manifest.manifests.iter().find(runs_here) else { break };
             digest = entry.digest().to_string();
@@ -103,8 +108,12 @@ impl Image {
                 "" => diff_id.clone(),
                 _ => digest(format!("{parent} {diff_id}").as_bytes()),
             };
-            let request = StatSnapshotRequest { snapshotter: snapshotter.to_owned(), key: chain_id.clone() };
-            if client.unless(Code::NotFound, client.api.snapshots().stat(client.request(request)).await)?.is_none() {
+            let request =
+                StatSnapshotRequest { snapshotter: snapshotter.to_owned(), key: chain_id.clone() };
+            if client
+                .unless(Code::NotFound, client.api.snapshots().stat(client.request(request)).await)?
+                .is_none()
+            {
                 apply(client, snapshotter, layer, diff_id, &parent, &chain_id).await?;
             }
             parent = chain_id;
@@ -113,17 +122,35 @@ impl Image {
         let label = format!("containerd.io/gc.ref.snapshot.{snapshotter}");
         let request = UpdateRequest {
             update_mask: Some(prost_types::FieldMask { paths: vec![format!("labels.{label}")] }),
-            info: Some(Info { digest: self.config_digest.clone(), labels: [(label, parent.clone())].into(), ..Default::default() }),
+            info: Some(Info {
+                digest: self.config_digest.clone(),
+                labels: [(label, parent.clone())].into(),
+                ..Default::default()
+            }),
         };
         client.answer(client.api.content().update(client.request(request)).await)?;
         Ok(parent)
     }
 }
 
-async fn apply(client: &Client, snapshotter: &str, layer: &Descriptor, diff_id: &str, parent: &str, name: &str) -> Result<()> {
-    let (snapshotter, key) = (snapshotter.to_owned(), format!("extract-{}", uuid::Uuid::new_v4().simple()));
-    let request = PrepareSnapshotRequest { snapshotter: snapshotter.clone(), key: key.clone(), parent: parent.to_owned(), ..Default::default() };
-    let mounts = client.answer(client.api.snapshots().prepare(client.request(request)).await)?.mounts;
+async fn apply(
+    client: &Client,
+    snapshotter: &str,
+    layer: &Descriptor,
+    diff_id: &str,
+    parent: &str,
+    name: &str,
+) -> Result<()> {
+    let (snapshotter, key) =
+        (snapshotter.to_owned(), format!("extract-{}", uuid::Uuid::new_v4().simple()));
+    let request = PrepareSnapshotRequest {
+        snapshotter: snapshotter.clone(),
+        key: key.clone(),
+        parent: parent.to_owned(),
+        ..Default::default()
+    };
+    let mounts =
+        client.answer(client.api.snapshots().prepare(client.request(request)).await)?.mounts;
     let diff = containerd_client::types::Descriptor {
         media_type: layer.media_type().to_string(),
         digest: layer.digest().to_string(),
@@ -134,10 +161,16 @@ async fn apply(client: &Client, snapshotter: &str, layer: &Descriptor, diff_id: 
     let applied = client.answer(client.api.diff().apply(client.request(request)).await)?.applied;
     // Other images share a snapshot by its name, so it must hold just what the name says.
     if applied.is_none_or(|applied| applied.digest != diff_id) {
-        return Err(Error::invalid(format!("the layer {} is not what the image's config says", layer.digest())));
+        return Err(Error::invalid(format!(
+            "the layer {} is not what the image's config says",
+            layer.digest()
+        )));
     }
-    let request = CommitSnapshotRequest { snapshotter, name: name.to_owned(), key, ..Default::default() };
-    client.unless(Code::AlreadyExists, client.api.snapshots().commit(client.request(request)).await).map(drop)
+    let request =
+        CommitSnapshotRequest { snapshotter, name: name.to_owned(), key, ..Default::default() };
+    client
+        .unless(Code::AlreadyExists, client.api.snapshots().commit(client.request(request)).await)
+        .map(drop)
 }
 
 fn digest(bytes: &[u8]) -> String {

@@ -15,7 +15,10 @@ pub fn is_preserved(image: &str) -> bool {
 
 /// The error for an image that the runtime does not have.
 pub fn image_not_found(image: &str) -> Error {
-    Error::new(ErrorKind::ImageNotFound, format!("the runtime has no image {image:?}: load or pull it first"))
+    Error::new(
+        ErrorKind::ImageNotFound,
+        format!("the runtime has no image {image:?}: load or pull it first"),
+    )
 }
 
 /// Turns the runtime's refusal to start a command into `StartFailed`, and leaves other errors.

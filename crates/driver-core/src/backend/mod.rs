@@ -10,7 +10,9 @@ use std::path::Path;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-pub use common::{PRESERVED_IMAGES, image_not_found, is_preserved, open_archive, parse_time, start_failed};
+pub use common::{
+    PRESERVED_IMAGES, image_not_found, is_preserved, open_archive, parse_time, start_failed,
+};
 pub use config::{ContainerConfig, Join, Launch};
 pub use facts::{
     Delivery, EventKind, Listed, Pong, RuntimeEvent, RuntimeInfo, RuntimeTraits, Snapshot, Task,

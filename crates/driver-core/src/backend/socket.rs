@@ -3,8 +3,15 @@
 use std::io;
 use std::path::Path;
 
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use sandbox_driver_api::{Error, ErrorKind, Result};
 use tokio::net::UnixStream;
+
+/// The URL of a socket under a backend's scheme.
+pub fn url(scheme: &str, path: &Path) -> String {
+    const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'?').add(b'#');
+    format!("{scheme}://{}", percent_encode(path.as_os_str().as_encoded_bytes(), ESCAPED))
+}
 
 /// Opens a new connection.
 pub async fn connect(path: &Path) -> Result<UnixStream> {

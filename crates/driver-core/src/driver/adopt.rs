@@ -29,17 +29,24 @@ impl Engine {
             // One sandbox that cannot be taken back keeps no other out.
             match self.adopt_one(&id, &containers).await {
                 Ok(status) => adopted.extend(status),
-                Err(error) => failure = Some(error.context(format!("cannot adopt the sandbox {id}"))),
+                Err(error) => {
+                    failure = Some(error.context(format!("cannot adopt the sandbox {id}")))
+                }
             }
         }
         adopted.sort_by(|a, b| a.name.cmp(&b.name));
         failure.map_or(Ok(adopted), Err)
     }
 
-    async fn adopt_one(self: &Arc<Self>, id: &SandboxId, containers: &[Listed]) -> Result<Option<Status>> {
+    async fn adopt_one(
+        self: &Arc<Self>,
+        id: &SandboxId,
+        containers: &[Listed],
+    ) -> Result<Option<Status>> {
         let Some(generation) = self.rebuild(containers).await? else { return Ok(None) };
         let mut record = Record::new(id.clone(), generation, self.clock.now());
-        record.serial = containers.iter().filter_map(labels::generation).max().unwrap_or(record.serial);
+        record.serial =
+            containers.iter().filter_map(labels::generation).max().unwrap_or(record.serial);
         self.store.insert(record).await?;
         self.look(id).await?;
         let desired = self.change(id, Durability::Intent, |record| {
@@ -55,13 +62,16 @@ impl Engine {
     /// The generation that is running, or else the oldest: an unfinished replace rolls back.
     /// `None` if only an anchor is left.
     async fn rebuild(&self, containers: &[Listed]) -> Result<Option<Generation>> {
-        let member = |container: &Listed| container.labels.get(labels::MEMBER).cloned().unwrap_or_default();
-        let workloads = || containers.iter().filter(|container| member(container) != AnchorSpec::NAME);
+        let member =
+            |container: &Listed| container.labels.get(labels::MEMBER).cloned().unwrap_or_default();
+        let workloads =
+            || containers.iter().filter(|container| member(container) != AnchorSpec::NAME);
         let Some(chosen) = workloads().min_by_key(|c| (!c.running, labels::generation(c))) else {
             return Ok(None);
         };
         let number = labels::generation(chosen);
-        let mut kept: Vec<&Listed> = containers.iter().filter(|c| labels::generation(c) == number).collect();
+        let mut kept: Vec<&Listed> =
+            containers.iter().filter(|c| labels::generation(c) == number).collect();
         kept.sort_by_key(|container| (member(container), !container.running));
         kept.dedup_by_key(|container| member(container));
 

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandbox_driver_api::{ErrorKind, Mount, Operation, Request, Result, SandboxId, SandboxSpec, Status};
+use sandbox_driver_api::{
+    ErrorKind, Mount, Operation, Request, Result, SandboxId, SandboxSpec, Status,
+};
 use tokio::time::Instant;
 
 use super::engine::{Engine, if_found, log_failure, published};
@@ -46,7 +48,10 @@ impl Engine {
         let Some(record) = if_found(self.find(name).await)? else { return Ok(()) };
         let Some(record) = if_found(self.look(&record.id).await)? else { return Ok(()) };
         if is_debris(&record) {
-            if_found(self.operate_quietly(name, Operation::Delete, Duration::ZERO, Op::clear_debris).await)?;
+            if_found(
+                self.operate_quietly(name, Operation::Delete, Duration::ZERO, Op::clear_debris)
+                    .await,
+            )?;
         }
         Ok(())
     }
@@ -66,7 +71,8 @@ impl Engine {
 /// Whether the record is all that is left of a create or a delete that was abandoned.
 pub(super) fn is_debris(record: &Record) -> bool {
     record.pending.as_ref().is_some_and(|pending| {
-        pending.abandoned && matches!(pending.request.operation, Operation::Create | Operation::Delete)
+        pending.abandoned
+            && matches!(pending.request.operation, Operation::Create | Operation::Delete)
     })
 }
 

@@ -55,7 +55,9 @@ impl Engine {
     ) -> Result<Arc<Self>> {
         let intervals = [config.relist_interval, config.read_timeout, config.lease_ttl];
         if intervals.iter().any(Duration::is_zero) {
-            return Err(Error::invalid("relist_interval, read_timeout and lease_ttl must not be 0"));
+            return Err(Error::invalid(
+                "relist_interval, read_timeout and lease_ttl must not be 0",
+            ));
         }
         telemetry::describe();
         let Host { store, clock, kernel } = host;
@@ -174,7 +176,10 @@ impl Engine {
 }
 
 /// Turns silence into an `Unreachable` error.
-pub(super) async fn in_time<T>(limit: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
+pub(super) async fn in_time<T>(
+    limit: Duration,
+    call: impl Future<Output = Result<T>>,
+) -> Result<T> {
     tokio::time::timeout(limit, call).await.unwrap_or_else(|_| {
         let message = format!("the runtime did not answer within {limit:?}");
         Err(Error::new(ErrorKind::Unreachable, message).with_outcome_unknown())

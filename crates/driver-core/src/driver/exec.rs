@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use sandbox_driver_api::{Capability, Error, ErrorKind, ExecOutput, ExecRequest, Result, Signal, limits};
+use sandbox_driver_api::{
+    Capability, Error, ErrorKind, ExecOutput, ExecRequest, Result, Signal, limits,
+};
 
 use super::engine::{Engine, in_time, published, require_answer};
 use super::holds::candidate;
@@ -17,7 +19,11 @@ pub(super) fn member_named<'a>(record: &'a Record, name: &str) -> Result<&'a Mem
 }
 
 impl Engine {
-    pub(super) async fn exec(self: &Arc<Self>, name: &str, request: ExecRequest) -> Result<ExecOutput> {
+    pub(super) async fn exec(
+        self: &Arc<Self>,
+        name: &str,
+        request: ExecRequest,
+    ) -> Result<ExecOutput> {
         self.require(Capability::Exec, "exec")?;
         if request.command.is_empty() || request.command.iter().any(|word| word.contains('\0')) {
             return Err(Error::invalid("the command is empty, or contains a NUL byte"));
@@ -25,14 +31,19 @@ impl Engine {
         let record = self.look(&self.find(name).await?.id).await?;
         require_answer(&record)?;
         let first = record.current.spec.containers.first().map(|container| &container.name);
-        let member = member_named(&record, request.container.as_ref().or(first).map_or("", String::as_str))?;
+        let member =
+            member_named(&record, request.container.as_ref().or(first).map_or("", String::as_str))?;
         if member.alive().is_none_or(|life| life.paused) {
             let phase = published(&record)?.phase;
-            let message = format!("cannot exec in {name}: it is {phase}, and {} is not running", member.name);
+            let message =
+                format!("cannot exec in {name}: it is {phase}, and {} is not running", member.name);
             return Err(Error::new(ErrorKind::WrongPhase, message));
         }
         let (engine, member) = (self.clone(), member.clone());
-        self.detached(async move { engine.run(&record, &member, &request.command, request.timeout).await }).await
+        self.detached(async move {
+            engine.run(&record, &member, &request.command, request.timeout).await
+        })
+        .await
     }
 
     /// Runs a command. The time limit starts once the runtime has taken it on.
@@ -43,7 +54,8 @@ impl Engine {
         command: &[String],
         limit: Option<Duration>,
     ) -> Result<ExecOutput> {
-        let container = member.container.as_ref().ok_or_else(|| Error::runtime("it has no container"))?;
+        let container =
+            member.container.as_ref().ok_or_else(|| Error::runtime("it has no container"))?;
         let starting = self.backend.exec(container, command);
         let mut session = in_time(self.config.operation_timeout, starting).await?;
         let Some(limit) = limit else { return capture(&mut *session).await };

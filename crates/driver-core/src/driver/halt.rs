@@ -5,7 +5,9 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::future::join_all;
-use sandbox_driver_api::{Error, ErrorKind, Operation, Request, Result, Role, SandboxId, Signal, Status};
+use sandbox_driver_api::{
+    Error, ErrorKind, Operation, Request, Result, Role, SandboxId, Signal, Status,
+};
 
 use super::engine::{Engine, in_time, published, require_answer};
 use super::lease::Op;
@@ -30,7 +32,10 @@ impl<'a> Target<'a> {
     }
 
     fn is_dead(&self, record: &Record) -> bool {
-        record.tagged(&self.member.tag).and_then(Member::alive).is_none_or(|life| life.serial != self.serial)
+        record
+            .tagged(&self.member.tag)
+            .and_then(Member::alive)
+            .is_none_or(|life| life.serial != self.serial)
     }
 }
 
@@ -84,7 +89,9 @@ impl Engine {
                 target.is_dead(record) && life.is_none_or(|life| life.monitor_death().is_some())
             };
             let mut changes = self.store.changes();
-            while !self.store.get(id).is_ok_and(|record| orphaned(&record)) && changes.changed().await.is_ok() {}
+            while !self.store.get(id).is_ok_and(|record| orphaned(&record))
+                && changes.changed().await.is_ok()
+            {}
             tokio::time::sleep(self.config.read_timeout / 10).await;
         };
         let sent = tokio::select! {
@@ -94,13 +101,18 @@ impl Engine {
         let reached = match &sent {
             Ok(Delivery::Sent) => true,
             // The runtime may have lost a task that is still there.
-            Ok(Delivery::NotRunning) => self.hold_on(id, member).is_some_and(|hold| hold.signal(blow.signal)),
+            Ok(Delivery::NotRunning) => {
+                self.hold_on(id, member).is_some_and(|hold| hold.signal(blow.signal))
+            }
             Err(error) if error.is_outcome_unknown() => return sent.map(drop),
             Err(_) => false,
         };
         let confirmed = self.change(id, Durability::Observation, |record| {
             let now = self.clock.now();
-            record.life_mut(&member.tag, serial).into_iter().for_each(|life| life.confirm(number, reached, now));
+            record
+                .life_mut(&member.tag, serial)
+                .into_iter()
+                .for_each(|life| life.confirm(number, reached, now));
             Ok(())
         });
         confirmed.await?;
@@ -108,21 +120,25 @@ impl Engine {
     }
 
     async fn await_death(self: &Arc<Self>, target: Target<'_>) -> Result<()> {
-        let over = |record: &Record| target.is_dead(record) || record.outage().is_some_and(|o| !o.vouched);
+        let over =
+            |record: &Record| target.is_dead(record) || record.outage().is_some_and(|o| !o.vouched);
         self.until(target.id, DEATH_TIMEOUT, over).await?;
         let record = self.store.get(target.id)?;
         if target.is_dead(&record) {
             return Ok(());
         }
         let message = format!("{} is still alive after SIGKILL", target.member.name);
-        let error = require_answer(&record).err().unwrap_or(Error::new(ErrorKind::Timeout, message));
+        let error =
+            require_answer(&record).err().unwrap_or(Error::new(ErrorKind::Timeout, message));
         Err(error.with_outcome_unknown())
     }
 
     /// A frozen task acts on no signal, and under cgroup v1 not even on SIGKILL.
     async fn thaw(&self, member: &Member) -> Result<()> {
         match (&member.container, member.alive()) {
-            (Some(container), Some(life)) if life.paused => self.backend.set_paused(container, false).await,
+            (Some(container), Some(life)) if life.paused => {
+                self.backend.set_paused(container, false).await
+            }
             _ => Ok(()),
         }
     }
@@ -190,13 +206,21 @@ impl Op {
         engine.thaw(target.member).await?;
         if gentle {
             let signal = target.member.alive().map_or(Signal::TERM, |life| life.stop_signal);
-            engine.strike(target, Blow { request, signal, grace: Some(grace), forced: false }, guard).await?;
+            engine
+                .strike(target, Blow { request, signal, grace: Some(grace), forced: false }, guard)
+                .await?;
             if engine.until(&self.id, grace, |record| target.is_dead(record)).await? {
                 return Ok(());
             }
         }
         let grace = (!gentle).then_some(Duration::ZERO);
-        engine.strike(target, Blow { request, signal: Signal::KILL, grace, forced: is_workload }, guard).await?;
+        engine
+            .strike(
+                target,
+                Blow { request, signal: Signal::KILL, grace, forced: is_workload },
+                guard,
+            )
+            .await?;
         engine.await_death(target).await
     }
 
@@ -205,16 +229,25 @@ impl Op {
     pub(super) async fn await_agreement(&self) -> Result<bool> {
         let kills_orphans = self.engine.traits().kills_orphans;
         let lives = |record: &Record| -> Vec<Life> {
-            record.members().iter().filter_map(|m| m.life.clone()).filter(Life::awaits_report).collect()
+            record
+                .members()
+                .iter()
+                .filter_map(|m| m.life.clone())
+                .filter(Life::awaits_report)
+                .collect()
         };
         let decided = |record: &Record| {
-            record.outage().is_some() || lives(record).iter().all(|life| life.is_stuck(kills_orphans))
+            record.outage().is_some()
+                || lives(record).iter().all(|life| life.is_stuck(kills_orphans))
         };
         self.engine.until(&self.id, DEATH_TIMEOUT, decided).await?;
         let record = self.check().await?;
         require_answer(&record)?;
-        for member in record.members().iter().filter(|member| !member.absent && !member.task_missing) {
-            let admitted = member.life.as_ref().is_some_and(|life| !life.is_alive() && !life.awaits_report());
+        for member in
+            record.members().iter().filter(|member| !member.absent && !member.task_missing)
+        {
+            let admitted =
+                member.life.as_ref().is_some_and(|life| !life.is_alive() && !life.awaits_report());
             if let Some(container) = member.container.as_ref().filter(|_| admitted) {
                 self.engine.backend.release(container).await?;
             }

@@ -41,7 +41,11 @@ impl Holds {
     }
 }
 
-pub(super) fn candidate<'a>(record: &Record, member: &'a Member, pid: u32) -> Option<Candidate<'a>> {
+pub(super) fn candidate<'a>(
+    record: &Record,
+    member: &'a Member,
+    pid: u32,
+) -> Option<Candidate<'a>> {
     let is_init = record.current.container_spec(member).is_some_and(|spec| spec.init);
     Some(Candidate { container: member.container.as_ref()?, pid, is_init })
 }
@@ -49,7 +53,8 @@ pub(super) fn candidate<'a>(record: &Record, member: &'a Member, pid: u32) -> Op
 impl Engine {
     /// What the kernel shows of a member's tasks at this instant.
     pub(super) fn sightings(&self, id: &SandboxId, member: &Member) -> Vec<Sighting> {
-        let holds: Vec<_> = lock(&self.holds).of(id, member).map(|held| held.hold.clone()).collect();
+        let holds: Vec<_> =
+            lock(&self.holds).of(id, member).map(|held| held.hold.clone()).collect();
         holds.iter().map(|hold| hold.read()).collect()
     }
 
@@ -63,7 +68,9 @@ impl Engine {
     pub(super) fn rehold(self: &Arc<Self>, record: &Record) {
         let Ok(kernel) = self.witness() else { return };
         for member in record.members() {
-            let Some(proof) = member.alive().and_then(|life| Some(life.kernel?.proof)) else { continue };
+            let Some(proof) = member.alive().and_then(|life| Some(life.kernel?.proof)) else {
+                continue;
+            };
             let mut holds = lock(&self.holds);
             if holds.of(&record.id, member).all(|held| held.pid != proof.task.pid)
                 && let Some(task) = candidate(record, member, proof.task.pid)
@@ -77,17 +84,21 @@ impl Engine {
 
     /// Takes hold of the process that the runtime says is a member's task, if that can be proven.
     pub(super) fn hold(self: &Arc<Self>, record: &Record, member: &Member, pid: u32) {
-        let (Ok(kernel), Some(task)) = (self.witness(), candidate(record, member, pid)) else { return };
+        let (Ok(kernel), Some(task)) = (self.witness(), candidate(record, member, pid)) else {
+            return;
+        };
         let mut holds = lock(&self.holds);
-        let is_of_a_settled_life = member.life.as_ref().is_some_and(|life| {
-            life.pid == Some(pid) && life.verdict.is_some()
-        });
+        let is_of_a_settled_life = member
+            .life
+            .as_ref()
+            .is_some_and(|life| life.pid == Some(pid) && life.verdict.is_some());
         let known = holds.of(&record.id, member).filter(|held| held.pid == pid).last();
         if known.is_some_and(|held| !is_of_a_settled_life || held.hold.read().death.is_none()) {
             return;
         }
         let now = self.clock.now();
-        let proven_before = record.members().iter().any(|m| m.life.as_ref().is_some_and(|l| l.kernel.is_some()));
+        let proven_before =
+            record.members().iter().any(|m| m.life.as_ref().is_some_and(|l| l.kernel.is_some()));
         let hold = match kernel.attach(&task) {
             Ok(hold) => {
                 (holds.proven, holds.lapse) = (true, None);
@@ -101,10 +112,12 @@ impl Engine {
             Err(Refusal::NoSuchProcess) if holds.proven || proven_before => kernel.missed(pid),
             Err(refusal) => {
                 // A task that has just ended looks the same, but the runtime soon stops naming it.
-                let since = holds.unproven.filter(|(earlier, _)| *earlier == pid).map_or(now, |(_, at)| at);
+                let since =
+                    holds.unproven.filter(|(earlier, _)| *earlier == pid).map_or(now, |(_, at)| at);
                 holds.unproven = Some((pid, since));
                 if refusal == Refusal::Stranger || now.since(since) > ms(1000) {
-                    holds.distrust = Some("the runtime's pids are not in its containers' cgroups here".into());
+                    holds.distrust =
+                        Some("the runtime's pids are not in its containers' cgroups here".into());
                 }
                 return;
             }
@@ -112,7 +125,13 @@ impl Engine {
         self.keep(&mut holds, &record.id, &task, hold);
     }
 
-    fn keep(self: &Arc<Self>, holds: &mut Holds, id: &SandboxId, task: &Candidate<'_>, hold: Arc<dyn Hold>) {
+    fn keep(
+        self: &Arc<Self>,
+        holds: &mut Holds,
+        id: &SandboxId,
+        task: &Candidate<'_>,
+        hold: Arc<dyn Hold>,
+    ) {
         let held = Held { container: task.container.clone(), pid: task.pid, hold: hold.clone() };
         holds.held.entry(id.clone()).or_default().push(held);
         let (engine, id) = (self.clone(), id.clone());
@@ -138,7 +157,8 @@ impl Engine {
     async fn record_sightings(self: &Arc<Self>, id: &SandboxId) {
         let Ok(record) = self.store.get(id) else { return };
         let members = record.members().iter();
-        let seen: HashMap<_, _> = members.map(|m| (m.tag.as_str(), self.sightings(id, m))).collect();
+        let seen: HashMap<_, _> =
+            members.map(|m| (m.tag.as_str(), self.sightings(id, m))).collect();
         let of = |member: &Member| seen.get(member.tag.as_str()).map_or(&[][..], Vec::as_slice);
         self.note(id, |record| record.witness(of)).await;
         self.nudge(id);
@@ -153,7 +173,8 @@ impl Engine {
         };
         held.retain(|held| {
             let mut members = record.members().iter();
-            let Some(member) = members.find(|m| m.container.as_ref() == Some(&held.container)) else {
+            let Some(member) = members.find(|m| m.container.as_ref() == Some(&held.container))
+            else {
                 return false;
             };
             match member.life.as_ref().filter(|life| life.pid == Some(held.pid)) {

@@ -18,7 +18,8 @@ impl Op {
     pub(super) async fn launch(&self) -> Result<()> {
         let undo = Request::new(Operation::Start);
         let record = self.check().await?;
-        let sound = |anchor: &Member| anchor.alive().is_none_or(|life| life.monitor_death().is_none());
+        let sound =
+            |anchor: &Member| anchor.alive().is_none_or(|life| life.monitor_death().is_none());
         let whole = record.members().iter().all(|member| !member.absent);
         if !record.any_workload_alive() && !(whole && record.current.anchor().is_none_or(sound)) {
             self.halt(&undo, Duration::ZERO).await?;
@@ -37,7 +38,8 @@ impl Op {
             match self.start_member(&record, member).await {
                 Ok(launched) => started.push((&member.tag, launched)),
                 Err(error) => {
-                    outcome = Err(error.context(format!("cannot start {}", label(&record, member))));
+                    outcome =
+                        Err(error.context(format!("cannot start {}", label(&record, member))));
                     break;
                 }
             }
@@ -45,7 +47,8 @@ impl Op {
         self.change(Durability::Lease, |record| {
             record.pending.iter_mut().for_each(|pending| pending.launching = false);
             for member in &mut record.current.members {
-                member.launched = started.iter().find(|(tag, _)| **tag == member.tag).map(|(_, how)| *how);
+                member.launched =
+                    started.iter().find(|(tag, _)| **tag == member.tag).map(|(_, how)| *how);
                 member.epoch += 1;
             }
         })
@@ -59,7 +62,8 @@ impl Op {
     }
 
     async fn start_member(&self, record: &Record, member: &Member) -> Result<Launched> {
-        let container = member.container.as_ref().ok_or_else(|| Error::runtime("it has no container"))?;
+        let container =
+            member.container.as_ref().ok_or_else(|| Error::runtime("it has no container"))?;
         self.check().await?;
         self.effects.started.store(true, Ordering::Relaxed);
         let pid = self.engine.backend.prepare(container).await?;
@@ -74,7 +78,9 @@ impl Op {
     /// will not admit its death. Nothing may be alive. Files are kept where there are any to keep.
     pub(super) async fn refit(&self) -> Result<()> {
         let record = self.check().await?;
-        let unfit = |member: &Member| member.absent || member.life.as_ref().is_some_and(Life::awaits_report);
+        let unfit = |member: &Member| {
+            member.absent || member.life.as_ref().is_some_and(Life::awaits_report)
+        };
         // A workload is tied to its anchor's id.
         let all = record.current.anchor().is_some_and(unfit);
         for member in record.members().iter().filter(|member| all || unfit(member)).rev() {
@@ -100,16 +106,22 @@ impl Op {
     }
 
     /// Makes the containers that a generation of the record still lacks.
-    pub(super) async fn build(&self, generation: fn(&mut Record) -> Option<&mut Generation>) -> Result<()> {
+    pub(super) async fn build(
+        &self,
+        generation: fn(&mut Record) -> Option<&mut Generation>,
+    ) -> Result<()> {
         loop {
             let mut record = Record::clone(&*self.check().await?);
             let Some(plan) = generation(&mut record) else { return Ok(()) };
-            let Some(index) = plan.members.iter().position(|member| member.container.is_none()) else {
+            let Some(index) = plan.members.iter().position(|member| member.container.is_none())
+            else {
                 return Ok(());
             };
             let container = self.create_container(plan, &plan.members[index]).await?;
             self.change(Durability::Intent, |record| {
-                if let Some(member) = generation(record).and_then(|plan| plan.members.get_mut(index)) {
+                if let Some(member) =
+                    generation(record).and_then(|plan| plan.members.get_mut(index))
+                {
                     (member.container, member.absent) = (Some(container.clone()), false);
                     member.epoch += 1;
                 }
@@ -135,8 +147,10 @@ impl Op {
         let holder = plan.anchor().and_then(|anchor| anchor.container.clone());
         let join = holder.zip(anchor).filter(|_| member.role == Role::Workload);
         let join = join.map(|(anchor, spec)| Join { anchor, namespaces: spec.share });
-        let own_network = sandbox.network != Network::Host && !(join.is_some() && plan.shares(Namespace::Net));
-        let identity = Identity { owner: engine.store.owner(), sandbox: &self.id, tag: &member.tag };
+        let own_network =
+            sandbox.network != Network::Host && !(join.is_some() && plan.shares(Namespace::Net));
+        let identity =
+            Identity { owner: engine.store.owner(), sandbox: &self.id, tag: &member.tag };
         let config = ContainerConfig {
             name: member.tag.clone(),
             hostname: own_network.then(|| sandbox.name.replace(['_', '.'], "-")),

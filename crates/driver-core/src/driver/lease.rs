@@ -97,11 +97,17 @@ impl Engine {
 
     pub(super) fn grant(&self, record: &mut Record, holder: &str) -> u64 {
         let (token, ttl) = (record.next_serial(), self.config.lease_ttl);
-        record.lease = Some(Lease { holder: holder.to_owned(), token, renewed: self.clock.now(), ttl });
+        record.lease =
+            Some(Lease { holder: holder.to_owned(), token, renewed: self.clock.now(), ttl });
         token
     }
 
-    pub(super) async fn acquire(self: &Arc<Self>, id: &SandboxId, kind: Operation, deadline: Instant) -> Result<Op> {
+    pub(super) async fn acquire(
+        self: &Arc<Self>,
+        id: &SandboxId,
+        kind: Operation,
+        deadline: Instant,
+    ) -> Result<Op> {
         let holder = self.store.holder().await?;
         loop {
             let record = self.store.get(id)?;
@@ -111,10 +117,17 @@ impl Engine {
                 Ok(record.lease.is_none().then(|| self.grant(record, &holder)))
             });
             if let (Some(token), _) = granted.await? {
-                return Ok(Op { engine: self.clone(), id: id.clone(), kind, token, effects: Arc::default() });
+                return Ok(Op {
+                    engine: self.clone(),
+                    id: id.clone(),
+                    kind,
+                    token,
+                    effects: Arc::default(),
+                });
             }
             if Instant::now() >= deadline {
-                let other = record.pending.as_ref().map_or("operation", |p| p.request.operation.as_str());
+                let other =
+                    record.pending.as_ref().map_or("operation", |p| p.request.operation.as_str());
                 let message = format!("{} is busy with another {other}", record.name());
                 return Err(Error::new(ErrorKind::Conflict, message));
             }
@@ -137,7 +150,9 @@ impl Op {
             let effects = self.effects.clone();
             let mended = match self.engine.acquire(&self.id, self.kind, deadline).await {
                 Ok(op) => op.attempt(deadline, |op| async move { op.mend(&effects).await }).await.0,
-                Err(error) if error.kind() == ErrorKind::NotFound => self.engine.remove_containers(&self.id, |_| true).await,
+                Err(error) if error.kind() == ErrorKind::NotFound => {
+                    self.engine.remove_containers(&self.id, |_| true).await
+                }
                 Err(error) => Err(error),
             };
             super::engine::log_failure(&self.id, mended);
@@ -159,13 +174,15 @@ impl Op {
             }),
             never = self.heartbeat() => match never {},
         };
-        let unfinished = result.as_ref().err().map(|e| e.is_retryable() || e.kind() == ErrorKind::Store);
+        let unfinished =
+            result.as_ref().err().map(|e| e.is_retryable() || e.kind() == ErrorKind::Store);
         let released = self.change(Durability::Observation, |record| {
             record.lease = None;
             if let Some(pending) = record.pending.as_mut().filter(|pending| !pending.abandoned) {
                 let leaves_containers = pending.swap.is_some()
                     || matches!(pending.request.operation, Operation::Create | Operation::Delete);
-                pending.abandoned = unfinished.is_some_and(|retryable| retryable || leaves_containers);
+                pending.abandoned =
+                    unfinished.is_some_and(|retryable| retryable || leaves_containers);
                 record.pending.take_if(|pending| !pending.abandoned);
             }
         });
@@ -173,7 +190,10 @@ impl Op {
             Ok(()) => (result, true),
             Err(error) if error.kind() == ErrorKind::Store => (result.and(Err(error)), true),
             // The operation itself deleted the sandbox, or found that it was to be deleted.
-            Err(error) if error.kind() == ErrorKind::NotFound && self.effects.removed.load(Ordering::Relaxed) => {
+            Err(error)
+                if error.kind() == ErrorKind::NotFound
+                    && self.effects.removed.load(Ordering::Relaxed) =>
+            {
                 (result, true)
             }
             Err(error) => (result.and(Err(error)), false),
@@ -197,7 +217,11 @@ impl Op {
     }
 
     /// Changes the record, if the lease is still this operation's.
-    pub(super) async fn change<T>(&self, durability: Durability, mut change: impl FnMut(&mut Record) -> T) -> Result<T> {
+    pub(super) async fn change<T>(
+        &self,
+        durability: Durability,
+        mut change: impl FnMut(&mut Record) -> T,
+    ) -> Result<T> {
         let guarded = |record: &mut Record| {
             self.holds(record)?;
             Ok(change(record))
@@ -234,7 +258,11 @@ impl Op {
     }
 
     /// Changes the pending operation, if there is one.
-    pub(super) async fn amend(&self, durability: Durability, change: impl Fn(&mut Pending)) -> Result<()> {
+    pub(super) async fn amend(
+        &self,
+        durability: Durability,
+        change: impl Fn(&mut Pending),
+    ) -> Result<()> {
         self.change(durability, |record| record.pending.iter_mut().for_each(&change)).await
     }
 }

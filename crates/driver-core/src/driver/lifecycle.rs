@@ -18,7 +18,10 @@ impl Engine {
             op.look().await?;
             op.finish_abandoned().await
         };
-        if_found(self.operate_quietly(name, pending.request.operation, Duration::ZERO, finish).await).map(drop)
+        if_found(
+            self.operate_quietly(name, pending.request.operation, Duration::ZERO, finish).await,
+        )
+        .map(drop)
     }
 }
 
@@ -33,7 +36,12 @@ impl Op {
     }
 
     /// Stores the intent of an operation.
-    pub(super) async fn begin(&self, request: Request, grace: Duration, desired: Desired) -> Result<()> {
+    pub(super) async fn begin(
+        &self,
+        request: Request,
+        grace: Duration,
+        desired: Desired,
+    ) -> Result<()> {
         self.change(Durability::Intent, |record| {
             record.desired = desired;
             record.backoff = None;
@@ -46,7 +54,10 @@ impl Op {
         let record = self.check().await?;
         let Some(pending) = record.pending.clone() else { return Ok(()) };
         tracing::info!(operation = %pending.request.operation, "finishing an abandoned operation");
-        self.amend(Durability::Lease, |pending| (pending.abandoned, pending.launching) = (false, false)).await?;
+        self.amend(Durability::Lease, |pending| {
+            (pending.abandoned, pending.launching) = (false, false)
+        })
+        .await?;
         match pending.request.operation {
             Operation::Create => self.refit().await?,
             Operation::Stop => self.come_to_rest(&pending.request, pending.grace).await?,
@@ -88,7 +99,10 @@ impl Op {
                 (swap.was_alive, swap.was_desired) = (false, Desired::Stopped);
             }
             let must_finish = record.pending.as_ref().is_some_and(|pending| {
-                matches!(pending.request.operation, Operation::Create | Operation::Replace | Operation::Delete)
+                matches!(
+                    pending.request.operation,
+                    Operation::Create | Operation::Replace | Operation::Delete
+                )
             });
             if !must_finish {
                 record.pending = Some(Pending::new(request.clone(), grace, record.run));
@@ -121,11 +135,19 @@ impl Op {
         self.launch().await
     }
 
-    pub(super) async fn recover(&self, mut request: Request, grace: Duration, if_revision: Option<u64>) -> Result<()> {
+    pub(super) async fn recover(
+        &self,
+        mut request: Request,
+        grace: Duration,
+        if_revision: Option<u64>,
+    ) -> Result<()> {
         let record = self.prepare().await?;
         let status = published(&record)?;
         if if_revision.is_some_and(|revision| revision != status.revision) {
-            return Err(Error::new(ErrorKind::Conflict, format!("{} has changed since", status.name)));
+            return Err(Error::new(
+                ErrorKind::Conflict,
+                format!("{} has changed since", status.name),
+            ));
         }
         request.condition = record.fault();
         if record.any_workload_alive() && request.condition.is_none() {
@@ -146,7 +168,12 @@ impl Op {
         self.engine.require(Capability::Pause, "pause")?;
         let record = self.prepare().await?;
         if !record.any_workload_alive() {
-            let message = format!("cannot {} {}: it is {}", self.kind, record.name(), published(&record)?.phase);
+            let message = format!(
+                "cannot {} {}: it is {}",
+                self.kind,
+                record.name(),
+                published(&record)?.phase
+            );
             return Err(Error::new(ErrorKind::WrongPhase, message));
         }
         self.freeze(paused).await
@@ -159,7 +186,8 @@ impl Op {
             let wanted = !paused || record.current.container_spec(member).is_some();
             wanted && member.alive().is_some_and(|life| life.paused != paused)
         };
-        let containers: Vec<_> = record.members().iter().filter(differs).flat_map(|m| &m.container).collect();
+        let containers: Vec<_> =
+            record.members().iter().filter(differs).flat_map(|m| &m.container).collect();
         for container in &containers {
             self.engine.backend.set_paused(container, paused).await?;
         }
@@ -173,8 +201,10 @@ impl Op {
     pub(super) async fn mend(&self, late: &Effects) -> Result<()> {
         self.prepare().await?;
         self.sweep().await?;
-        let request = Request::new(Operation::Recover).with_reason(Some("a late call was mended".into()));
-        let broken = |record: &Record| record.members().iter().any(|member| member.alive().is_none());
+        let request =
+            Request::new(Operation::Recover).with_reason(Some("a late call was mended".into()));
+        let broken =
+            |record: &Record| record.members().iter().any(|member| member.alive().is_none());
         let record = self.look().await?;
         match record.desired {
             Desired::Running if late.signalled.load(Ordering::Relaxed) => {

@@ -9,7 +9,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use sandbox_driver_api::{ErrorKind, Result, SandboxId, Status};
 use tokio::sync::Notify;
 
-use super::engine::{Engine, if_found, log_failure, published};
+use super::engine::{Engine, if_found, in_time, log_failure, published};
 use crate::clock::ms;
 use crate::labels::Identity;
 use crate::lock;
@@ -18,6 +18,8 @@ use crate::store::Durability;
 
 /// How many sandboxes are looked at together.
 pub(super) const PARALLEL_LOOKS: usize = 32;
+/// A death is not recorded until its look ends, so a replay that hangs must not hold it up long.
+const REPLAY_TIMEOUT: Duration = Duration::from_secs(2);
 /// Longer than the classifier waits on a runtime that answers.
 pub(super) const SETTLE_TIMEOUT: Duration = Duration::from_secs(8);
 
@@ -53,7 +55,8 @@ impl Engine {
         let continuous = self.continuous.load(Ordering::Relaxed);
         self.rehold(record);
         // The anchor is asked last, so that its snapshot is never older than a workload's.
-        let mut replies = join_all(record.current.workloads().map(|m| self.inspect(record, m))).await;
+        let mut replies =
+            join_all(record.current.workloads().map(|m| self.inspect(record, m))).await;
         if let Some(anchor) = record.current.anchor() {
             replies.insert(0, self.inspect(record, anchor).await);
         }
@@ -75,9 +78,10 @@ impl Engine {
         let ping = if needs_ping { Some(self.ping().await) } else { None };
         let serving = ping.as_ref().is_some_and(|ping| matches!(ping.answer, Answer::Serving(_)));
         let replays = record.members().iter().zip(&mut members).map(|(member, seen)| async move {
-            let wanted = serving && seen.needs_evidence(member) && seen.needs_replay(member);
+            let wanted = serving && seen.needs_evidence(member) && seen.needs_replay(member, began);
             if let Some(container) = member.container.as_ref().filter(|_| wanted) {
-                seen.replay = self.ask(self.backend.recent_events(container)).await.ok();
+                seen.replay =
+                    in_time(REPLAY_TIMEOUT, self.backend.recent_events(container)).await.ok();
             }
         });
         join_all(replays).await;
@@ -86,7 +90,8 @@ impl Engine {
 
     async fn inspect(self: &Arc<Self>, record: &Record, member: &Member) -> Reply {
         let Some(container) = &member.container else { return Reply::Absent };
-        let identity = Identity { owner: self.store.owner(), sandbox: &record.id, tag: &member.tag };
+        let identity =
+            Identity { owner: self.store.owner(), sandbox: &record.id, tag: &member.tag };
         let absent = match self.ask(self.backend.inspect(container)).await {
             Ok(Some(snapshot)) if identity.matches(&snapshot.labels) => {
                 if let Some(pid) = snapshot.pid.filter(|_| snapshot.task.is_alive()) {
@@ -119,7 +124,8 @@ impl Engine {
 
     /// Waits briefly for the cause of every death, as long as the runtime answers.
     pub(super) async fn settle(self: &Arc<Self>, id: &SandboxId) -> Result<bool> {
-        self.until(id, SETTLE_TIMEOUT, |record| !record.is_unsettled() || record.outage().is_some()).await
+        self.until(id, SETTLE_TIMEOUT, |record| !record.is_unsettled() || record.outage().is_some())
+            .await
     }
 
     pub(super) async fn list(self: &Arc<Self>) -> Result<Vec<Status>> {
@@ -129,7 +135,8 @@ impl Engine {
             async move { if_found(engine.refresh(&record.id).await.and_then(|r| published(&r))) }
         });
         let looks: Vec<_> = looks.collect();
-        let found: Vec<_> = stream::iter(looks).buffer_unordered(PARALLEL_LOOKS).try_collect().await?;
+        let found: Vec<_> =
+            stream::iter(looks).buffer_unordered(PARALLEL_LOOKS).try_collect().await?;
         let mut statuses: Vec<Status> = found.into_iter().flatten().collect();
         statuses.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(statuses)
@@ -160,7 +167,9 @@ impl Engine {
                         engine.prune_holds(&id, None);
                         None
                     }
-                    failed => log_failure(&id, failed).map_or(Some(Duration::from_secs(1)), |_| None),
+                    failed => {
+                        log_failure(&id, failed).map_or(Some(Duration::from_secs(1)), |_| None)
+                    }
                 };
                 if let Some(pause) = pause {
                     let _ = tokio::time::timeout(pause, nudged.notified()).await;
@@ -186,7 +195,9 @@ pub(super) fn patience(engine: &Engine, record: &Record) -> Option<Duration> {
         let age = now.since(death.map(|death| death.seen).or(life.denied)?);
         (life.is_unsettled() || age < ms(20_000)).then(|| age.unsigned_abs())
     });
-    let settling = open_since.min().map(|age| (age / 4).clamp(Duration::from_millis(15), Duration::from_millis(500)));
+    let settling = open_since
+        .min()
+        .map(|age| (age / 4).clamp(Duration::from_millis(15), Duration::from_millis(500)));
     let watching = engine.watching.load(Ordering::Relaxed);
     // Nothing announces that a lease's holder has died, or that one container answers again.
     let leased = (watching && record.lease.is_some()).then_some(Duration::from_millis(500));

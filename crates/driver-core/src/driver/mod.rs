@@ -88,7 +88,10 @@ impl<B: Backend> fmt::Debug for Driver<B> {
 
 fn request(operation: Operation, reason: Option<String>) -> Result<Request> {
     if reason.as_ref().is_some_and(|reason| reason.len() > limits::REASON_BYTES) {
-        return Err(Error::invalid(format!("the reason is longer than {} bytes", limits::REASON_BYTES)));
+        return Err(Error::invalid(format!(
+            "the reason is longer than {} bytes",
+            limits::REASON_BYTES
+        )));
     }
     Ok(Request::new(operation).with_reason(reason))
 }
@@ -115,7 +118,9 @@ impl<B: Backend> SandboxDriver for Driver<B> {
     }
 
     async fn start(&self, name: &str) -> Result<Status> {
-        self.engine.operate(name, Operation::Start, Duration::ZERO, |op| async move { op.start().await }).await
+        self.engine
+            .operate(name, Operation::Start, Duration::ZERO, |op| async move { op.start().await })
+            .await
     }
 
     async fn stop(&self, name: &str, options: StopOptions) -> Result<Status> {
@@ -125,7 +130,8 @@ impl<B: Backend> SandboxDriver for Driver<B> {
     }
 
     async fn restart(&self, name: &str, options: StopOptions) -> Result<Status> {
-        let (request, grace) = (request(Operation::Restart, options.reason)?, grace(options.grace)?);
+        let (request, grace) =
+            (request(Operation::Restart, options.reason)?, grace(options.grace)?);
         let restart = move |op: lease::Op| async move { op.restart(request, grace).await };
         self.engine.operate(name, Operation::Restart, grace, restart).await
     }
@@ -146,8 +152,11 @@ impl<B: Backend> SandboxDriver for Driver<B> {
     }
 
     async fn recover(&self, name: &str, options: RecoverOptions) -> Result<Status> {
-        let (request, grace) = (request(Operation::Recover, options.reason)?, grace(options.grace)?);
-        let recover = move |op: lease::Op| async move { op.recover(request, grace, options.if_revision).await };
+        let (request, grace) =
+            (request(Operation::Recover, options.reason)?, grace(options.grace)?);
+        let recover = move |op: lease::Op| async move {
+            op.recover(request, grace, options.if_revision).await
+        };
         self.engine.operate(name, Operation::Recover, grace, recover).await
     }
 
@@ -180,11 +189,14 @@ impl<B: Backend> SandboxDriver for Driver<B> {
     }
 
     async fn replace(&self, spec: SandboxSpec, options: ReplaceOptions) -> Result<Status> {
-        let (request, grace) = (request(Operation::Replace, options.reason)?, grace(options.grace)?);
-        let ready = bounded("ready timeout", options.ready_timeout.unwrap_or(DEFAULT_READY_TIMEOUT))?;
+        let (request, grace) =
+            (request(Operation::Replace, options.reason)?, grace(options.grace)?);
+        let ready =
+            bounded("ready timeout", options.ready_timeout.unwrap_or(DEFAULT_READY_TIMEOUT))?;
         self.engine.admit(&spec)?;
         let name = spec.name.clone();
-        let replace = move |op: lease::Op| async move { op.replace(spec, request, grace, ready).await };
+        let replace =
+            move |op: lease::Op| async move { op.replace(spec, request, grace, ready).await };
         self.engine.operate(&name, Operation::Replace, grace * 2 + ready, replace).await
     }
 
@@ -194,8 +206,10 @@ impl<B: Backend> SandboxDriver for Driver<B> {
     }
 
     async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {
-        let unreadable = |why: String| Error::invalid(format!("cannot read {}: {why}", archive.display()));
-        let file = tokio::fs::metadata(archive).await.map_err(|error| unreadable(error.to_string()))?;
+        let unreadable =
+            |why: String| Error::invalid(format!("cannot read {}: {why}", archive.display()));
+        let file =
+            tokio::fs::metadata(archive).await.map_err(|error| unreadable(error.to_string()))?;
         if file.is_dir() {
             return Err(unreadable("it is a folder".to_owned()));
         }

@@ -47,7 +47,13 @@ fn jobs(record: &Arc<Record>, now: Moment) -> Vec<Job> {
             let period = if eager { probe.period.min(EAGER_PERIOD) } else { probe.period };
             let since = state.checked.map_or(period, |checked| now.since(checked).unsigned_abs());
             let wait = period.saturating_sub(since);
-            jobs.push(Job { record: record.clone(), member: index, kind, probe: probe.clone(), wait });
+            jobs.push(Job {
+                record: record.clone(),
+                member: index,
+                kind,
+                probe: probe.clone(),
+                wait,
+            });
         }
     }
     jobs
@@ -56,13 +62,17 @@ fn jobs(record: &Arc<Record>, now: Moment) -> Vec<Job> {
 impl Engine {
     /// Runs each probe that is due, once.
     pub(super) async fn run_due_probes(self: &Arc<Self>, id: &SandboxId) -> Result<()> {
-        let due = jobs(&self.store.get(id)?, self.clock.now()).into_iter().filter(|job| job.wait.is_zero());
+        let due = jobs(&self.store.get(id)?, self.clock.now())
+            .into_iter()
+            .filter(|job| job.wait.is_zero());
         join_all(due.map(|job| self.probe(job))).await.into_iter().try_for_each(|ran| ran.map(drop))
     }
 
     /// Keeps the record's probes running for as long as it has a live task to probe.
     pub(super) fn start_probing(self: &Arc<Self>, record: &Arc<Record>) {
-        if !jobs(record, self.clock.now()).is_empty() && lock(&self.probers).insert(record.id.clone()) {
+        if !jobs(record, self.clock.now()).is_empty()
+            && lock(&self.probers).insert(record.id.clone())
+        {
             self.spawn(self.clone().keep_probing(record.id.clone()));
         }
     }
@@ -110,7 +120,9 @@ impl Engine {
         let Job { record, member, kind, probe, .. } = job;
         let member = &record.members()[member];
         let Some(life) = member.alive() else { return Ok(false) };
-        let Some(result) = self.check(&record, member, life, &probe).await else { return Ok(false) };
+        let Some(result) = self.check(&record, member, life, &probe).await else {
+            return Ok(false);
+        };
         if result.is_err() {
             // The task may have died or been frozen, which is not the probe's to report.
             self.look(&record.id).await?;
@@ -119,13 +131,21 @@ impl Engine {
             let current = record.life_mut(&member.tag, life.serial).filter(|now| {
                 now.is_alive() && !now.paused && now.probe(kind).checked == life.probe(kind).checked
             });
-            current.into_iter().for_each(|life| life.probed(kind, &probe, result.clone(), self.clock.now()));
+            current
+                .into_iter()
+                .for_each(|life| life.probed(kind, &probe, result.clone(), self.clock.now()));
             Ok(())
         });
         counted.await.map(|_| true)
     }
 
-    async fn check(&self, record: &Record, member: &Member, life: &Life, probe: &Probe) -> Option<Result<(), String>> {
+    async fn check(
+        &self,
+        record: &Record,
+        member: &Member,
+        life: &Life,
+        probe: &Probe,
+    ) -> Option<Result<(), String>> {
         let late = || Err(format!("no answer within {:?}", probe.timeout));
         let (port, path) = match &probe.check {
             Check::Tcp(port) => (*port, None),
@@ -134,7 +154,9 @@ impl Engine {
                 return match self.run(record, member, command, Some(probe.timeout)).await {
                     Ok(output) if output.success() => Some(Ok(())),
                     Ok(output) => output.code.map(|code| Err(format!("the command exited {code}"))),
-                    Err(error) if error.kind() == ErrorKind::StartFailed => Some(Err(error.to_string())),
+                    Err(error) if error.kind() == ErrorKind::StartFailed => {
+                        Some(Err(error.to_string()))
+                    }
                     Err(error) if error.kind() == ErrorKind::Timeout => {
                         matches!(self.ping().await.answer, Answer::Serving(_)).then(late)
                     }
@@ -169,7 +191,9 @@ async fn get(mut connection: Connection, port: u16, path: &str) -> io::Result<()
         match response.code {
             Some(200..400) => return Ok(()),
             Some(code) => return Err(io::Error::other(format!("HTTP status {code}"))),
-            None if ended || parsed.is_err() => return Err(io::Error::other("the reply is not HTTP")),
+            None if ended || parsed.is_err() => {
+                return Err(io::Error::other("the reply is not HTTP"));
+            }
             None => {}
         }
     }

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use sandbox_driver_api::{
-    AnchorSpec, ContainerId, Deleted, Desired, ErrorKind, Leftover, Operation, Request, Result, SandboxId,
+    AnchorSpec, ContainerId, Deleted, Desired, ErrorKind, Leftover, Operation, Request, Result,
+    SandboxId,
 };
 
 use super::create::{is_debris, volumes_of};
@@ -19,7 +20,12 @@ use crate::store::Durability;
 const REMOVAL_POLL: Duration = Duration::from_millis(50);
 
 impl Engine {
-    pub(super) async fn delete(self: &Arc<Self>, name: &str, grace: Duration, volumes: bool) -> Result<Option<Deleted>> {
+    pub(super) async fn delete(
+        self: &Arc<Self>,
+        name: &str,
+        grace: Duration,
+        volumes: bool,
+    ) -> Result<Option<Deleted>> {
         let delete = move |op: Op| async move { op.delete(grace, volumes).await };
         let id = if_found(self.operate_quietly(name, Operation::Delete, grace, delete).await)?;
         Ok(id.map(|id| Deleted::new(name, id)))
@@ -31,7 +37,11 @@ impl Engine {
     }
 
     /// Removes a container if it is this sandbox's, and waits until the runtime says it is absent.
-    pub(super) async fn remove_container(&self, sandbox: &SandboxId, container: &ContainerId) -> Result<()> {
+    pub(super) async fn remove_container(
+        &self,
+        sandbox: &SandboxId,
+        container: &ContainerId,
+    ) -> Result<()> {
         let mut removed = false;
         loop {
             match self.ask(self.backend.inspect(container)).await? {
@@ -49,13 +59,21 @@ impl Engine {
     /// This owner's containers, workloads before anchors: the order in which they can be removed.
     pub(super) async fn owned(&self, label: (&str, &str)) -> Result<Vec<Listed>> {
         let mut listed = self.ask(self.backend.list(label)).await?;
-        listed.retain(|c| c.labels.get(labels::OWNER).is_some_and(|o| o == self.store.owner().as_str()));
-        listed.sort_by_key(|c| c.labels.get(labels::MEMBER).is_some_and(|name| name == AnchorSpec::NAME));
+        listed.retain(|c| {
+            c.labels.get(labels::OWNER).is_some_and(|o| o == self.store.owner().as_str())
+        });
+        listed.sort_by_key(|c| {
+            c.labels.get(labels::MEMBER).is_some_and(|name| name == AnchorSpec::NAME)
+        });
         Ok(listed)
     }
 
     /// Removes those of a sandbox's containers that `unwanted` picks.
-    pub(super) async fn remove_containers(&self, id: &SandboxId, unwanted: impl Fn(&ContainerId) -> bool) -> Result<()> {
+    pub(super) async fn remove_containers(
+        &self,
+        id: &SandboxId,
+        unwanted: impl Fn(&ContainerId) -> bool,
+    ) -> Result<()> {
         for container in self.owned((labels::SANDBOX, id.as_str())).await? {
             if unwanted(&container.id) {
                 self.remove_container(id, &container.id).await?;
@@ -65,20 +83,31 @@ impl Engine {
     }
 
     /// Removes the volumes that this owner made and that no sandbox but `except` mounts.
-    pub(super) async fn remove_volumes(&self, volumes: &[String], except: Option<&SandboxId>) -> Result<()> {
+    pub(super) async fn remove_volumes(
+        &self,
+        volumes: &[String],
+        except: Option<&SandboxId>,
+    ) -> Result<()> {
         for volume in volumes {
             let mounts = |record: &Arc<Record>| {
                 let other = record.swap().map(|swap| &swap.other).filter(|_| except.is_some());
-                let mut specs = [Some(&record.current), other].into_iter().flatten().map(|g| &g.spec);
-                Some(&record.id) != except && specs.any(|spec| volumes_of(spec).contains(volume.as_str()))
+                let mut specs =
+                    [Some(&record.current), other].into_iter().flatten().map(|g| &g.spec);
+                Some(&record.id) != except
+                    && specs.any(|spec| volumes_of(spec).contains(volume.as_str()))
             };
             let found = self.ask(self.backend.inspect_volume(volume)).await?;
             let owner = found.as_ref().and_then(|labels| labels.get(labels::OWNER));
             self.store.sync().await?;
-            if owner.is_some_and(|o| o == self.store.owner().as_str()) && !self.store.all().iter().any(mounts) {
+            if owner.is_some_and(|o| o == self.store.owner().as_str())
+                && !self.store.all().iter().any(mounts)
+            {
                 match self.backend.remove_volume(volume).await {
                     Err(error) if error.kind() == ErrorKind::Conflict => {
-                        tracing::info!(volume, "the volume is kept, since another container uses it");
+                        tracing::info!(
+                            volume,
+                            "the volume is kept, since another container uses it"
+                        );
                     }
                     removed => removed?,
                 }
@@ -111,7 +140,11 @@ impl Engine {
             let known = leftovers.iter().any(|leftover| leftover.id == container.id);
             if !known && self.store.get(&id).is_err() && self.store.was_deleted(&id).await? {
                 if !dry_run {
-                    in_time(self.config.operation_timeout, self.remove_container(&id, &container.id)).await?;
+                    in_time(
+                        self.config.operation_timeout,
+                        self.remove_container(&id, &container.id),
+                    )
+                    .await?;
                 }
                 leftovers.push(Leftover::new(container.id, name, !dry_run));
             }
@@ -120,10 +153,18 @@ impl Engine {
     }
 
     /// Clears the leftovers of one sandbox that no operation holds.
-    async fn collect(self: &Arc<Self>, record: &Record, own: &[&ContainerId], dry_run: bool) -> Result<Vec<Leftover>> {
-        let is_member = |record: &Record, id: &ContainerId| record.members().iter().any(|m| m.container.as_ref() == Some(id));
+    async fn collect(
+        self: &Arc<Self>,
+        record: &Record,
+        own: &[&ContainerId],
+        dry_run: bool,
+    ) -> Result<Vec<Leftover>> {
+        let is_member = |record: &Record, id: &ContainerId| {
+            record.members().iter().any(|m| m.container.as_ref() == Some(id))
+        };
         let debris = is_debris(record);
-        let mut unwanted: Vec<_> = own.iter().filter(|id| debris || !is_member(record, id)).collect();
+        let mut unwanted: Vec<_> =
+            own.iter().filter(|id| debris || !is_member(record, id)).collect();
         if !dry_run && (debris || record.swap().is_some() || !unwanted.is_empty()) {
             let tidy = |op: Op| async move {
                 let record = op.look().await?;
@@ -135,11 +176,19 @@ impl Engine {
                 }
                 op.sweep().await
             };
-            if_found(self.operate_quietly(record.name(), Operation::Delete, Duration::ZERO, tidy).await)?;
+            if_found(
+                self.operate_quietly(record.name(), Operation::Delete, Duration::ZERO, tidy).await,
+            )?;
             let after = self.store.get(&record.id).ok();
-            unwanted = own.iter().filter(|id| after.as_ref().is_none_or(|after| !after.needs(id))).collect();
+            unwanted = own
+                .iter()
+                .filter(|id| after.as_ref().is_none_or(|after| !after.needs(id)))
+                .collect();
         }
-        Ok(unwanted.into_iter().map(|id| Leftover::new((*id).clone(), record.name(), !dry_run)).collect())
+        Ok(unwanted
+            .into_iter()
+            .map(|id| Leftover::new((*id).clone(), record.name(), !dry_run))
+            .collect())
     }
 }
 
@@ -149,9 +198,14 @@ impl Op {
         self.change(Durability::Intent, |record| {
             let earlier = record.pending.take();
             let mut pending = Pending::new(Request::new(Operation::Delete), grace, record.run);
-            pending.volumes = earlier.map(|earlier| earlier.volumes).filter(|_| volumes || record.run == 0).unwrap_or_default();
+            pending.volumes = earlier
+                .map(|earlier| earlier.volumes)
+                .filter(|_| volumes || record.run == 0)
+                .unwrap_or_default();
             if volumes {
-                pending.volumes.extend(volumes_of(&record.current.spec).into_iter().map(String::from));
+                pending
+                    .volumes
+                    .extend(volumes_of(&record.current.spec).into_iter().map(String::from));
             }
             (record.desired, record.pending) = (Desired::Stopped, Some(pending));
         })
@@ -162,7 +216,8 @@ impl Op {
     /// Ends the sandbox, and removes its containers, the pending operation's volumes and its record.
     pub(super) async fn remove_sandbox(&self) -> Result<()> {
         let record = self.check().await?;
-        let (grace, volumes) = record.pending.as_ref().map(|p| (p.grace, p.volumes.clone())).unwrap_or_default();
+        let (grace, volumes) =
+            record.pending.as_ref().map(|p| (p.grace, p.volumes.clone())).unwrap_or_default();
         self.halt(&Request::new(Operation::Delete), grace).await?;
         let (workloads, anchor) = (record.current.workloads(), record.current.anchor());
         let anchors: Vec<_> = anchor.iter().flat_map(|anchor| &anchor.container).collect();

@@ -17,7 +17,13 @@ const TRIAL: Duration = Duration::from_secs(1);
 const TRIAL_POLL: Duration = Duration::from_millis(50);
 
 impl Op {
-    pub(super) async fn replace(&self, spec: SandboxSpec, request: Request, grace: Duration, ready: Duration) -> Result<()> {
+    pub(super) async fn replace(
+        &self,
+        spec: SandboxSpec,
+        request: Request,
+        grace: Duration,
+        ready: Duration,
+    ) -> Result<()> {
         self.prepare().await?;
         let volumes = self.engine.new_volumes(&spec).await?;
         self.change(Durability::Intent, |record| {
@@ -32,10 +38,13 @@ impl Op {
 
         match self.try_new(&request, grace, ready).await {
             Ok(()) => self.commit().await,
-            Err(error) => match self.roll_back().await {
-                Ok(()) => Err(error.context("the replace was rolled back")),
-                Err(stuck) => Err(stuck.context(format!("the replace failed ({error}), and so did its rollback"))),
-            },
+            Err(error) => {
+                match self.roll_back().await {
+                    Ok(()) => Err(error.context("the replace was rolled back")),
+                    Err(stuck) => Err(stuck
+                        .context(format!("the replace failed ({error}), and so did its rollback"))),
+                }
+            }
         }
     }
 
@@ -66,8 +75,12 @@ impl Op {
             let status = published(&record)?;
             let now = self.engine.clock.now();
             let tried = record.current.workloads().all(|member| {
-                let probed = record.current.container_spec(member).is_some_and(|c| c.readiness.is_some());
-                probed || member.alive().is_some_and(|life| now.since(life.born) >= signed(TRIAL.min(limit / 2)))
+                let probed =
+                    record.current.container_spec(member).is_some_and(|c| c.readiness.is_some());
+                probed
+                    || member
+                        .alive()
+                        .is_some_and(|life| now.since(life.born) >= signed(TRIAL.min(limit / 2)))
             });
             if status.ready && tried {
                 return Ok(());
@@ -82,7 +95,10 @@ impl Op {
                 (None, None) => Some(format!("it was not ready within {limit:?}")),
             };
             if let Some(why) = why {
-                return Err(Error::new(ErrorKind::StartFailed, format!("the new container does not work: {why}")));
+                return Err(Error::new(
+                    ErrorKind::StartFailed,
+                    format!("the new container does not work: {why}"),
+                ));
             }
             tokio::time::sleep(TRIAL_POLL).await;
         }
@@ -95,7 +111,9 @@ impl Op {
         })
         .await?;
         let swept = self.sweep().await;
-        swept.map_err(|error| error.context("the replace is committed, but the old container remains"))
+        swept.map_err(|error| {
+            error.context("the replace is committed, but the old container remains")
+        })
     }
 
     async fn roll_back(&self) -> Result<()> {
@@ -129,7 +147,9 @@ impl Op {
         let record = self.check().await?;
         match record.swap().map(|swap| swap.stage) {
             Some(Stage::Committed) => self.commit().await,
-            Some(Stage::Trial) if record.any_workload_alive() && self.await_ready(TRIAL * 2).await.is_ok() => {
+            Some(Stage::Trial)
+                if record.any_workload_alive() && self.await_ready(TRIAL * 2).await.is_ok() =>
+            {
                 self.commit().await
             }
             _ => self.roll_back().await,

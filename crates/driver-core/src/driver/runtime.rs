@@ -3,9 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandbox_driver_api::{
-    Capability, Check, DriverInfo, Error, ErrorKind, Result, SandboxSpec,
-};
+use sandbox_driver_api::{Capability, Check, DriverInfo, Error, ErrorKind, Result, SandboxSpec};
 use serde::{Deserialize, Serialize};
 
 use super::engine::{Engine, in_time};
@@ -32,7 +30,11 @@ pub(super) struct Runtime {
 }
 
 impl Runtime {
-    pub(super) async fn open(backend: &dyn Backend, store: &Store, config: &DriverConfig) -> Result<Self> {
+    pub(super) async fn open(
+        backend: &dyn Backend,
+        store: &Store,
+        config: &DriverConfig,
+    ) -> Result<Self> {
         match Self::meet(backend, store, config).await {
             Err(error) if error.kind() == ErrorKind::Unreachable => {
                 let known = Self::stored(store).await?.map(|(_, known)| known);
@@ -64,7 +66,9 @@ impl Runtime {
                 return Ok(Self { hidden, ..known.clone() });
             }
             let info = in_time(config.read_timeout * 2, backend.info()).await?;
-            if let Some(known) = known.filter(|k| (&k.backend, &k.info.identity) != (&name, &info.identity)) {
+            if let Some(known) =
+                known.filter(|k| (&k.backend, &k.info.identity) != (&name, &info.identity))
+            {
                 let message = format!(
                     "the state folder {} belongs to another runtime ({} at {}, {}), and {endpoint} is {}",
                     config.state_dir.display(),
@@ -159,11 +163,17 @@ impl Engine {
             if !container.volumes.is_empty() {
                 self.require(Capability::Volumes, "the field `volumes`")?;
             }
-            for (field, probe) in [("readiness", &container.readiness), ("liveness", &container.liveness)] {
+            for (field, probe) in
+                [("readiness", &container.readiness), ("liveness", &container.liveness)]
+            {
                 match (probe.as_ref().map(|probe| &probe.check), self.cannot_dial()) {
-                    (Some(Check::Exec(_)), _) => self.require(Capability::Exec, &format!("`{field}.exec`"))?,
+                    (Some(Check::Exec(_)), _) => {
+                        self.require(Capability::Exec, &format!("`{field}.exec`"))?
+                    }
                     (Some(_), Some(why)) => {
-                        return Err(Error::unsupported(format_args!("a TCP or HTTP `{field}` probe here: {why}")));
+                        return Err(Error::unsupported(format_args!(
+                            "a TCP or HTTP `{field}` probe here: {why}"
+                        )));
                     }
                     _ => {}
                 }
@@ -180,19 +190,25 @@ impl Engine {
         (info.capabilities, info.simulated) = (capabilities, simulated);
 
         let (distrust, lapse) = lock(&self.holds).doubts();
-        let witness = self.witness().and_then(|kernel| distrust.map_or(Ok(kernel.abilities()), Err));
+        let witness =
+            self.witness().and_then(|kernel| distrust.map_or(Ok(kernel.abilities()), Err));
         let able = [
             (Capability::NetworkProbes, self.cannot_dial().is_none()),
             (Capability::KillRecords, traits.records_kills),
             (Capability::StopRecords, traits.records_stops),
             (Capability::RuntimeOom, traits.reports_oom),
             (Capability::KernelLiveness, witness.is_ok()),
-            (Capability::KernelWaitStatus, witness.as_ref().is_ok_and(|w| w.no_wait_status.is_none())),
+            (
+                Capability::KernelWaitStatus,
+                witness.as_ref().is_ok_and(|w| w.no_wait_status.is_none()),
+            ),
             (Capability::KernelOom, witness.as_ref().is_ok_and(|w| w.no_oom.is_none())),
         ];
         info.capabilities.extend(able.into_iter().filter_map(|(what, able)| able.then_some(what)));
         let limits: Vec<String> = match witness {
-            Ok(w) => [w.no_wait_status.clone(), w.no_oom.clone(), lapse].into_iter().flatten().collect(),
+            Ok(w) => {
+                [w.no_wait_status.clone(), w.no_oom.clone(), lapse].into_iter().flatten().collect()
+            }
             Err(why) => vec![why],
         };
         info.witness_limit = (!limits.is_empty()).then(|| limits.join("; "));

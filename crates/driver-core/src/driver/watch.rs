@@ -25,8 +25,10 @@ impl Engine {
     /// Starts the watch loop if it is not running, and waits until it has seen every sandbox.
     pub(super) async fn start_watching(self: &Arc<Self>) -> Result<()> {
         let engine = self.clone();
-        self.detached(async move { engine.started.get_or_try_init(|| engine.launch_loops()).await.copied() })
-            .await
+        self.detached(async move {
+            engine.started.get_or_try_init(|| engine.launch_loops()).await.copied()
+        })
+        .await
     }
 
     async fn launch_loops(self: &Arc<Self>) -> Result<()> {
@@ -121,7 +123,9 @@ impl Engine {
     /// A daemon that went away without stopping a task cannot be what ends it later.
     async fn stream_ended(self: &Arc<Self>) {
         let ended = self.clock.now();
-        if self.traits().restart_ends_tasks && !matches!(self.ping().await.answer, Answer::Serving(_)) {
+        if self.traits().restart_ends_tasks
+            && !matches!(self.ping().await.answer, Answer::Serving(_))
+        {
             for record in self.store.all() {
                 self.note(&record.id, |record| record.orphan(ended)).await;
             }
@@ -138,14 +142,18 @@ impl Engine {
 
     async fn look_for_news(self: Arc<Self>, id: SandboxId) -> bool {
         let outline = |record: &Record| {
-            let quiet = record.lease.is_none() && record.outage().is_none() && !record.is_unsettled();
+            let quiet =
+                record.lease.is_none() && record.outage().is_none() && !record.is_unsettled();
             record.status.as_ref().filter(|_| quiet).map(|status| (status.run, status.phase))
         };
         let before = self.store.get(&id).ok().and_then(|record| outline(&record));
         let Some(record) = log_failure(&id, self.look(&id).await) else { return false };
         self.follow_up(&record);
         let after = record.status.as_ref().map(|status| (status.run, status.phase));
-        let news = before.is_some() && before != after && record.lease.is_none() && record.outage().is_none();
+        let news = before.is_some()
+            && before != after
+            && record.lease.is_none()
+            && record.outage().is_none();
         if news && self.started.initialized() {
             telemetry::found_by_relist();
         }
@@ -167,7 +175,8 @@ impl Engine {
             tokio::time::sleep(self.config.relist_interval).await;
             let owner = (labels::OWNER, self.store.owner().as_str());
             let listed = self.ask(self.backend.list(owner)).await.unwrap_or_default();
-            let running: HashSet<_> = listed.into_iter().filter(|c| c.running).map(|c| c.id).collect();
+            let running: HashSet<_> =
+                listed.into_iter().filter(|c| c.running).map(|c| c.id).collect();
             // A list cannot show a restart, so it is enough only where the kernel would have.
             let confirmed = |record: &Record, member: &Member| {
                 member.container.as_ref().is_some_and(|container| running.contains(container))
@@ -176,7 +185,8 @@ impl Engine {
                     && self.hold_on(&record.id, member).is_some()
             };
             let mut records = self.store.all();
-            records.retain(|record| !record.members().iter().all(|member| confirmed(record, member)));
+            records
+                .retain(|record| !record.members().iter().all(|member| confirmed(record, member)));
             if self.look_at(records).await {
                 stalled.notify_waiters();
             }

@@ -89,9 +89,14 @@ impl Journal {
 
     /// Records a ping on every kill that was heard before it was sent.
     pub(crate) fn pinged(&mut self, ping: &Ping) {
-        let before = |note: &&mut Note| note.is_kill() && !ping.sent.since(note.heard).is_negative();
+        let before =
+            |note: &&mut Note| note.is_kill() && !ping.sent.since(note.heard).is_negative();
         for note in self.0.iter_mut().filter(before) {
-            if note.first_ping.as_ref().is_none_or(|first| ping.sent.since(first.sent).is_negative()) {
+            if note
+                .first_ping
+                .as_ref()
+                .is_none_or(|first| ping.sent.since(first.sent).is_negative())
+            {
                 note.first_ping = Some(ping.clone());
             }
             if matches!(ping.answer, Answer::Serving(_)) {

@@ -110,7 +110,8 @@ impl Life {
 
     /// Whether new evidence could still name its cause.
     pub(crate) fn is_open(&self) -> bool {
-        self.death.is_some() && self.verdict.as_ref().is_none_or(|exit| exit.cause == Cause::Unknown)
+        self.death.is_some()
+            && self.verdict.as_ref().is_none_or(|exit| exit.cause == Cause::Unknown)
     }
 
     /// Whether it is dead and the runtime has not said so.

@@ -18,9 +18,7 @@ pub(crate) use journal::{Answer, Ping};
 pub(crate) use life::{Ask, Life, ProbeKind};
 pub(crate) use record::{Generation, Launched, Lease, Member, Pending, Record, Stage, Swap};
 pub(crate) use reduce::{Look, MemberLook, Reply};
-pub(crate) use sighting::{
-    KernelDeath, MonitorDeath, Order, Process, Proof, Sighting, WaitStatus,
-};
+pub(crate) use sighting::{KernelDeath, MonitorDeath, Order, Process, Proof, Sighting, WaitStatus};
 
 use crate::backend::RuntimeTraits;
 use crate::clock::Moment;

@@ -128,7 +128,8 @@ impl Record {
         let anchor = self.current.anchor().and_then(Member::alive).map(|life| life.serial);
         for member in self.members() {
             let name = &member.name;
-            let mut add = |kind, message: String| faults.push(Condition::new(kind, message).of(name));
+            let mut add =
+                |kind, message: String| faults.push(Condition::new(kind, message).of(name));
             let Some(life) = member.alive() else {
                 match member.role {
                     Role::Anchor => add(ConditionKind::AnchorDead, "the anchor is dead".to_owned()),
@@ -137,11 +138,15 @@ impl Record {
                 continue;
             };
             if member.role == Role::Workload && anchor.is_some() && life.anchor != anchor {
-                let message = format!("the anchor was restarted, and {name} is in its old namespaces");
+                let message =
+                    format!("the anchor was restarted, and {name} is in its old namespaces");
                 add(ConditionKind::AnchorReplaced, message);
             }
             if life.monitor_death().is_some() {
-                add(ConditionKind::MonitorDead, format!("the process that waits on {name} is dead"));
+                add(
+                    ConditionKind::MonitorDead,
+                    format!("the process that waits on {name} is dead"),
+                );
             }
             if let Some(why) = &life.liveness.failure {
                 add(ConditionKind::LivenessFailed, format!("the liveness probe of {name}: {why}"));
@@ -157,8 +162,10 @@ impl Record {
     /// The conditions that are worth knowing and break nothing.
     fn remarks(&self) -> Vec<Condition> {
         let outage = self.outage().map(|outage| &outage.why);
-        let mut remarks: Vec<_> =
-            outage.map(|why| Condition::new(ConditionKind::RuntimeUnreachable, why)).into_iter().collect();
+        let mut remarks: Vec<_> = outage
+            .map(|why| Condition::new(ConditionKind::RuntimeUnreachable, why))
+            .into_iter()
+            .collect();
         for member in self.members() {
             let (name, Some(life)) = (&member.name, &member.life) else { continue };
             if life.contradicted_for() >= Some(MISMATCH_AFTER) {

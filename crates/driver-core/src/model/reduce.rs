@@ -8,7 +8,7 @@ use super::life::{Checked, Death, MISMATCH_AFTER, ProbeState, Report};
 use super::record::Outage;
 use super::{Answer, Context, Life, Member, Ping, Record, Sighting};
 use crate::backend::{EventKind, RuntimeEvent, Snapshot, Task};
-use crate::clock::{Moment, ms};
+use crate::clock::{Moment, ms, signed};
 
 /// A smaller change of the wall clock is within the slack of every comparison that uses it.
 const CLOCK_STEP: SignedDuration = ms(20);
@@ -85,10 +85,14 @@ impl MemberLook {
     }
 
     /// Whether the runtime's record of requests is worth reading now.
-    pub(crate) fn needs_replay(&self, member: &Member) -> bool {
+    pub(crate) fn needs_replay(&self, member: &Member, now: Moment) -> bool {
         let life = member.life.as_ref();
         let superseded = self.new_life(member).is_some();
+        let own_doing = life.iter().flat_map(|life| &life.asks).any(|ask| {
+            (ask.stops || ask.signal == Signal::KILL) && now.since(ask.at) <= signed(ask.window)
+        });
         match &self.reply {
+            _ if own_doing && !superseded => false,
             Reply::Failed(_) => false,
             Reply::Found(snapshot) if snapshot.task.is_alive() => life.is_some_and(|life| {
                 let given_up = life.contradicted_for() >= Some(MISMATCH_AFTER);
@@ -269,7 +273,8 @@ impl Record {
                 // The kernel still shows the old task. Workloads must not get ahead of the anchor.
                 break;
             }
-            let begins_run = member.role == Role::Workload && (self.run == 0 || self.exit.is_some());
+            let begins_run =
+                member.role == Role::Workload && (self.run == 0 || self.exit.is_some());
             if begins_run {
                 self.begin_run();
             }
@@ -279,7 +284,8 @@ impl Record {
             let unannounced = !member.journal.of(&life).iter().any(|note| note.live);
             if begins_run {
                 let ours = member.launched.is_some();
-                self.gap_before = missed || !ours && (!continuous || unannounced && !snapshot.task.is_alive());
+                self.gap_before =
+                    missed || !ours && (!continuous || unannounced && !snapshot.task.is_alive());
             }
             (member.life, member.launched) = (Some(life), None);
             taken = true;
@@ -310,12 +316,14 @@ impl Record {
         let anchor = anchor.filter(|anchor| {
             let by_kernel = anchor.kernel.zip(started).map(|(a, own)| a.proof.task.started > own);
             let by_stamps = stamps_trusted && anchor.started_at > snapshot.started_at;
-            let came_later = by_stamps || by_kernel == Some(true) && anchor.born.boot == cx.now.boot;
+            let came_later =
+                by_stamps || by_kernel == Some(true) && anchor.born.boot == cx.now.boot;
             member.role == Role::Workload && (member.launched.is_some() || !came_later)
         });
-        let remembered = look.members[index].replay.iter().flatten().any(|event| {
-            event.kind == EventKind::Started && Some(event.at) >= snapshot.started_at
-        });
+        let remembered =
+            look.members[index].replay.iter().flatten().any(|event| {
+                event.kind == EventKind::Started && Some(event.at) >= snapshot.started_at
+            });
         let under_this_daemon = snapshot.task.is_alive() || remembered;
         Life {
             serial,
@@ -399,9 +407,10 @@ impl Member {
 
         if let Reply::Failed(why) = &seen.reply {
             let vouched = kernel_says_alive
-                || self.life.as_ref().is_some_and(|life| {
-                    life.kernel_death().is_some() && life.awaits_report()
-                });
+                || self
+                    .life
+                    .as_ref()
+                    .is_some_and(|life| life.kernel_death().is_some() && life.awaits_report());
             let outage = self.outage.get_or_insert_with(|| Outage {
                 since: look.began,
                 why: why.clone(),
@@ -468,7 +477,9 @@ impl Member {
         let complete = seen.replay.is_some()
             && (!life.awaits_report() || life.contradicted_for() >= Some(MISMATCH_AFTER));
         let open = life.is_open();
-        if let Some(death) = self.life.as_mut().and_then(|life| life.death.as_mut()).filter(|_| open) {
+        if let Some(death) =
+            self.life.as_mut().and_then(|life| life.death.as_mut()).filter(|_| open)
+        {
             if death.report.is_some() || !ping.sent.since(death.seen).is_negative() {
                 death.daemon.get_or_insert_with(|| ping.answer.clone());
             }

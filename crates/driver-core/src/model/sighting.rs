@@ -54,7 +54,14 @@ pub(crate) struct KernelDeath {
 impl KernelDeath {
     /// A task that was found dead at `at`.
     pub(crate) const fn unwatched(at: Moment) -> Self {
-        Self { at, prompt: false, wait: None, wait_expected: false, oom: None, monitor_lingered: false }
+        Self {
+            at,
+            prompt: false,
+            wait: None,
+            wait_expected: false,
+            oom: None,
+            monitor_lingered: false,
+        }
     }
 }
 

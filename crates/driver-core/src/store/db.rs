@@ -5,7 +5,9 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rusqlite::{Connection, ErrorCode, OptionalExtension, Transaction, TransactionBehavior, params};
+use rusqlite::{
+    Connection, ErrorCode, OptionalExtension, Transaction, TransactionBehavior, params,
+};
 use sandbox_driver_api::{Error, ErrorKind, Exit, OwnerId, Result, SandboxId};
 use serde::de::DeserializeOwned;
 
@@ -135,7 +137,8 @@ impl Db {
     }
 
     fn encode(&self, value: &impl serde::Serialize) -> Result<String> {
-        serde_json::to_string(value).map_err(|error| self.error(format!("cannot hold this: {error}")))
+        serde_json::to_string(value)
+            .map_err(|error| self.error(format!("cannot hold this: {error}")))
     }
 
     pub(super) fn begin(&self, durability: Durability) -> Result<Transaction<'_>> {
@@ -171,13 +174,16 @@ impl Db {
         // One snapshot for all three reads.
         let alone = self.connection.is_autocommit();
         let _reading = alone.then(|| self.sql(|c| c.unchecked_transaction())).transpose()?;
-        let seq = self.sql(|c| c.prepare_cached("SELECT seq FROM meta")?.query_row([], |row| row.get(0)))?;
+        let seq = self
+            .sql(|c| c.prepare_cached("SELECT seq FROM meta")?.query_row([], |row| row.get(0)))?;
         if seq == since {
             return Ok(None);
         }
         // A mirror that starts empty has nothing to delete.
-        let deleted = self.rows::<i64>("SELECT seq, id FROM deleted WHERE ?1 > 0 AND seq > ?1", [since])?;
-        let written = self.rows("SELECT seq, record FROM sandboxes WHERE seq > ? ORDER BY seq", [since])?;
+        let deleted =
+            self.rows::<i64>("SELECT seq, id FROM deleted WHERE ?1 > 0 AND seq > ?1", [since])?;
+        let written =
+            self.rows("SELECT seq, record FROM sandboxes WHERE seq > ? ORDER BY seq", [since])?;
         let written = written.into_iter().map(|(seq, json)| Ok((seq, self.decode(&json)?)));
         Ok(Some(Changes {
             seq,
@@ -196,8 +202,14 @@ impl Db {
         )?;
         for exit in record.last_exit.iter().chain(&record.exit).filter(|_| exits) {
             let run = exit.run.cast_signed();
-            self.execute("REPLACE INTO exits VALUES (?, ?, ?)", params![id, run, self.encode(exit)?])?;
-            self.execute("DELETE FROM exits WHERE sandbox = ? AND run <= ?", params![id, run - HISTORY])?;
+            self.execute(
+                "REPLACE INTO exits VALUES (?, ?, ?)",
+                params![id, run, self.encode(exit)?],
+            )?;
+            self.execute(
+                "DELETE FROM exits WHERE sandbox = ? AND run <= ?",
+                params![id, run - HISTORY],
+            )?;
         }
         Ok(())
     }
@@ -207,7 +219,8 @@ impl Db {
         self.execute("DELETE FROM exits WHERE sandbox = ?", [id.as_str()])?;
         self.execute("REPLACE INTO deleted VALUES (?, ?)", params![seq, id.as_str()])?;
         let oldest = "SELECT seq FROM deleted ORDER BY seq DESC LIMIT 1 OFFSET ?";
-        self.execute(&format!("DELETE FROM deleted WHERE seq <= ({oldest})"), [TOMBSTONES]).map(drop)
+        self.execute(&format!("DELETE FROM deleted WHERE seq <= ({oldest})"), [TOMBSTONES])
+            .map(drop)
     }
 
     pub(super) fn was_deleted(&self, id: &SandboxId) -> Result<bool> {

@@ -33,7 +33,8 @@ struct Queue {
 
 impl Hub {
     pub(super) fn subscribe(&mut self, current: Vec<Arc<Status>>) -> EventStream {
-        let items: VecDeque<_> = current.into_iter().map(Item::Status).chain([Item::Synced]).collect();
+        let items: VecDeque<_> =
+            current.into_iter().map(Item::Status).chain([Item::Synced]).collect();
         let limit = items.len() + BACKLOG;
         let queue = Arc::new(Mutex::new(Queue { items, limit, told: HashSet::new() }));
         let (sender, pushed) = watch::channel(());

@@ -20,7 +20,9 @@ pub(crate) use db::Durability;
 use peers::Peers;
 #[cfg(feature = "memory")]
 pub(crate) use peers::Volatile;
-use sandbox_driver_api::{ContainerId, Error, ErrorKind, EventStream, Exit, OwnerId, Result, SandboxId};
+use sandbox_driver_api::{
+    ContainerId, Error, ErrorKind, EventStream, Exit, OwnerId, Result, SandboxId,
+};
 use tokio::sync::watch;
 
 use crate::lock;
@@ -251,7 +253,12 @@ impl Shared {
         Ok(true)
     }
 
-    fn replace(&self, before: &cache::Row, after: Arc<Record>, durability: Durability) -> Result<bool> {
+    fn replace(
+        &self,
+        before: &cache::Row,
+        after: Arc<Record>,
+        durability: Durability,
+    ) -> Result<bool> {
         let unchanged = |cache: &Cache| {
             cache.row(&after.id).is_some_and(|row| Arc::ptr_eq(&row.record, &before.record))
         };
@@ -277,7 +284,10 @@ fn deleted() -> Error {
     Error::new(ErrorKind::NotFound, "the sandbox was deleted")
 }
 
-async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
     let joined = tokio::task::spawn_blocking(work).await;
-    joined.map_err(|error| Error::new(ErrorKind::Store, format!("a store call broke off: {error}")))?
+    joined
+        .map_err(|error| Error::new(ErrorKind::Store, format!("a store call broke off: {error}")))?
 }

@@ -25,9 +25,16 @@ pub(super) struct Peers {
 }
 
 enum Place {
-    Folder { folder: PathBuf, holding: Mutex<Option<File>>, watching: Mutex<Option<File>> },
+    Folder {
+        folder: PathBuf,
+        holding: Mutex<Option<File>>,
+        watching: Mutex<Option<File>>,
+    },
     #[cfg(feature = "memory")]
-    Memory { state: Arc<Volatile>, written: tokio::sync::Mutex<tokio::sync::watch::Receiver<()>> },
+    Memory {
+        state: Arc<Volatile>,
+        written: tokio::sync::Mutex<tokio::sync::watch::Receiver<()>>,
+    },
 }
 
 /// What stands in for the state folder in a simulation.
@@ -89,7 +96,8 @@ impl Peers {
             Place::Folder { folder, holding, .. } => {
                 let mut holding = lock(holding);
                 if holding.is_none() {
-                    *holding = Some(enlist(folder, &self.id).map_err(|e| folder_error(folder, &e))?);
+                    *holding =
+                        Some(enlist(folder, &self.id).map_err(|e| folder_error(folder, &e))?);
                 }
             }
             #[cfg(feature = "memory")]
@@ -124,11 +132,12 @@ impl Peers {
 
     pub(super) fn has_watcher(&self) -> Result<bool> {
         match &self.place {
-            Place::Folder { folder, .. } => {
-                is_locked(&folder.join(WATCHERS), File::try_lock).map_err(|e| folder_error(folder, &e))
-            }
+            Place::Folder { folder, .. } => is_locked(&folder.join(WATCHERS), File::try_lock)
+                .map_err(|e| folder_error(folder, &e)),
             #[cfg(feature = "memory")]
-            Place::Memory { state, .. } => Ok(lock(&state.drivers).values().any(|watches| *watches)),
+            Place::Memory { state, .. } => {
+                Ok(lock(&state.drivers).values().any(|watches| *watches))
+            }
         }
     }
 

@@ -31,7 +31,11 @@ pub(crate) trait Kernel: Send + Sync {
     fn missed(&self, pid: u32) -> Arc<dyn Hold>;
 
     /// Connects to a port on the loopback address of a task's network.
-    async fn dial(&self, task: &Candidate<'_>, port: u16) -> Result<io::Result<Connection>, Refusal>;
+    async fn dial(
+        &self,
+        task: &Candidate<'_>,
+        port: u16,
+    ) -> Result<io::Result<Connection>, Refusal>;
 }
 
 /// A pid that a runtime says is a container's.

@@ -20,7 +20,8 @@ pub(crate) struct Stat {
 impl Stat {
     pub(crate) fn read(pid: u32) -> io::Result<Self> {
         let bytes = std::fs::read(format!("/proc/{pid}/stat"))?;
-        Self::parse(&String::from_utf8_lossy(&bytes)).ok_or_else(|| io::ErrorKind::InvalidData.into())
+        Self::parse(&String::from_utf8_lossy(&bytes))
+            .ok_or_else(|| io::ErrorKind::InvalidData.into())
     }
 
     /// A process chooses its own name, so the fields start after the last parenthesis.

@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 use sandbox_driver_api::{Cause, ContainerSpec, Evidence, Exit, Signal, Source};
 
-use super::{Fit, PATIENCE, SLACK, TOGETHER, TRAILING};
+use super::{Fit, LONG_PATIENCE, PATIENCE, SLACK, TOGETHER, TRAILING};
 use crate::backend::EventKind;
 use crate::clock::ms;
 use crate::model::journal::Note;
@@ -38,6 +38,11 @@ impl<'a> Case<'a> {
         if self.within(limit) { Fit::Wait } else { otherwise }
     }
 
+    /// How long to wait for the runtime's evidence, which depends on whether it answers at all.
+    pub(super) fn patience(&self) -> SignedDuration {
+        if self.member.outage.is_some() { LONG_PATIENCE } else { PATIENCE }
+    }
+
     /// Whether a better code or signal is on its way. A verdict cannot be given one later.
     pub(super) fn awaits_exit_status(&self) -> bool {
         let expected = self.life.kernel_death().is_some_and(|death| death.wait_expected);
@@ -45,7 +50,9 @@ impl<'a> Case<'a> {
             _ if self.wait_status().is_some() => false,
             _ if expected => self.within(PATIENCE),
             None => self.within(PATIENCE),
-            Some(report) => report.overwritten && self.died_note().is_none() && self.within(TRAILING),
+            Some(report) => {
+                report.overwritten && self.died_note().is_none() && self.within(TRAILING)
+            }
         }
     }
 
@@ -115,7 +122,8 @@ impl<'a> Case<'a> {
 
     /// Whether SIGKILL ended the workload, as far as anything shows.
     pub(super) fn seems_sigkilled(&self) -> bool {
-        let own_exit = matches!(self.wait_status(), Some(WaitStatus::Exited(_))) && !self.has_init();
+        let own_exit =
+            matches!(self.wait_status(), Some(WaitStatus::Exited(_))) && !self.has_init();
         !own_exit && self.code() == Some(Signal::KILL.exit_code())
     }
 
@@ -186,7 +194,9 @@ impl<'a> Case<'a> {
         let runtime = match (self.death.report, self.reported_code()) {
             (Some(_), Some(code)) => Some(format!("reported exit code {code}")),
             (Some(_), None) if self.member.absent => Some("the container is gone".to_owned()),
-            (Some(_), None) => Some("reported the end, with no code that can be trusted".to_owned()),
+            (Some(_), None) => {
+                Some("reported the end, with no code that can be trusted".to_owned())
+            }
             (None, _) => self
                 .life
                 .contradicted_for()

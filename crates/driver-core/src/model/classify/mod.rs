@@ -57,7 +57,8 @@ pub(super) fn classify(record: &Record, member: &Member, cx: &Context) -> Option
         return None;
     }
     let unknown = |why| (Cause::Unknown, Evidence::new(Source::Driver, why));
-    let (cause, reason) = match RULES.iter().map(|rule| rule(&case)).find(|f| !matches!(f, Fit::No)) {
+    let (cause, reason) = match RULES.iter().map(|rule| rule(&case)).find(|f| !matches!(f, Fit::No))
+    {
         Some(Fit::Yes(cause, reason)) => (cause, reason),
         Some(Fit::Unsure(why)) => unknown(why),
         Some(Fit::Wait) => return None,
@@ -107,7 +108,8 @@ fn ended_within(case: &Case<'_>, ask: &Ask) -> Option<bool> {
 fn requested(case: &Case<'_>) -> Fit {
     let Some(ask) = explaining_ask(case) else { return Fit::No };
     if ended_within(case, ask).is_none() {
-        let why = "the driver sent a signal, but nothing shows whether the task ended in time for it";
+        let why =
+            "the driver sent a signal, but nothing shows whether the task ended in time for it";
         return case.wait(PATIENCE, Fit::Unsure(why));
     }
     let late = if ask.forced { " when the grace period ran out" } else { "" };
@@ -181,23 +183,32 @@ fn monitor_died(case: &Case<'_>) -> Fit {
     };
     let ended_normally = monitor.order == Order::After && monitor.killed != Some(true)
         || monitor.order == Order::Unknown && monitor.killed == Some(false);
-    if ended_normally || !task.prompt && task.wait.is_none() || !case.could_be_ended_by(Some(Signal::KILL)) {
+    if ended_normally
+        || !task.prompt && task.wait.is_none()
+        || !case.could_be_ended_by(Some(Signal::KILL))
+    {
         return Fit::No;
     }
     let Some(daemon) = &case.death.daemon else {
         return case.wait(PATIENCE, Fit::Unsure("the daemon was not asked in time"));
     };
     let gap = task.at.since(monitor.at);
-    if *daemon == Answer::Refused && task.prompt && gap.abs() <= TOGETHER && case.lost_daemon_just_now() {
+    if *daemon == Answer::Refused
+        && task.prompt
+        && gap.abs() <= TOGETHER
+        && case.lost_daemon_just_now()
+    {
         let fact = "the task, its monitor and the daemon were lost together";
         return yes(Cause::RuntimeRestart, Source::Kernel, fact);
     }
     match monitor.order {
         _ if !case.cx.traits.kills_orphans => Fit::No,
         Order::After => Fit::No,
-        Order::Before if task.prompt && gap <= ORPHAN_WINDOW => {
-            yes(Cause::MonitorDied, Source::Kernel, "its monitor died first, and it was then killed")
-        }
+        Order::Before if task.prompt && gap <= ORPHAN_WINDOW => yes(
+            Cause::MonitorDied,
+            Source::Kernel,
+            "its monitor died first, and it was then killed",
+        ),
         Order::Before | Order::Unknown => {
             case.wait(TRAILING, Fit::Unsure("its monitor died too, which may be what ended it"))
         }
@@ -213,7 +224,7 @@ fn runtime_restart_or_external_request(case: &Case<'_>) -> Fit {
         Requester::Unclear(why) if case.death.checked.is_some() => {
             return case.wait(TRAILING, Fit::Unsure(why));
         }
-        Requester::Unclear(why) => return case.wait(LONG_PATIENCE, Fit::Unsure(why)),
+        Requester::Unclear(why) => return case.wait(case.patience(), Fit::Unsure(why)),
         Requester::Perhaps if case.within(TRAILING) => return Fit::Wait,
         Requester::Perhaps | Requester::Nobody => {}
     }
@@ -223,13 +234,18 @@ fn runtime_restart_or_external_request(case: &Case<'_>) -> Fit {
     match case.death.checked {
         Some(checked) if checked.same_daemon || !traits.restart_ends_tasks => Fit::No,
         Some(_) if case.outlived_its_daemon() => Fit::No,
-        Some(_) => Fit::Unsure("the daemon restarted meanwhile, and its shutdown may have ended it"),
+        Some(_) => {
+            Fit::Unsure("the daemon restarted meanwhile, and its shutdown may have ended it")
+        }
         None if case.no_daemon_was_there() => Fit::No,
         // No stop is on record even when this runtime answers, and kills rarely end in an exit.
-        None if !traits.records_stops && matches!(case.wait_status(), Some(WaitStatus::Exited(_))) => {
+        None if !traits.records_stops
+            && matches!(case.wait_status(), Some(WaitStatus::Exited(_))) =>
+        {
             case.wait(PATIENCE, Fit::No)
         }
-        None => case.wait(LONG_PATIENCE, Fit::Unsure("the runtime's record of requests is out of reach")),
+        None => case
+            .wait(case.patience(), Fit::Unsure("the runtime's record of requests is out of reach")),
     }
 }
 

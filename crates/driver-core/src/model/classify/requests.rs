@@ -41,7 +41,9 @@ pub(super) fn requester(case: &Case<'_>) -> Requester {
     if case.doubts_clock() {
         let notes = case.member.journal.notes().iter();
         if foreign(case, notes.collect()).iter().any(|note| is_request(note)) {
-            return Requester::Unclear("the clock was set, so the runtime's events cannot be ordered");
+            return Requester::Unclear(
+                "the clock was set, so the runtime's events cannot be ordered",
+            );
         }
     }
     let notes = foreign(case, case.notes.clone());
@@ -68,13 +70,17 @@ pub(super) fn requester(case: &Case<'_>) -> Requester {
                 return Requester::Unclear("a client's stop and the daemon's shutdown overlapped");
             }
             Some(Origin::Shutdown) => {
-                return Requester::Daemon("the daemon had stopped answering when it stopped the task");
+                return Requester::Daemon(
+                    "the daemon had stopped answering when it stopped the task",
+                );
             }
             Some(Origin::NextDaemon) if explains.is_some() => {
                 return Requester::Daemon("a new daemon stopped the task as it started");
             }
             Some(Origin::Unclear) => {
-                return Requester::Unclear("it was stopped, by a client or by the daemon's shutdown");
+                return Requester::Unclear(
+                    "it was stopped, by a client or by the daemon's shutdown",
+                );
             }
             Some(Origin::Client | Origin::NextDaemon) | None => {}
         }

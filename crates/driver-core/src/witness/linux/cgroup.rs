@@ -54,14 +54,17 @@ impl Hierarchy {
             let wanted = if self.unified { "" } else { "memory" };
             controllers.split(',').any(|name| name == wanted).then_some(Path::new(path))
         })?;
-        let named = |path: &&Path| path.file_name().is_some_and(|n| n.to_string_lossy().contains(container));
+        let named = |path: &&Path| {
+            path.file_name().is_some_and(|n| n.to_string_lossy().contains(container))
+        };
         let below = path.ancestors().filter(named).last()?.strip_prefix(&self.root).ok()?;
         (!below.starts_with("..")).then(|| self.mount.join(below))
     }
 
     pub(super) fn watch(&self, task: &Candidate<'_>) -> io::Result<OomWatch> {
         let cgroups = fs::read_to_string(format!("/proc/{}/cgroup", task.pid))?;
-        let folder = self.folder(&cgroups, task.container.as_str()).ok_or(io::ErrorKind::NotFound)?;
+        let folder =
+            self.folder(&cgroups, task.container.as_str()).ok_or(io::ErrorKind::NotFound)?;
         let (counter, signal, interest) = if self.unified {
             let events = File::open(folder.join("memory.events"))?;
             (events.try_clone()?, events.into(), Interest::PRIORITY)

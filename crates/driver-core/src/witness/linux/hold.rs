@@ -91,7 +91,12 @@ impl TaskHold {
                 // After a freeze, the victim may have been a child, long before the task died.
                 _ => prompt.then_some(true),
             };
-            KernelDeath { prompt, oom, wait_expected: *gives_wait_status, ..KernelDeath::unwatched(now) }
+            KernelDeath {
+                prompt,
+                oom,
+                wait_expected: *gives_wait_status,
+                ..KernelDeath::unwatched(now)
+            }
         });
         death.wait = death.wait.or_else(|| task.wait_status());
         let has_monitor = state.seen.proof.monitor.is_some();
@@ -118,7 +123,8 @@ impl Hold for TaskHold {
         let (now, was_dead) = (clock.now(), state.seen.death.is_some());
         let proof = state.seen.proof;
         // The task is asked last: if it is alive, then it was alive through the other answers.
-        let monitor_is_dead = proof.monitor.is_some() && monitor.as_ref().is_none_or(PidFd::is_dead);
+        let monitor_is_dead =
+            proof.monitor.is_some() && monitor.as_ref().is_none_or(PidFd::is_dead);
         let kills = oom.as_ref().and_then(OomWatch::kills);
         let exiting = was_dead || Stat::read(proof.task.pid).is_ok_and(|stat| stat.exiting);
         let is_dead = task.is_dead();
@@ -151,7 +157,8 @@ impl Hold for TaskHold {
             let since = now.since(death.at);
             let statuses_in = !gives_wait_status
                 || death.wait.is_some() && seen.monitor_death.is_none_or(|m| m.killed.is_some());
-            let monitor_known = monitor.is_none() || seen.monitor_death.is_some() || death.monitor_lingered;
+            let monitor_known =
+                monitor.is_none() || seen.monitor_death.is_some() || death.monitor_lingered;
             if statuses_in && monitor_known || since > AFTERMATH {
                 return false;
             }

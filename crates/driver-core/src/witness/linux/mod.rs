@@ -43,7 +43,10 @@ impl Linux {
             .is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN));
         let unless = |able: bool, why: &str| (!able).then(|| why.to_owned());
         let abilities = Abilities {
-            no_liveness: own.as_ref().err().map(|error| format!("pidfds do not work here: {error}")),
+            no_liveness: own
+                .as_ref()
+                .err()
+                .map(|error| format!("pidfds do not work here: {error}")),
             no_wait_status: unless(
                 own.is_ok_and(|own| own.gives_wait_status(&release)),
                 "a wait status needs Linux 6.15 or later",
@@ -175,7 +178,11 @@ impl Kernel for Linux {
         self.gone(self.proof(Process { pid, started: 0 }, None))
     }
 
-    async fn dial(&self, task: &Candidate<'_>, port: u16) -> Result<io::Result<Connection>, Refusal> {
+    async fn dial(
+        &self,
+        task: &Candidate<'_>,
+        port: u16,
+    ) -> Result<io::Result<Connection>, Refusal> {
         let (process, _) = prove(task)?;
         let (v4, v6) = sockets_inside(process).await.map_err(refusal)?;
         let first = v4.connect(SocketAddr::from((Ipv4Addr::LOCALHOST, port))).await;
@@ -200,9 +207,14 @@ async fn sockets_inside(process: PidFd) -> io::Result<(TcpSocket, Option<TcpSock
         io::Result::Ok(TcpSocket::from_std_stream(fd.into()))
     };
     let enter = move || {
-        rustix::thread::move_into_thread_name_spaces(process.as_fd(), ThreadNameSpaceType::NETWORK)?;
+        rustix::thread::move_into_thread_name_spaces(
+            process.as_fd(),
+            ThreadNameSpaceType::NETWORK,
+        )?;
         Ok((socket(AddressFamily::INET)?, socket(AddressFamily::INET6).ok()))
     };
-    std::thread::Builder::new().name("probe-netns".into()).spawn(move || drop(sender.send(enter())))?;
+    std::thread::Builder::new()
+        .name("probe-netns".into())
+        .spawn(move || drop(sender.send(enter())))?;
     made.await.map_err(io::Error::other)?
 }

@@ -24,14 +24,16 @@ pub(super) struct PidFd(AsyncFd<OwnedFd>);
 impl PidFd {
     pub(super) fn open(pid: u32) -> io::Result<Self> {
         let pid = i32::try_from(pid).ok().and_then(Pid::from_raw);
-        let fd = rustix::process::pidfd_open(pid.ok_or(rustix::io::Errno::SRCH)?, PidfdFlags::empty())?;
+        let fd =
+            rustix::process::pidfd_open(pid.ok_or(rustix::io::Errno::SRCH)?, PidfdFlags::empty())?;
         register(fd, Interest::READABLE).map(Self)
     }
 
     /// Whether the process has exited, at this instant.
     pub(super) fn is_dead(&self) -> bool {
         let mut fds = [PollFd::new(&self.0, PollFlags::IN)];
-        let ready = rustix::io::retry_on_intr(|| rustix::event::poll(&mut fds, Some(&Timespec::default())));
+        let ready =
+            rustix::io::retry_on_intr(|| rustix::event::poll(&mut fds, Some(&Timespec::default())));
         ready == Ok(1)
     }
 
@@ -76,7 +78,8 @@ impl PidFd {
         info.mask = libc::PIDFD_INFO_EXIT.into();
         // SAFETY: the descriptor is an open pidfd for as long as `self` lives. The request number
         // encodes the size of `pidfd_info`, and the kernel touches no more than that of `info`.
-        let result = unsafe { libc::ioctl(self.0.as_raw_fd(), libc::PIDFD_GET_INFO, &raw mut info) };
+        let result =
+            unsafe { libc::ioctl(self.0.as_raw_fd(), libc::PIDFD_GET_INFO, &raw mut info) };
         (result == 0).then_some(info)
     }
 }

@@ -1,0 +1,411 @@
+//! The simulated host: what is true, and what its runtime believes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
+use sandbox_driver_api::{Cause, ContainerId, Error, ErrorKind, Namespace, Result, Signal};
+use tokio::sync::{broadcast, watch};
+use tokio::time::Instant;
+
+use super::workload::Files;
+use super::{Flavor, Program, Workloads};
+use crate::backend::{ContainerConfig, EventKind, Labels, RuntimeEvent, Snapshot, Task};
+use crate::clock::{Clock, Moment};
+use crate::lock;
+use crate::model::WaitStatus;
+
+/// How long the runtime takes to notice a death.
+pub(super) const LAG: Duration = Duration::from_millis(5);
+
+pub(super) struct World {
+    pub flavor: Flavor,
+    pub workloads: Box<dyn Workloads>,
+    pub time: Mutex<Time>,
+    state: Mutex<State>,
+    pub changed: watch::Sender<()>,
+}
+
+pub(super) struct Time {
+    origin: Instant,
+    /// What the wall clock showed at `origin`, as far as it now claims.
+    pub wall: Timestamp,
+    pub boot: u64,
+    /// Keeps stamps apart while virtual time stands still.
+    stamps: i64,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub containers: BTreeMap<ContainerId, Container>,
+    /// Every process there has been. A pid is its place here, from 1.
+    pub processes: Vec<Process>,
+    pub volumes: BTreeMap<String, Labels>,
+    pub mounted: Files,
+    pub serial: u64,
+    pub daemon: Daemon,
+    pub instance: u64,
+    pub log: Vec<RuntimeEvent>,
+    pub stream: Option<broadcast::Sender<RuntimeEvent>>,
+    pub images: BTreeMap<String, Files>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Daemon {
+    #[default]
+    Up,
+    /// It refuses new connections, and still sends events.
+    Closing,
+    Down,
+    /// Connections hang.
+    Opening,
+}
+
+pub(super) struct Container {
+    pub config: ContainerConfig,
+    pub files: Files,
+    /// What the runtime says of it.
+    pub belief: Snapshot,
+    pub pid: Option<u32>,
+}
+
+pub(super) struct Process {
+    pub truth: TrueLife,
+    pub boot: u64,
+    pub program: Program,
+    pub namespaces: BTreeMap<Namespace, u32>,
+    pub ports: BTreeSet<u16>,
+    pub end: Option<End>,
+    pub monitor_end: Option<(Moment, bool)>,
+    pub survived_ooms: u64,
+    /// Whether a stop request is waiting for it.
+    pub stopping: bool,
+    /// A SIGTERM that it will act on once it is thawed.
+    pub frozen: Option<Option<Option<Cause>>>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct End {
+    pub at: Moment,
+    pub status: WaitStatus,
+    pub oom: bool,
+}
+
+/// What really happened to one task, to check a driver's account against.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TrueLife {
+    /// Its container.
+    pub container: ContainerId,
+    /// Its pid, which no other task ever has.
+    pub pid: u32,
+    /// Everything that was done to it, whether it died of it or not.
+    pub incidents: Vec<Incident>,
+    /// What ended it.
+    pub end: Option<Incident>,
+}
+
+/// Something that could end a task.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Incident {
+    /// When it happened.
+    pub at: Instant,
+    /// The cause that it stands for. `None` is a signal from a driver.
+    pub cause: Option<Cause>,
+}
+
+impl Clock for World {
+    fn now(&self) -> Moment {
+        let time = lock(&self.time);
+        let elapsed = time.origin.elapsed();
+        Moment { wall: time.wall + elapsed, tick: elapsed.as_micros() as i64, boot: time.boot }
+    }
+}
+
+impl State {
+    pub(super) fn process(&mut self, pid: u32) -> &mut Process {
+        &mut self.processes[pid as usize - 1]
+    }
+
+    /// The pid of the container's task, if it really is alive.
+    pub(super) fn live_pid(&self, id: &ContainerId) -> Option<u32> {
+        self.containers.get(id)?.pid.filter(|pid| self.processes[*pid as usize - 1].end.is_none())
+    }
+
+    pub(super) fn live_pids(&self) -> Vec<u32> {
+        self.processes
+            .iter()
+            .filter(|process| process.end.is_none())
+            .map(|process| process.truth.pid)
+            .collect()
+    }
+}
+
+impl World {
+    pub(super) fn new(flavor: Flavor, workloads: Box<dyn Workloads>) -> Self {
+        let time = Time { origin: Instant::now(), wall: Timestamp::now(), boot: 1, stamps: 0 };
+        Self {
+            flavor,
+            workloads,
+            time: Mutex::new(time),
+            state: Mutex::default(),
+            changed: watch::Sender::new(()),
+        }
+    }
+
+    pub(super) fn read<T>(&self, read: impl FnOnce(&State) -> T) -> T {
+        read(&lock(&self.state))
+    }
+
+    pub(super) fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let value = change(&mut lock(&self.state));
+        self.changed.send_replace(());
+        value
+    }
+
+    pub(super) async fn until(&self, holds: impl Fn(&State) -> bool) {
+        let mut changed = self.changed.subscribe();
+        while !self.read(&holds) && changed.changed().await.is_ok() {}
+    }
+
+    pub(super) fn after(
+        self: &Arc<Self>,
+        delay: Duration,
+        act: impl FnOnce(&Arc<Self>, &mut State) + Send + 'static,
+    ) {
+        let world = self.clone();
+        tokio::spawn(async move {
+            tokio::time::sleep(delay).await;
+            world.change(|state| act(&world, state));
+        });
+    }
+
+    fn stamp(&self) -> Timestamp {
+        let wall = self.now().wall;
+        let mut time = lock(&self.time);
+        time.stamps += 1;
+        wall + SignedDuration::from_nanos(time.stamps)
+    }
+
+    pub(super) fn emit(&self, state: &mut State, id: &ContainerId, kind: EventKind) {
+        // Podman's log is a file that is written with or without its service.
+        if state.daemon == Daemon::Down && self.flavor != Flavor::Podman {
+            return;
+        }
+        let mut event = RuntimeEvent::new(id.clone(), kind, self.stamp());
+        if self.flavor == Flavor::Containerd
+            && matches!(kind, EventKind::Started | EventKind::Died(_))
+        {
+            event.life = state
+                .containers
+                .get(id)
+                .and_then(|container| container.pid)
+                .map(|pid| pid.to_string());
+        }
+        state.log.push(event.clone());
+        if let Some(stream) = &state.stream {
+            // Having no listener is no error.
+            let _ = stream.send(event);
+        }
+    }
+
+    pub(super) fn start(self: &Arc<Self>, state: &mut State, id: &ContainerId) -> Result<()> {
+        let failed = |why: String| Err(Error::new(ErrorKind::StartFailed, why));
+        let Some(container) = state.containers.get(id) else {
+            return failed(format!("{id} is gone"));
+        };
+        if container.belief.task.is_alive() {
+            return Ok(());
+        }
+        let (config, pid) = (&container.config, state.processes.len() as u32 + 1);
+        let Some(program) = self.workloads.program(&config.spec) else {
+            return failed(format!("cannot run {:?}", config.spec.command));
+        };
+        let mut namespaces = BTreeMap::new();
+        for kind in Namespace::ALL {
+            match config.joins(*kind).map(|anchor| state.live_pid(anchor)) {
+                Some(None) => return failed("its anchor is not running".to_owned()),
+                holder => namespaces.insert(*kind, holder.flatten().unwrap_or(pid)),
+            };
+        }
+        let mut belief = Snapshot::new(Task::Running, config.labels.clone());
+        belief.pid = Some(pid);
+        belief.started_at = (self.flavor != Flavor::Containerd).then(|| self.stamp());
+        belief.life = Some(belief.started_at.map_or(pid.to_string(), |at| at.to_string()));
+        if let Some((code, delay)) = program.exits {
+            self.after(delay, move |world, state| {
+                world.end(state, pid, WaitStatus::Exited(code), Some(Cause::Exited))
+            });
+        }
+        state.processes.push(Process {
+            truth: TrueLife { container: id.clone(), pid, incidents: Vec::new(), end: None },
+            boot: self.now().boot,
+            ports: program.ports.clone(),
+            program,
+            namespaces,
+            end: None,
+            monitor_end: None,
+            survived_ooms: 0,
+            stopping: false,
+            frozen: None,
+        });
+        state
+            .containers
+            .entry(id.clone())
+            .and_modify(|container| (container.belief, container.pid) = (belief, Some(pid)));
+        self.emit(state, id, EventKind::Started);
+        Ok(())
+    }
+
+    /// Sends a signal through the runtime, on behalf of `by`. Returns whether there was a task.
+    pub(super) fn signal(
+        self: &Arc<Self>,
+        state: &mut State,
+        id: &ContainerId,
+        signal: Signal,
+        by: Option<Cause>,
+    ) -> bool {
+        let Some(pid) = state.live_pid(id) else { return false };
+        let in_a_stop = state.process(pid).stopping;
+        match self.flavor {
+            Flavor::Docker => self.emit(state, id, EventKind::Kill(Some(signal))),
+            Flavor::Podman if !in_a_stop || by.is_none() => {
+                self.emit(state, id, EventKind::Kill(None))
+            }
+            _ => {}
+        }
+        self.deliver(state, pid, signal, by);
+        true
+    }
+
+    pub(super) fn deliver(
+        self: &Arc<Self>,
+        state: &mut State,
+        pid: u32,
+        signal: Signal,
+        by: Option<Cause>,
+    ) {
+        let process = state.process(pid);
+        process.truth.incidents.push(Incident { at: Instant::now(), cause: by.clone() });
+        match (signal, &mut process.frozen, process.program.on_term) {
+            (Signal::KILL | Signal::SEGV, ..) => {
+                self.end(state, pid, WaitStatus::Signaled(signal), by)
+            }
+            (Signal::TERM, Some(pending), _) => *pending = Some(by),
+            (Signal::TERM, None, Some((code, delay))) => {
+                self.after(delay, move |world, state| {
+                    world.end(state, pid, WaitStatus::Exited(code), by)
+                });
+            }
+            _ => {}
+        }
+    }
+
+    /// Ends a process, and those in its pid namespace before it.
+    pub(super) fn end(
+        self: &Arc<Self>,
+        state: &mut State,
+        pid: u32,
+        status: WaitStatus,
+        by: Option<Cause>,
+    ) {
+        let process = state.process(pid);
+        if process.end.is_some() {
+            return;
+        }
+        process.end = Some(End { at: self.now(), status, oom: by == Some(Cause::OomKilled) });
+        process.truth.end = Some(Incident { at: Instant::now(), cause: by.clone() });
+        let holder = process.namespaces[&Namespace::Pid];
+        for other in state.live_pids() {
+            if state.process(other).namespaces[&Namespace::Pid] == pid {
+                self.end(state, other, WaitStatus::Signaled(Signal::KILL), Some(Cause::AnchorDied));
+            }
+        }
+        let joined = state
+            .processes
+            .iter_mut()
+            .filter(|other| other.namespaces[&Namespace::Pid] == pid && holder == pid);
+        for other in joined.filter(|other| other.truth.pid != pid) {
+            other
+                .truth
+                .incidents
+                .push(Incident { at: Instant::now(), cause: Some(Cause::AnchorDied) });
+        }
+        self.after(LAG, move |world, state| world.notice(state, pid));
+    }
+
+    /// The runtime learns of a death, if it can.
+    pub(super) fn notice(&self, state: &mut State, pid: u32) {
+        let (daemon, process) = (state.daemon, state.process(pid));
+        let (id, orphaned, stopping) =
+            (process.truth.container.clone(), process.monitor_end.is_some(), process.stopping);
+        let Some(end) = process.end else { return };
+        let blind = if self.flavor == Flavor::Podman { orphaned } else { daemon == Daemon::Down };
+        let Some(container) = state
+            .containers
+            .get_mut(&id)
+            .filter(|c| c.pid == Some(pid) && c.belief.task.is_alive() && !blind)
+        else {
+            return;
+        };
+        let code = match end.status {
+            WaitStatus::Exited(code) => code,
+            WaitStatus::Signaled(signal) => signal.exit_code(),
+        };
+        let belief = &mut container.belief;
+        (belief.task, belief.stopping) = (Task::Exited, false);
+        (belief.code, belief.finished_at) =
+            (Some(code).filter(|_| !orphaned), Some(end.at.wall).filter(|_| !orphaned));
+        if self.flavor != Flavor::Containerd {
+            belief.pid = None;
+        } else if orphaned {
+            *belief = Snapshot::new(Task::Missing, belief.labels.clone());
+        }
+        if daemon != Daemon::Opening || stopping {
+            let announced = if orphaned {
+                (self.flavor == Flavor::Containerd).then_some(137)
+            } else {
+                Some(code)
+            };
+            self.emit(state, &id, EventKind::Died(announced));
+        }
+        if stopping && self.flavor == Flavor::Docker {
+            self.emit(state, &id, EventKind::Stopped);
+        }
+        if self.flavor != Flavor::Containerd {
+            state.process(pid).monitor_end.get_or_insert((self.now(), false));
+        }
+    }
+
+    pub(super) fn set_paused(
+        self: &Arc<Self>,
+        state: &mut State,
+        id: &ContainerId,
+        paused: bool,
+    ) -> Result<()> {
+        let pid =
+            state.live_pid(id).ok_or_else(|| Error::runtime(format!("{id} is not running")))?;
+        let frozen = &mut state.process(pid).frozen;
+        if paused {
+            frozen.get_or_insert(None);
+        } else if let Some(Some(by)) = frozen.take() {
+            self.deliver(state, pid, Signal::TERM, by);
+        }
+        let task = if paused { Task::Paused } else { Task::Running };
+        state.containers.entry(id.clone()).and_modify(|container| container.belief.task = task);
+        self.emit(state, id, EventKind::Changed);
+        Ok(())
+    }
+
+    pub(super) fn remove(self: &Arc<Self>, state: &mut State, id: &ContainerId, by: Option<Cause>) {
+        if let Some(pid) = state.containers.get(id).and_then(|container| container.pid) {
+            state.process(pid).stopping |= self.flavor == Flavor::Podman;
+            self.signal(state, id, Signal::KILL, by);
+            self.notice(state, pid);
+        }
+        self.emit(state, id, EventKind::Changed);
+        state.containers.remove(id);
+    }
+}

@@ -1,0 +1,237 @@
+//! What each command asks of the driver.
+
+use std::io::Write;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use futures::StreamExt;
+use metrics_exporter_prometheus::PrometheusBuilder;
+use sandbox_driver::{
+    DeleteOptions, DriverConfig, Error, Event, ExecRequest, GcOptions, KillOptions, Mode, OwnerId,
+    RecoverOptions, ReplaceOptions, SandboxDriver, SandboxDriverExt, SandboxSpec, StopOptions,
+    Supervisor, limits,
+};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::args::{Cli, Command, Exec, Halt, Remove, Replace};
+use crate::output::{Output, Result};
+use crate::{conformance, explain, spec, tables};
+
+const LATENCY_BUCKETS: [f64; 10] = [0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0];
+
+pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
+    let Cli { runtime, state, no_witness, command, .. } = cli;
+    let open = async |owner: Option<String>| {
+        let mut config = DriverConfig::new(state.clone().map_or_else(default_state, Ok)?);
+        (config.mode, config.witness, config.owner) =
+            (Mode::OnDemand, !no_witness, owner.map(OwnerId::new));
+        match &runtime {
+            Some(url) => sandbox_driver::connect(url, config).await,
+            None => sandbox_driver::connect(&sandbox_driver::detect().await?, config).await,
+        }
+    };
+    let driver = async || open(None).await;
+    let status = match command {
+        Command::Run(run) => {
+            let spec = spec::for_run(*run)?;
+            let driver = driver().await?;
+            driver.status(&driver.run(spec).await?.name).await?
+        }
+        Command::Status(sandbox) => driver().await?.status(&sandbox.name).await?,
+        Command::Start(sandbox) => driver().await?.start(&sandbox.name).await?,
+        Command::Stop(halt) => driver().await?.stop(&halt.name, stop_options(&halt)).await?,
+        Command::Restart(halt) => driver().await?.restart(&halt.name, stop_options(&halt)).await?,
+        Command::Kill { sandbox, signal, reason } => {
+            let mut options = KillOptions::default().signal(signal);
+            options.reason = reason;
+            driver().await?.kill(&sandbox.name, options).await?
+        }
+        Command::Pause(sandbox) => driver().await?.pause(&sandbox.name).await?,
+        Command::Resume(sandbox) => driver().await?.resume(&sandbox.name).await?,
+        Command::Recover(halt) => {
+            let mut options = RecoverOptions::default();
+            (options.grace, options.reason) = (halt.grace, halt.reason);
+            driver().await?.recover(&halt.name, options).await?
+        }
+        Command::Replace(replace) => {
+            let given = replace.file.as_deref().map(spec::read).transpose()?;
+            self::replace(&*driver().await?, replace, given).await?
+        }
+        Command::Exec(exec) => return self::exec(&*driver().await?, exec).await,
+        Command::Conformance(arguments) => return conformance::run(arguments, output).await,
+        Command::Adopt { owner } => {
+            return done(output.print(&open(Some(owner)).await?.adopt().await?[..], tables::list));
+        }
+        Command::Supervise { metrics } => {
+            metrics.map(serve_metrics).transpose()?;
+            let driver = driver().await?;
+            let supervisor = Supervisor::new(driver.clone()).run();
+            return done(tokio::select! {
+                supervised = supervisor => supervised.map_err(Into::into),
+                watched = watch(&driver, None, output) => watched,
+            });
+        }
+        Command::Watch { name } => return done(watch(&driver().await?, name, output).await),
+        Command::List => {
+            return done(output.print(&driver().await?.list().await?[..], tables::list));
+        }
+        Command::History(sandbox) => {
+            return done(
+                output.print(&driver().await?.history(&sandbox.name).await?[..], tables::history),
+            );
+        }
+        Command::Explain(sandbox) => {
+            return done(output.print(
+                &explain::Story::of(&*driver().await?, &sandbox.name).await?,
+                explain::Story::tell,
+            ));
+        }
+        Command::Rm(remove) => return done(self::remove(&*driver().await?, remove, output).await),
+        Command::Gc { dry_run } => {
+            let leftovers = driver().await?.gc(GcOptions::default().dry_run(dry_run)).await?;
+            return done(output.print(&leftovers[..], tables::leftovers));
+        }
+        Command::Load { archive } => {
+            return done(
+                output
+                    .print(&driver().await?.load_image(&archive).await?, |names| names.join("\n")),
+            );
+        }
+        Command::Info => return done(output.print(&driver().await?.info().await?, tables::info)),
+    };
+    done(output.print(&status, tables::status))
+}
+
+fn done(result: Result<()>) -> Result<ExitCode> {
+    result.map(|()| ExitCode::SUCCESS)
+}
+
+fn default_state() -> sandbox_driver::Result<PathBuf> {
+    let base =
+        std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let base = base.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
+    Ok(base
+        .ok_or_else(|| Error::invalid("there is no home folder: give --state"))?
+        .join("sandbox-driver"))
+}
+
+fn stop_options(halt: &Halt) -> StopOptions {
+    let mut options = StopOptions::default();
+    (options.grace, options.reason) = (halt.grace, halt.reason.clone());
+    options
+}
+
+async fn replace(
+    driver: &dyn SandboxDriver,
+    replace: Replace,
+    given: Option<SandboxSpec>,
+) -> Result<sandbox_driver::Status> {
+    let Replace { halt, image, ready_timeout, .. } = replace;
+    let mut spec = match given {
+        Some(spec) if spec.name == halt.name => spec,
+        Some(spec) => {
+            return Err(Error::invalid(format!(
+                "the spec is for {:?}, and not {:?}",
+                spec.name, halt.name
+            ))
+            .into());
+        }
+        None => driver.spec(&halt.name).await?,
+    };
+    match (image, &mut spec.containers[..]) {
+        (Some(image), [only]) => only.image = image,
+        (Some(_), _) => {
+            return Err(
+                Error::invalid("--image needs a sandbox with one workload: use --file").into()
+            );
+        }
+        (None, _) => {}
+    }
+    let mut options = ReplaceOptions::default();
+    (options.grace, options.reason, options.ready_timeout) =
+        (halt.grace, halt.reason, ready_timeout);
+    Ok(driver.replace(spec, options).await?)
+}
+
+/// Removes as many as it can, and then reports the first failure.
+async fn remove(driver: &dyn SandboxDriver, remove: Remove, output: Output) -> Result<()> {
+    let mut options = DeleteOptions::default().volumes(remove.volumes);
+    options.grace = remove.grace;
+    let mut names = remove.names;
+    if remove.all {
+        names.extend(driver.list().await?.into_iter().map(|status| status.name));
+    }
+    let mut outcome = Ok(());
+    for name in names {
+        outcome = outcome.and(match driver.delete(&name, options.clone()).await {
+            Ok(Some(deleted)) => output.print(&Event::Deleted(deleted), |_| name),
+            Ok(None) if remove.force || remove.all => Ok(()),
+            Ok(None) => Err(Error::no_such_sandbox(&name).into()),
+            Err(error) => Err(error.into()),
+        });
+    }
+    if remove.all && outcome.is_ok() {
+        driver.gc(GcOptions::default()).await?;
+    }
+    outcome
+}
+
+async fn exec(driver: &dyn SandboxDriver, exec: Exec) -> Result<ExitCode> {
+    let mut request = ExecRequest::new(exec.command);
+    (request.container, request.timeout) = (exec.container, exec.timeout);
+    let ran = driver.exec(&exec.name, request).await?;
+    std::io::stdout().write_all(&ran.stdout).and_then(|()| std::io::stdout().flush())?;
+    std::io::stderr().write_all(&ran.stderr)?;
+    if ran.truncated {
+        return Err(Error::runtime(format!(
+            "the output was cut at {} MiB",
+            limits::EXEC_OUTPUT_BYTES >> 20
+        ))
+        .into());
+    }
+    let code = ran.code.and_then(|code| u8::try_from(code).ok());
+    Ok(code
+        .ok_or_else(|| Error::runtime("the runtime does not know the command's exit code"))?
+        .into())
+}
+
+/// Prints events until SIGINT or SIGTERM.
+async fn watch(
+    driver: &Arc<dyn SandboxDriver>,
+    only: Option<String>,
+    output: Output,
+) -> Result<()> {
+    let mut events = driver.watch().await?.take_until(Box::pin(interrupted()?));
+    while let Some(event) = events.next().await {
+        let name = match &event {
+            Event::Status { status } => Some(&status.name),
+            Event::Deleted(deleted) => Some(&deleted.name),
+            _ => None,
+        };
+        if name.zip(only.as_ref()).is_none_or(|(name, only)| name == only) {
+            output.print(&event, tables::event)?;
+        }
+    }
+    Ok(())
+}
+
+/// Catches SIGINT and SIGTERM from now on, and waits for either.
+pub(crate) fn interrupted() -> Result<impl Future<Output = ()>> {
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+fn serve_metrics(address: SocketAddr) -> sandbox_driver::Result<()> {
+    let exporter =
+        PrometheusBuilder::new().with_http_listener(address).set_buckets(&LATENCY_BUCKETS);
+    let installed = exporter.and_then(PrometheusBuilder::install);
+    installed.map_err(|error| Error::runtime(format!("cannot serve metrics on {address}: {error}")))
+}

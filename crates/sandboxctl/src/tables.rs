@@ -1,0 +1,165 @@
+//! Statuses and exits as text for people.
+
+use comfy_table::{Table, presets};
+use sandbox_driver::{DriverInfo, Event, Exit, Leftover, Phase, Status, Timestamp};
+
+/// Aligned columns with no rules.
+pub(crate) fn table<R: Into<comfy_table::Row>>(rows: impl IntoIterator<Item = R>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}
+
+fn headed<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    table([header.map(String::from)].into_iter().chain(rows))
+}
+
+pub(crate) fn time(at: Timestamp) -> String {
+    at.strftime("%Y-%m-%d %H:%M:%SZ").to_string()
+}
+
+pub(crate) fn between(earlier: Timestamp, later: Timestamp) -> String {
+    let seconds = later.duration_since(earlier).as_secs().try_into().unwrap_or(0);
+    let text = humantime::format_duration(std::time::Duration::from_secs(seconds)).to_string();
+    text.split(' ').take(2).collect::<Vec<_>>().join(" ")
+}
+
+fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".to_owned(), |value| value.to_string())
+}
+
+fn phase(status: &Status) -> String {
+    match status.last_known {
+        Some(known) => format!(
+            "{} ({} {} ago)",
+            status.phase,
+            known.phase,
+            between(known.at, Timestamp::now())
+        ),
+        None if status.phase == Phase::Running && !status.ready => "running, not ready".to_owned(),
+        None => status.phase.to_string(),
+    }
+}
+
+fn exit(exit: &Exit) -> String {
+    let details = [
+        exit.cause.request().map(|request| request.operation.to_string()),
+        exit.forced.then(|| "forced".to_owned()),
+        exit.signal
+            .map(|signal| signal.to_string())
+            .or(exit.code.map(|code| format!("code {code}"))),
+    ];
+    let details: Vec<String> = details.into_iter().flatten().collect();
+    if details.is_empty() {
+        exit.cause.to_string()
+    } else {
+        format!("{} ({})", exit.cause, details.join(", "))
+    }
+}
+
+/// The exit, the conditions and the operation, in a few words.
+fn detail(status: &Status) -> String {
+    let operation = status
+        .operation
+        .map(|op| format!("{} {}", op.kind, if op.abandoned { "abandoned" } else { "under way" }));
+    let due = status.backoff.and_then(|b| {
+        Some(format!("restart {} in {}", b.attempt, between(Timestamp::now(), b.next_at?)))
+    });
+    let conditions = status.conditions.iter().map(|condition| condition.kind.to_string());
+    let parts = status.exit.iter().map(exit).chain(conditions).chain(operation).chain(due);
+    parts.collect::<Vec<_>>().join("; ")
+}
+
+pub(crate) fn list(statuses: &[Status]) -> String {
+    let row = |s: &Status| {
+        [
+            s.name.clone(),
+            phase(s),
+            s.run.to_string(),
+            s.desired.to_string(),
+            s.remedy.to_string(),
+            detail(s),
+        ]
+    };
+    headed(["NAME", "PHASE", "RUN", "DESIRED", "REMEDY", "DETAIL"], statuses.iter().map(row))
+}
+
+pub(crate) fn status(status: &Status) -> String {
+    let containers = status.containers.iter().map(|container| {
+        let id = container.id.as_ref().map(|id| format!("{id:.12}"));
+        let (presence, task) = (container.presence.to_string(), container.task.to_string());
+        [
+            container.name.clone(),
+            or_dash(id),
+            presence,
+            task,
+            or_dash(container.pid),
+            or_dash(container.exit.as_ref().map(exit)),
+        ]
+    });
+    let containers = headed(["CONTAINER", "ID", "PRESENCE", "TASK", "PID", "EXIT"], containers);
+    let conditions: Vec<_> =
+        status.conditions.iter().map(|c| format!("{}: {}", c.kind, c.message)).collect();
+    let parts = [list(std::slice::from_ref(status)), containers, conditions.join("\n")];
+    parts.join("\n\n").trim_end().to_owned()
+}
+
+pub(crate) fn history(exits: &[Exit]) -> String {
+    let row = |end: &Exit| {
+        let run = format!("{}{}", end.run, if end.gap_before { " (after a gap)" } else { "" });
+        let reason = end.cause.request().and_then(|request| request.reason.as_ref());
+        [
+            run,
+            time(end.at),
+            end.container.clone(),
+            exit(end),
+            or_dash(reason.map(|reason| format!("{reason:?}"))),
+        ]
+    };
+    headed(["RUN", "ENDED", "CONTAINER", "CAUSE", "REASON"], exits.iter().map(row))
+}
+
+pub(crate) fn event(event: &Event) -> String {
+    let line = match event {
+        Event::Status { status } => {
+            format!(
+                "{}  run {}  {}  remedy {}  {}",
+                status.name,
+                status.run,
+                phase(status),
+                status.remedy,
+                detail(status)
+            )
+        }
+        Event::Deleted(deleted) => format!("{}  deleted", deleted.name),
+        _ => "watching".to_owned(),
+    };
+    format!("{}  {}", Timestamp::now().strftime("%H:%M:%S%.3fZ"), line.trim_end())
+}
+
+pub(crate) fn leftovers(leftovers: &[Leftover]) -> String {
+    if leftovers.is_empty() {
+        return "nothing is left over".to_owned();
+    }
+    let row = |left: &Leftover| {
+        [
+            format!("{:.12}", left.id),
+            left.sandbox.clone(),
+            if left.removed { "removed" } else { "would be removed" }.to_owned(),
+        ]
+    };
+    headed(["CONTAINER", "SANDBOX", "ACTION"], leftovers.iter().map(row))
+}
+
+pub(crate) fn info(info: &DriverInfo) -> String {
+    let capabilities: Vec<_> =
+        info.capabilities.iter().map(|capability| capability.as_str()).collect();
+    table([
+        ["runtime", &format!("{} {}", info.backend, info.version)],
+        ["endpoint", &info.endpoint],
+        ["owner", info.owner.as_str()],
+        ["capabilities", &capabilities.join(", ")],
+        ["witness", info.witness_limit.as_deref().unwrap_or("complete")],
+    ])
+}

@@ -1,0 +1,134 @@
+//! How each runtime's daemons are configured, started and stopped.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::host::Host;
+use crate::{Runtime, Testbed, operator, until};
+
+pub(crate) fn programs(runtime: Runtime) -> &'static [&'static str] {
+    match runtime {
+        Runtime::Docker | Runtime::DockerLiveRestore => &["dockerd", "containerd", "runc"],
+        Runtime::Podman => &["podman", "runc"],
+        Runtime::Containerd => &["containerd", "runc"],
+    }
+}
+
+/// The daemons in the order in which they start. Clients talk to the last.
+fn daemons(runtime: Runtime) -> &'static [&'static str] {
+    match runtime {
+        // A dockerd that manages its own containerd does not start again after a SIGKILL.
+        Runtime::Docker | Runtime::DockerLiveRestore => &["containerd", "dockerd"],
+        Runtime::Podman => &["podman"],
+        Runtime::Containerd => &["containerd"],
+    }
+}
+
+fn front(runtime: Runtime) -> &'static str {
+    daemons(runtime).last().copied().unwrap_or_default()
+}
+
+pub(crate) fn socket(host: &Host, runtime: Runtime) -> PathBuf {
+    host.path(&format!("{}.sock", front(runtime)))
+}
+
+pub(crate) fn configure(host: &Host, runtime: Runtime) -> Result<()> {
+    let path = |name: &str| host.path(name).display().to_string();
+    fs::create_dir(host.path("scratch"))?;
+    for daemon in daemons(runtime) {
+        let (file, config, command) = match *daemon {
+            "containerd" => {
+                let config = format!(
+                    "version = 2\nroot = {:?}\nstate = \"/run/containerd\"\n\
+                     disabled_plugins = [\"io.containerd.grpc.v1.cri\", \"io.containerd.internal.v1.opt\"]\n\
+                     [grpc]\naddress = {:?}\n",
+                    path("containerd"),
+                    path("containerd.sock")
+                );
+                (
+                    "containerd.toml",
+                    config,
+                    format!("containerd --config {}", path("containerd.toml")),
+                )
+            }
+            "dockerd" => {
+                let config = json!({
+                    "data-root": path("docker"),
+                    "pidfile": path("dockerd.own-pid"),
+                    "hosts": [format!("unix://{}", path("dockerd.sock"))],
+                    "containerd": path("containerd.sock"),
+                    "exec-opts": ["native.cgroupdriver=cgroupfs"],
+                    "iptables": false,
+                    "ip6tables": false,
+                    "ip-masq": false,
+                    "live-restore": runtime == Runtime::DockerLiveRestore,
+                });
+                let command = format!(
+                    "sh -c 'rm -f dockerd.own-pid; exec dockerd --config-file {}'",
+                    path("dockerd.json")
+                );
+                ("dockerd.json", config.to_string(), command)
+            }
+            _ => {
+                // crun refuses hybrid cgroups, and Podman's default limits exceed some hosts'.
+                let config = "[containers]\ndefault_ulimits = [\"nofile=4096:4096\", \"nproc=4096:4096\"]\n\
+                              log_driver = \"k8s-file\"\n\
+                              [engine]\nruntime = \"runc\"\ncgroup_manager = \"cgroupfs\"\nevents_logger = \"file\"\n";
+                let command = format!(
+                    "env CONTAINERS_CONF={} podman --root {} --storage-driver overlay system service --time 0 unix://{}",
+                    path("containers.conf"),
+                    path("podman"),
+                    path("podman.sock")
+                );
+                ("containers.conf", config.to_owned(), command)
+            }
+        };
+        fs::write(host.path(file), config)?;
+        host.define(daemon, &command)?;
+    }
+    Ok(())
+}
+
+impl Testbed {
+    /// Starts whichever daemons are not running, and waits until they answer.
+    pub(crate) async fn start_daemons(&self) -> Result<()> {
+        for daemon in
+            daemons(self.runtime).iter().filter(|daemon| self.host.daemon(daemon).is_none())
+        {
+            self.host.spawn(daemon)?;
+            let socket = self.host.path(&format!("{daemon}.sock"));
+            let inner = operator::for_runtime(Runtime::Containerd, &socket)?;
+            let client = if *daemon == front(self.runtime) { &self.operator } else { &inner };
+            let answered = until(daemon, || async {
+                let died = self.host.pid_of(daemon).is_some() && self.host.daemon(daemon).is_none();
+                if died { Some(false) } else { client.backend().ping().await.ok().map(|_| true) }
+            });
+            if !answered.await.unwrap_or(false) {
+                bail!("{daemon} did not start:\n{}", self.host.log_of(daemon));
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends the daemon that clients talk to.
+    pub(crate) async fn end_daemon(&self, signal: Signal) -> Result<()> {
+        self.host
+            .daemon(front(self.runtime))
+            .context("the daemon is not running")?
+            .end(signal)
+            .await
+    }
+
+    pub(crate) async fn kill_all_daemons(&self) -> Result<()> {
+        for daemon in
+            daemons(self.runtime).iter().rev().filter_map(|daemon| self.host.daemon(daemon))
+        {
+            daemon.end(Signal::KILL).await?;
+        }
+        Ok(())
+    }
+}

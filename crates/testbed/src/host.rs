@@ -1,0 +1,163 @@
+//! The folder and namespaces that a testbed's daemons live in.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::Mutex;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::lock;
+
+const KEEPER: &str = include_str!("keeper.sh");
+/// What the keeper runs, beyond a shell and the usual tools.
+const PROGRAMS: [&str; 4] = ["unshare", "setsid", "busybox", "tini-static"];
+/// The keeper hides these from the daemons.
+const HIDDEN: [&str; 3] = ["/run", "/dev/shm", "/var/lib"];
+
+pub(crate) struct Host {
+    /// The name of the folder, and of the cgroups that hold every process.
+    pub name: String,
+    folder: PathBuf,
+    /// A process inside the namespaces.
+    inside: u32,
+    keeper: Mutex<Child>,
+}
+
+/// The search path, with the folders that daemons are in even if the caller's lacks them.
+fn search_path() -> String {
+    format!(
+        "{}:/usr/local/sbin:/usr/sbin:/sbin:/usr/bin:/bin",
+        std::env::var("PATH").unwrap_or_default()
+    )
+}
+
+pub(crate) fn find_program(name: &str) -> Option<PathBuf> {
+    std::env::split_paths(&search_path())
+        .map(|folder| folder.join(name))
+        .find(|path| path.is_file())
+}
+
+/// Fails unless this is root on Linux, with these programs and the keeper's installed.
+pub(crate) fn require(programs: &[&str]) -> Result<()> {
+    ensure!(
+        cfg!(target_os = "linux"),
+        "real runtimes need Linux; the backend `memory` runs anywhere"
+    );
+    ensure!(
+        rustix::process::geteuid().is_root(),
+        "real runtimes need root; the backend `memory` does not"
+    );
+    let missing: Vec<&str> = PROGRAMS
+        .iter()
+        .chain(programs)
+        .copied()
+        .filter(|name| find_program(name).is_none())
+        .collect();
+    ensure!(missing.is_empty(), "these programs are not installed: {}", missing.join(", "));
+    Ok(())
+}
+
+impl Host {
+    pub(crate) async fn start() -> Result<Self> {
+        let temp = std::env::temp_dir().canonicalize().context("there is no temporary folder")?;
+        let plain = temp.to_str().is_some_and(|path| {
+            path.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c))
+        });
+        ensure!(
+            plain
+                && temp.as_os_str().len() <= 40
+                && !HIDDEN.iter().any(|hidden| temp.starts_with(hidden)),
+            "sockets cannot go in {}: set TMPDIR to a short, plain path outside {}",
+            temp.display(),
+            HIDDEN.join(", ")
+        );
+        let name = format!("sdtb-{:08x}", fastrand::u32(..));
+        let folder = temp.join(&name);
+        let mut command = Command::new("sh");
+        command.args(["-c", r#"eval "$KEEPER""#, "keeper"]).arg(&folder);
+        command
+            .env_clear()
+            .env("KEEPER", KEEPER)
+            .env("PATH", search_path())
+            .env("HOME", &folder)
+            .current_dir("/");
+        // In a process group of its own, it outlives a Ctrl-C and cleans up after it.
+        command
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        let mut keeper = command.spawn().context("cannot start the testbed's keeper")?;
+
+        tokio::task::spawn_blocking(move || {
+            let mut line = String::new();
+            BufReader::new(keeper.stdout.as_mut().context("the keeper has no output")?)
+                .read_line(&mut line)?;
+            let Some(inside) = line.strip_prefix("ready ").and_then(|pid| pid.trim().parse().ok())
+            else {
+                keeper
+                    .stderr
+                    .take()
+                    .context("the keeper has no output")?
+                    .read_to_string(&mut line)?;
+                keeper.wait()?;
+                bail!("cannot make the testbed's namespaces: {}", line.trim());
+            };
+            Ok(Self { name, folder, inside, keeper: Mutex::new(keeper) })
+        })
+        .await?
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.folder.join(name)
+    }
+
+    pub(crate) fn network_namespace(&self) -> PathBuf {
+        format!("/proc/{}/ns/net", self.inside).into()
+    }
+
+    /// Writes the script that starts a daemon. `command` runs in the testbed's folder.
+    pub(crate) fn define(&self, daemon: &str, command: &str) -> Result<()> {
+        let script = format!(
+            "cd {}\nunset KEEPER\necho $$ >{daemon}.pid\nexec {command}\n",
+            self.folder.display()
+        );
+        Ok(std::fs::write(self.path(&format!("{daemon}.sh")), script)?)
+    }
+
+    /// Has the keeper start a daemon.
+    pub(crate) fn spawn(&self, daemon: &str) -> Result<()> {
+        std::fs::write(self.path(&format!("{daemon}.pid")), "")?;
+        let mut keeper = lock(&self.keeper);
+        writeln!(keeper.stdin.as_mut().context("the keeper has no input")?, "{daemon}")
+            .context("the keeper is gone")
+    }
+
+    /// The pid that a daemon last had, once it has written it down.
+    pub(crate) fn pid_of(&self, daemon: &str) -> Option<u32> {
+        std::fs::read_to_string(self.path(&format!("{daemon}.pid")))
+            .ok()?
+            .strip_suffix('\n')?
+            .parse()
+            .ok()
+    }
+
+    /// The last lines that a daemon has written.
+    pub(crate) fn log_of(&self, daemon: &str) -> String {
+        let log = std::fs::read(self.path(&format!("{daemon}.log"))).unwrap_or_default();
+        let log = String::from_utf8_lossy(&log);
+        let lines: Vec<&str> = log.lines().collect();
+        lines[lines.len().saturating_sub(12)..].join("\n")
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        // Waiting closes its input, which is its sign to clean up.
+        if let Err(error) = lock(&self.keeper).wait() {
+            eprintln!("{} may be left behind: {error}", self.folder.display());
+        }
+    }
+}

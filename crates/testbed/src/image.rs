@@ -1,0 +1,131 @@
+//! The test images, built offline from the host's static busybox.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use sandbox_driver_conformance::puppet;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+use tar::{Builder, EntryType, Header};
+
+use crate::host::find_program;
+
+/// Busybox and the puppet, in two layers. Its own command waits for ever, so it serves as an anchor.
+pub const IMAGE: &str = "localhost/sandbox-driver-test:1";
+
+/// [`IMAGE`] with a third layer that deletes `/www`, and a config that sets a user (`app`, 1000),
+/// a working directory (`/tmp`), an entrypoint (`sh -c`), `FROM_IMAGE=yes` and the stop signal USR1.
+pub const CONFIGURED_IMAGE: &str = "localhost/sandbox-driver-configured:1";
+
+struct Tar(Builder<Vec<u8>>);
+
+impl Tar {
+    fn new() -> Self {
+        Self(Builder::new(Vec::new()))
+    }
+
+    fn header(kind: EntryType, mode: u32, size: usize) -> Header {
+        let mut header = Header::new_gnu();
+        header.set_entry_type(kind);
+        header.set_mode(mode);
+        header.set_size(size as u64);
+        header.set_uid(0);
+        header.set_gid(0);
+        header.set_mtime(0);
+        header
+    }
+
+    fn file(&mut self, path: &str, mode: u32, bytes: &[u8]) -> Result<()> {
+        Ok(self.0.append_data(
+            &mut Self::header(EntryType::Regular, mode, bytes.len()),
+            path,
+            bytes,
+        )?)
+    }
+
+    fn folder(&mut self, path: &str, mode: u32) -> Result<()> {
+        Ok(self.0.append_data(&mut Self::header(EntryType::Directory, mode, 0), path, &[][..])?)
+    }
+}
+
+fn busybox_layer() -> Result<Vec<u8>> {
+    let path = find_program("busybox").context("busybox is not installed")?;
+    let program = fs::read(&path)?;
+    let head = String::from_utf8_lossy(&program[..program.len().min(4096)]);
+    ensure!(!head.contains("/ld-"), "{} is not static: install busybox-static", path.display());
+    let mut layer = Tar::new();
+    for (folder, mode) in [("bin", 0o755), ("etc", 0o755), ("tmp", 0o1777)] {
+        layer.folder(folder, mode)?;
+    }
+    layer.file("bin/busybox", 0o755, &program)?;
+    let applets = Command::new(&path).arg("--list").output()?.stdout;
+    for applet in String::from_utf8_lossy(&applets).lines().filter(|applet| *applet != "busybox") {
+        layer.0.append_link(
+            &mut Tar::header(EntryType::Symlink, 0o777, 0),
+            format!("bin/{applet}"),
+            "busybox",
+        )?;
+    }
+    Ok(layer.0.into_inner()?)
+}
+
+fn puppet_layer() -> Result<Vec<u8>> {
+    let mut layer = Tar::new();
+    layer.file(puppet::PATH.trim_start_matches('/'), 0o755, puppet::SCRIPT.as_bytes())?;
+    layer.file("etc/passwd", 0o644, b"root:x:0:0::/:/bin/sh\napp:x:1000:100::/tmp:/bin/sh\n")?;
+    layer.file("etc/group", 0o644, b"root:x:0:\nusers:x:100:\n")?;
+    layer.folder("www", 0o755)?;
+    layer.file("www/index.html", 0o644, b"hello\n")?;
+    Ok(layer.0.into_inner()?)
+}
+
+pub(crate) fn write_archive(path: &Path) -> Result<()> {
+    let mut whiteout = Tar::new();
+    whiteout.file(".wh.www", 0o644, b"")?;
+    let layers = [busybox_layer()?, puppet_layer()?, whiteout.0.into_inner()?];
+    let digests: Vec<String> =
+        layers.iter().map(|layer| hex::encode(Sha256::digest(layer))).collect();
+    let mut archive = Tar::new();
+    for (digest, layer) in digests.iter().zip(&layers) {
+        archive.file(&format!("{digest}.tar"), 0o644, layer)?;
+    }
+
+    let plain = json!({"Env": ["PATH=/bin"], "Cmd": [puppet::PATH, "graceful"]});
+    let configured = json!({
+        "Env": ["PATH=/bin", "FROM_IMAGE=yes"],
+        "User": "app",
+        "WorkingDir": "/tmp",
+        "StopSignal": "SIGUSR1",
+        "Entrypoint": ["sh", "-c"],
+        "Cmd": ["trap 'exit 42' USR1; touch /tmp/up; while :; do sleep 0.1; done"],
+    });
+    let architecture = match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    };
+    let mut manifest = Vec::new();
+    for (name, config, digests) in
+        [(IMAGE, plain, &digests[..2]), (CONFIGURED_IMAGE, configured, &digests[..])]
+    {
+        let diff_ids: Vec<_> = digests.iter().map(|digest| format!("sha256:{digest}")).collect();
+        let config = json!({
+            "architecture": architecture,
+            "os": "linux",
+            "created": "2020-01-01T00:00:00Z",
+            "config": config,
+            "rootfs": {"type": "layers", "diff_ids": diff_ids},
+            "history": vec![json!({"created": "2020-01-01T00:00:00Z"}); digests.len()],
+        })
+        .to_string();
+        let file = format!("{}.json", hex::encode(Sha256::digest(&config)));
+        archive.file(&file, 0o644, config.as_bytes())?;
+        let layers: Vec<_> = digests.iter().map(|digest| format!("{digest}.tar")).collect();
+        manifest.push(json!({"Config": file, "RepoTags": [name], "Layers": layers}));
+    }
+    archive.file("manifest.json", 0o644, Value::from(manifest).to_string().as_bytes())?;
+    std::io::Write::write_all(&mut File::create(path)?, &archive.0.into_inner()?)?;
+    Ok(())
+}

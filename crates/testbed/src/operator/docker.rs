@@ -1,0 +1,97 @@
+//! What `docker` does.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use bollard::models::{ContainerCreateBody, ContainerSummaryStateEnum as State, HostConfig};
+use bollard::query_parameters::{
+    CreateContainerOptions, ListContainersOptions, ListVolumesOptions, StopContainerOptions,
+};
+use sandbox_driver::backend::Backend;
+use sandbox_driver::{ContainerId, DockerBackend};
+use sandbox_driver_conformance::FoundContainer;
+
+use super::Operator;
+
+pub(super) struct Docker {
+    socket: String,
+    backend: DockerBackend,
+}
+
+impl Docker {
+    pub(super) fn new(socket: &Path) -> Self {
+        Self { socket: socket.display().to_string(), backend: DockerBackend::new(socket) }
+    }
+
+    fn client(&self) -> Result<bollard::Docker> {
+        Ok(bollard::Docker::connect_with_unix(
+            &self.socket,
+            crate::DEADLINE.as_secs(),
+            bollard::API_DEFAULT_VERSION,
+        )?)
+    }
+}
+
+#[async_trait]
+impl Operator for Docker {
+    fn backend(&self) -> &dyn Backend {
+        &self.backend
+    }
+
+    async fn stop(&self, id: &ContainerId, grace_seconds: u32) -> Result<()> {
+        let options = StopContainerOptions { t: Some(grace_seconds.try_into()?), signal: None };
+        Ok(self.client()?.stop_container(id.as_str(), Some(options)).await?)
+    }
+
+    async fn restart(&self, id: &ContainerId) -> Result<()> {
+        Ok(self.client()?.restart_container(id.as_str(), None).await?)
+    }
+
+    async fn impersonate(&self, id: &ContainerId) -> Result<()> {
+        let name = self
+            .client()?
+            .inspect_container(id.as_str(), None)
+            .await?
+            .name
+            .context("it has no name")?;
+        self.backend.remove(id).await?;
+        let options = CreateContainerOptions { name: Some(name), ..Default::default() };
+        let host_config =
+            Some(HostConfig { network_mode: Some("none".to_owned()), ..Default::default() });
+        let body = ContainerCreateBody {
+            image: Some(crate::IMAGE.to_owned()),
+            host_config,
+            ..Default::default()
+        };
+        let created = self.client()?.create_container(Some(options), body).await?;
+        Ok(self.backend.start(&ContainerId::new(created.id)).await?)
+    }
+
+    async fn containers(&self) -> Result<Vec<FoundContainer>> {
+        let listed = self
+            .client()?
+            .list_containers(Some(ListContainersOptions { all: true, ..Default::default() }))
+            .await?;
+        let found = listed.into_iter().map(|container| {
+            let running = matches!(container.state, Some(State::RUNNING | State::PAUSED));
+            let labels = container.labels.into_iter().flatten().collect();
+            FoundContainer::new(ContainerId::new(container.id.unwrap_or_default()), labels, running)
+        });
+        Ok(found.collect())
+    }
+
+    async fn remove_volumes(&self) -> Result<()> {
+        for volume in self
+            .client()?
+            .list_volumes(None::<ListVolumesOptions>)
+            .await?
+            .volumes
+            .into_iter()
+            .flatten()
+        {
+            self.backend.remove_volume(&volume.name).await?;
+        }
+        Ok(())
+    }
+}

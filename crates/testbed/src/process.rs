@@ -1,0 +1,96 @@
+//! The testbed's processes, found through `/proc` with no help from a daemon.
+//!
+//! A [`Process`] is made only for a pid that is in the testbed's cgroups, so no other is signalled.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal};
+use sandbox_driver::ContainerId;
+
+use crate::host::Host;
+use crate::until;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Process {
+    pub pid: u32,
+    parent: u32,
+    started: u64,
+}
+
+/// A process that has not exited.
+fn stat(pid: u32) -> Option<Process> {
+    let line = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).ok()?).into_owned();
+    let fields: Vec<&str> = line.rsplit_once(") ")?.1.split(' ').collect();
+    // The first thread of a process that is killed becomes a zombie before the others are gone.
+    let ended = matches!(*fields.first()?, "Z" | "X") && *fields.get(17)? == "1";
+    let process = Process {
+        pid,
+        parent: fields.get(1)?.parse().ok()?,
+        started: fields.get(19)?.parse().ok()?,
+    };
+    (!ended).then_some(process)
+}
+
+impl Host {
+    /// The process with this pid, if it is the testbed's and its cgroups name `within`.
+    fn own(&self, pid: u32, within: &str) -> Option<Process> {
+        let cgroups = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
+        let inside = |line: &str| {
+            line.contains(&self.name) && line.contains(within) && !line.contains("conmon-")
+        };
+        cgroups.lines().any(inside).then(|| stat(pid)).flatten()
+    }
+
+    pub(crate) fn daemon(&self, name: &str) -> Option<Process> {
+        self.own(self.pid_of(name)?, "")
+    }
+
+    /// The container's processes, the oldest first.
+    fn processes(&self, container: &ContainerId) -> Vec<Process> {
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let mut found: Vec<_> = pids.filter_map(|pid| self.own(pid, container.as_str())).collect();
+        found.sort_by_key(|process| (process.started, process.pid));
+        found
+    }
+
+    pub(crate) fn task(&self, container: &ContainerId) -> Option<Process> {
+        self.processes(container).into_iter().next()
+    }
+
+    pub(crate) fn child_of_task(&self, container: &ContainerId) -> Option<Process> {
+        let processes = self.processes(container);
+        processes
+            .iter()
+            .find(|process| Some(process.parent) == processes.first().map(|task| task.pid))
+            .cloned()
+    }
+
+    pub(crate) fn monitor(&self, container: &ContainerId) -> Option<Process> {
+        let parent = self.own(self.task(container)?.parent, "")?;
+        let command = fs::read(format!("/proc/{}/cmdline", parent.pid)).ok()?;
+        String::from_utf8_lossy(&command).contains(container.as_str()).then_some(parent)
+    }
+}
+
+impl Process {
+    fn is_alive(&self) -> bool {
+        stat(self.pid).is_some_and(|now| now.started == self.started)
+    }
+
+    /// Sends a signal, and waits for the process to end.
+    pub(crate) async fn end(&self, signal: Signal) -> Result<()> {
+        let pid = Pid::from_raw(self.pid.cast_signed()).context("a pid is 0")?;
+        if self.is_alive() {
+            match rustix::process::kill_process(pid, signal) {
+                Ok(()) | Err(rustix::io::Errno::SRCH) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        until(&format!("the process {} to end", self.pid), || async {
+            (!self.is_alive()).then_some(())
+        })
+        .await
+    }
+}
