@@ -13,6 +13,8 @@ use sandbox_driver_core::backend::start_failed;
 use crate::container::ANCHOR;
 use crate::{ContainerdBackend, oci};
 
+const CLEARING_POLL: std::time::Duration = std::time::Duration::from_millis(20);
+
 impl ContainerdBackend {
     pub(crate) async fn task(&self, id: &ContainerId) -> Result<Option<Process>> {
         let (client, request) =
@@ -56,8 +58,18 @@ impl ContainerdBackend {
             stderr: log,
             ..Default::default()
         };
-        let created = client.answer(client.api.tasks().create(client.request(request)).await);
-        Ok(Some(created.map_err(start_failed)?.pid))
+        loop {
+            match client.api.tasks().create(client.request(request.clone())).await {
+                // A task whose shim has died is "not found" while containerd is still clearing it.
+                Err(status) if status.code() == Code::AlreadyExists => {
+                    if self.task(id).await?.is_some() {
+                        return Ok(None);
+                    }
+                    tokio::time::sleep(CLEARING_POLL).await;
+                }
+                created => return Ok(Some(client.answer(created).map_err(start_failed)?.pid)),
+            }
+        }
     }
 
     /// Makes the container's spec name the namespaces of the anchor's present task.

@@ -57,7 +57,7 @@ struct State {
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Config {
-    labels: Labels,
+    labels: Option<Labels>,
     env: Option<Vec<String>>,
     /// A number in Podman 4 and a name in Podman 5.
     #[serde(default)]
@@ -82,7 +82,9 @@ impl Container {
             }
         };
         let pid = self.pid().filter(|_| task.is_alive());
-        let mut snapshot = Snapshot::new(task, self.config.labels);
+        // Ids are never reused, so a container of ours without labels is a broken reply, not a stranger.
+        let labels = self.config.labels.ok_or_else(|| Error::runtime("Podman's reply has no labels"))?;
+        let mut snapshot = Snapshot::new(task, labels);
         if task == Task::NotStarted {
             // The times and the code that it shows are left over from an earlier life.
             return Ok(snapshot);

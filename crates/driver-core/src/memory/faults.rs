@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use jiff::SignedDuration;
-use sandbox_driver_api::{Cause, ContainerId, Result, Signal};
+use sandbox_driver_api::{Cause, ContainerId, Error, ErrorKind, Result, Signal};
 use tokio::time::Instant;
 
 use super::world::{Container, Daemon, LAG, State};
@@ -156,12 +156,18 @@ impl Simulation {
             self.with_task(id, |state, _| self.world.emit(state, id, EventKind::Stopping));
         }
         self.stop(id, grace).await;
+        if self.world.read(|state| state.daemon != Daemon::Up) {
+            return Err(Error::new(ErrorKind::Unreachable, "the simulated daemon is down"));
+        }
         self.start(id)
     }
 
     async fn stop_for(&self, id: &ContainerId, grace: Duration, by: Option<Cause>) {
         let world = &self.world;
-        let Some(pid) = world.read(|state| state.live_pid(id)) else { return };
+        // A daemon that is gone sends no more signals.
+        let instance = world.read(|state| state.instance);
+        let served = |state: &State| state.daemon != Daemon::Down && state.instance == instance;
+        let Some(pid) = world.read(|state| state.live_pid(id).filter(|_| served(state))) else { return };
         world.change(|state| {
             state.process(pid).stopping = true;
             world.set_paused(state, id, false).ok();
@@ -171,7 +177,7 @@ impl Simulation {
             .await
             .is_err()
         {
-            world.change(|state| world.signal(state, id, Signal::KILL, by.clone()));
+            world.change(|state| served(state) && world.signal(state, id, Signal::KILL, by.clone()));
         }
         // The request was in flight until the end, whatever brought that about.
         world.change(|state| {

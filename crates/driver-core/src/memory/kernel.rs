@@ -53,16 +53,7 @@ impl Simulated {
         let at = self.world.now();
         let orphaned =
             self.world.read(|state| process(state, proof.task.pid).monitor_end.is_some());
-        let monitor_death = proof.monitor.filter(|_| orphaned).map(|_| MonitorDeath {
-            at,
-            order: Order::Unknown,
-            killed: None,
-        });
-        Arc::new(Gone(Sighting {
-            death: Some(KernelDeath::unwatched(at)),
-            monitor_death,
-            ..Sighting::new(proof)
-        }))
+        Arc::new(Gone(Sighting::found_dead(proof, orphaned, at)))
     }
 }
 

@@ -116,13 +116,18 @@ impl Journal {
 
     /// The notes of one life, oldest first: from its start up to the start of the next.
     pub(super) fn of<'a>(&'a self, life: &'a Life) -> Vec<&'a Note> {
+        self.of_after(life, None)
+    }
+
+    /// The same, without those that only a stamp up to `doubt` would make this life's.
+    pub(super) fn of_after<'a>(&'a self, life: &'a Life, doubt: Option<Timestamp>) -> Vec<&'a Note> {
         let mut notes = Vec::new();
         let (mut started, mut died) = (false, false);
         for note in &self.0 {
             let began = life.started_at.unwrap_or(life.born.wall);
             let belongs = match &note.life {
                 Some(key) => life.key.as_ref() == Some(key),
-                None => note.at >= began,
+                None => note.at >= began && Some(note.at) > doubt,
             };
             if belongs {
                 if note.kind == EventKind::Started {

@@ -44,6 +44,8 @@ pub(crate) struct Life {
     pub asks: Vec<Ask>,
     pub death: Option<Death>,
     pub verdict: Option<Exit>,
+    /// Whether its container is gone for good, and with it all hope of more evidence.
+    pub detached: bool,
     pub readiness: ProbeState,
     pub liveness: ProbeState,
 }
@@ -110,8 +112,8 @@ impl Life {
 
     /// Whether new evidence could still name its cause.
     pub(crate) fn is_open(&self) -> bool {
-        self.death.is_some()
-            && self.verdict.as_ref().is_none_or(|exit| exit.cause == Cause::Unknown)
+        let hopeful = |exit: &Exit| exit.cause == Cause::Unknown && !self.detached;
+        self.death.is_some() && self.verdict.as_ref().is_none_or(hopeful)
     }
 
     /// Whether it is dead and the runtime has not said so.
@@ -134,7 +136,7 @@ impl Life {
 
     /// Cuts a dead life loose from its container, which is about to be replaced by a new one.
     pub(crate) fn detach(&mut self) {
-        self.key = None;
+        (self.key, self.detached) = (None, true);
         if let Some(death) = &mut self.death {
             death.contradicted = None;
             death.report.get_or_insert_default();

@@ -344,6 +344,7 @@ impl Record {
             asks: Vec::new(),
             death: None,
             verdict: None,
+ detached: false,
             readiness: ProbeState::default(),
             liveness: ProbeState::default(),
         }

@@ -96,6 +96,16 @@ impl Sighting {
         Self { proof, death: None, monitor_death: None, survived_ooms: None, exiting: false }
     }
 
+    /// A task that was dead before it was looked at.
+    pub(crate) fn found_dead(proof: Proof, monitor_is_dead: bool, at: Moment) -> Self {
+        let monitor_death = MonitorDeath { at, order: Order::Unknown, killed: None };
+        Self {
+            death: Some(KernelDeath::unwatched(at)),
+            monitor_death: proof.monitor.filter(|_| monitor_is_dead).map(|_| monitor_death),
+            ..Self::new(proof)
+        }
+    }
+
     /// Adds what another witness of the same task saw, and keeps the better of two accounts.
     pub(super) fn merge(&mut self, other: &Self) {
         self.survived_ooms = self.survived_ooms.max(other.survived_ooms);

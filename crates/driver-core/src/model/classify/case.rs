@@ -25,7 +25,7 @@ impl<'a> Case<'a> {
     pub(super) fn new(record: &'a Record, member: &'a Member, cx: &'a Context) -> Option<Self> {
         let life = member.life.as_ref()?;
         let death = life.death.as_ref()?;
-        Some(Self { record, member, life, death, notes: member.journal.of(life), cx })
+        Some(Self { record, member, life, death, notes: member.journal.of_after(life, record.clock_doubt), cx })
     }
 
     /// Whether the death was seen less than `limit` ago.
@@ -165,7 +165,11 @@ impl<'a> Case<'a> {
     /// Whether the daemon's event stream had ended before the task did, with no word of a stop.
     pub(super) fn outlived_its_daemon(&self) -> bool {
         let (orphaned, end) = (self.life.orphaned, self.local_end());
-        orphaned.zip(end).is_some_and(|(at, end)| end.duration_since(at.wall) > SLACK)
+        // A later daemon may have stopped it and then been lost too, with its record of that.
+        let asked_for = [0, self.life.stop_signal.exit_code(), Signal::KILL.exit_code()];
+        let unlike_a_stop = self.code().is_some_and(|code| !asked_for.contains(&code));
+        let unhandled = self.life.kernel_death().map_or(unlike_a_stop, |death| death.monitor_lingered || unlike_a_stop);
+        unhandled && orphaned.zip(end).is_some_and(|(at, end)| end.duration_since(at.wall) > SLACK)
     }
 
     /// Whether the kernel shows that no daemon handled the exit, so that none asked for it.

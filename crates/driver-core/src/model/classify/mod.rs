@@ -127,6 +127,9 @@ fn host_restart(case: &Case<'_>) -> Fit {
     if case.code().is_some() || case.died_note().is_some_and(|note| note.live) {
         return Fit::No;
     }
+    if case.member.absent {
+        return Fit::Unsure("the host rebooted, but the container may have been removed before that");
+    }
     yes(Cause::HostRestart, Source::Kernel, "the boot id changed, and no earlier end is on record")
 }
 
@@ -193,11 +196,10 @@ fn monitor_died(case: &Case<'_>) -> Fit {
         return case.wait(PATIENCE, Fit::Unsure("the daemon was not asked in time"));
     };
     let gap = task.at.since(monitor.at);
-    if *daemon == Answer::Refused
-        && task.prompt
-        && gap.abs() <= TOGETHER
-        && case.lost_daemon_just_now()
-    {
+    if *daemon == Answer::Refused && task.prompt && gap.abs() <= TOGETHER {
+        if !case.lost_daemon_just_now() {
+            return Fit::Unsure("it was lost together with its monitor, while the daemon was down");
+        }
         let fact = "the task, its monitor and the daemon were lost together";
         return yes(Cause::RuntimeRestart, Source::Kernel, fact);
     }

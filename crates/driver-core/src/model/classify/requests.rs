@@ -38,13 +38,12 @@ enum Origin {
 }
 
 pub(super) fn requester(case: &Case<'_>) -> Requester {
-    if case.doubts_clock() {
-        let notes = case.member.journal.notes().iter();
-        if foreign(case, notes.collect()).iter().any(|note| is_request(note)) {
-            return Requester::Unclear(
-                "the clock was set, so the runtime's events cannot be ordered",
-            );
-        }
+    let doubtful = |note: &&Note| {
+        let in_reach = case.end().is_none_or(|end| end.duration_since(note.at) <= STOP_WINDOW);
+        is_request(note) && (case.doubts_clock() || Some(note.at) <= case.record.clock_doubt && in_reach)
+    };
+    if foreign(case, case.member.journal.notes().iter().collect()).iter().any(doubtful) {
+        return Requester::Unclear("the clock was set, so the runtime's events cannot be ordered");
     }
     let notes = foreign(case, case.notes.clone());
     if case.life.seen_stopping.is_some_and(|at| case.death.seen.since(at) <= STOP_WINDOW)

@@ -48,16 +48,6 @@ struct State {
     stirred: Option<Moment>,
 }
 
-/// The account of a task that was dead before it was looked at.
-pub(super) fn found_dead(proof: Proof, monitor_is_dead: bool, at: Moment) -> Sighting {
-    let monitor_death = MonitorDeath { at, order: Order::Unknown, killed: None };
-    Sighting {
-        death: Some(KernelDeath::unwatched(at)),
-        monitor_death: proof.monitor.filter(|_| monitor_is_dead).map(|_| monitor_death),
-        ..Sighting::new(proof)
-    }
-}
-
 impl TaskHold {
     pub(super) fn new(proof: Proof, parts: Parts) -> Self {
         let survived_ooms = parts.oom.as_ref().map(|_| 0);

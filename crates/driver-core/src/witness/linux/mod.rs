@@ -24,7 +24,7 @@ use tokio::net::TcpSocket;
 
 use super::{Abilities, Candidate, Connection, Gone, Hold, Kernel, Refusal, Stat};
 use crate::clock::Clock;
-use crate::model::{KernelDeath, Process, Proof, Sighting};
+use crate::model::{Process, Proof, Sighting};
 
 pub(super) struct Linux {
     abilities: Abilities,
@@ -86,9 +86,8 @@ impl Linux {
         Arc::new(TaskHold::new(proof, parts))
     }
 
-    fn gone(&self, proof: Proof) -> Arc<dyn Hold> {
-        let death = Some(KernelDeath::unwatched(self.clock.now()));
-        Arc::new(Gone(Sighting { death, ..Sighting::new(proof) }))
+    fn gone(&self, proof: Proof, monitor_is_dead: bool) -> Arc<dyn Hold> {
+        Arc::new(Gone(Sighting::found_dead(proof, monitor_is_dead, self.clock.now())))
     }
 }
 
@@ -155,7 +154,7 @@ impl Kernel for Linux {
 
     fn reattach(&self, proof: &Proof, candidate: &Candidate<'_>) -> Option<Arc<dyn Hold>> {
         if proof.boot != self.clock.now().boot {
-            return Some(self.gone(*proof));
+            return Some(self.gone(*proof, true));
         }
         if proof.pid_namespace != self.pid_namespace {
             return None;
@@ -169,13 +168,13 @@ impl Kernel for Linux {
             Err(Refusal::Failed(_)) => None,
             _ => {
                 let orphaned = monitor.is_none_or(|monitor| monitor.is_dead());
-                Some(Arc::new(Gone(hold::found_dead(*proof, orphaned, self.clock.now()))))
+                Some(self.gone(*proof, orphaned))
             }
         }
     }
 
     fn missed(&self, pid: u32) -> Arc<dyn Hold> {
-        self.gone(self.proof(Process { pid, started: 0 }, None))
+        self.gone(self.proof(Process { pid, started: 0 }, None), false)
     }
 
     async fn dial(

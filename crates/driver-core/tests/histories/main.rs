@@ -1,0 +1,44 @@
+//! Seeded random histories on the simulation, checked against what really happened in it.
+//!
+//! `HISTORIES` sets how many are run, and `FIRST_SEED` where they start. A failure prints its
+//! seed and its steps.
+
+mod oracle;
+mod play;
+
+use sandbox_driver_core::memory::Flavor;
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().expect("a number"))
+}
+
+/// Plays this flavor's third of the seeds.
+fn play_all(flavor: Flavor, share: u64) {
+    let first = setting("FIRST_SEED", 0);
+    let (mut tally, mut failed) = (oracle::Tally::default(), Vec::new());
+    for seed in (first..first + setting("HISTORIES", 2100)).filter(|seed| seed % 3 == share) {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+        let play = || runtime.expect("a runtime").block_on(play::history(flavor, seed, &mut tally));
+        if std::panic::catch_unwind(std::panic::AssertUnwindSafe(play)).is_err() {
+            failed.push(seed);
+        }
+    }
+    assert!(failed.is_empty(), "these seeds failed: {failed:?}");
+    println!("{flavor:?}: {tally:?}");
+    tally.check();
+}
+
+#[test]
+fn no_cause_is_wrong_on_a_runtime_like_docker() {
+    play_all(Flavor::Docker, 0);
+}
+
+#[test]
+fn no_cause_is_wrong_on_a_runtime_like_podman() {
+    play_all(Flavor::Podman, 1);
+}
+
+#[test]
+fn no_cause_is_wrong_on_a_runtime_like_containerd() {
+    play_all(Flavor::Containerd, 2);
+}
