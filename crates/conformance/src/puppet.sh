@@ -8,6 +8,7 @@ hog() {
 }
 
 recurse() {
+    # shellcheck disable=SC2264 # the stack is meant to overflow
     recurse
 }
 

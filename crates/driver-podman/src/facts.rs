@@ -83,7 +83,8 @@ impl Container {
         };
         let pid = self.pid().filter(|_| task.is_alive());
         // Ids are never reused, so a container of ours without labels is a broken reply, not a stranger.
-        let labels = self.config.labels.ok_or_else(|| Error::runtime("Podman's reply has no labels"))?;
+        let labels =
+            self.config.labels.ok_or_else(|| Error::runtime("Podman's reply has no labels"))?;
         let mut snapshot = Snapshot::new(task, labels);
         if task == Task::NotStarted {
             // The times and the code that it shows are left over from an earlier life.

@@ -16,6 +16,7 @@ mod operator;
 mod process;
 mod proxy;
 mod simulated;
+mod trials;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -30,6 +31,7 @@ pub use image::{CONFIGURED_IMAGE, IMAGE};
 use operator::Operator;
 use proxy::Proxy;
 pub use simulated::Simulated;
+pub use trials::{LiveTest, run_live_tests};
 
 /// How long a daemon or a process gets to do what it was told.
 const DEADLINE: Duration = Duration::from_secs(90);

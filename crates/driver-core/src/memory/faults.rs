@@ -116,11 +116,11 @@ impl Simulation {
         self.with_task(id, |state, pid| {
             let process = state.process(pid);
             process.monitor_end.get_or_insert((self.world.now(), true));
+            process
+                .truth
+                .incidents
+                .push(Incident { at: Instant::now(), cause: Some(Cause::MonitorDied) });
             if self.world.flavor.traits().kills_orphans {
-                process
-                    .truth
-                    .incidents
-                    .push(Incident { at: Instant::now(), cause: Some(Cause::MonitorDied) });
                 self.world.after(LAG, move |world, state| {
                     if state.daemon != Daemon::Down {
                         world.end(
@@ -167,7 +167,9 @@ impl Simulation {
         // A daemon that is gone sends no more signals.
         let instance = world.read(|state| state.instance);
         let served = |state: &State| state.daemon != Daemon::Down && state.instance == instance;
-        let Some(pid) = world.read(|state| state.live_pid(id).filter(|_| served(state))) else { return };
+        let Some(pid) = world.read(|state| state.live_pid(id).filter(|_| served(state))) else {
+            return;
+        };
         world.change(|state| {
             state.process(pid).stopping = true;
             world.set_paused(state, id, false).ok();
@@ -177,7 +179,8 @@ impl Simulation {
             .await
             .is_err()
         {
-            world.change(|state| served(state) && world.signal(state, id, Signal::KILL, by.clone()));
+            world
+                .change(|state| served(state) && world.signal(state, id, Signal::KILL, by.clone()));
         }
         // The request was in flight until the end, whatever brought that about.
         world.change(|state| {
@@ -239,6 +242,16 @@ impl Simulation {
     pub fn crash_daemon(&self) {
         self.world.change(|state| {
             (state.daemon, state.stream) = (Daemon::Down, None);
+            for process in state
+                .processes
+                .iter_mut()
+                .filter(|p| p.monitor_end.is_some_and(|(_, killed)| killed))
+            {
+                process
+                    .truth
+                    .incidents
+                    .push(Incident { at: Instant::now(), cause: Some(Cause::RuntimeRestart) });
+            }
             if self.world.flavor != Flavor::Podman {
                 state.log.clear();
             }

@@ -120,7 +120,11 @@ impl Journal {
     }
 
     /// The same, without those that only a stamp up to `doubt` would make this life's.
-    pub(super) fn of_after<'a>(&'a self, life: &'a Life, doubt: Option<Timestamp>) -> Vec<&'a Note> {
+    pub(super) fn of_after<'a>(
+        &'a self,
+        life: &'a Life,
+        doubt: Option<Timestamp>,
+    ) -> Vec<&'a Note> {
         let mut notes = Vec::new();
         let (mut started, mut died) = (false, false);
         for note in &self.0 {

@@ -42,6 +42,8 @@ pub(crate) struct Life {
     /// When the daemon went away without a word, leaving the task behind.
     pub orphaned: Option<Moment>,
     pub asks: Vec<Ask>,
+    /// Whether another client started it while a signal for the life before was on its way.
+    pub crossed: bool,
     pub death: Option<Death>,
     pub verdict: Option<Exit>,
     /// Whether its container is gone for good, and with it all hope of more evidence.

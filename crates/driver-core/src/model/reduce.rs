@@ -12,6 +12,8 @@ use crate::clock::{Moment, ms, signed};
 
 /// A smaller change of the wall clock is within the slack of every comparison that uses it.
 const CLOCK_STEP: SignedDuration = ms(20);
+/// How long a signal usually takes from its intent to its task.
+const IN_TRANSIT: SignedDuration = ms(100);
 /// How stale `confirmed` may get, so that looks which find nothing new write nothing.
 const CONFIRM_EVERY: SignedDuration = ms(30_000);
 
@@ -324,6 +326,10 @@ impl Record {
             look.members[index].replay.iter().flatten().any(|event| {
                 event.kind == EventKind::Started && Some(event.at) >= snapshot.started_at
             });
+        let began = snapshot.started_at.unwrap_or(cx.now.wall);
+        let mut earlier_asks = member.life.iter().flat_map(|life| &life.asks);
+        let crossed = member.launched.is_none()
+            && earlier_asks.any(|ask| began.duration_since(ask.at.wall).abs() <= IN_TRANSIT);
         let under_this_daemon = snapshot.task.is_alive() || remembered;
         Life {
             serial,
@@ -342,9 +348,10 @@ impl Record {
             denied: None,
             orphaned: None,
             asks: Vec::new(),
+            crossed,
             death: None,
             verdict: None,
- detached: false,
+            detached: false,
             readiness: ProbeState::default(),
             liveness: ProbeState::default(),
         }

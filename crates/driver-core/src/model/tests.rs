@@ -1,1 +1,264 @@
+//! Races as tables: facts go in, in a chosen order, and a status comes out.
 
+use std::time::Duration;
+
+use jiff::Timestamp;
+use sandbox_driver_api::{
+    ByteSize, ContainerId, ContainerSpec, Operation, Phase, Request, SandboxId, SandboxSpec, Signal,
+};
+
+use super::*;
+use crate::backend::{EventKind, Labels, RuntimeEvent, Snapshot, Task};
+use crate::clock::ms;
+
+const KILLED: WaitStatus = WaitStatus::Signaled(Signal::KILL);
+const TERM: EventKind = EventKind::Kill(Some(Signal::TERM));
+
+fn at(milliseconds: i64) -> Moment {
+    Moment { wall: Timestamp::UNIX_EPOCH + ms(milliseconds), tick: milliseconds * 1000, boot: 1 }
+}
+
+fn snapshot(task: Task, started: i64) -> Snapshot {
+    let mut snapshot = Snapshot::new(task, Labels::new());
+    (snapshot.life, snapshot.started_at) = (Some(started.to_string()), Some(at(started).wall));
+    snapshot.pid = task.is_alive().then_some(7);
+    snapshot
+}
+
+fn event(kind: EventKind, time: i64) -> RuntimeEvent {
+    RuntimeEvent::new(ContainerId::new("c"), kind, at(time).wall)
+}
+
+/// One container with a memory limit, on a runtime like Docker, started at time 0.
+struct Bench {
+    record: Record,
+    sighting: Option<Sighting>,
+    log: Vec<RuntimeEvent>,
+    daemon: Answer,
+    deferring: bool,
+}
+
+impl Bench {
+    fn new(witness: bool) -> Self {
+        let spec = SandboxSpec::new("web", ContainerSpec::new("image").memory(ByteSize::mib(64)));
+        let mut record = Record::new(SandboxId::new("s"), Generation::plan(1, spec), at(0));
+        record.current.members[0].container = Some(ContainerId::new("c"));
+        let proof = Proof {
+            task: Process { pid: 7, started: 1 },
+            monitor: None,
+            boot: 1,
+            pid_namespace: 1,
+        };
+        let (sighting, daemon) =
+            (witness.then(|| Sighting::new(proof)), Answer::Serving(Some("first".into())));
+        let mut bench = Self { record, sighting, log: Vec::new(), daemon, deferring: false };
+        bench.look(0, Some(snapshot(Task::Running, 0)));
+        bench
+    }
+
+    fn gather(&self, time: i64, found: Option<Snapshot>) -> Look {
+        let member = &self.record.members()[0];
+        let look = MemberLook {
+            tag: member.tag.clone(),
+            epoch: member.epoch,
+            replay: found.is_some().then(|| self.log.clone()),
+            reply: found.map_or(Reply::Failed("down".into()), |found| Reply::Found(found.into())),
+            sightings: self.sighting.into_iter().collect(),
+        };
+        let ping = Some(Ping { sent: at(time), answer: self.daemon.clone() });
+        Look { began: at(time), members: vec![look], ping, continuous: true }
+    }
+
+    fn apply(&mut self, time: i64, look: &Look) -> bool {
+        let traits = RuntimeTraits {
+            restart_ends_tasks: true,
+            kills_orphans: true,
+            records_kills: true,
+            records_stops: true,
+            reports_oom: true,
+            reaps_monitors: true,
+        };
+        let applied = self.record.observe(
+            look,
+            &Context { now: at(time), traits, same_clock: true, deferring: self.deferring },
+        );
+        self.record.publish(at(time));
+        applied
+    }
+
+    fn look(&mut self, time: i64, found: Option<Snapshot>) {
+        assert!(self.apply(time, &self.gather(time, found)));
+    }
+
+    fn hear(&mut self, kind: EventKind, time: i64) {
+        self.log.push(event(kind, time));
+        self.record.hear(&event(kind, time), at(time), Some(&"first".into()));
+    }
+
+    fn ask(&mut self, operation: Operation, signal: Signal, time: i64) {
+        let (request, stops) = (Request::new(operation), operation == Operation::Stop);
+        let window = KILL_WINDOW + Duration::from_secs(if stops { 10 } else { 0 });
+        let ask = Ask {
+            serial: 99,
+            request,
+            signal,
+            at: at(time),
+            window,
+            stops,
+            forced: false,
+            sent: true,
+            outlived: false,
+        };
+        self.record.current.members[0].life.as_mut().unwrap().ask(ask);
+        self.hear(EventKind::Kill(Some(signal)), time);
+    }
+
+    fn kernel_sees(&mut self, time: i64, wait: WaitStatus, oom: bool) {
+        let death = KernelDeath {
+            prompt: true,
+            wait: Some(wait),
+            oom: Some(oom),
+            ..KernelDeath::unwatched(at(time))
+        };
+        self.sighting.iter_mut().for_each(|sighting| sighting.death = Some(death));
+    }
+
+    /// The task dies, and the runtime is asked until every wait has run out.
+    fn dies(&mut self, time: i64, wait: WaitStatus, oom: bool) -> &'static str {
+        self.kernel_sees(time, wait, oom);
+        let mut exited = snapshot(Task::Exited, 0);
+        exited.finished_at = Some(at(time).wall);
+        exited.code = Some(match wait {
+            WaitStatus::Exited(code) => code,
+            WaitStatus::Signaled(signal) => signal.exit_code(),
+        });
+        self.look(time + 10, Some(exited.clone()));
+        self.look(time + 3500, Some(exited));
+        self.cause()
+    }
+
+    fn cause(&self) -> &'static str {
+        self.record.exit.as_ref().map_or("unsettled", |exit| exit.cause.as_str())
+    }
+
+    fn phase(&self) -> Phase {
+        self.record.status.as_ref().unwrap().phase
+    }
+}
+
+#[test]
+fn an_exit_code_is_never_a_cause() {
+    for (wait, with_witness, without) in [
+        (WaitStatus::Exited(0), "exited", "exited"),
+        (WaitStatus::Exited(128), "exited", "exited"),
+        (WaitStatus::Exited(137), "exited", "unknown"),
+        (WaitStatus::Exited(143), "exited", "unknown"),
+        (KILLED, "signaled", "unknown"),
+    ] {
+        assert_eq!(Bench::new(true).dies(5000, wait, false), with_witness, "{wait:?}");
+        assert_eq!(Bench::new(false).dies(5000, wait, false), without, "{wait:?}");
+    }
+}
+
+#[test]
+fn a_request_explains_only_a_death_that_it_could_have_caused() {
+    for (operation, signal, died, wait, cause) in [
+        (Operation::Kill, Signal::TERM, 1500, WaitStatus::Exited(0), "requested"),
+        (Operation::Kill, Signal::TERM, 3500, WaitStatus::Exited(0), "exited"),
+        (Operation::Kill, Signal::HUP, 1500, KILLED, "signaled"),
+        (Operation::Kill, Signal::KILL, 9000, KILLED, "requested"),
+        (Operation::Stop, Signal::TERM, 9000, KILLED, "requested"),
+        (Operation::Stop, Signal::TERM, 90_000, KILLED, "signaled"),
+    ] {
+        let mut bench = Bench::new(true);
+        bench.ask(operation, signal, 1000);
+        assert_eq!(
+            bench.dies(died, wait, false),
+            cause,
+            "{operation} with {signal}, dead at {died}"
+        );
+    }
+}
+
+#[test]
+fn an_oom_kill_counts_only_if_it_coincides_with_a_sigkill() {
+    for (witness, event_at, wait, cause) in [
+        (false, 4990, KILLED, "oom_killed"),
+        (false, 1000, KILLED, "unknown"),
+        (false, 4990, WaitStatus::Exited(0), "exited"),
+        (true, 4990, WaitStatus::Exited(137), "exited"),
+    ] {
+        let mut bench = Bench::new(witness);
+        bench.hear(EventKind::Oom, event_at);
+        assert_eq!(bench.dies(5000, wait, true), cause, "{wait:?} after an OOM at {event_at}");
+    }
+}
+
+#[test]
+fn a_shutdown_is_told_from_a_stop_by_the_first_ping_and_only_if_it_is_prompt() {
+    let first = || Answer::Serving(Some("first".into()));
+    for (answer, pinged, cause) in [
+        (first(), 1001, "external_request"),
+        (Answer::Refused, 1001, "runtime_restart"),
+        (Answer::Silent, 1001, "runtime_restart"),
+        (Answer::Refused, 4000, "unknown"),
+    ] {
+        let mut bench = Bench::new(false);
+        bench.hear(TERM, 1000);
+        bench.hear(EventKind::Stopped, 1050);
+        bench.record.pinged(&Ping { sent: at(pinged), answer: answer.clone() });
+        (bench.daemon, bench.log) = (Answer::Serving(Some("second".into())), Vec::new());
+        let mut exited = snapshot(Task::Exited, 0);
+        (exited.code, exited.finished_at) = (Some(0), Some(at(1040).wall));
+        bench.look(5000, Some(exited.clone()));
+        bench.look(9000, Some(exited));
+        assert_eq!(bench.cause(), cause, "{answer:?} at {pinged}");
+    }
+}
+
+#[test]
+fn an_exit_zero_across_an_unwatched_daemon_restart_is_unknown() {
+    let mut bench = Bench::new(false);
+    bench.daemon = Answer::Serving(Some("second".into()));
+    assert_eq!(bench.dies(5000, WaitStatus::Exited(0), false), "unknown");
+}
+
+#[test]
+fn a_late_snapshot_neither_ends_the_new_run_nor_revives_the_old() {
+    let mut bench = Bench::new(false);
+    let stale = bench.gather(900, Some(snapshot(Task::Running, 0)));
+    bench.dies(1000, WaitStatus::Exited(7), false);
+    assert!(!bench.apply(5000, &stale));
+    let stale = bench.gather(5100, Some(snapshot(Task::Exited, 0)));
+    bench.look(6000, Some(snapshot(Task::Running, 5900)));
+    assert!(!bench.apply(6100, &stale));
+    assert_eq!((bench.phase(), bench.record.run), (Phase::Running, 2));
+}
+
+#[test]
+fn a_death_shows_at_once_and_the_kernel_wins_over_the_runtime() {
+    let mut bench = Bench::new(true);
+    bench.kernel_sees(1000, KILLED, false);
+    bench.look(1001, Some(snapshot(Task::Running, 0)));
+    assert_eq!((bench.phase(), bench.cause()), (Phase::Stopping, "unsettled"));
+    bench.look(3000, Some(snapshot(Task::Running, 0)));
+    assert_eq!((bench.phase(), bench.cause()), (Phase::Exited, "signaled"));
+    assert!(bench.record.status.unwrap().has(sandbox_driver_api::ConditionKind::StateMismatch));
+}
+
+#[test]
+fn unreachable_is_not_dead() {
+    for (witness, phase) in [(true, Phase::Running), (false, Phase::Unknown)] {
+        let mut bench = Bench::new(witness);
+        bench.daemon = Answer::Refused;
+        bench.look(100_000, None);
+        assert_eq!((bench.phase(), bench.cause()), (phase, "unsettled"));
+    }
+}
+
+#[test]
+fn a_one_shot_call_leaves_the_cause_to_a_watcher() {
+    let mut bench = Bench::new(false);
+    bench.deferring = true;
+    assert_eq!(bench.dies(1000, KILLED, false), "unsettled");
+}

@@ -109,6 +109,11 @@ impl Db {
         }
     }
 
+    #[cfg(test)]
+    pub(super) fn connection(&self) -> &Connection {
+        &self.connection
+    }
+
     fn sql<'c, T>(&'c self, work: impl FnOnce(&'c Connection) -> rusqlite::Result<T>) -> Result<T> {
         work(&self.connection).map_err(|error| sql_error(&self.path, error))
     }

@@ -1,1 +1,155 @@
+//! The store on a real disk, shared and damaged.
 
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use sandbox_driver_api::{ContainerSpec, Desired, SandboxSpec};
+
+use super::*;
+use crate::clock::{Clock, SystemClock};
+use crate::model::Generation;
+
+fn record(name: &str) -> Record {
+    let (spec, now) =
+        (SandboxSpec::new(name, ContainerSpec::new("image")), SystemClock::new(None).now());
+    let mut record =
+        Record::new(SandboxId::new(format!("id-{name}")), Generation::plan(1, spec), now);
+    record.publish(now);
+    record
+}
+
+async fn refusal(folder: &Path) -> String {
+    let error = Store::open(folder, None).await.err().expect("the store is refused");
+    assert_eq!(error.kind(), ErrorKind::Store);
+    error.to_string()
+}
+
+#[tokio::test]
+async fn the_folder_and_its_files_are_private() {
+    let parent = tempfile::tempdir().unwrap();
+    let folder = parent.path().join("a/state");
+    let store = Store::open(&folder, None).await.unwrap();
+    store.insert(record("web")).await.unwrap();
+    store.holder().await.unwrap();
+    for path in fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()).chain([folder]) {
+        assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o077, 0, "{path:?}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn writers_on_one_folder_lose_no_update_and_share_no_name() {
+    let folder = tempfile::tempdir().unwrap();
+    let opened = futures::future::try_join_all((0..4).map(|_| Store::open(folder.path(), None)))
+        .await
+        .unwrap();
+    let inserted =
+        futures::future::join_all(opened.iter().map(|store| store.insert(record("web")))).await;
+    assert_eq!(inserted.iter().filter(|result| result.is_ok()).count(), 1);
+
+    let id = SandboxId::new("id-web");
+    let count = async |store: &Store| {
+        for _ in 0..25 {
+            store
+                .update(&id, Durability::Observation, |record| Ok(record.next_serial()))
+                .await
+                .unwrap();
+        }
+    };
+    futures::future::join_all(opened.iter().map(count)).await;
+    opened[0].sync().await.unwrap();
+    assert_eq!(opened[0].get(&id).unwrap().serial, 101);
+}
+
+#[tokio::test]
+async fn a_holder_is_absent_the_moment_that_it_closes() {
+    let folder = tempfile::tempdir().unwrap();
+    let (first, second) = (
+        Store::open(folder.path(), None).await.unwrap(),
+        Store::open(folder.path(), None).await.unwrap(),
+    );
+    let holder = first.holder().await.unwrap();
+    first.announce_watcher().await.unwrap();
+    assert!(second.is_present(&holder).await.unwrap() && second.has_watcher().await.unwrap());
+    first.close();
+    assert!(!second.is_present(&holder).await.unwrap() && !second.has_watcher().await.unwrap());
+}
+
+#[tokio::test]
+async fn a_corrupt_newer_or_foreign_database_is_refused_and_left_as_it_is() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join(db::FILE);
+    let sql = |sql: &str| rusqlite::Connection::open(&file).unwrap().execute_batch(sql).unwrap();
+    let damages: [(&dyn Fn(), &str); 4] = [
+        (
+            &|| fs::write(&file, "not a database, but somebody's notes".repeat(40)).unwrap(),
+            "is corrupt",
+        ),
+        (&|| sql("UPDATE sandboxes SET record = '{\"id\": \"hunter2'"), "is corrupt"),
+        (&|| sql("PRAGMA user_version = 2"), "schema version 2"),
+        (&|| sql("PRAGMA user_version = 0; PRAGMA application_id = 0"), "other program's"),
+    ];
+    for (damage, named) in damages {
+        Store::open(folder.path(), None).await.unwrap().insert(record("web")).await.unwrap();
+        damage();
+        let before = fs::read(&file).unwrap();
+        let message = refusal(folder.path()).await;
+        assert!(message.contains(named) && !message.contains("hunter2"), "{message}");
+        assert_eq!(fs::read(&file).unwrap(), before);
+        fs::remove_file(&file).unwrap();
+    }
+}
+
+#[tokio::test]
+async fn another_owner_or_a_file_in_place_of_the_folder_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    Store::open(folder.path(), Some(OwnerId::new("first"))).await.unwrap();
+    let error = Store::open(folder.path(), Some(OwnerId::new("second"))).await.err().unwrap();
+    assert!(error.message().contains("belongs to the owner first"), "{error}");
+    assert!(refusal(&folder.path().join(db::FILE)).await.contains("cannot use the state folder"));
+}
+
+#[tokio::test]
+async fn a_store_that_cannot_be_written_takes_no_intent_and_still_shows_observations() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(folder.path(), None).await.unwrap();
+    store.insert(record("web")).await.unwrap();
+    let (id, other) = (
+        SandboxId::new("id-web"),
+        rusqlite::Connection::open(folder.path().join(db::FILE)).unwrap(),
+    );
+    let own = |sql: &str| lock(&store.0.db).connection().execute_batch(sql).unwrap();
+    let faults: [(&dyn Fn(), &dyn Fn(), &str); 3] = [
+        (&|| own("PRAGMA query_only = 1"), &|| own("PRAGMA query_only = 0"), "is read-only"),
+        (
+            &|| own("PRAGMA max_page_count = 1"),
+            &|| own("PRAGMA max_page_count = 99999"),
+            "disk is full",
+        ),
+        (
+            &|| other.execute_batch("BEGIN IMMEDIATE").unwrap(),
+            &|| other.execute_batch("COMMIT").unwrap(),
+            "another process",
+        ),
+    ];
+    own("PRAGMA busy_timeout = 10");
+    for (run, (begin, end, named)) in (1..).zip(faults) {
+        let change = |desired| {
+            move |record: &mut Record| {
+                (record.run, record.desired) = (run, desired);
+                record.current.members[0].preserved = Some("x".repeat(100_000 * run as usize));
+                Ok(())
+            }
+        };
+        begin();
+        let error =
+            store.update(&id, Durability::Intent, change(Desired::Running)).await.unwrap_err();
+        assert!(error.kind() == ErrorKind::Store && error.message().contains(named), "{error}");
+        assert_eq!(store.get(&id).unwrap().desired, Desired::Stopped);
+        store.update(&id, Durability::Observation, change(Desired::Stopped)).await.unwrap_err();
+        assert_eq!(store.get(&id).unwrap().run, run);
+
+        end();
+        store.update(&id, Durability::Observation, |_| Ok(())).await.unwrap();
+        assert_eq!(Store::open(folder.path(), None).await.unwrap().get(&id).unwrap().run, run);
+    }
+}

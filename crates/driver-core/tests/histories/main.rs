@@ -17,7 +17,8 @@ fn play_all(flavor: Flavor, share: u64) {
     let first = setting("FIRST_SEED", 0);
     let (mut tally, mut failed) = (oracle::Tally::default(), Vec::new());
     for seed in (first..first + setting("HISTORIES", 2100)).filter(|seed| seed % 3 == share) {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+        let runtime =
+            tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
         let play = || runtime.expect("a runtime").block_on(play::history(flavor, seed, &mut tally));
         if std::panic::catch_unwind(std::panic::AssertUnwindSafe(play)).is_err() {
             failed.push(seed);

@@ -15,7 +15,8 @@ pub(crate) struct Tally(BTreeMap<&'static str, u64>);
 impl Tally {
     /// A driver that always says `unknown` is never wrong, so that must be the exception.
     pub(crate) fn check(&self) {
-        let (unknown, all) = (self.0.get("unknown").copied().unwrap_or(0), self.0.values().sum::<u64>());
+        let (unknown, all) =
+            (self.0.get("unknown").copied().unwrap_or(0), self.0.values().sum::<u64>());
         assert!(all < 500 || unknown * 3 < all, "{unknown} of {all} causes are unknown");
     }
 }
@@ -43,24 +44,36 @@ impl Oracle {
 
     /// Whether the runtime may call a dead task alive for ever, with no witness to say otherwise.
     pub(crate) fn is_blind(&self) -> bool {
-        !self.witness && self.flavor == Flavor::Podman && self.log.iter().any(|line| line.contains("power is lost"))
+        !self.witness
+            && self.flavor == Flavor::Podman
+            && self.log.iter().any(|line| line.contains("power is lost"))
     }
 
     pub(crate) fn see(&mut self, event: Event) {
         let Event::Status { status } = event else { return };
         let members = status.containers.iter().map(|container| {
             let cause = container.exit.as_ref().map(|exit| exit.cause.as_str());
-            format!("{} {} {:?} {}", container.name, container.task, container.pid, cause.unwrap_or(""))
+            format!(
+                "{} {} {:?} {}",
+                container.name,
+                container.task,
+                container.pid,
+                cause.unwrap_or("")
+            )
         });
         let members: Vec<_> = members.collect();
-        self.log(format!("    r{} run {} {} {members:?}", status.revision, status.run, status.phase));
+        self.log(format!(
+            "    r{} run {} {} {members:?}",
+            status.revision, status.run, status.phase
+        ));
         self.statuses.push(*status);
     }
 
     /// With no call made, the watch must have come to show just the tasks that are alive.
     pub(crate) fn check_converged(&self, simulation: &Simulation) {
         let last = self.statuses.last().expect("a status");
-        let settled = !matches!(last.phase, Phase::Unknown) && (last.phase != Phase::Stopping || last.operation.is_some());
+        let settled = !matches!(last.phase, Phase::Unknown)
+            && (last.phase != Phase::Stopping || last.operation.is_some());
         self.require(settled || self.is_blind(), format!("it is still {}", last.phase));
         let truth = simulation.containers();
         for container in &last.containers {
@@ -72,18 +85,31 @@ impl Oracle {
         }
     }
 
-    pub(crate) fn check_causes(&mut self, simulation: &Simulation, history: &[Exit], tally: &mut Tally) {
+    pub(crate) fn check_causes(
+        &mut self,
+        simulation: &Simulation,
+        history: &[Exit],
+        tally: &mut Tally,
+    ) {
         let mut ends: BTreeMap<u64, &Exit> = BTreeMap::new();
         for (before, status) in self.statuses.iter().zip(&self.statuses[1..]) {
             let rises = status.revision > before.revision || status == before;
-            self.require(rises && status.run >= before.run, format!("r{} follows r{}", status.revision, before.revision));
+            self.require(
+                rises && status.run >= before.run,
+                format!("r{} follows r{}", status.revision, before.revision),
+            );
             for exit in status.last_exit.iter().chain(&status.exit) {
-                let once = ends.insert(exit.run, exit).is_none_or(|first| first == exit || first.cause == Cause::Unknown);
+                let once = ends
+                    .insert(exit.run, exit)
+                    .is_none_or(|first| first == exit || first.cause == Cause::Unknown);
                 self.require(once, format!("run {} ended twice", exit.run));
             }
         }
         let runs: Vec<u64> = history.iter().map(|exit| exit.run).collect();
-        self.require(runs.iter().copied().eq(1..=runs.len() as u64), format!("the history has the runs {runs:?}"));
+        self.require(
+            runs.iter().copied().eq(1..=runs.len() as u64),
+            format!("the history has the runs {runs:?}"),
+        );
 
         let lives = simulation.lives();
         let shown = self.statuses.iter().flat_map(|status| &status.containers);
@@ -93,18 +119,34 @@ impl Oracle {
         for container in shown {
             let Some(id) = &container.id else { continue };
             alive.extend(container.pid.map(|pid| (id, pid)));
-            let Some(exit) = container.exit.as_ref().filter(|exit| !judged.contains(&(&container.name, *exit))) else { continue };
+            let Some(exit) =
+                container.exit.as_ref().filter(|exit| !judged.contains(&(&container.name, *exit)))
+            else {
+                continue;
+            };
             judged.push((&container.name, exit));
             // A task that was never shown alive may be any of its container's that never were.
             let pid = *pids.entry((id, exit.started_at)).or_insert_with(|| alive.remove(id));
-            let unseen = |life: &TrueLife| self.statuses.iter().flat_map(|s| &s.containers).all(|c| c.pid != Some(life.pid));
-            let candidates = lives.iter().filter(|life| Some(life.pid) == pid || life.container == *id && unseen(life));
+            let unseen = |life: &TrueLife| {
+                self.statuses.iter().flat_map(|s| &s.containers).all(|c| c.pid != Some(life.pid))
+            };
+            let candidates = lives
+                .iter()
+                .filter(|life| Some(life.pid) == pid || life.container == *id && unseen(life));
             let candidates: Vec<_> = candidates.collect();
-            let right = exit.cause == Cause::Unknown || candidates.iter().any(|life| self.fits(&exit.cause, life));
-            let ends: Vec<_> = candidates.iter().map(|life| life.end.as_ref().map(|end| &end.cause)).collect();
+            let right = exit.cause == Cause::Unknown
+                || candidates.iter().any(|life| self.fits(&exit.cause, life));
+            let ends: Vec<_> =
+                candidates.iter().map(|life| life.end.as_ref().map(|end| &end.cause)).collect();
             let facts: Vec<_> = exit.evidence.iter().map(|evidence| &evidence.fact).collect();
             let (cause, run) = (&exit.cause, exit.run);
-            self.require(right, format!("{cause} is wrong for {ends:?}\n{} in run {run}: {facts:?}", container.name));
+            self.require(
+                right,
+                format!(
+                    "{cause} is wrong for {ends:?}\n{} in run {run}: {facts:?}",
+                    container.name
+                ),
+            );
             *tally.0.entry(exit.cause.as_str()).or_default() += 1;
         }
     }
@@ -115,22 +157,32 @@ impl Oracle {
         let Some(end) = &life.end else { return false };
         let gap = |incident: &Incident| incident.at.max(end.at) - incident.at.min(end.at);
         let near = |wanted: Option<&Cause>, limit: u64| {
-            life.incidents.iter().any(|i| i.cause.as_ref() == wanted && gap(i) <= Duration::from_millis(limit))
+            life.incidents
+                .iter()
+                .any(|i| i.cause.as_ref() == wanted && gap(i) <= Duration::from_millis(limit))
         };
-        let unrecorded = !self.flavor.traits().records_stops && end.cause == Some(Cause::ExternalRequest);
+        let unrecorded =
+            !self.flavor.traits().records_stops && end.cause == Some(Cause::ExternalRequest);
         end.cause.as_ref() == Some(cause)
             || match cause {
                 // The grace period and the window of a kill, even if the signal never left.
                 Cause::Requested(_) => end.cause.is_none() || near(None, 5100),
+                // Such a runtime records the start of a restart, and not that it was given up.
+                Cause::ExternalRequest if self.flavor == Flavor::Podman => {
+                    near(Some(cause), 12_100)
+                }
                 Cause::ExternalRequest | Cause::RuntimeRestart => near(Some(cause), 2100),
                 Cause::AnchorDied if self.witness => near(Some(cause), 0),
                 Cause::OomKilled | Cause::AnchorDied => !self.witness && near(Some(cause), 550),
                 // An end that left no record cannot be told from the reboot after it.
                 Cause::HostRestart => {
-                    matches!(end.cause, Some(Cause::RuntimeRestart | Cause::MonitorDied))
+                    (end.cause == Some(Cause::RuntimeRestart)
+                        || near(Some(&Cause::MonitorDied), u64::MAX))
                         && self.log.iter().any(|line| line.contains("reboot true"))
                 }
-                Cause::MonitorDied => near(Some(cause), 10_000),
+                Cause::MonitorDied => {
+                    self.flavor.traits().kills_orphans && near(Some(cause), 10_000)
+                }
                 Cause::Signaled | Cause::Exited => unrecorded,
                 _ => false,
             }

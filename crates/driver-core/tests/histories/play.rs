@@ -51,7 +51,8 @@ struct History {
 
 fn random_spec(dice: &mut Rng) -> SandboxSpec {
     let container = |dice: &mut Rng| {
-        let mut spec = ContainerSpec::new("image").command([["prompt", "slow", "stubborn"][dice.usize(..3)]]);
+        let mut spec =
+            ContainerSpec::new("image").command([["prompt", "slow", "stubborn"][dice.usize(..3)]]);
         spec.memory = dice.bool().then(|| ByteSize::mib(64));
         spec
     };
@@ -69,7 +70,8 @@ pub(crate) async fn history(flavor: Flavor, seed: u64, tally: &mut Tally) {
     let mut dice = Rng::with_seed(seed);
     let (spec, witness) = (random_spec(&mut dice), dice.u8(..3) > 0);
     let tempers: Vec<_> = spec.containers.iter().map(|c| (&c.command, c.memory)).collect();
-    let title = format!("seed {seed}, {flavor:?}, witness {witness}, {tempers:?}, {:?}", spec.anchor);
+    let title =
+        format!("seed {seed}, {flavor:?}, witness {witness}, {tempers:?}, {:?}", spec.anchor);
     let oracle = Oracle::new(title, flavor, witness);
     let mut history = History {
         simulation: Simulation::with_workloads(flavor, Tempers),
@@ -100,8 +102,10 @@ impl History {
         if self.driver.is_none() {
             let mut config = DriverConfig::new("state");
             config.witness = self.witness;
-            let driver = self.simulation.driver_through(&self.link, config).await.expect("a known runtime");
-            let (mut events, oracle) = (driver.watch().await.expect("a watch"), self.oracle.clone());
+            let driver =
+                self.simulation.driver_through(&self.link, config).await.expect("a known runtime");
+            let (mut events, oracle) =
+                (driver.watch().await.expect("a watch"), self.oracle.clone());
             self.calls.spawn(async move {
                 while let Some(event) = events.next().await {
                     oracle.lock().expect("no panic").see(event);
@@ -124,7 +128,11 @@ impl History {
             13..15 if self.daemon_up => {
                 let crash = self.dice.bool();
                 self.log(if crash { "the daemon crashes" } else { "the daemon stops" });
-                if crash { self.simulation.crash_daemon() } else { self.simulation.stop_daemon().await }
+                if crash {
+                    self.simulation.crash_daemon()
+                } else {
+                    self.simulation.stop_daemon().await
+                }
                 self.daemon_up = false;
             }
             13..15 => self.start_daemon().await,
@@ -137,14 +145,22 @@ impl History {
                 self.open().await;
             }
             17 => {
-                let states = [LinkState::EventsShuffled(self.dice.u64(..)), LinkState::EventsCut, LinkState::EventsStalled];
-                let state = [&states[..1], &states[..], &[LinkState::HangsWhileDown, LinkState::Sound]].concat();
+                let states = [
+                    LinkState::EventsShuffled(self.dice.u64(..)),
+                    LinkState::EventsCut,
+                    LinkState::EventsStalled,
+                ];
+                let state =
+                    [&states[..1], &states[..], &[LinkState::HangsWhileDown, LinkState::Sound]]
+                        .concat();
                 let state = state[self.dice.usize(..state.len())].clone();
                 self.log(format!("the link is {state:?}"));
                 self.link.set(state);
             }
             18 => {
-                let step = SignedDuration::from_millis([-500, -4000, -3_600_000, 90_000][self.dice.usize(..4)]);
+                let step = SignedDuration::from_millis(
+                    [-500, -4000, -3_600_000, 90_000][self.dice.usize(..4)],
+                );
                 self.log(format!("the clock steps by {step:#}"));
                 self.simulation.step_clock(step);
             }
@@ -173,7 +189,10 @@ impl History {
     /// Starts a call of the driver's, and leaves it in flight.
     async fn operate(&mut self) {
         let (driver, spec, oracle) = (self.open().await, self.spec.clone(), self.oracle.clone());
-        let names = ["start", "start", "recover", "recover", "stop", "restart", "kill", "hangup", "replace", "pause"];
+        let names = [
+            "start", "start", "recover", "recover", "stop", "restart", "kill", "hangup", "replace",
+            "pause",
+        ];
         let call = names[self.dice.usize(..names.len())];
         self.log(call);
         self.calls.spawn(async move {
@@ -188,7 +207,10 @@ impl History {
                 "replace" => driver.replace(spec, ReplaceOptions::default().grace(GRACE)).await,
                 _ => driver.pause(NAME).await,
             };
-            oracle.lock().expect("no panic").log(format!("{call} gave {:?}", outcome.map(|status| status.phase)));
+            oracle
+                .lock()
+                .expect("no panic")
+                .log(format!("{call} gave {:?}", outcome.map(|status| status.phase)));
         });
     }
 
@@ -198,12 +220,14 @@ impl History {
         let Some(target) = self.dice.choice(&containers) else { return };
         let (simulation, id) = (self.simulation.clone(), target.id.clone());
         let limited = self.spec.containers.iter().any(|container| {
-            container.memory.is_some() && target.labels.get("sandbox-driver.member") == Some(&container.name)
+            container.memory.is_some()
+                && target.labels.get("sandbox-driver.member") == Some(&container.name)
         });
         let faults = ["exit", "exit", "sigkill", "segv", "oom", "child oom", "monitor"];
         let requests = ["stop", "restart", "kill", "hangup", "start", "start", "remove"];
         let choices = if self.daemon_up { [faults, requests].concat() } else { faults.to_vec() };
-        let (fault, code) = (choices[self.dice.usize(..choices.len())], [0, 7, 137, 143][self.dice.usize(..4)]);
+        let (fault, code) =
+            (choices[self.dice.usize(..choices.len())], [0, 7, 137, 143][self.dice.usize(..4)]);
         self.log(format!("{fault} ({code}) on {id}"));
         match fault {
             "exit" => simulation.exit(&id, code),
@@ -213,7 +237,9 @@ impl History {
             // Without a witness, nothing ever shows a death to such a runtime.
             "monitor" if self.witness || flavor != Flavor::Podman => simulation.kill_monitor(&id),
             "stop" => _ = self.others.spawn(async move { simulation.stop(&id, GRACE).await }),
-            "restart" => _ = self.others.spawn(async move { drop(simulation.restart(&id, GRACE).await) }),
+            "restart" => {
+                _ = self.others.spawn(async move { drop(simulation.restart(&id, GRACE).await) })
+            }
             "kill" => simulation.kill(&id, Signal::KILL),
             "hangup" => simulation.kill(&id, Signal::HUP),
             "start" => drop(simulation.start(&id)),

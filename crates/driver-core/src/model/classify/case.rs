@@ -25,7 +25,14 @@ impl<'a> Case<'a> {
     pub(super) fn new(record: &'a Record, member: &'a Member, cx: &'a Context) -> Option<Self> {
         let life = member.life.as_ref()?;
         let death = life.death.as_ref()?;
-        Some(Self { record, member, life, death, notes: member.journal.of_after(life, record.clock_doubt), cx })
+        Some(Self {
+            record,
+            member,
+            life,
+            death,
+            notes: member.journal.of_after(life, record.clock_doubt),
+            cx,
+        })
     }
 
     /// Whether the death was seen less than `limit` ago.
@@ -96,7 +103,7 @@ impl<'a> Case<'a> {
         }
     }
 
-    fn reported_code(&self) -> Option<i32> {
+    pub(super) fn reported_code(&self) -> Option<i32> {
         let report = self.death.report?;
         match self.died_note().map(|note| note.kind) {
             // A runtime that has lost a task announces a SIGKILL that it never saw.
@@ -168,7 +175,10 @@ impl<'a> Case<'a> {
         // A later daemon may have stopped it and then been lost too, with its record of that.
         let asked_for = [0, self.life.stop_signal.exit_code(), Signal::KILL.exit_code()];
         let unlike_a_stop = self.code().is_some_and(|code| !asked_for.contains(&code));
-        let unhandled = self.life.kernel_death().map_or(unlike_a_stop, |death| death.monitor_lingered || unlike_a_stop);
+        let unhandled = self
+            .life
+            .kernel_death()
+            .map_or(unlike_a_stop, |death| death.monitor_lingered || unlike_a_stop);
         unhandled && orphaned.zip(end).is_some_and(|(at, end)| end.duration_since(at.wall) > SLACK)
     }
 

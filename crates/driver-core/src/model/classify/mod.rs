@@ -106,7 +106,11 @@ fn ended_within(case: &Case<'_>, ask: &Ask) -> Option<bool> {
 }
 
 fn requested(case: &Case<'_>) -> Fit {
-    let Some(ask) = explaining_ask(case) else { return Fit::No };
+    let Some(ask) = explaining_ask(case) else {
+        let brief = case.death.seen.since(case.life.born) <= signed(KILL_WINDOW);
+        let why = "it started just as the driver signalled the task before it, and may have got that signal";
+        return if case.life.crossed && brief { Fit::Unsure(why) } else { Fit::No };
+    };
     if ended_within(case, ask).is_none() {
         let why =
             "the driver sent a signal, but nothing shows whether the task ended in time for it";
@@ -128,7 +132,9 @@ fn host_restart(case: &Case<'_>) -> Fit {
         return Fit::No;
     }
     if case.member.absent {
-        return Fit::Unsure("the host rebooted, but the container may have been removed before that");
+        return Fit::Unsure(
+            "the host rebooted, but the container may have been removed before that",
+        );
     }
     yes(Cause::HostRestart, Source::Kernel, "the boot id changed, and no earlier end is on record")
 }
@@ -181,6 +187,14 @@ fn anchor_died(case: &Case<'_>) -> Fit {
 }
 
 fn monitor_died(case: &Case<'_>) -> Fit {
+    let unmonitored = case.life.kernel.is_some_and(|kernel| kernel.proof.monitor.is_none());
+    if unmonitored
+        && case.cx.traits.kills_orphans
+        && case.seems_sigkilled()
+        && case.reported_code().is_none()
+    {
+        return case.wait(TRAILING, Fit::Unsure("it had no monitor, which may be what ended it"));
+    }
     let (Some(monitor), Some(task)) = (case.life.monitor_death(), case.life.kernel_death()) else {
         return Fit::No;
     };
@@ -204,6 +218,9 @@ fn monitor_died(case: &Case<'_>) -> Fit {
         return yes(Cause::RuntimeRestart, Source::Kernel, fact);
     }
     match monitor.order {
+        Order::Unknown if monitor.killed == Some(true) => {
+            Fit::Unsure("it was killed together with its monitor")
+        }
         _ if !case.cx.traits.kills_orphans => Fit::No,
         Order::After => Fit::No,
         Order::Before if task.prompt && gap <= ORPHAN_WINDOW => yes(
@@ -228,6 +245,12 @@ fn runtime_restart_or_external_request(case: &Case<'_>) -> Fit {
         }
         Requester::Unclear(why) => return case.wait(case.patience(), Fit::Unsure(why)),
         Requester::Perhaps if case.within(TRAILING) => return Fit::Wait,
+        Requester::Perhaps if !case.death.checked.is_some_and(|checked| checked.same_daemon) => {
+            return case.wait(
+                case.patience(),
+                Fit::Unsure("another client signalled it, and may have been stopping it"),
+            );
+        }
         Requester::Perhaps | Requester::Nobody => {}
     }
     if !traits.records_kills && !traits.restart_ends_tasks {

@@ -15,6 +15,8 @@ use crate::model::journal::Note;
 
 /// The longest that a stop is taken to be in flight without another word of it.
 const STOP_WINDOW: SignedDuration = ms(60_000);
+/// How long a stop takes with the runtimes' default grace period.
+const USUAL_STOP: SignedDuration = ms(12_000);
 /// How long after a stop has ended a refused ping still shows a shutdown. After that, a client's
 /// stop followed by a shutdown would look the same.
 const PING_LAG: SignedDuration = ms(100);
@@ -40,7 +42,8 @@ enum Origin {
 pub(super) fn requester(case: &Case<'_>) -> Requester {
     let doubtful = |note: &&Note| {
         let in_reach = case.end().is_none_or(|end| end.duration_since(note.at) <= STOP_WINDOW);
-        is_request(note) && (case.doubts_clock() || Some(note.at) <= case.record.clock_doubt && in_reach)
+        is_request(note)
+            && (case.doubts_clock() || Some(note.at) <= case.record.clock_doubt && in_reach)
     };
     if foreign(case, case.member.journal.notes().iter().collect()).iter().any(doubtful) {
         return Requester::Unclear("the clock was set, so the runtime's events cannot be ordered");
@@ -59,10 +62,13 @@ pub(super) fn requester(case: &Case<'_>) -> Requester {
     };
     let explains = notes.iter().rev().find(|note| explains(case, note, end));
 
+    let stop = EventKind::Kill(Some(case.life.stop_signal));
+    let lately = |note: &Note, kind| {
+        note.kind == kind && (-TOGETHER..=STOP_WINDOW).contains(&end.duration_since(note.at))
+    };
+
     if case.cx.traits.restart_ends_tasks {
-        let stop = EventKind::Kill(Some(case.life.stop_signal));
-        let recent = |note: &&&Note| end.duration_since(note.at) <= STOP_WINDOW;
-        let stops = notes.iter().filter(|note| note.kind == stop).filter(recent);
+        let stops = notes.iter().filter(|note| lately(note, stop));
         let origins: Vec<_> = stops.map(|note| origin(case, note, &notes, end)).collect();
         match origins.last() {
             Some(Origin::Shutdown) if origins.contains(&Origin::Client) => {
@@ -83,6 +89,15 @@ pub(super) fn requester(case: &Case<'_>) -> Requester {
             }
             Some(Origin::Client | Origin::NextDaemon) | None => {}
         }
+        // The event of a shutdown's first signal may have been lost.
+        let served =
+            |kill: &&Note| kill.is_kill() && origin(case, kill, &notes, end) == Origin::Client;
+        let same_daemon = case.death.checked.is_some_and(|checked| checked.same_daemon);
+        if explains.is_some()
+            && !(same_daemon || origins.contains(&Origin::Client) || explains.is_some_and(served))
+        {
+            return Requester::Unclear("it was stopped, by a client or by the daemon's shutdown");
+        }
     }
     match explains.map(|note| note.kind) {
         Some(EventKind::Kill(Some(signal))) => {
@@ -90,7 +105,12 @@ pub(super) fn requester(case: &Case<'_>) -> Requester {
         }
         Some(EventKind::Kill(None)) => Requester::Client("another client killed it".to_owned()),
         Some(_) => Requester::Client("another client stopped it".to_owned()),
-        None if case.cx.traits.records_stops => Requester::Perhaps,
+        None if notes.iter().any(|note| lately(note, EventKind::Stopping) && note.at < end) => {
+            Requester::Unclear("another client began to stop it, and may have given up")
+        }
+        None if case.cx.traits.records_stops && notes.iter().any(|note| lately(note, stop)) => {
+            Requester::Perhaps
+        }
         None => Requester::Nobody,
     }
 }
@@ -122,7 +142,7 @@ fn explains(case: &Case<'_>, note: &Note, end: Timestamp) -> bool {
     match note.kind {
         // A kill is logged after it is sent, so the death can come first.
         EventKind::Kill(signal) => case.could_be_ended_by(signal) && before.abs() <= window,
-        EventKind::Stopping => (-SLACK..=STOP_WINDOW).contains(&before),
+        EventKind::Stopping => (-SLACK..=USUAL_STOP).contains(&before),
         EventKind::Stopped => (-window..=SLACK).contains(&before),
         _ => false,
     }

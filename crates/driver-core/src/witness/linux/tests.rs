@@ -1,1 +1,89 @@
+//! The witness on real processes. The conformance suite covers it on real containers.
 
+use std::io::Write;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use sandbox_driver_api::{ContainerId, Signal};
+
+use super::*;
+use crate::clock::SystemClock;
+use crate::model::WaitStatus;
+
+fn kernel(boot_id: Option<&str>) -> Linux {
+    Linux::new(Arc::new(SystemClock::new(boot_id)))
+}
+
+/// A process that exits with the code that it reads.
+fn child() -> Child {
+    Command::new("sh").args(["-c", "read code; exit $code"]).stdin(Stdio::piped()).spawn().unwrap()
+}
+
+/// Every cgroup's path has a slash, so any process passes for this "container".
+fn anywhere() -> ContainerId {
+    ContainerId::new("/")
+}
+
+fn candidate<'a>(container: &'a ContainerId, child: &Child) -> Candidate<'a> {
+    Candidate { container, pid: child.id(), is_init: false }
+}
+
+#[tokio::test]
+async fn an_own_exit_137_is_told_from_sigkill_where_the_kernel_can() {
+    let (kernel, container) = (kernel(None), anywhere());
+    for truth in [WaitStatus::Exited(137), WaitStatus::Signaled(Signal::KILL)] {
+        let mut child = child();
+        let hold = kernel.attach(&candidate(&container, &child)).unwrap();
+        assert_eq!(hold.read().death, None);
+        match truth {
+            WaitStatus::Exited(code) => writeln!(child.stdin.as_ref().unwrap(), "{code}").unwrap(),
+            WaitStatus::Signaled(signal) => assert!(hold.signal(signal)),
+        }
+        while hold.read().death.is_none() {
+            hold.changed().await;
+        }
+        child.wait().unwrap();
+        let expected = kernel.abilities.no_wait_status.is_none().then_some(truth);
+        assert_eq!(hold.read().death.unwrap().wait, expected);
+    }
+}
+
+#[tokio::test]
+async fn a_pid_is_trusted_only_in_its_container_and_only_as_the_same_process() {
+    let (kernel, container, mut child) = (kernel(None), anywhere(), child());
+    let elsewhere = ContainerId::new("0123456789abcdef");
+    assert_eq!(kernel.attach(&candidate(&elsewhere, &child)).err(), Some(Refusal::Stranger));
+
+    let task = candidate(&container, &child);
+    let proof = kernel.attach(&task).unwrap().read().proof;
+    let is_dead = |kernel: &Linux, proof| {
+        kernel.reattach(&proof, &task).map(|hold| hold.read().death.is_some())
+    };
+    assert_eq!(is_dead(&kernel, proof), Some(false));
+    assert_eq!(
+        is_dead(&kernel, Proof { task: Process { started: 1, ..proof.task }, ..proof }),
+        Some(true)
+    );
+    assert_eq!(is_dead(&self::kernel(Some("another boot")), proof), Some(true));
+    assert_eq!(is_dead(&kernel, Proof { pid_namespace: 1, ..proof }), None);
+    child.wait().unwrap();
+    assert_eq!(kernel.attach(&task).err(), Some(Refusal::NoSuchProcess));
+}
+
+#[test]
+fn the_memory_cgroup_is_found_on_v1_hybrid_and_v2() {
+    let v1 = "35 25 0:30 / /sys/fs/cgroup/memory rw shared:15 - cgroup cgroup rw,memory\n";
+    let v2 = "26 25 0:23 / /sys/fs/cgroup rw,nosuid - cgroup2 cgroup2 rw,nsdelegate\n";
+    let cgroups =
+        "4:memory:/docker/abc\n1:cpu:/docker/abc\n0::/machine.slice/libpod-abc.scope/container\n";
+    let folder = |mounts: &str, cgroups| Hierarchy::parse(mounts)?.folder(cgroups, "abc");
+    assert_eq!(
+        folder(&format!("{v2}{v1}"), cgroups).unwrap(),
+        Path::new("/sys/fs/cgroup/memory/docker/abc")
+    );
+    assert_eq!(
+        folder(v2, cgroups).unwrap(),
+        Path::new("/sys/fs/cgroup/machine.slice/libpod-abc.scope")
+    );
+    assert_eq!(folder(v2, "0::/../../docker/abc\n"), None);
+}

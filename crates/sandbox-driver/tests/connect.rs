@@ -1,0 +1,82 @@
+//! URLs, the registry, and runtimes that are not there.
+
+use std::path::Path;
+
+use sandbox_driver::{DriverConfig, Endpoint, Error, ErrorKind, Registry};
+
+async fn failure(url: &str) -> Error {
+    let state = tempfile::tempdir().expect("a folder");
+    sandbox_driver::connect(url, DriverConfig::new(state.path()))
+        .await
+        .expect_err("no runtime is there")
+}
+
+#[test]
+fn a_url_gives_a_scheme_a_path_and_options() {
+    let endpoint: Endpoint = "containerd:///run/my%20dir/c.sock?namespace=a".parse().unwrap();
+    assert_eq!((endpoint.scheme(), endpoint.option("namespace")), ("containerd", Some("a")));
+    assert_eq!(endpoint.socket(), Some(Path::new("/run/my dir/c.sock")));
+    assert_eq!("podman".parse::<Endpoint>().unwrap().socket(), None);
+}
+
+#[tokio::test]
+async fn a_bad_url_is_refused_with_its_fault_and_without_its_password() {
+    for (url, named) in [
+        ("tcp://user:hunter2@example.invalid:2375", "Unix socket"),
+        ("ssh://example.invalid", "Unix socket"),
+        ("/run/some.sock", "no scheme"),
+        ("lxc:///no/such.sock", "no backend serves the scheme \"lxc\""),
+        ("docker://no/such.sock", "three slashes"),
+        #[cfg(feature = "docker")]
+        ("docker:///no/such.sock?namespace=a", "no option \"namespace\""),
+        #[cfg(feature = "containerd")]
+        ("containerd:///no/such.sock?namespace=../a", "not a containerd namespace"),
+    ] {
+        let error = failure(url).await;
+        assert_eq!(error.kind(), ErrorKind::InvalidInput, "{url}");
+        assert!(
+            error.message().contains(named) && !error.message().contains("hunter2"),
+            "{url}: {error}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_missing_or_dead_socket_is_unreachable_and_named() {
+    let folder = tempfile::tempdir().unwrap();
+    drop(std::os::unix::net::UnixListener::bind(folder.path().join("dead.sock")).unwrap());
+    let registry = Registry::default();
+    for scheme in registry.schemes() {
+        for (file, named) in
+            [("missing.sock", "does not exist"), ("dead.sock", "nothing is listening")]
+        {
+            let url = format!("{scheme}://{}", folder.path().join(file).display());
+            for error in
+                [failure(&url).await, registry.first_that_answers(&[&url]).await.unwrap_err()]
+            {
+                assert_eq!(
+                    (error.kind(), error.is_retryable()),
+                    (ErrorKind::Unreachable, true),
+                    "{url}"
+                );
+                assert!(
+                    error.message().contains(named) && error.message().contains(file),
+                    "{error}"
+                );
+            }
+        }
+    }
+}
+
+#[cfg(feature = "memory")]
+#[tokio::test]
+async fn another_crate_can_add_a_scheme() {
+    use sandbox_driver::memory::{Flavor, Simulation};
+
+    let mut registry = Registry::empty();
+    registry.register("pretend", |_, config| async {
+        Ok(std::sync::Arc::new(Simulation::new(Flavor::Podman).driver(config).await?) as _)
+    });
+    let driver = registry.connect("pretend", DriverConfig::new("state")).await.unwrap();
+    assert!(driver.info().await.unwrap().simulated);
+}

@@ -1,0 +1,106 @@
+//! Running `sandboxctl --json` against a testbed.
+
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use sandbox_driver::{ContainerId, Error, Event, Status};
+use sandbox_driver_testbed::{IMAGE, Testbed};
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncBufReadExt, BufReader, Lines};
+use tokio::process::{Child, ChildStdout, Command};
+
+pub(crate) const DEADLINE: Duration = Duration::from_secs(60);
+
+pub(crate) struct Ctl {
+    pub url: String,
+    pub state: PathBuf,
+}
+
+impl Ctl {
+    pub(crate) fn new(testbed: &Testbed) -> Self {
+        Self { url: testbed.url(), state: testbed.scratch("state") }
+    }
+
+    /// The arguments are split at spaces up to ` -- `, and `IMAGE` stands for the test image.
+    /// What follows is a script for `sh -c`.
+    pub(crate) fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_sandboxctl"));
+        command
+            .args(["--json", "--runtime", &self.url, "--state"])
+            .arg(&self.state)
+            .kill_on_drop(true);
+        let (words, script) =
+            arguments.split_once(" -- ").map_or((arguments, None), |(a, b)| (a, Some(b)));
+        command.args(words.split(' ').map(|word| if word == "IMAGE" { IMAGE } else { word }));
+        command.args(script.into_iter().flat_map(|script| ["--", "sh", "-c", script]));
+        command
+    }
+
+    pub(crate) async fn text(&self, arguments: &str) -> Result<String> {
+        let output = self.command(arguments).output().await?;
+        ensure!(
+            output.status.success(),
+            "{arguments}: {} {}",
+            output.status,
+            String::from_utf8_lossy(&output.stderr)
+        );
+        Ok(String::from_utf8(output.stdout)?)
+    }
+
+    pub(crate) async fn json<T: DeserializeOwned>(&self, arguments: &str) -> Result<T> {
+        Ok(serde_json::from_str(&self.text(arguments).await?)?)
+    }
+
+    pub(crate) async fn status(&self, arguments: &str) -> Result<Status> {
+        self.json(arguments).await
+    }
+
+    /// Checks that the command fails with this exit status, and names `cause`.
+    pub(crate) async fn refused(&self, arguments: &str, status: i32, cause: &str) -> Result<()> {
+        let output = self.command(arguments).output().await?;
+        let stderr: serde_json::Value = serde_json::from_slice(&output.stderr)
+            .with_context(|| format!("{arguments}: {output:?}"))?;
+        let error: Error = serde_json::from_value(stderr["error"].clone())?;
+        ensure!(
+            output.status.code() == Some(status) && error.message().contains(cause),
+            "{arguments}: {output:?}"
+        );
+        Ok(())
+    }
+
+    pub(crate) async fn follow(&self, arguments: &str) -> Result<Follower> {
+        let mut child = self.command(arguments).stdout(Stdio::piped()).spawn()?;
+        let lines = BufReader::new(child.stdout.take().context("no output")?).lines();
+        let mut follower = Follower { lines, _child: child };
+        while follower.next().await? != Event::Synced {}
+        Ok(follower)
+    }
+}
+
+/// A `watch` or `supervise` in another process.
+pub(crate) struct Follower {
+    lines: Lines<BufReader<ChildStdout>>,
+    _child: Child,
+}
+
+impl Follower {
+    pub(crate) async fn next(&mut self) -> Result<Event> {
+        let line = tokio::time::timeout(DEADLINE, self.lines.next_line()).await??;
+        Ok(serde_json::from_str(&line.context("the watch ended")?)?)
+    }
+
+    pub(crate) async fn until(&mut self, holds: impl Fn(&Status) -> bool) -> Result<Status> {
+        loop {
+            match self.next().await? {
+                Event::Status { status } if holds(&status) => return Ok(*status),
+                _ => {}
+            }
+        }
+    }
+}
+
+pub(crate) fn id(status: &Status, container: &str) -> Result<ContainerId> {
+    status.container(container).and_then(|found| found.id.clone()).context("no such container")
+}

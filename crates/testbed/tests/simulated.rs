@@ -1,0 +1,44 @@
+//! The whole suite on each flavor of the simulation, with the witness on and off.
+
+use std::sync::Arc;
+
+use sandbox_driver::memory::Flavor;
+use sandbox_driver_conformance::{Harness, Outcome, run, scenarios};
+use sandbox_driver_testbed::Simulated;
+
+/// Returns the scenarios that the driver declares unsupported.
+async fn suite(flavor: Flavor, witness: bool) -> Vec<String> {
+    let runs = scenarios().iter().map(async |scenario| {
+        let harness: Arc<dyn Harness> = Arc::new(Simulated::new(flavor));
+        run(&harness, scenario, witness).await
+    });
+    let results = futures::future::join_all(runs).await;
+    let failures: Vec<_> =
+        results.iter().filter(|result| result.outcome == Outcome::Fail).collect();
+    assert!(
+        failures.is_empty(),
+        "{}",
+        failures.iter().map(|f| format!("{}: {}\n", f.scenario, f.detail)).collect::<String>()
+    );
+    results
+        .into_iter()
+        .filter(|result| result.outcome != Outcome::Pass)
+        .map(|result| result.scenario)
+        .collect()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn everything_passes_with_the_witness() {
+    for flavor in [Flavor::Docker, Flavor::Podman, Flavor::Containerd] {
+        assert_eq!(suite(flavor, true).await, [""; 0], "{flavor:?}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn without_it_only_what_the_kernel_alone_shows_is_unsupported() {
+    for flavor in [Flavor::Docker, Flavor::Containerd] {
+        assert_eq!(suite(flavor, false).await, [""; 0], "{flavor:?}");
+    }
+    let blind_spots = ["oom-child", "monitor-death", "monitor-then-task-death", "power-loss"];
+    assert_eq!(suite(Flavor::Podman, false).await, blind_spots);
+}
