@@ -79,9 +79,18 @@ impl Stage {
     /// Drops the driver, as if its process had died.
     pub(crate) async fn close(&mut self) -> Result<()> {
         self.tasks.shutdown().await;
-        let holders = self.driver.take().map_or(1, |driver| Arc::strong_count(&driver));
+        if let Some(driver) = self.driver.take() {
+            // Tasks that those tasks had started let go of it only when they are next scheduled.
+            let released = async {
+                while Arc::strong_count(&driver) > 1 {
+                    tokio::task::yield_now().await;
+                }
+            };
+            tokio::time::timeout(DEADLINE, released)
+                .await
+                .context("the scenario still holds the driver")?;
+        }
         self.tape.remark("the driver dies".to_owned());
-        ensure!(holders == 1, "the scenario still holds the driver");
         Ok(())
     }
 

@@ -45,7 +45,7 @@ impl Bench {
         record.current.members[0].container = Some(ContainerId::new("c"));
         let proof = Proof {
             task: Process { pid: 7, started: 1 },
-            monitor: None,
+            monitor: Some(Process { pid: 6, started: 1 }),
             boot: 1,
             pid_namespace: 1,
         };

@@ -91,7 +91,8 @@ fn ended_within(case: &Case<'_>, ask: &Ask) -> Option<bool> {
     if seen_after.is_negative() || stamp.is_some_and(|after| after < -SLACK) {
         return Some(false);
     }
-    let alive_when_asked = ask.sent || case.is_prompt() || stamp.is_some_and(|after| after > SLACK);
+    let alive_when_asked =
+        ask.sent || case.is_prompt() || stamp.is_some_and(|after| !after.is_negative());
     if ask.sent && ask.signal == Signal::KILL {
         return Some(true);
     }
