@@ -41,7 +41,10 @@ impl Tape {
         }
         self.push(Entry::Event(Event::Synced));
         let tape = self.clone();
-        events.for_each(move |event| std::future::ready(tape.push(Entry::Event(event))))
+        events.for_each(move |event| {
+            tape.push(Entry::Event(event));
+            std::future::ready(())
+        })
     }
 
     pub(crate) fn changes(&self) -> watch::Receiver<Vec<(Duration, Entry)>> {

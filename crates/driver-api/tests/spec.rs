@@ -95,6 +95,8 @@ fn env_values_stay_out_of_debug_output_and_errors() {
     let container = ContainerSpec::new("b").env("TOKEN", "hunter2\0");
     let spec = SandboxSpec::new("a", container);
     let syntax = refusal("name = \"a\"\nenv = { TOKEN = \"hunter2 }\n");
+    let mistyped = refusal("name = \"a\"\ncommand = \"login hunter2\"\n");
+    assert_eq!(mistyped, "line 2: found string, expected a sequence");
     let shown = format!("{spec:?} {} {syntax}", spec.validate().unwrap_err());
     assert!(shown.contains("TOKEN") && !shown.contains("hunter2"), "{shown}");
 }

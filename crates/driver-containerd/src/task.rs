@@ -60,11 +60,14 @@ impl ContainerdBackend {
         };
         loop {
             match client.api.tasks().create(client.request(request.clone())).await {
-                // A task whose shim has died is "not found" while containerd is still clearing it.
-                Err(status) if status.code() == Code::AlreadyExists => {
+                Err(status)
+                    if status.code() == Code::AlreadyExists
+                        || status.message().ends_with("file exists") =>
+                {
                     if self.task(id).await?.is_some() {
                         return Ok(None);
                     }
+                    self.clear_remains(id).await;
                     tokio::time::sleep(CLEARING_POLL).await;
                 }
                 created => return Ok(Some(client.answer(created).map_err(start_failed)?.pid)),
@@ -131,7 +134,10 @@ impl ContainerdBackend {
 
     /// Deletes a task in any state.
     pub(crate) async fn destroy_task(&self, id: &ContainerId) -> Result<()> {
-        let Some(task) = self.task(id).await? else { return Ok(()) };
+        let Some(task) = self.task(id).await? else {
+            self.clear_remains(id).await;
+            return Ok(());
+        };
         if task.status() == Status::Paused {
             self.pause_task(id, false).await?;
         }
@@ -143,6 +149,14 @@ impl ContainerdBackend {
             self.client.unless(Code::NotFound, self.client.api.tasks().wait(request).await)?;
         }
         self.delete_task(id).await
+    }
+
+    /// A task is "not found" and still in the way while containerd clears up after its dead shim,
+    /// and for good if a delete was cut short by its client's death. Another delete ends the latter.
+    async fn clear_remains(&self, id: &ContainerId) {
+        if let Err(error) = self.delete_task(id).await {
+            tracing::debug!(%id, %error, "containerd is clearing the task by itself");
+        }
     }
 
     async fn delete_task(&self, id: &ContainerId) -> Result<()> {

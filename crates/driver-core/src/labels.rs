@@ -1,7 +1,8 @@
 //! The labels that prove a container to be ours, and that let `adopt` rebuild its spec.
 //!
-//! Anyone who can list containers can read labels, so they hold no env value and no command line:
-//! only the names and word counts needed to pick those out of the container's own configuration.
+//! Anyone who can list containers can read labels, so they hold no env value and not the workload's
+//! command line: only the names and word counts needed to pick those out of the container's own
+//! configuration. A probe's command has no other home, so it is here in full.
 
 use sandbox_driver_api::{Error, OwnerId, Result, SandboxId, SandboxSpec};
 use serde::{Deserialize, Serialize};
@@ -118,6 +119,15 @@ mod tests {
     use sandbox_driver_api::{ContainerSpec, limits};
 
     use super::*;
+
+    #[test]
+    fn labels_of_format_1_rebuild_their_spec() {
+        let labels = serde_json::from_str(include_str!("../tests/formats/labels-1.json")).unwrap();
+        let spec = Blueprint::read(&labels).unwrap().complete(Launch::new(Vec::new(), [])).unwrap();
+        let work = sandbox_driver_api::Mount::volume("work", "/work");
+        let main = ContainerSpec::new("localhost/sandbox-driver-test:1").volume(work);
+        assert_eq!(spec, SandboxSpec::new("web", main));
+    }
 
     #[test]
     fn labels_rebuild_the_spec_and_hold_no_secret() {

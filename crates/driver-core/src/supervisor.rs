@@ -107,9 +107,11 @@ impl Supervisor {
                     if error.kind() != ErrorKind::Conflict {
                         tracing::warn!(sandbox = status.name, %error, "the supervisor could not act");
                     }
-                    let _ = tokio::time::timeout(RETRY, statuses.changed()).await;
-                    if !error.is_retryable() && status.operation.is_some() {
+                    // A failed `finish` changes the status itself, so that is no reason to go on.
+                    if status.operation.is_some() {
                         tokio::time::sleep(RETRY).await;
+                    } else {
+                        let _ = tokio::time::timeout(RETRY, statuses.changed()).await;
                     }
                 }
                 Ok(()) if statuses.changed().await.is_err() => return,

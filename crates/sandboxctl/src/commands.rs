@@ -67,9 +67,10 @@ pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
         Command::Supervise { metrics } => {
             metrics.map(serve_metrics).transpose()?;
             let driver = driver().await?;
-            let supervisor = Supervisor::new(driver.clone()).run();
+            // On a task of its own, it goes on even if nobody reads the output.
+            let supervisor = tokio::spawn(Supervisor::new(driver.clone()).run());
             return done(tokio::select! {
-                supervised = supervisor => supervised.map_err(Into::into),
+                supervised = supervisor => Ok(supervised.map_err(std::io::Error::from)??),
                 watched = watch(&driver, None, output) => watched,
             });
         }
@@ -182,8 +183,14 @@ async fn exec(driver: &dyn SandboxDriver, exec: Exec) -> Result<ExitCode> {
     let mut request = ExecRequest::new(exec.command);
     (request.container, request.timeout) = (exec.container, exec.timeout);
     let ran = driver.exec(&exec.name, request).await?;
-    std::io::stdout().write_all(&ran.stdout).and_then(|()| std::io::stdout().flush())?;
-    std::io::stderr().write_all(&ran.stderr)?;
+    let stdout = std::io::stdout().write_all(&ran.stdout).and_then(|()| std::io::stdout().flush());
+    for written in [stdout, std::io::stderr().write_all(&ran.stderr)] {
+        match written {
+            // A reader that has had enough must not hide the command's own code.
+            Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => {}
+            written => written?,
+        }
+    }
     if ran.truncated {
         return Err(Error::runtime(format!(
             "the output was cut at {} MiB",
@@ -203,7 +210,13 @@ async fn watch(
     only: Option<String>,
     output: Output,
 ) -> Result<()> {
-    let mut events = driver.watch().await?.take_until(Box::pin(interrupted()?));
+    // Printing may be blocked on a full pipe, so the signal is handled apart from it.
+    let interrupted = interrupted()?;
+    tokio::spawn(async {
+        interrupted.await;
+        std::process::exit(0)
+    });
+    let mut events = driver.watch().await?;
     while let Some(event) = events.next().await {
         let name = match &event {
             Event::Status { status } => Some(&status.name),

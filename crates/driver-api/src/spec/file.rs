@@ -71,6 +71,18 @@ impl TryFrom<SpecFile> for SandboxSpec {
     }
 }
 
+/// Drops the value from serde's `invalid type: string "…", expected …`.
+fn without_value(message: &str) -> String {
+    let found =
+        message.strip_prefix("invalid type: ").and_then(|rest| rest.rsplit_once(", expected "));
+    found.map_or(message.to_owned(), |(value, expected)| {
+        format!(
+            "found {}, expected {expected}",
+            value.split(['"', '`']).next().unwrap_or_default().trim_end()
+        )
+    })
+}
+
 impl SandboxSpec {
     /// Reads and validates a spec file. An error names the key and the line.
     ///
@@ -92,7 +104,11 @@ impl SandboxSpec {
         // The parser's own rendering quotes the line, which may hold a secret.
         let file: SpecFile = toml::from_str(text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            Error::invalid(format!("line {}: {}", before.split('\n').count(), error.message()))
+            Error::invalid(format!(
+                "line {}: {}",
+                before.split('\n').count(),
+                without_value(error.message())
+            ))
         })?;
         let spec = Self::try_from(file)?;
         spec.validate()?;

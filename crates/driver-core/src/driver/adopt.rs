@@ -11,6 +11,10 @@ use crate::labels::{self, Blueprint};
 use crate::model::{Generation, Record};
 use crate::store::Durability;
 
+fn member(container: &Listed) -> String {
+    container.labels.get(labels::MEMBER).cloned().unwrap_or_default()
+}
+
 impl Engine {
     pub(super) async fn adopt(self: &Arc<Self>) -> Result<Vec<Status>> {
         self.verify_runtime().await?;
@@ -47,8 +51,15 @@ impl Engine {
         let mut record = Record::new(id.clone(), generation, self.clock.now());
         record.serial =
             containers.iter().filter_map(labels::generation).max().unwrap_or(record.serial);
+        if containers
+            .iter()
+            .any(|container| container.running && member(container) != AnchorSpec::NAME)
+        {
+            record.desired = Desired::Running;
+        }
         self.store.insert(record).await?;
         self.look(id).await?;
+        // A list does not count a paused container as running.
         let desired = self.change(id, Durability::Intent, |record| {
             if record.any_workload_alive() {
                 record.desired = Desired::Running;
@@ -62,8 +73,6 @@ impl Engine {
     /// The generation that is running, or else the oldest: an unfinished replace rolls back.
     /// `None` if only an anchor is left.
     async fn rebuild(&self, containers: &[Listed]) -> Result<Option<Generation>> {
-        let member =
-            |container: &Listed| container.labels.get(labels::MEMBER).cloned().unwrap_or_default();
         let workloads =
             || containers.iter().filter(|container| member(container) != AnchorSpec::NAME);
         let Some(chosen) = workloads().min_by_key(|c| (!c.running, labels::generation(c))) else {
@@ -85,7 +94,13 @@ impl Engine {
             whole.containers.extend(part.containers);
             whole
         });
-        let spec = spec.ok_or_else(|| Error::runtime("its labels name no workload"))?;
+        let mut spec = spec.ok_or_else(|| Error::runtime("its labels name no workload"))?;
+        // The one workload that is left of several still needs their anchor.
+        if spec.effective_anchor().is_none()
+            && kept.iter().any(|container| member(container) == AnchorSpec::NAME)
+        {
+            spec.anchor = Some(AnchorSpec::default());
+        }
         spec.validate()?;
         let mut generation = Generation::plan(number.unwrap_or(1), spec);
         for planned in &mut generation.members {

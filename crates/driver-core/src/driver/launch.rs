@@ -21,7 +21,8 @@ impl Op {
         let sound =
             |anchor: &Member| anchor.alive().is_none_or(|life| life.monitor_death().is_none());
         let whole = record.members().iter().all(|member| !member.absent);
-        if !record.any_workload_alive() && !(whole && record.current.anchor().is_none_or(sound)) {
+        let anchor_may_stay = whole && record.current.anchor().is_none_or(sound);
+        if !record.any_workload_alive() && !anchor_may_stay {
             self.halt(&undo, Duration::ZERO).await?;
         }
         self.engine.settle(&self.id).await?;
@@ -101,7 +102,10 @@ impl Op {
             }
         }
         self.build(|record| Some(&mut record.current)).await?;
-        self.sweep().await?;
+        // A replace sweeps at its own end, and until then needs both its generations.
+        if record.swap().is_none() {
+            self.tidy(&[]).await?;
+        }
         self.look().await.map(drop)
     }
 

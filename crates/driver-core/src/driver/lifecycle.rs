@@ -65,7 +65,13 @@ impl Op {
                 if pending.request.operation != Operation::Start && record.run == pending.run {
                     self.halt(&pending.request, pending.grace).await?;
                 }
-                self.launch().await?;
+                // A run that began is not begun again, even if it has ended since.
+                let joined = |member: &Member| {
+                    member.life.as_ref().is_some_and(|life| life.run == record.run)
+                };
+                if record.run == pending.run || !record.current.workloads().all(joined) {
+                    self.launch().await?;
+                }
             }
             Operation::Replace => self.resolve_swap().await?,
             Operation::Delete => {

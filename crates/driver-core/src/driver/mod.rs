@@ -32,6 +32,7 @@ use sandbox_driver_api::{
 
 use crate::backend::Backend;
 use crate::clock::SystemClock;
+use crate::model::Stage;
 use crate::store::{Durability, Store};
 use crate::{DriverConfig, Mode, witness};
 
@@ -185,7 +186,11 @@ impl<B: Backend> SandboxDriver for Driver<B> {
     }
 
     async fn spec(&self, name: &str) -> Result<SandboxSpec> {
-        Ok(SandboxSpec::clone(&self.engine.find(name).await?.current.spec))
+        let record = self.engine.find(name).await?;
+        // A spec that is on trial is not the sandbox's until it is committed.
+        let committed =
+            record.swap().filter(|swap| swap.stage == Stage::Trial).map(|swap| &swap.other);
+        Ok(SandboxSpec::clone(&committed.unwrap_or(&record.current).spec))
     }
 
     async fn replace(&self, spec: SandboxSpec, options: ReplaceOptions) -> Result<Status> {

@@ -237,6 +237,22 @@ impl Op {
         Ok(())
     }
 
+    /// Sweeps, and removes these volumes. What the runtime refuses to remove is left for `gc`,
+    /// since it must not keep the sandbox from running or stopping.
+    pub(super) async fn tidy(&self, volumes: &[String]) -> Result<()> {
+        let tidied = async {
+            self.sweep().await?;
+            self.engine.remove_volumes(volumes, None).await
+        };
+        match tidied.await {
+            Err(error) if error.kind() == ErrorKind::Runtime => {
+                tracing::warn!(%error, "a leftover could not be removed");
+                Ok(())
+            }
+            tidied => tidied,
+        }
+    }
+
     /// Removes the sandbox's containers that it no longer needs.
     pub(super) async fn sweep(&self) -> Result<()> {
         for container in self.engine.owned((labels::SANDBOX, self.id.as_str())).await? {

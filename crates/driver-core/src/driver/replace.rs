@@ -6,7 +6,7 @@ use std::time::Duration;
 use sandbox_driver_api::{Desired, Error, ErrorKind, Phase, Request, Result, SandboxSpec};
 use tokio::time::Instant;
 
-use super::engine::published;
+use super::engine::{published, require_answer};
 use super::lease::Op;
 use crate::clock::signed;
 use crate::model::{Generation, Pending, Record, Stage, Swap};
@@ -37,7 +37,13 @@ impl Op {
         .await?;
 
         match self.try_new(&request, grace, ready).await {
-            Ok(()) => self.commit().await,
+            Ok(()) => {
+                self.commit().await?;
+                let swept = self.sweep().await;
+                swept.map_err(|error| {
+                    error.context("the replace is committed, but the old container remains")
+                })
+            }
             Err(error) => {
                 match self.roll_back().await {
                     Ok(()) => Err(error.context("the replace was rolled back")),
@@ -72,6 +78,7 @@ impl Op {
             self.look().await?;
             self.engine.settle(&self.id).await?;
             let record = self.check().await?;
+            require_answer(&record)?;
             let status = published(&record)?;
             let now = self.engine.clock.now();
             let tried = record.current.workloads().all(|member| {
@@ -109,11 +116,7 @@ impl Op {
             pending.swap.iter_mut().for_each(|swap| swap.stage = Stage::Committed);
             pending.volumes.clear();
         })
-        .await?;
-        let swept = self.sweep().await;
-        swept.map_err(|error| {
-            error.context("the replace is committed, but the old container remains")
-        })
+        .await
     }
 
     async fn roll_back(&self) -> Result<()> {
@@ -124,8 +127,7 @@ impl Op {
             self.change(Durability::Intent, |record| exchange(record, Stage::Old)).await?;
         }
         self.change(Durability::Intent, |record| record.desired = swap.was_desired).await?;
-        self.sweep().await?;
-        self.engine.remove_volumes(&pending.volumes, None).await?;
+        self.tidy(&pending.volumes).await?;
 
         // An old task that was told to stop is going to, so its stop is seen through first.
         let record = self.look().await?;
@@ -145,15 +147,23 @@ impl Op {
     /// Ends a replace that its driver abandoned: forwards if the new containers work already.
     pub(super) async fn resolve_swap(&self) -> Result<()> {
         let record = self.check().await?;
-        match record.swap().map(|swap| swap.stage) {
-            Some(Stage::Committed) => self.commit().await,
-            Some(Stage::Trial)
-                if record.any_workload_alive() && self.await_ready(TRIAL * 2).await.is_ok() =>
-            {
-                self.commit().await
+        let works = match record.swap().map(|swap| swap.stage) {
+            Some(Stage::Trial) => {
+                // The trial may have run for days, so its volumes may hold somebody's work.
+                self.amend(Durability::Intent, |pending| pending.volumes.clear()).await?;
+                record.any_workload_alive()
+                    && match self.freeze(false).await.and(self.await_ready(TRIAL * 2).await) {
+                        Err(error) if error.kind() == ErrorKind::StartFailed => false,
+                        tried => tried.map(|()| true)?,
+                    }
             }
-            _ => self.roll_back().await,
+            stage => stage == Some(Stage::Committed),
+        };
+        if !works {
+            return self.roll_back().await;
         }
+        self.commit().await?;
+        self.tidy(&[]).await
     }
 }
 

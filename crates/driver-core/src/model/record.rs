@@ -284,6 +284,10 @@ impl Record {
 
     /// Whether the sandbox needs this container, now or for a rollback.
     pub(crate) fn needs(&self, container: &ContainerId) -> bool {
+        // Until preserved files are in a container on record, any other may be their last holder.
+        if self.members().iter().any(|m| m.container.is_none() && m.preserved.is_some()) {
+            return true;
+        }
         let fallback = self.swap().filter(|swap| swap.stage == Stage::Trial);
         let fallback = fallback.into_iter().flat_map(|swap| &swap.other.members);
         self.members().iter().chain(fallback).any(|m| m.container.as_ref() == Some(container))

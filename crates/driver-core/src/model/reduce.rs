@@ -254,7 +254,10 @@ impl Record {
         };
         let Some(mut exit) = chosen.cloned() else { return };
         exit.gap_before = self.gap_before;
-        if self.exit.is_none() && operation == Some(Operation::Kill) && self.pending.is_none() {
+        if self.exit.is_none()
+            && operation == Some(Operation::Kill)
+            && self.pending.as_ref().is_none_or(|p| p.abandoned)
+        {
             self.desired = Desired::Stopped;
         }
         self.acknowledged |= operation.is_some();

@@ -118,7 +118,8 @@ async fn a_store_that_cannot_be_written_takes_no_intent_and_still_shows_observat
         rusqlite::Connection::open(folder.path().join(db::FILE)).unwrap(),
     );
     let own = |sql: &str| lock(&store.0.db).connection().execute_batch(sql).unwrap();
-    let faults: [(&dyn Fn(), &dyn Fn(), &str); 3] = [
+    type Step<'a> = &'a dyn Fn();
+    let faults: [(Step<'_>, Step<'_>, &str); 3] = [
         (&|| own("PRAGMA query_only = 1"), &|| own("PRAGMA query_only = 0"), "is read-only"),
         (
             &|| own("PRAGMA max_page_count = 1"),
@@ -152,4 +153,36 @@ async fn a_store_that_cannot_be_written_takes_no_intent_and_still_shows_observat
         store.update(&id, Durability::Observation, |_| Ok(())).await.unwrap();
         assert_eq!(Store::open(folder.path(), None).await.unwrap().get(&id).unwrap().run, run);
     }
+}
+
+/// Whether `new` still says all that `old` said.
+fn keeps(old: &serde_json::Value, new: &serde_json::Value) -> bool {
+    use serde_json::Value::{Array, Object};
+    match (old, new) {
+        (Object(old), Object(_)) => old.iter().all(|(key, value)| keeps(value, &new[key])),
+        (Array(old), Array(new)) => {
+            old.len() == new.len() && old.iter().zip(new).all(|(a, b)| keeps(a, b))
+        }
+        _ => old == new,
+    }
+}
+
+#[tokio::test]
+async fn a_store_of_schema_1_opens_whole() {
+    let folder = tempfile::tempdir().unwrap();
+    let old = rusqlite::Connection::open(folder.path().join(db::FILE)).unwrap();
+    old.execute_batch(include_str!("../../tests/formats/store-1.sql")).unwrap();
+    let stored: String =
+        old.query_row("SELECT record FROM sandboxes", [], |row| row.get(0)).unwrap();
+
+    let store = Store::open(folder.path(), None).await.unwrap();
+    let record = store.named("web").unwrap();
+    assert!(
+        record.swap().is_some()
+            && keeps(&serde_json::from_str(&stored).unwrap(), &serde_json::json!(record))
+    );
+    assert_eq!(
+        store.history(&record.id).await.unwrap().last(),
+        record.exit.as_ref().or(record.last_exit.as_ref())
+    );
 }

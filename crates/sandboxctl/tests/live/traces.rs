@@ -13,9 +13,12 @@ use crate::ctl::DEADLINE;
 
 /// The processes that are in a cgroup with this name.
 fn processes(name: &str) -> Result<usize> {
-    let cgroups = std::fs::read_dir("/proc")?
+    // One that has been killed and waits for the host's init to reap it has no program.
+    let alive = std::fs::read_dir("/proc")?
         .flatten()
-        .filter_map(|entry| std::fs::read_to_string(entry.path().join("cgroup")).ok());
+        .filter(|entry| entry.path().join("exe").read_link().is_ok());
+    let cgroups =
+        alive.filter_map(|entry| std::fs::read_to_string(entry.path().join("cgroup")).ok());
     Ok(cgroups.filter(|cgroups| cgroups.contains(name)).count())
 }
 

@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures::future::OptionFuture;
 use jiff::SignedDuration;
 use sandbox_driver_api::Signal;
 
@@ -159,8 +160,8 @@ impl Hold for TaskHold {
         let counting = suspect.is_some() || stirred.is_some_and(|at| now.since(at) < AFTERMATH);
         tokio::select! {
             () = task.death() => {}
-            Some(()) = async { Some(monitor?.death().await) } => {}
-            Some(()) = async { Some(oom.as_ref()?.stirred().await) } => {
+            Some(()) = OptionFuture::from(monitor.map(PidFd::death)) => {}
+            Some(()) = OptionFuture::from(oom.as_ref().map(OomWatch::stirred)) => {
                 lock(&self.state).stirred = Some(clock.now());
             }
             () = tokio::time::sleep(Duration::from_millis(5)), if counting => {}
