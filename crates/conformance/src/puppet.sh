@@ -33,10 +33,12 @@ trap '' HUP
 mkfifo /dev/puppet
 exec 3<>/dev/puppet
 while :; do
-    # The timeout bounds the wait of a signal that comes just before the read.
-    # shellcheck disable=SC3045 # busybox has it
-    read -r -t 0.2 act argument <&3 || continue
-    case $act in
+    # The timeout bounds the wait of a signal that comes just before the read. It covers only the
+    # first letter, because a read that runs out in the middle of a line loses what it has.
+    # shellcheck disable=SC3045 # busybox has both options
+    read -r -n 1 -t 0.2 initial <&3 || continue
+    read -r rest argument <&3
+    case $initial$rest in
     exit) exit "$argument" ;;
     crash) recurse ;;
     hog) hog ;;

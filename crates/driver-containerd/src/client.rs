@@ -5,7 +5,7 @@ use std::error::Error as _;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use containerd_client::services::v1::{CreateRequest, DeleteRequest, KillRequest};
+use containerd_client::services::v1::{CreateRequest, DeleteRequest, KillRequest, PluginsRequest};
 use containerd_client::tonic::metadata::AsciiMetadataValue;
 use containerd_client::tonic::transport::Endpoint;
 use containerd_client::tonic::{Code, Request, Response, Status};
@@ -96,6 +96,13 @@ impl Client {
             Err(status) if status.code() == code => Ok(None),
             other => self.answer(other).map(Some),
         }
+    }
+
+    /// The folder in which containerd keeps its data, if it says.
+    pub(crate) async fn root(&self) -> Result<Option<PathBuf>> {
+        let request = PluginsRequest { filters: vec!["type==io.containerd.content.v1".to_owned()] };
+        let plugins = self.answer(self.api.introspection().plugins(request).await)?.plugins;
+        Ok(plugins.iter().find_map(|p| Some(Path::new(p.exports.get("root")?).parent()?.into())))
     }
 
     /// A client whose blobs and snapshots are safe from the garbage collector until `unlease`.

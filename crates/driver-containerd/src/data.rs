@@ -10,7 +10,7 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use containerd_client::services::v1::PluginsRequest;
+
 use sandbox_driver_api::{ContainerId, Error, ErrorKind, Result};
 use sandbox_driver_core::backend::{Label, Labels};
 use tokio::fs;
@@ -27,11 +27,7 @@ impl Data {
         if let Some(folder) = &options.data_dir {
             return Ok(Self(folder.join(&options.namespace)));
         }
-        let request = PluginsRequest { filters: vec!["type==io.containerd.content.v1".to_owned()] };
-        let plugins = client.answer(client.api.introspection().plugins(request).await)?.plugins;
-        let root =
-            plugins.iter().find_map(|plugin| Path::new(plugin.exports.get("root")?).parent());
-        let root = root.ok_or_else(|| {
+        let root = client.root().await?.ok_or_else(|| {
             Error::runtime("containerd does not say where its root is: set a data folder")
         })?;
         Ok(Self(root.join("sandbox-driver").join(&options.namespace)))

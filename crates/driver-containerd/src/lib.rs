@@ -25,6 +25,8 @@ use sandbox_driver_core::backend::{
 };
 use tokio::sync::OnceCell;
 
+const SERVER_ID_FILE: &str = "io.containerd.grpc.v1.introspection/uuid";
+
 /// Where containerd is, and how to use it. Start from [`new`](Self::new) and set fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -97,6 +99,13 @@ impl Backend for ContainerdBackend {
             version,
             format!("namespace {} of {}", self.options.namespace, server.uuid),
         );
+        // containerd does not name its kernel. It runs on this one if its own id is in its root here.
+        let id_file = client.root().await?.map(|root| root.join(SERVER_ID_FILE));
+        if let Some(file) = id_file
+            && tokio::fs::read_to_string(file).await.is_ok_and(|id| id == server.uuid)
+        {
+            info.kernel = Some(rustix::system::uname().release().to_string_lossy().into_owned());
+        }
         info.capabilities.extend([Capability::Pause, Capability::Exec, Capability::Volumes]);
         info.traits.kills_orphans = true;
         info.traits.reports_oom = true;

@@ -158,13 +158,9 @@ pub(super) async fn monitor_then_task_death(stage: &mut Stage) -> Result<()> {
     stage.exited("web", &causes).await?;
     let status = stage.driver().await?.status("web").await?;
     ensure!(status.phase == Phase::Exited, "the runtime's word won over the kernel's: {status:#?}");
-    if stage
-        .harness
-        .containers()
-        .await?
-        .iter()
-        .any(|found| found.running && Some(&found.id) == web.main().ok().as_ref())
-    {
+    // A runtime that kills orphans is only slow to admit the death. Any other may never do so.
+    let (main, found) = (web.main()?, stage.harness.containers().await?);
+    if !stage.behaviour().kills_orphans && found.iter().any(|c| c.running && c.id == main) {
         stage
             .shows("web", "at odds with its runtime", |status| {
                 status.has(ConditionKind::StateMismatch)

@@ -222,6 +222,9 @@ fn monitor_died(case: &Case<'_>) -> Fit {
         Order::Unknown if monitor.killed == Some(true) => {
             Fit::Unsure("it was killed together with its monitor")
         }
+        Order::Before if !case.cx.traits.kills_orphans && case.lost_daemon_just_now() => {
+            Fit::Unsure("it had no monitor, and was killed just as the daemon went away")
+        }
         _ if !case.cx.traits.kills_orphans => Fit::No,
         Order::After => Fit::No,
         Order::Before if task.prompt && gap <= ORPHAN_WINDOW => yes(
