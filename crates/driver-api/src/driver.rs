@@ -7,9 +7,9 @@ use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Backoff, ContainerId, DeleteOptions, DriverInfo, Error, ExecOutput, ExecRequest, Exit,
-    GcOptions, KillOptions, RecoverOptions, ReplaceOptions, Result, SandboxId, SandboxSpec, Status,
-    StopOptions,
+    Backoff, ContainerId, CopyOptions, DeleteOptions, DriverInfo, Error, Exec, ExecRequest, Exit,
+    GcOptions, ImageInfo, KillOptions, LogOptions, OutputStream, PullOptions, Reader,
+    RecoverOptions, ReplaceOptions, Result, SandboxId, SandboxSpec, Status, StopOptions,
 };
 
 /// Runs sandboxes on one container runtime, and tells the truth about them.
@@ -28,7 +28,8 @@ pub trait SandboxDriver: Send + Sync + std::fmt::Debug {
     /// The runtime's version, and what this driver can do and know there.
     async fn info(&self) -> Result<DriverInfo>;
 
-    /// Makes the sandbox's containers and starts nothing. A failure leaves nothing behind.
+    /// Pulls images as the spec says, makes the sandbox's containers and starts nothing. A failure
+    /// leaves nothing behind but those images.
     ///
     /// Fails with `InvalidInput`, `Unsupported`, `AlreadyExists` or `ImageNotFound`.
     async fn create(&self, spec: SandboxSpec) -> Result<Status>;
@@ -97,10 +98,55 @@ pub trait SandboxDriver: Send + Sync + std::fmt::Debug {
         Err(Error::unsupported("replace"))
     }
 
-    /// Runs a command in a live container and captures its output. Works while `degraded`.
-    async fn exec(&self, name: &str, request: ExecRequest) -> Result<ExecOutput> {
+    /// Starts a command in a live container. Works while `degraded`.
+    ///
+    /// A command that cannot start gives `StartFailed`, or the code 126 or 127.
+    /// [`exec`](crate::SandboxDriverExt::exec) captures the output.
+    async fn spawn(&self, name: &str, request: ExecRequest) -> Result<Exec> {
         let _ = (name, request);
         Err(Error::unsupported("exec"))
+    }
+
+    /// What a container has written, in all its runs, as far as its `log_size` keeps it.
+    async fn logs(&self, name: &str, options: LogOptions) -> Result<OutputStream> {
+        let _ = (name, options);
+        Err(Error::unsupported("logs"))
+    }
+
+    /// Unpacks a tar archive in a folder of a container, running or not, with its owners and modes.
+    ///
+    /// Fails with `PathNotFound` before it reads anything if there is no such folder, and with
+    /// `InvalidInput` at the first entry that would leave it.
+    async fn copy_in(
+        &self,
+        name: &str,
+        folder: &str,
+        archive: Reader,
+        options: CopyOptions,
+    ) -> Result<()> {
+        let _ = (name, folder, archive, options);
+        Err(Error::unsupported("copying files"))
+    }
+
+    /// A tar archive of a path in a container, running or not, under the path's last name. A link
+    /// is packed as a link. The workload decides what is in it, so unpack it with care.
+    async fn copy_out(&self, name: &str, path: &str, options: CopyOptions) -> Result<Reader> {
+        let _ = (name, path, options);
+        Err(Error::unsupported("copying files"))
+    }
+
+    /// Pulls an image. Containers that were made under its name keep the image that they have.
+    ///
+    /// Fails with `Registry` if the registry cannot be reached, lacks it or refuses the login.
+    async fn pull_image(&self, image: &str, options: PullOptions) -> Result<ImageInfo> {
+        let _ = (image, options);
+        Err(Error::unsupported("pulling images"))
+    }
+
+    /// Describes an image. Fails with `ImageNotFound` if the runtime does not have it.
+    async fn inspect_image(&self, image: &str) -> Result<ImageInfo> {
+        let _ = image;
+        Err(Error::unsupported("inspecting images"))
     }
 
     /// Loads the images of a `docker save` archive, and returns their names. Idempotent.

@@ -20,6 +20,10 @@ words! {
         Unsupported = "unsupported",
         /// The runtime does not have the image.
         ImageNotFound = "image_not_found",
+        /// The container has no such file or folder.
+        PathNotFound = "path_not_found",
+        /// A registry refused the pull, or could not be reached.
+        Registry = "registry",
         /// The container's command could not be started.
         StartFailed = "start_failed",
         /// The sandbox is in a phase where the call makes no sense.

@@ -1,40 +1,165 @@
 //! Running a command inside a sandbox.
 
+use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
+use async_trait::async_trait;
+use bytes::{Bytes, BytesMut};
+use futures::TryStreamExt;
+use tokio::io::AsyncWriteExt;
+
+use crate::{Env, OutputStream, Result, StreamKind, Writer, limits};
 
 /// A command to run inside a live container.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ExecRequest {
     /// The program and its arguments. No shell reads them.
     pub command: Vec<String>,
     /// The container to run it in. The default is the first workload.
     pub container: Option<String>,
-    /// How long it may take. The default is no limit.
+    /// When the command and its children are killed. The default is never.
     pub timeout: Option<Duration>,
+    /// Whether it gets an input to write to. Without one, its input is empty.
+    pub stdin: bool,
+    /// Gives it a terminal of this size. Its two output streams are then one.
+    pub tty: Option<TerminalSize>,
+    /// `USER[:GROUP]`, by name or number. The default is the container's.
+    pub user: Option<String>,
+    /// Added to the container's environment.
+    pub env: Env,
+    /// An absolute working directory. The default is the container's.
+    pub workdir: Option<String>,
 }
 
 impl ExecRequest {
     /// A request to run `command` in the first workload.
     pub fn new(command: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        let command = command.into_iter().map(Into::into).collect();
-        Self { command, container: None, timeout: None }
+        Self {
+            command: command.into_iter().map(Into::into).collect(),
+            container: None,
+            timeout: None,
+            stdin: false,
+            tty: None,
+            user: None,
+            env: Env::default(),
+            workdir: None,
+        }
     }
 
-    /// Sets [`container`](field@Self::container).
+    /// Adds an environment variable.
     #[must_use]
-    pub fn container(mut self, container: impl Into<String>) -> Self {
-        self.container = Some(container.into());
+    pub fn env(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.env.insert(key.into(), value.into());
         self
     }
 
-    /// Sets [`timeout`](field@Self::timeout).
-    #[must_use]
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = Some(timeout);
-        self
+    setter!(container: Option<impl Into<String>>);
+    setter!(timeout: Option<Duration>);
+    setter!(stdin: bool);
+    setter!(tty: Option<TerminalSize>);
+    setter!(user: Option<impl Into<String>>);
+    setter!(workdir: Option<impl Into<String>>);
+}
+
+/// It shows the program and not its arguments, which may be secrets.
+impl fmt::Debug for ExecRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ExecRequest")
+            .field("program", &self.command.first())
+            .finish_non_exhaustive()
+    }
+}
+
+/// The size of a terminal, in characters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TerminalSize {
+    /// Its width.
+    pub columns: u16,
+    /// Its height.
+    pub rows: u16,
+}
+
+impl TerminalSize {
+    /// A width and a height.
+    pub const fn new(columns: u16, rows: u16) -> Self {
+        Self { columns, rows }
+    }
+}
+
+/// 80 by 24.
+impl Default for TerminalSize {
+    fn default() -> Self {
+        Self::new(80, 24)
+    }
+}
+
+/// A command that is running. Its parts can go to different tasks. Dropping them does not end it.
+///
+/// Nothing is buffered, so a command whose output nobody reads is blocked.
+#[non_exhaustive]
+pub struct Exec {
+    /// Its input, if the request asked for one. Shut it down to end the input.
+    pub stdin: Option<Writer>,
+    /// Its output. After a timeout, the stream ends with that error.
+    pub output: OutputStream,
+    /// The process itself.
+    pub process: Arc<dyn ExecProcess>,
+}
+
+/// The process of an [`Exec`].
+#[async_trait]
+pub trait ExecProcess: Send + Sync {
+    /// Waits for its end, and gives its exit code. `None` if the runtime does not know it.
+    async fn wait(&self) -> Result<Option<i32>>;
+
+    /// Changes the size of its terminal.
+    async fn resize(&self, size: TerminalSize) -> Result<()>;
+
+    /// Kills it and its children. Succeeds if it has ended.
+    async fn kill(&self) -> Result<()>;
+}
+
+impl Exec {
+    /// Puts the parts of a running command together.
+    pub fn new(stdin: Option<Writer>, output: OutputStream, process: Arc<dyn ExecProcess>) -> Self {
+        Self { stdin, output, process }
+    }
+
+    /// Writes `input` and ends it, collects the output, and waits for the exit code.
+    pub async fn communicate(self, input: &[u8]) -> Result<ExecOutput> {
+        let Self { stdin, mut output, process } = self;
+        let feed = async {
+            if let Some(mut stdin) = stdin {
+                // A command may end without reading all of its input.
+                let _ = stdin.write_all(input).await.and(stdin.shutdown().await);
+            }
+            std::future::pending().await
+        };
+        let collect = async {
+            let (mut stdout, mut stderr, mut truncated) = (BytesMut::new(), BytesMut::new(), false);
+            while let Some(piece) = output.try_next().await? {
+                let kept =
+                    if piece.stream == StreamKind::Stderr { &mut stderr } else { &mut stdout };
+                let room = limits::EXEC_OUTPUT_BYTES - kept.len();
+                truncated |= piece.bytes.len() > room;
+                kept.extend_from_slice(&piece.bytes[..piece.bytes.len().min(room)]);
+            }
+            let code = process.wait().await?;
+            Ok(ExecOutput { code, stdout: stdout.freeze(), stderr: stderr.freeze(), truncated })
+        };
+        tokio::select! {
+            collected = collect => collected,
+            never = feed => never,
+        }
+    }
+}
+
+impl fmt::Debug for Exec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Exec").finish_non_exhaustive()
     }
 }
 
@@ -44,7 +169,7 @@ impl ExecRequest {
 pub struct ExecOutput {
     /// The exit code. `None` if the runtime does not know it.
     pub code: Option<i32>,
-    /// Standard output, up to [`limits::EXEC_OUTPUT_BYTES`](crate::limits::EXEC_OUTPUT_BYTES).
+    /// Standard output, up to [`limits::EXEC_OUTPUT_BYTES`].
     pub stdout: Bytes,
     /// Standard error, up to the same limit.
     pub stderr: Bytes,

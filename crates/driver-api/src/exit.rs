@@ -3,12 +3,14 @@
 use std::fmt;
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::status::Time;
 use crate::{ConditionKind, Signal};
 
 /// The end of a run, or of one container in it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Exit {
     /// The run that ended.
@@ -25,9 +27,11 @@ pub struct Exit {
     /// Whether a stop's grace period ran out.
     pub forced: bool,
     /// When the task ended, or else when that was first seen.
+    #[schemars(with = "Time")]
     pub at: Timestamp,
     /// When the task started, if that is known.
     #[serde(default)]
+    #[schemars(with = "Option<Time>")]
     pub started_at: Option<Timestamp>,
     /// Whether runs may have come and gone unseen between the run before and this one.
     #[serde(default)]
@@ -65,7 +69,7 @@ impl Exit {
 }
 
 /// What ended a task. The first variant that fits wins.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "cause", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Cause {
@@ -138,7 +142,7 @@ impl fmt::Display for Cause {
 }
 
 /// A caller's request, as it was stored before any signal was sent.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Request {
     /// The call that was made.
@@ -190,7 +194,7 @@ words! {
 }
 
 /// One fact behind a verdict.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Evidence {
     /// Who says so.

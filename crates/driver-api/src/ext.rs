@@ -6,7 +6,8 @@ use async_trait::async_trait;
 use futures::StreamExt;
 
 use crate::{
-    DeleteOptions, Error, ErrorKind, Event, Exit, Phase, Result, SandboxDriver, SandboxSpec, Status,
+    DeleteOptions, Error, ErrorKind, Event, ExecOutput, ExecRequest, Exit, Phase, Result,
+    SandboxDriver, SandboxSpec, Status,
 };
 
 /// Methods built from [`SandboxDriver`]. The waits use Tokio's timer.
@@ -24,6 +25,12 @@ pub trait SandboxDriverExt: SandboxDriver {
             }
             result => result,
         }
+    }
+
+    /// Runs a command with no input, and captures its output. To give it input, call
+    /// [`Exec::communicate`](crate::Exec::communicate) on what [`spawn`](SandboxDriver::spawn) returns.
+    async fn exec(&self, name: &str, request: ExecRequest) -> Result<ExecOutput> {
+        self.spawn(name, request).await?.communicate(&[]).await
     }
 
     /// Waits until `verdict` makes something of the sandbox's status.

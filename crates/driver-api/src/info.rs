@@ -55,6 +55,14 @@ words! {
         Exec = "exec",
         /// Named volumes and bind mounts.
         Volumes = "volumes",
+        /// `logs`.
+        Logs = "logs",
+        /// `copy_in`, `copy_out`, and a spec's `files`.
+        Copy = "copy",
+        /// `pull_image` and `inspect_image`.
+        Images = "images",
+        /// The default bridge, named networks and published ports.
+        Networks = "networks",
         /// TCP and HTTP probes.
         NetworkProbes = "network_probes",
         /// The kernel says whether each task and monitor lives.

@@ -5,6 +5,8 @@
 //! I/O. Gateways depend on `sandbox-driver`, which re-exports all of it.
 
 #[macro_use]
+mod macros;
+#[macro_use]
 mod words;
 
 mod driver;
@@ -13,30 +15,38 @@ mod exec;
 mod exit;
 mod ext;
 mod id;
+mod image;
 mod info;
+mod kubernetes;
 mod options;
 mod signal;
 mod spec;
 mod status;
+mod streams;
 
 pub use async_trait::async_trait;
 pub use driver::{Deleted, Event, EventStream, Leftover, SandboxDriver};
 pub use error::{Error, ErrorKind, Result};
-pub use exec::{ExecOutput, ExecRequest};
+pub use exec::{Exec, ExecOutput, ExecProcess, ExecRequest, TerminalSize};
 pub use exit::{Cause, Evidence, Exit, Operation, Request, Source};
 pub use ext::SandboxDriverExt;
 pub use id::{ContainerId, OwnerId, SandboxId};
+pub use image::{Credentials, ImageInfo, PullOptions, PullPolicy, PullProgress};
 pub use info::{Capabilities, Capability, DriverInfo};
 pub use jiff::Timestamp;
+pub use kubernetes::{KubeCondition, KubeStatus};
 pub use options::{
-    DeleteOptions, GcOptions, KillOptions, RecoverOptions, ReplaceOptions, StopOptions,
+    CopyOptions, DeleteOptions, GcOptions, KillOptions, LogOptions, RecoverOptions, ReplaceOptions,
+    StopOptions,
 };
 pub use signal::Signal;
 pub use spec::{
-    AnchorSpec, ByteSize, Check, ContainerSpec, Env, Mount, MountSource, Namespace, Network, Probe,
-    RestartPolicy, SandboxSpec, limits,
+    AnchorSpec, ByteSize, Check, ContainerSpec, Content, Cpus, Device, Env, File, Mount,
+    MountSource, Namespace, Network, Port, Probe, Protocol, Relabel, RestartPolicy, SandboxSpec,
+    Seccomp, Tmpfs, limits, validate_image_name,
 };
 pub use status::{
     Backoff, Condition, ConditionKind, ContainerStatus, Desired, InFlight, LastKnown, Phase,
     Presence, Remedy, Role, Status, TaskState,
 };
+pub use streams::{Output, OutputStream, Reader, StreamKind, Writer};

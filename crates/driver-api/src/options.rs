@@ -2,33 +2,21 @@
 
 use std::time::Duration;
 
-use crate::Signal;
-
-/// Defines a chainable setter for an optional field.
-macro_rules! setter {
-    ($field:ident: $type:ty) => {
-        #[doc = concat!("Sets [`", stringify!($field), "`](field@Self::", stringify!($field), ").")]
-        #[must_use]
-        pub fn $field(mut self, $field: $type) -> Self {
-            self.$field = Some($field.into());
-            self
-        }
-    };
-}
+use crate::{Signal, Timestamp};
 
 /// Options of `stop` and `restart`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StopOptions {
-    /// How long the workloads get between their stop signal and SIGKILL. The default is 10 s.
+    /// How long the workloads get between their stop signal and SIGKILL. The default is each one's `stop_grace`.
     pub grace: Option<Duration>,
     /// Why. It is stored with the exit.
     pub reason: Option<String>,
 }
 
 impl StopOptions {
-    setter!(grace: Duration);
-    setter!(reason: impl Into<String>);
+    setter!(grace: Option<Duration>);
+    setter!(reason: Option<impl Into<String>>);
 }
 
 /// Options of `kill`.
@@ -44,16 +32,16 @@ pub struct KillOptions {
 }
 
 impl KillOptions {
-    setter!(signal: Signal);
-    setter!(container: impl Into<String>);
-    setter!(reason: impl Into<String>);
+    setter!(signal: Option<Signal>);
+    setter!(container: Option<impl Into<String>>);
+    setter!(reason: Option<impl Into<String>>);
 }
 
 /// Options of `recover`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RecoverOptions {
-    /// The grace period for what is still alive. The default is 10 s.
+    /// The grace period for what is still alive. The default is each one's `stop_grace`.
     pub grace: Option<Duration>,
     /// Why. It is stored with the exit.
     pub reason: Option<String>,
@@ -62,16 +50,16 @@ pub struct RecoverOptions {
 }
 
 impl RecoverOptions {
-    setter!(grace: Duration);
-    setter!(reason: impl Into<String>);
-    setter!(if_revision: u64);
+    setter!(grace: Option<Duration>);
+    setter!(reason: Option<impl Into<String>>);
+    setter!(if_revision: Option<u64>);
 }
 
 /// Options of `replace`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ReplaceOptions {
-    /// The grace period for the old containers. The default is 10 s.
+    /// The grace period for the old containers. The default is each one's `stop_grace`.
     pub grace: Option<Duration>,
     /// Why. It is stored with the old run's exit.
     pub reason: Option<String>,
@@ -80,9 +68,9 @@ pub struct ReplaceOptions {
 }
 
 impl ReplaceOptions {
-    setter!(grace: Duration);
-    setter!(reason: impl Into<String>);
-    setter!(ready_timeout: Duration);
+    setter!(grace: Option<Duration>);
+    setter!(reason: Option<impl Into<String>>);
+    setter!(ready_timeout: Option<Duration>);
 }
 
 /// Options of `delete`.
@@ -96,14 +84,9 @@ pub struct DeleteOptions {
 }
 
 impl DeleteOptions {
-    setter!(grace: Duration);
+    setter!(grace: Option<Duration>);
 
-    /// Sets [`volumes`](field@Self::volumes).
-    #[must_use]
-    pub fn volumes(mut self, volumes: bool) -> Self {
-        self.volumes = volumes;
-        self
-    }
+    setter!(volumes: bool);
 }
 
 /// Options of `gc`.
@@ -115,10 +98,38 @@ pub struct GcOptions {
 }
 
 impl GcOptions {
-    /// Sets [`dry_run`](field@Self::dry_run).
-    #[must_use]
-    pub fn dry_run(mut self, dry_run: bool) -> Self {
-        self.dry_run = dry_run;
-        self
-    }
+    setter!(dry_run: bool);
+}
+
+/// Options of `logs`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LogOptions {
+    /// The container. The default is the first workload.
+    pub container: Option<String>,
+    /// Only this many of the last lines.
+    pub tail: Option<u64>,
+    /// Only what was written from this time on.
+    pub since: Option<Timestamp>,
+    /// Go on with new output until the container's task ends.
+    pub follow: bool,
+}
+
+impl LogOptions {
+    setter!(container: Option<impl Into<String>>);
+    setter!(tail: Option<u64>);
+    setter!(since: Option<Timestamp>);
+    setter!(follow: bool);
+}
+
+/// Options of `copy_in` and `copy_out`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CopyOptions {
+    /// The container. The default is the first workload.
+    pub container: Option<String>,
+}
+
+impl CopyOptions {
+    setter!(container: Option<impl Into<String>>);
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::{Error, Result};
 
@@ -16,8 +16,8 @@ const RTMIN: i32 = 34;
 const RTMAX: i32 = 64;
 
 /// A Linux signal. It parses from `9`, `KILL`, `SIGKILL` or `SIGRTMIN+3`, and is a number in JSON.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(try_from = "i32", into = "i32")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(into = "i32")]
 pub struct Signal(i32);
 
 impl Signal {
@@ -88,6 +88,14 @@ impl FromStr for Signal {
             .try_into()
     }
 }
+
+impl<'de> Deserialize<'de> for Signal {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        crate::spec::Scalar::read(deserializer)
+    }
+}
+
+schema!(Signal, { "type": ["integer", "string"], "description": "A Linux signal. A status gives its number, and a spec may name it." });
 
 impl fmt::Display for Signal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,15 +1,17 @@
 //! The status of a sandbox.
 
 use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{ContainerId, Exit, Operation, RestartPolicy, SandboxId};
+use crate::{ContainerId, Exit, Operation, Port, Protocol, RestartPolicy, SandboxId};
 
 /// Whether a sandbox is alive, why it ended, and what brings it back.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Status {
     /// The name that the caller gave it.
@@ -41,6 +43,7 @@ pub struct Status {
     pub last_known: Option<LastKnown>,
     /// When the current run started.
     #[serde(default)]
+    #[schemars(with = "Option<Time>")]
     pub started_at: Option<Timestamp>,
     /// The operation that is under way or was cut short.
     #[serde(default)]
@@ -54,6 +57,12 @@ pub struct Status {
     /// The spec's labels.
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
+    /// Its addresses on a bridged network, while it lives.
+    #[serde(default)]
+    pub addresses: Vec<IpAddr>,
+    /// Its published ports, each with the host port that it got, while it lives.
+    #[serde(default)]
+    pub ports: Vec<Port>,
 }
 
 impl Status {
@@ -78,6 +87,8 @@ impl Status {
             restart: RestartPolicy::Never,
             backoff: None,
             labels: BTreeMap::new(),
+            addresses: Vec::new(),
+            ports: Vec::new(),
         }
     }
 
@@ -89,6 +100,11 @@ impl Status {
     /// The container with this name.
     pub fn container(&self, name: &str) -> Option<&ContainerStatus> {
         self.containers.iter().find(|container| container.name == name)
+    }
+
+    /// Where on the host this TCP port of the sandbox is published.
+    pub fn published(&self, port: u16) -> Option<SocketAddr> {
+        self.ports.iter().find(|p| (p.port, p.protocol) == (port, Protocol::Tcp)).map(Port::host)
     }
 
     /// The anchor, if the sandbox has one.
@@ -148,7 +164,7 @@ words! {
 }
 
 /// Something wrong or worth knowing.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Condition {
     /// What it is.
@@ -200,7 +216,7 @@ words! {
 }
 
 /// One container of a sandbox.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct ContainerStatus {
     /// Its name within the sandbox.
@@ -209,6 +225,9 @@ pub struct ContainerStatus {
     pub role: Role,
     /// The runtime's full id. `None` only after a create that was cut short.
     pub id: Option<ContainerId>,
+    /// The id of the image that it was made from, whatever has become of that image's name.
+    #[serde(default)]
+    pub image_id: Option<String>,
     /// Whether the runtime has a record of it.
     pub presence: Presence,
     /// The state of its process.
@@ -227,6 +246,7 @@ impl ContainerStatus {
             name: name.into(),
             role,
             id,
+            image_id: None,
             presence: Presence::Present,
             task: TaskState::NotStarted,
             pid: None,
@@ -278,12 +298,13 @@ words! {
 }
 
 /// The phase before [`Phase::Unknown`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct LastKnown {
     /// That phase.
     pub phase: Phase,
     /// When it was last confirmed.
+    #[schemars(with = "Time")]
     pub at: Timestamp,
 }
 
@@ -300,7 +321,7 @@ impl LastKnown {
 }
 
 /// An operation that has begun and not ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct InFlight {
     /// Which one.
@@ -317,7 +338,7 @@ impl InFlight {
 }
 
 /// A supervisor's progress with a sandbox that keeps failing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Backoff {
     /// The run whose failure it answers.
@@ -325,6 +346,7 @@ pub struct Backoff {
     /// Restarts in a row, the one that is due included.
     pub attempt: u32,
     /// When the next restart is due. `None` once it has been made.
+    #[schemars(with = "Option<Time>")]
     pub next_at: Option<Timestamp>,
 }
 
@@ -334,3 +356,8 @@ impl Backoff {
         Self { run, attempt, next_at: Some(next_at) }
     }
 }
+
+/// Stands for a [`Timestamp`] in the JSON Schema.
+pub(crate) struct Time;
+
+schema!(Time, { "type": "string", "format": "date-time" });

@@ -10,7 +10,6 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-
 use sandbox_driver_api::{ContainerId, Error, ErrorKind, Result};
 use sandbox_driver_core::backend::{Label, Labels};
 use tokio::fs;

@@ -1,9 +1,10 @@
 //! A driver's settings.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use sandbox_driver_api::OwnerId;
+use sandbox_driver_api::{Credentials, OwnerId};
 
 /// The settings of a [`Driver`](crate::Driver). Start from [`new`](Self::new) and set fields.
 #[derive(Clone, Debug)]
@@ -17,6 +18,12 @@ pub struct DriverConfig {
     pub witness: bool,
     /// The image of anchors that name none. The default is the Kubernetes pause image.
     pub anchor_image: String,
+    /// Logins by registry, such as `ghcr.io` or `docker.io`. They are never stored.
+    pub credentials: BTreeMap<String, Credentials>,
+    /// The file with the logins at other registries. The default is the one that Docker uses.
+    pub docker_config: Option<PathBuf>,
+    /// How long one image may take to pull. The default is 30 min.
+    pub pull_timeout: Duration,
     /// The owner for a new state folder, to adopt its containers. An existing one must match.
     pub owner: Option<OwnerId>,
     /// How often to look for changes that no event announced. The default is 10 s.
@@ -39,6 +46,9 @@ impl DriverConfig {
             mode: Mode::Watching,
             witness: true,
             anchor_image: "registry.k8s.io/pause:3.10".to_owned(),
+            credentials: BTreeMap::new(),
+            docker_config: None,
+            pull_timeout: Duration::from_secs(1800),
             owner: None,
             relist_interval: Duration::from_secs(10),
             read_timeout: Duration::from_secs(5),

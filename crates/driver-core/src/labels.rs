@@ -65,7 +65,7 @@ pub(crate) fn generation(container: &Listed) -> Option<u64> {
 pub(crate) struct Blueprint {
     /// The workload's place in the spec.
     pub index: usize,
-    /// The spec with this workload alone, its env values blank and its command line left out.
+    /// The spec with this workload alone, its env values and files blank and its command line left out.
     spec: SandboxSpec,
     entrypoint_words: Option<usize>,
     command_words: Option<usize>,
@@ -76,6 +76,7 @@ impl Blueprint {
         let index = spec.containers.iter().position(|container| container.name == member)?;
         let mut container = spec.containers[index].clone();
         container.env.values_mut().for_each(String::clear);
+        container.files.iter_mut().for_each(|file| file.content = None);
         let entrypoint_words = container.entrypoint.take().map(|words| words.len());
         let command_words = container.command.take().map(|words| words.len());
         let mut spec = spec.clone();

@@ -5,6 +5,7 @@
 //! rest: durable intent, anchors, the kernel witness, causes, probes and recovery. [`Supervisor`]
 //! applies restart policies over any driver.
 
+pub mod archive;
 pub mod backend;
 #[cfg(feature = "memory")]
 pub mod memory;

@@ -8,7 +8,13 @@ pub const NAME_CHARS: usize = 63;
 /// The workloads in one sandbox.
 pub const CONTAINERS: usize = 64;
 
-/// The size of a spec file, and of all the text in a spec.
+/// The items in one list of a spec, such as its ports or a container's volumes.
+pub const LIST_ITEMS: usize = 1024;
+
+/// The smallest `log_size`.
+pub const MIN_LOG_BYTES: u64 = 1 << 20;
+
+/// The size of a spec file, and of all the text and files in a spec.
 pub const SPEC_BYTES: usize = 4 << 20;
 
 /// The size of one argument or one `KEY=value` pair. Linux cannot pass a longer one.

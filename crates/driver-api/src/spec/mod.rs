@@ -1,24 +1,40 @@
 //! What a sandbox is made of.
 
+mod container;
+mod cpus;
+mod env;
 mod file;
 pub mod limits;
 mod mount;
+mod network;
+mod placed;
 mod policy;
 mod probe;
+mod security;
 mod size;
 mod validate;
+mod written;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
-use std::str::FromStr;
+use std::net::IpAddr;
 
-pub use mount::{Mount, MountSource};
+pub use container::ContainerSpec;
+pub use cpus::Cpus;
+pub use env::Env;
+pub use mount::{Mount, MountSource, Relabel, Tmpfs};
+pub use network::{Network, Port, Protocol};
+pub use placed::{Content, File};
 pub use policy::RestartPolicy;
 pub use probe::{Check, Probe};
+use schemars::JsonSchema;
+pub use security::{Device, Seccomp};
 use serde::{Deserialize, Serialize};
 pub use size::ByteSize;
+pub use validate::validate_image_name;
+pub(crate) use written::Scalar;
+use written::is_default;
 
-use crate::{Error, Result};
+use crate::PullPolicy;
 
 /// One or more workload containers under a name.
 ///
@@ -29,8 +45,9 @@ use crate::{Error, Result};
 /// SandboxSpec::new("web", main).label("tenant", "acme").validate()?;
 /// # Ok::<(), sandbox_driver_api::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "file::SpecFile")]
+#[schemars(description = "One or more workload containers under a name.")]
 #[non_exhaustive]
 pub struct SandboxSpec {
     /// Letters, digits, `_`, `.` and `-`, starting with a letter or digit. Unique for the owner.
@@ -39,6 +56,27 @@ pub struct SandboxSpec {
     pub labels: BTreeMap<String, String>,
     /// The network. The default is none.
     pub network: Network,
+    /// Ports to publish on the host. They need a bridged network.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ports: Vec<Port>,
+    /// The host name. The default is the sandbox's name, or on the network `host` the host's.
+    #[serde(skip_serializing_if = "is_default")]
+    pub hostname: Option<String>,
+    /// Names and their addresses, for `/etc/hosts`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub extra_hosts: BTreeMap<String, IpAddr>,
+    /// Name servers, in place of the host's.
+    #[serde(skip_serializing_if = "is_default")]
+    pub dns: Vec<IpAddr>,
+    /// Search domains, in place of the host's.
+    #[serde(skip_serializing_if = "is_default")]
+    pub dns_search: Vec<String>,
+    /// Another OCI runtime, such as `runsc`, by the name that the daemon knows.
+    #[serde(skip_serializing_if = "is_default")]
+    pub runtime: Option<String>,
+    /// Whether to pull its images. The default is only those that are missing.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pull: PullPolicy,
     /// When a supervisor brings it back.
     pub restart: RestartPolicy,
     /// Settings for the anchor. A sandbox with several containers has one even without them.
@@ -54,17 +92,17 @@ impl SandboxSpec {
             name: name.into(),
             labels: BTreeMap::new(),
             network: Network::default(),
+            ports: Vec::new(),
+            hostname: None,
+            extra_hosts: BTreeMap::new(),
+            dns: Vec::new(),
+            dns_search: Vec::new(),
+            runtime: None,
+            pull: PullPolicy::default(),
             restart: RestartPolicy::default(),
             anchor: None,
             containers: vec![container],
         }
-    }
-
-    /// Adds a workload.
-    #[must_use]
-    pub fn container(mut self, container: ContainerSpec) -> Self {
-        self.containers.push(container);
-        self
     }
 
     /// Adds a label.
@@ -74,25 +112,42 @@ impl SandboxSpec {
         self
     }
 
-    /// Sets the network.
+    /// Adds a line to `/etc/hosts`.
     #[must_use]
-    pub fn network(mut self, network: Network) -> Self {
-        self.network = network;
+    pub fn extra_host(mut self, name: impl Into<String>, address: impl Into<IpAddr>) -> Self {
+        self.extra_hosts.insert(name.into(), address.into());
         self
     }
 
-    /// Sets the restart policy.
-    #[must_use]
-    pub fn restart(mut self, restart: RestartPolicy) -> Self {
-        self.restart = restart;
-        self
-    }
+    adder!(container => containers: ContainerSpec);
+    setter!(network: Network);
+    adder!(port => ports: Port);
+    setter!(hostname: Option<impl Into<String>>);
+    adder!(dns => dns: impl Into<IpAddr>);
+    adder!(dns_search => dns_search: impl Into<String>);
+    setter!(runtime: Option<impl Into<String>>);
+    setter!(pull: PullPolicy);
+    setter!(restart: RestartPolicy);
+    setter!(anchor: Option<AnchorSpec>);
 
-    /// Gives the sandbox an anchor.
-    #[must_use]
-    pub fn anchor(mut self, anchor: AnchorSpec) -> Self {
-        self.anchor = Some(anchor);
-        self
+    /// The names of the optional fields that are set, here or in a container, for a driver to
+    /// refuse by name.
+    pub fn fields_in_use(&self) -> BTreeSet<&'static str> {
+        let own = [
+            ("labels", self.labels.is_empty()),
+            ("network", is_default(&self.network)),
+            ("ports", self.ports.is_empty()),
+            ("hostname", self.hostname.is_none()),
+            ("extra_hosts", self.extra_hosts.is_empty()),
+            ("dns", self.dns.is_empty()),
+            ("dns_search", self.dns_search.is_empty()),
+            ("runtime", self.runtime.is_none()),
+            ("pull", is_default(&self.pull)),
+            ("restart", is_default(&self.restart)),
+            ("anchor", self.effective_anchor().is_none()),
+        ];
+        let own = own.into_iter().filter_map(|(field, unset)| (!unset).then_some(field));
+        own.chain(self.containers.iter().flat_map(ContainerSpec::fields_in_use)).collect()
     }
 
     /// The anchor that the sandbox gets, whether it asks for one or only needs one.
@@ -101,149 +156,8 @@ impl SandboxSpec {
     }
 }
 
-/// One workload container.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-#[non_exhaustive]
-pub struct ContainerSpec {
-    /// Its name within the sandbox. The default is `main`.
-    #[serde(default = "ContainerSpec::default_name")]
-    pub name: String,
-    /// An image that the runtime already has.
-    pub image: String,
-    /// Takes the place of the image's entrypoint, and of its command too.
-    pub entrypoint: Option<Vec<String>>,
-    /// Takes the place of the image's command.
-    pub command: Option<Vec<String>>,
-    /// Added to the image's environment.
-    #[serde(default)]
-    pub env: Env,
-    /// The memory limit, with no swap on top.
-    pub memory: Option<ByteSize>,
-    /// Run the command under an init process that forwards signals and reaps children.
-    #[serde(default)]
-    pub init: bool,
-    /// Named volumes and bind mounts.
-    #[serde(default)]
-    pub volumes: Vec<Mount>,
-    /// The sandbox is not ready until this passes.
-    pub readiness: Option<Probe>,
-    /// The sandbox is degraded while this fails.
-    pub liveness: Option<Probe>,
-}
-
-impl ContainerSpec {
-    fn default_name() -> String {
-        "main".to_owned()
-    }
-
-    /// A container named `main` that runs the image's own command.
-    pub fn new(image: impl Into<String>) -> Self {
-        Self {
-            name: Self::default_name(),
-            image: image.into(),
-            entrypoint: None,
-            command: None,
-            env: Env::default(),
-            memory: None,
-            init: false,
-            volumes: Vec::new(),
-            readiness: None,
-            liveness: None,
-        }
-    }
-
-    /// Sets the name.
-    #[must_use]
-    pub fn name(mut self, name: impl Into<String>) -> Self {
-        self.name = name.into();
-        self
-    }
-
-    /// Sets the entrypoint.
-    #[must_use]
-    pub fn entrypoint(mut self, words: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.entrypoint = Some(words.into_iter().map(Into::into).collect());
-        self
-    }
-
-    /// Sets the command.
-    #[must_use]
-    pub fn command(mut self, words: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.command = Some(words.into_iter().map(Into::into).collect());
-        self
-    }
-
-    /// Adds an environment variable.
-    #[must_use]
-    pub fn env(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
-        self.env.insert(key.into(), value.into());
-        self
-    }
-
-    /// Sets the memory limit.
-    #[must_use]
-    pub fn memory(mut self, limit: ByteSize) -> Self {
-        self.memory = Some(limit);
-        self
-    }
-
-    /// Sets whether an init process runs the command.
-    #[must_use]
-    pub fn init(mut self, init: bool) -> Self {
-        self.init = init;
-        self
-    }
-
-    /// Adds a named volume or a bind mount.
-    #[must_use]
-    pub fn volume(mut self, mount: Mount) -> Self {
-        self.volumes.push(mount);
-        self
-    }
-
-    /// Sets the readiness probe.
-    #[must_use]
-    pub fn readiness(mut self, probe: Probe) -> Self {
-        self.readiness = Some(probe);
-        self
-    }
-
-    /// Sets the liveness probe.
-    #[must_use]
-    pub fn liveness(mut self, probe: Probe) -> Self {
-        self.liveness = Some(probe);
-        self
-    }
-}
-
-/// Environment variables. `Debug` shows only their names, since values are often secrets.
-#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct Env(BTreeMap<String, String>);
-
-impl std::ops::Deref for Env {
-    type Target = BTreeMap<String, String>;
-
-    fn deref(&self) -> &Self::Target {
-        &self.0
-    }
-}
-
-impl std::ops::DerefMut for Env {
-    fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.0
-    }
-}
-
-impl fmt::Debug for Env {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_set().entries(self.0.keys()).finish()
-    }
-}
-
 /// The pause container that holds the namespaces which the workloads share.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct AnchorSpec {
@@ -287,54 +201,5 @@ words! {
         Ipc = "ipc",
         /// Processes. The anchor's death then kills every workload.
         Pid = "pid",
-    }
-}
-
-/// The network that a sandbox is on.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-#[non_exhaustive]
-pub enum Network {
-    /// Loopback only.
-    #[default]
-    None,
-    /// The network of the runtime's host.
-    Host,
-}
-
-impl FromStr for Network {
-    type Err = Error;
-
-    fn from_str(word: &str) -> Result<Self> {
-        match word {
-            "none" => Ok(Self::None),
-            "host" => Ok(Self::Host),
-            _ => {
-                Err(Error::invalid(format!("network {word:?} is not supported: use none or host")))
-            }
-        }
-    }
-}
-
-impl fmt::Display for Network {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::None => "none",
-            Self::Host => "host",
-        })
-    }
-}
-
-impl TryFrom<String> for Network {
-    type Error = Error;
-
-    fn try_from(word: String) -> Result<Self> {
-        word.parse()
-    }
-}
-
-impl From<Network> for String {
-    fn from(network: Network) -> Self {
-        network.to_string()
     }
 }

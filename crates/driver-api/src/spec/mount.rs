@@ -1,26 +1,33 @@
-//! Named volumes and bind mounts.
+//! Named volumes, bind mounts and tmpfs.
 
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use serde::{Deserialize, Deserializer, Serialize, de};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
+use super::ByteSize;
+use super::written::{Mode, mode, text_or_table};
 use crate::{Error, Result};
 
-/// Storage that outlives the container. It parses from `SOURCE:TARGET[:ro]`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Mount {
-    /// Where the files live.
-    pub source: MountSource,
-    /// The absolute path inside the container.
-    pub target: String,
-    /// Whether the container may only read.
-    pub read_only: bool,
+text_or_table! {
+    /// Storage that outlives the container. As text: `SOURCE:TARGET[:OPTIONS]`, with `ro`, `z` or `Z`.
+    Mount {
+        /// Where the files live.
+        source: MountSource,
+        /// The absolute path inside the container.
+        target: String,
+        /// Whether the container may only read.
+        #[serde(default)]
+        read_only: bool,
+        /// For a bind mount, how to relabel its files on a host with SELinux.
+        #[serde(default)]
+        relabel: Option<Relabel>,
+    }
 }
 
-/// Where a [`Mount`]'s files live. As text, a source with a `/` in it is a path.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// Where a mount's files live. As text, a source with a `/` in it is a path.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(from = "String", into = "String")]
 #[non_exhaustive]
 pub enum MountSource {
@@ -30,23 +37,33 @@ pub enum MountSource {
     Bind(PathBuf),
 }
 
+words! {
+    /// Who may use a bind mount's files after SELinux has relabelled them.
+    Relabel("a way to relabel") {
+        /// Every container: Docker's `z`.
+        Shared = "shared",
+        /// This container alone: Docker's `Z`.
+        Private = "private",
+    }
+}
+
 impl Mount {
+    fn new(source: MountSource, target: impl Into<String>) -> Self {
+        Self { source, target: target.into(), read_only: false, relabel: None }
+    }
+
     /// Mounts a named volume.
     pub fn volume(name: impl Into<String>, target: impl Into<String>) -> Self {
-        Self { source: MountSource::Volume(name.into()), target: target.into(), read_only: false }
+        Self::new(MountSource::Volume(name.into()), target)
     }
 
     /// Mounts a path of the runtime's host.
     pub fn bind(path: impl Into<PathBuf>, target: impl Into<String>) -> Self {
-        Self { source: MountSource::Bind(path.into()), target: target.into(), read_only: false }
+        Self::new(MountSource::Bind(path.into()), target)
     }
 
-    /// Sets whether the container may only read.
-    #[must_use]
-    pub fn read_only(mut self, read_only: bool) -> Self {
-        self.read_only = read_only;
-        self
-    }
+    setter!(read_only: bool);
+    setter!(relabel: Option<Relabel>);
 
     /// The volume's name, unless this is a bind mount.
     pub fn volume_name(&self) -> Option<&str> {
@@ -59,7 +76,8 @@ impl Mount {
 
 impl From<String> for MountSource {
     fn from(source: String) -> Self {
-        if source.contains('/') { Self::Bind(source.into()) } else { Self::Volume(source) }
+        let is_path = source.contains('/') || source.starts_with('.');
+        if is_path { Self::Bind(source.into()) } else { Self::Volume(source) }
     }
 }
 
@@ -76,49 +94,71 @@ impl FromStr for Mount {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let (source, target, read_only) = match text.split(':').collect::<Vec<_>>()[..] {
-            [source, target] | [source, target, "rw"] => (source, target, false),
-            [source, target, "ro"] => (source, target, true),
-            _ => {
-                let message = format!("{text:?} is not a mount: write SOURCE:TARGET[:ro]");
-                return Err(Error::invalid(message));
+        let bad = || Error::invalid(format!("{text:?} is not a mount: write SOURCE:TARGET[:ro,z]"));
+        let mut parts = text.splitn(3, ':');
+        let (source, target) = parts.next().zip(parts.next()).ok_or_else(bad)?;
+        let mut options = parts.flat_map(|options| options.split(','));
+        options.try_fold(
+            Self::new(source.to_owned().into(), target),
+            |mount, option| match option {
+                "ro" | "rw" => Ok(mount.read_only(option == "ro")),
+                "z" => Ok(mount.relabel(Relabel::Shared)),
+                "Z" => Ok(mount.relabel(Relabel::Private)),
+                _ => Err(bad()),
+            },
+        )
+    }
+}
+
+text_or_table! {
+    /// A file system in memory. As text: `TARGET[:size=64m,mode=1777,noexec]`.
+    Tmpfs {
+        /// The absolute path inside the container.
+        target: String,
+        /// How much it holds. The default is half the host's memory.
+        #[serde(default)]
+        size: Option<ByteSize>,
+        /// The permission bits of its root. The default is 1777.
+        #[serde(default, deserialize_with = "mode")]
+        #[schemars(with = "Option<Mode>")]
+        mode: Option<u32>,
+        /// Whether programs in it are kept from running.
+        #[serde(default)]
+        noexec: bool,
+    }
+}
+
+impl Tmpfs {
+    /// A tmpfs at this path.
+    pub fn new(target: impl Into<String>) -> Self {
+        Self { target: target.into(), size: None, mode: None, noexec: false }
+    }
+
+    setter!(size: Option<ByteSize>);
+    setter!(mode: Option<u32>);
+    setter!(noexec: bool);
+}
+
+impl FromStr for Tmpfs {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (target, options) = text.split_once(':').unwrap_or((text, "rw"));
+        options.split(',').try_fold(Self::new(target), |tmpfs, option| {
+            let bad = || {
+                Error::invalid(format!(
+                    "{option:?} is not an option of a tmpfs: use size=, mode= or noexec"
+                ))
+            };
+            match option.split_once('=') {
+                Some(("size", size)) => Ok(tmpfs.size(size.parse()?)),
+                Some(("mode", mode)) => {
+                    Ok(tmpfs.mode(u32::from_str_radix(mode, 8).map_err(|_| bad())?))
+                }
+                None if matches!(option, "exec" | "noexec") => Ok(tmpfs.noexec(option == "noexec")),
+                None if matches!(option, "rw" | "nosuid" | "nodev") => Ok(tmpfs),
+                _ => Err(bad()),
             }
-        };
-        Ok(Self { source: source.to_owned().into(), target: target.to_owned(), read_only })
-    }
-}
-
-impl<'de> Deserialize<'de> for Mount {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(TextOrTable)
-    }
-}
-
-/// Reads either form. An untagged enum would lose the name and line of an unknown key.
-struct TextOrTable;
-
-impl<'de> de::Visitor<'de> for TextOrTable {
-    type Value = Mount;
-
-    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("\"SOURCE:TARGET[:ro]\", or a table with source and target")
-    }
-
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Mount, E> {
-        text.parse().map_err(E::custom)
-    }
-
-    fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Mount, A::Error> {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Table {
-            source: MountSource,
-            target: String,
-            #[serde(default)]
-            read_only: bool,
-        }
-        let Table { source, target, read_only } =
-            Table::deserialize(de::value::MapAccessDeserializer::new(map))?;
-        Ok(Mount { source, target, read_only })
+        })
     }
 }

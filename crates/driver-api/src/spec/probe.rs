@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::written::Span;
 use crate::{Error, Result};
 
 /// A check that is repeated while a container lives.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "Written", into = "Written")]
 #[non_exhaustive]
 pub struct Probe {
@@ -70,45 +72,17 @@ impl Probe {
         Self::new(Check::Http { port, path: path.into() })
     }
 
-    /// Sets [`period`](field@Self::period).
-    #[must_use]
-    pub fn period(mut self, period: Duration) -> Self {
-        self.period = period;
-        self
-    }
-
-    /// Sets [`timeout`](field@Self::timeout).
-    #[must_use]
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout;
-        self
-    }
-
-    /// Sets [`start_period`](field@Self::start_period).
-    #[must_use]
-    pub fn start_period(mut self, start_period: Duration) -> Self {
-        self.start_period = start_period;
-        self
-    }
-
-    /// Sets [`success_threshold`](field@Self::success_threshold).
-    #[must_use]
-    pub fn success_threshold(mut self, passes: u32) -> Self {
-        self.success_threshold = passes;
-        self
-    }
-
-    /// Sets [`failure_threshold`](field@Self::failure_threshold).
-    #[must_use]
-    pub fn failure_threshold(mut self, failures: u32) -> Self {
-        self.failure_threshold = failures;
-        self
-    }
+    setter!(period: Duration);
+    setter!(timeout: Duration);
+    setter!(start_period: Duration);
+    setter!(success_threshold: u32);
+    setter!(failure_threshold: u32);
 }
 
 /// A probe as it stands in a file.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(inline)]
 struct Written {
     #[serde(skip_serializing_if = "Option::is_none")]
     exec: Option<Vec<String>>,
@@ -123,30 +97,12 @@ struct Written {
     failure_threshold: Option<u32>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(inline)]
 struct WrittenHttp {
     port: u16,
     path: Option<String>,
-}
-
-/// A duration written like `500ms`.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-struct Span(Duration);
-
-impl TryFrom<String> for Span {
-    type Error = humantime::DurationError;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        humantime::parse_duration(&text).map(Self)
-    }
-}
-
-impl From<Span> for String {
-    fn from(span: Span) -> Self {
-        humantime::format_duration(span.0).to_string()
-    }
 }
 
 impl TryFrom<Written> for Probe {

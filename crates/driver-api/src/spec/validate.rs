@@ -3,19 +3,12 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::security::capabilities_named;
 use super::{
-    AnchorSpec, ByteSize, Check, ContainerSpec, Mount, MountSource, Namespace, Probe, SandboxSpec,
-    limits,
+    AnchorSpec, ByteSize, Check, ContainerSpec, Env, Mount, MountSource, Namespace, Network, Probe,
+    SandboxSpec, Seccomp, limits,
 };
-use crate::{Error, Result};
-
-macro_rules! require {
-    ($holds:expr, $($message:tt)+) => {
-        if !$holds {
-            return Err(Error::invalid(format!($($message)+)));
-        }
-    };
-}
+use crate::{ExecRequest, Result};
 
 impl SandboxSpec {
     /// Checks the spec without a runtime. The error names the field.
@@ -29,9 +22,14 @@ impl SandboxSpec {
         require!(text <= limits::SPEC_BYTES, "the spec is larger than the limit of {limit}");
         self.labels.iter().try_for_each(|(key, value)| label(key, value))?;
 
+        network(self)?;
+        if let Some(runtime) = &self.runtime {
+            word("runtime", runtime, "_.-/")?;
+        }
+
         let anchor = self.effective_anchor();
         if let Some(anchor_image) = anchor.as_ref().and_then(|anchor| anchor.image.as_deref()) {
-            image(anchor_image).map_err(|error| error.context("anchor"))?;
+            validate_image_name(anchor_image).map_err(|error| error.context("anchor"))?;
         }
         let shares_pid = anchor.is_some_and(|anchor| anchor.share.contains(&Namespace::Pid));
         let mut names = BTreeSet::new();
@@ -46,13 +44,88 @@ impl SandboxSpec {
     }
 }
 
+impl ExecRequest {
+    /// Checks the request without a runtime. The error names the field.
+    pub fn validate(&self) -> Result<()> {
+        words("the command", &self.command)?;
+        let sane = self.timeout.is_none_or(|timeout| timeout <= limits::LONGEST_WAIT);
+        require!(sane, "the timeout is longer than 7 days");
+        process(&self.env, self.user.as_deref(), self.workdir.as_deref())
+    }
+}
+
+fn network(spec: &SandboxSpec) -> Result<()> {
+    if let Network::Named(network) = &spec.network {
+        name("network name", network)?;
+        let is_named = matches!(network.parse()?, Network::Named(_));
+        require!(is_named, "the network name {network:?} is reserved");
+    }
+    for host in spec.hostname.iter().chain(spec.extra_hosts.keys()).chain(&spec.dns_search) {
+        word("host name", host, "_.-")?;
+    }
+    let short = spec.hostname.as_ref().is_none_or(|name| name.len() <= limits::NAME_CHARS);
+    require!(short, "hostname is longer than {} characters", limits::NAME_CHARS);
+    let lists = [
+        ("ports", spec.ports.len()),
+        ("extra_hosts", spec.extra_hosts.len()),
+        ("dns", spec.dns.len()),
+        ("dns_search", spec.dns_search.len()),
+    ];
+    lists.into_iter().try_for_each(|(field, count)| list(field, count))?;
+    let resolves = !spec.dns.is_empty() || !spec.dns_search.is_empty();
+    require!(!resolves || spec.network != Network::None, "dns and dns_search need a network");
+    if spec.ports.is_empty() {
+        return Ok(());
+    }
+    require!(spec.network.is_bridged(), "ports need the network bridge, or a named one");
+    let shared =
+        spec.effective_anchor().is_some_and(|anchor| anchor.share.contains(&Namespace::Net));
+    require!(shared || spec.containers.len() == 1, "ports need the containers to share net");
+    let mut taken = BTreeSet::new();
+    for port in &spec.ports {
+        require!(port.port != 0, "a port is 0");
+        let free = port.host_port == 0 || taken.insert((port.host(), port.protocol));
+        require!(free, "two ports are published at {}", port.host());
+    }
+    Ok(())
+}
+
+fn list(field: &str, count: usize) -> Result<()> {
+    require!(count <= limits::LIST_ITEMS, "{field} has more than {} items", limits::LIST_ITEMS);
+    Ok(())
+}
+
+/// Text that goes into a file or an option of the runtime, where other characters have a meaning.
+fn word(what: &str, text: &str, also: &str) -> Result<()> {
+    require!(
+        (1..=255).contains(&text.len())
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || also.contains(c)),
+        "the {what} {text:.64?} is invalid: use 1 to 255 letters, digits and any of {also}"
+    );
+    Ok(())
+}
+
+/// A path inside a container.
+fn path(what: &str, path: &str) -> Result<()> {
+    require!(
+        path.starts_with('/')
+            && path.len() < 4096
+            && !path.contains('\0')
+            && !path.split('/').any(|part| part == ".."),
+        "the {what} {path:.64?} must be an absolute path of less than 4096 bytes, without '..'"
+    );
+    Ok(())
+}
+
 fn text_bytes(spec: &ContainerSpec) -> usize {
     let words = spec.entrypoint.iter().chain(&spec.command).flatten();
     let env = spec.env.iter().flat_map(|(key, value)| [key, value]);
-    words.chain(env).map(|text| text.len() + 1).sum()
+    let files =
+        spec.files.iter().flat_map(|file| &file.content).map(|content| content.bytes().len());
+    words.chain(env).map(|text| text.len() + 1).chain(files).sum()
 }
 
-fn name(what: &str, name: &str) -> Result<()> {
+pub(super) fn name(what: &str, name: &str) -> Result<()> {
     let most = limits::NAME_CHARS;
     require!(name.chars().count() <= most, "the {what} is longer than {most} characters");
     require!(
@@ -72,7 +145,8 @@ fn label(key: &str, value: &str) -> Result<()> {
     Ok(())
 }
 
-fn image(image: &str) -> Result<()> {
+/// Checks that text can be the name of an image, and so means nothing else in a URL.
+pub fn validate_image_name(image: &str) -> Result<()> {
     require!(image.len() <= 512, "the image name is longer than 512 characters");
     require!(
         image.starts_with(|c: char| c.is_ascii_alphanumeric())
@@ -97,11 +171,28 @@ fn words(what: &str, words: &[String]) -> Result<()> {
 }
 
 fn container(spec: &ContainerSpec, shares_pid: bool) -> Result<()> {
-    image(&spec.image)?;
+    validate_image_name(&spec.image)?;
     for (what, given) in [("entrypoint", &spec.entrypoint), ("command", &spec.command)] {
         given.iter().try_for_each(|given| words(what, given))?;
     }
-    for (key, value) in spec.env.iter() {
+    process(&spec.env, spec.user.as_deref(), spec.workdir.as_deref())?;
+    let sane = spec.stop_grace.is_none_or(|grace| grace <= limits::LONGEST_WAIT);
+    require!(sane, "stop_grace is longer than 7 days");
+    require!(
+        !(spec.init && shares_pid),
+        "init needs a pid namespace of its own, but pid is shared with the anchor"
+    );
+    resources(spec)?;
+    storage(spec)?;
+    security(spec)?;
+    for (what, given) in [("readiness", &spec.readiness), ("liveness", &spec.liveness)] {
+        given.iter().try_for_each(probe).map_err(|error| error.context(what))?;
+    }
+    Ok(())
+}
+
+fn process(env: &Env, user: Option<&str>, workdir: Option<&str>) -> Result<()> {
+    for (key, value) in env.iter() {
         let shown = key.split('=').next().unwrap_or_default();
         require!(
             !key.is_empty() && !key.contains(['=', '\0']),
@@ -109,46 +200,109 @@ fn container(spec: &ContainerSpec, shares_pid: bool) -> Result<()> {
         );
         argument(&format!("env {key:.64}"), value, key.len() + 1)?;
     }
-    if let Some(memory) = spec.memory {
-        let least = ByteSize::new(limits::MIN_MEMORY_BYTES);
-        require!(memory >= least, "memory is {memory}, below the minimum of {least}");
-        require!(i64::try_from(memory.bytes()).is_ok(), "memory is too large");
+    user.iter()
+        .flat_map(|user| user.splitn(2, ':'))
+        .try_for_each(|id| word("user", id, "_.-@$"))?;
+    workdir.into_iter().try_for_each(|workdir| path("workdir", workdir))
+}
+
+fn resources(spec: &ContainerSpec) -> Result<()> {
+    let sizes = [
+        ("memory", spec.memory, limits::MIN_MEMORY_BYTES),
+        ("log_size", spec.log_size, limits::MIN_LOG_BYTES),
+    ];
+    for (field, size, least) in sizes {
+        let (Some(size), least) = (size, ByteSize::new(least)) else { continue };
+        require!(size >= least, "{field} is {size}, below the minimum of {least}");
+        require!(i64::try_from(size.bytes()).is_ok(), "{field} is too large");
     }
-    require!(
-        !(spec.init && shares_pid),
-        "init needs a pid namespace of its own, but pid is shared with the anchor"
-    );
-    let mut targets = BTreeSet::new();
-    for volume in &spec.volumes {
-        mount(volume)?;
-        let target = volume.target.trim_end_matches('/');
-        require!(targets.insert(target), "two volumes are mounted at {target:?}");
-    }
-    for (what, given) in [("readiness", &spec.readiness), ("liveness", &spec.liveness)] {
-        given.iter().try_for_each(probe).map_err(|error| error.context(what))?;
-    }
+    require!(spec.cpus.is_none_or(|cpus| cpus.millis() >= 10), "cpus must be at least 0.01");
+    require!(spec.pids != Some(0), "pids must be at least 1");
     Ok(())
 }
 
+fn storage(spec: &ContainerSpec) -> Result<()> {
+    let lists = [
+        ("volumes", spec.volumes.len()),
+        ("tmpfs", spec.tmpfs.len()),
+        ("files", spec.files.len()),
+        ("devices", spec.devices.len()),
+        ("env_files", spec.env_files.len()),
+    ];
+    lists.into_iter().try_for_each(|(field, count)| list(field, count))?;
+    let volumes = spec.volumes.iter().map(|mount| ("volume target", &mount.target, None));
+    let tmpfs = spec.tmpfs.iter().map(|tmpfs| ("tmpfs target", &tmpfs.target, tmpfs.mode));
+    let files = spec.files.iter().map(|file| ("file target", &file.target, file.mode));
+    let mut targets = BTreeSet::new();
+    for (what, target, mode) in volumes.chain(tmpfs).chain(files) {
+        path(what, target)?;
+        let place = std::path::Path::new(target);
+        require!(place.file_name().is_some(), "the {what} {target:?} must be below /");
+        require!(targets.insert(place), "two volumes, tmpfs or files are at {target:?}");
+        require!(mode <= Some(0o7777), "the mode of {target:?} is not from 0 to 0o7777");
+    }
+    for file in &spec.files {
+        let (target, given) = (&file.target, file.content.is_some() != file.source.is_some());
+        require!(given, "the file {target:?} needs exactly one of content and source");
+        // A decimal 644 is 0o1204, so this catches the usual slip.
+        require!(
+            file.mode <= Some(0o777),
+            "the mode of {target:?} is above 0o777: write it in octal, like 0o644"
+        );
+    }
+    let has_room = spec.tmpfs.iter().all(|tmpfs| tmpfs.size != Some(ByteSize::new(0)));
+    require!(has_room, "the size of a tmpfs is 0");
+    spec.volumes.iter().try_for_each(mount)
+}
+
 fn mount(mount: &Mount) -> Result<()> {
-    let target = &mount.target;
-    require!(
-        target.starts_with('/')
-            && !target.trim_matches('/').is_empty()
-            && !target.contains('\0')
-            && !target.split('/').any(|part| part == ".."),
-        "the volume target {target:?} must be an absolute path below /, without '..'"
-    );
     match &mount.source {
         MountSource::Volume(volume) => {
             name("volume name", volume)?;
             require!(volume.len() > 1, "the volume name {volume:?} needs at least 2 characters");
+            require!(
+                mount.relabel.is_none(),
+                "relabel is for bind mounts, and {volume:?} is a volume"
+            );
         }
         MountSource::Bind(path) => require!(
             path.to_str().is_some_and(|path| path.starts_with('/') && !path.contains('\0')),
             "the bind source {path:?} must be an absolute path in UTF-8"
         ),
     }
+    Ok(())
+}
+
+fn security(spec: &ContainerSpec) -> Result<()> {
+    for (field, names) in [("cap_add", &spec.cap_add), ("cap_drop", &spec.cap_drop)] {
+        list(field, names.len())?;
+        names
+            .iter()
+            .try_for_each(|name| capabilities_named(name).map(drop))
+            .map_err(|error| error.context(field))?;
+    }
+    if let Some(profile) = &spec.apparmor {
+        word("apparmor profile", profile, "_.-/")?;
+    }
+    if let Some(Seccomp::Profile(file)) = &spec.seccomp {
+        require!(
+            file.is_absolute(),
+            "seccomp must be unconfined or an absolute path, not {file:?}"
+        );
+    }
+    for device in &spec.devices {
+        for place in [&device.source, device.path_inside()] {
+            path("device", place)?;
+            require!(!place.contains(':'), "the device {place:?} has a ':' in its path");
+        }
+        let known = !device.access.is_empty() && device.access.chars().all(|c| "rwm".contains(c));
+        require!(known, "the access to {} must be any of r, w and m", device.source);
+    }
+    let confines = !spec.cap_drop.is_empty() || spec.seccomp.is_some() || spec.apparmor.is_some();
+    require!(
+        !spec.privileged || !confines && spec.devices.is_empty(),
+        "privileged would override cap_drop, seccomp, apparmor and devices"
+    );
     Ok(())
 }
 

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use jiff::Timestamp;
-use sandbox_driver_api::{Error, ErrorKind, Result};
+use sandbox_driver_api::{Error, ErrorKind, ImageInfo, Result};
+use serde_json::Value;
 
 /// The repository of the images that [`Backend::preserve`](super::Backend::preserve) makes.
 pub const PRESERVED_IMAGES: &str = "localhost/sandbox-driver-preserved";
@@ -19,6 +20,25 @@ pub fn image_not_found(image: &str) -> Error {
         ErrorKind::ImageNotFound,
         format!("the runtime has no image {image:?}: load or pull it first"),
     )
+}
+
+/// The error for a path that a container does not have.
+pub fn path_not_found(path: &str) -> Error {
+    Error::new(ErrorKind::PathNotFound, format!("the container has no {path:?}"))
+}
+
+/// Describes an image from its id and the `config` object of its OCI configuration.
+pub fn image_info(id: &str, config: &Value) -> ImageInfo {
+    fn field<T: serde::de::DeserializeOwned + Default>(config: &Value, key: &str) -> T {
+        T::deserialize(&config[key]).unwrap_or_default()
+    }
+    let named = |key| Some(field::<String>(config, key)).filter(|text| !text.is_empty());
+    let mut image = ImageInfo::default();
+    image.id = format!("sha256:{}", id.trim_start_matches("sha256:"));
+    (image.user, image.workdir) = (named("User"), named("WorkingDir"));
+    (image.entrypoint, image.command) = (field(config, "Entrypoint"), field(config, "Cmd"));
+    (image.env, image.labels) = (field(config, "Env"), field(config, "Labels"));
+    image
 }
 
 /// Turns the runtime's refusal to start a command into `StartFailed`, and leaves other errors.

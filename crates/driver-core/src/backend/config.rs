@@ -1,10 +1,48 @@
 //! What the driver asks a backend to make.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
-use sandbox_driver_api::{ContainerId, ContainerSpec, Env, Namespace, Network};
+use sandbox_driver_api::{
+    ByteSize, ContainerId, ContainerSpec, Env, Namespace, Network, Port, Tmpfs,
+};
 
 use super::Labels;
+
+const DEFAULT_LOG_SIZE: ByteSize = ByteSize::mib(100);
+
+/// Every field that release 0.1 asks a backend to honour. The list never grows.
+pub const ALL_FIELDS: &[&str] = &[
+    "anchor",
+    "apparmor",
+    "cap_add",
+    "cap_drop",
+    "command",
+    "cpus",
+    "devices",
+    "dns",
+    "dns_search",
+    "entrypoint",
+    "env",
+    "extra_hosts",
+    "hostname",
+    "init",
+    "log_size",
+    "memory",
+    "network",
+    "no_new_privileges",
+    "pids",
+    "ports",
+    "privileged",
+    "read_only",
+    "runtime",
+    "seccomp",
+    "stop_signal",
+    "tmpfs",
+    "tty",
+    "user",
+    "workdir",
+];
 
 /// One container to create.
 #[derive(Clone, Debug)]
@@ -12,22 +50,76 @@ use super::Labels;
 pub struct ContainerConfig {
     /// A name that no other container has.
     pub name: String,
-    /// The host name, unless the container joins another's network or uses the host's.
+    /// The host name. `None` leaves it the host's.
     pub hostname: Option<String>,
     /// The labels to put on it, the driver's own included.
     pub labels: Labels,
-    /// Its image, command, limits and volumes. Named volumes exist already. Probes are not the
+    /// What it runs, and how. Named volumes exist already. Probes and `files` are not the
     /// backend's concern.
     pub spec: ContainerSpec,
-    /// Its network, unless it joins another container's.
-    pub network: Network,
+    /// Its network. `None` if it joins its anchor's.
+    pub networking: Option<Networking>,
+    /// The OCI runtime, if not the daemon's default.
+    pub runtime: Option<String>,
     /// The anchor whose namespaces it enters at each start.
     pub join: Option<Join>,
     /// Whether other containers are going to join this one.
     pub is_anchor: bool,
 }
 
+/// The network of a container that does not join another's.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Networking {
+    /// Which one.
+    pub network: Network,
+    /// The ports to publish. A host port of 0 asks for a free one.
+    pub ports: Vec<Port>,
+    /// Lines to add to `/etc/hosts`.
+    pub extra_hosts: BTreeMap<String, IpAddr>,
+    /// Name servers in place of the host's.
+    pub dns: Vec<IpAddr>,
+    /// Search domains in place of the host's.
+    pub dns_search: Vec<String>,
+}
+
 impl ContainerConfig {
+    /// About how many bytes of its output to keep.
+    pub fn log_bytes(&self) -> u64 {
+        self.spec.log_size.unwrap_or(DEFAULT_LOG_SIZE).bytes()
+    }
+
+    /// Each tmpfs's target, and its mount options.
+    pub fn tmpfs_mounts(&self) -> impl Iterator<Item = (&str, Vec<String>)> {
+        self.spec.tmpfs.iter().map(|Tmpfs { target, size, mode, noexec, .. }| {
+            let exec = if *noexec { "noexec" } else { "exec" };
+            let mut options = Vec::from(["rw", "nosuid", "nodev", exec].map(String::from));
+            options.push(format!("mode={:o}", mode.unwrap_or(0o1777)));
+            options.extend(size.map(|size| format!("size={}", size.bytes())));
+            (target.as_str(), options)
+        })
+    }
+
+    /// The CPU limit as a cgroup takes it: a quota and its period, in microseconds.
+    pub fn cpu_quota(&self) -> Option<(i64, i64)> {
+        self.spec.cpus.map(|cpus| (i64::from(cpus.millis()) * 100, 100_000))
+    }
+
+    /// The first limit that it has and a daemon says it dropped, which the daemon only warns of.
+    pub fn dropped_limit(&self, warnings: &[String]) -> Option<&'static str> {
+        let limits = [
+            ("memory", "memory limit", self.spec.memory.is_some()),
+            ("cpus", "cpu", self.spec.cpus.is_some()),
+            ("pids", "pids limit", self.spec.pids.is_some()),
+        ];
+        let warned = |words: &str| {
+            warnings.iter().map(|warning| warning.to_lowercase()).any(|warning| {
+                warning.contains(words) && warning.contains("not support")
+                    || warning.contains("limits are not")
+            })
+        };
+        limits.into_iter().find(|(_, words, set)| *set && warned(words)).map(|(field, ..)| field)
+    }
     /// The container whose namespace of this kind is to be entered, if any.
     pub fn joins(&self, namespace: Namespace) -> Option<&ContainerId> {
         let join = self.join.as_ref()?;

@@ -1,7 +1,9 @@
 //! What a backend reports.
 
+use std::net::IpAddr;
+
 use jiff::Timestamp;
-use sandbox_driver_api::{Capabilities, ContainerId, Signal};
+use sandbox_driver_api::{Capabilities, ContainerId, Port, Signal};
 use serde::{Deserialize, Serialize};
 
 use super::Labels;
@@ -16,7 +18,7 @@ pub struct RuntimeInfo {
     pub identity: String,
     /// The release of the kernel that it runs on, as `uname -r` gives it, if it says.
     pub kernel: Option<String>,
-    /// Which of pause, exec and volumes the backend implements.
+    /// Which of the optional calls the backend implements, and whether it has bridged networks.
     pub capabilities: Capabilities,
     /// How it behaves.
     pub traits: RuntimeTraits,
@@ -100,6 +102,21 @@ pub struct Snapshot {
     pub stopping: bool,
     /// The signal that asks the task to end, if it is not SIGTERM.
     pub stop_signal: Option<Signal>,
+    /// The id of the image that it was made from.
+    pub image_id: Option<String>,
+    /// Where its live task can be reached.
+    pub endpoints: Endpoints,
+}
+
+/// Where a task can be reached.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Endpoints {
+    /// Its addresses on a bridged network.
+    pub addresses: Vec<IpAddr>,
+    /// Its published ports, with the host ports that they got.
+    pub ports: Vec<Port>,
 }
 
 impl Snapshot {
@@ -116,6 +133,8 @@ impl Snapshot {
             oom: false,
             stopping: false,
             stop_signal: None,
+            image_id: None,
+            endpoints: Endpoints::default(),
         }
     }
 }

@@ -4,21 +4,31 @@
 mod common;
 mod config;
 mod facts;
+#[cfg(feature = "http")]
+pub mod http;
+mod io;
+mod reference;
 pub mod socket;
 
 use std::path::Path;
 
 use async_trait::async_trait;
-use bytes::Bytes;
 pub use common::{
-    PRESERVED_IMAGES, image_not_found, is_preserved, open_archive, parse_time, start_failed,
+    PRESERVED_IMAGES, image_info, image_not_found, is_preserved, open_archive, parse_time,
+    path_not_found, start_failed,
 };
-pub use config::{ContainerConfig, Join, Launch};
+pub use config::{ALL_FIELDS, ContainerConfig, Join, Launch, Networking};
 pub use facts::{
-    Delivery, EventKind, Listed, Pong, RuntimeEvent, RuntimeInfo, RuntimeTraits, Snapshot, Task,
+    Delivery, Endpoints, EventKind, Listed, Pong, RuntimeEvent, RuntimeInfo, RuntimeTraits,
+    Snapshot, Task,
 };
 use futures::stream::BoxStream;
-use sandbox_driver_api::{ContainerId, Error, Result, Signal};
+pub use io::{Command, CommandProcess};
+pub use reference::Reference;
+use sandbox_driver_api::{
+    ContainerId, Error, ExecRequest, ImageInfo, LogOptions, OutputStream, PullOptions, Reader,
+    Result, Signal,
+};
 
 /// A label's key and value.
 pub type Label<'a> = (&'a str, &'a str);
@@ -36,6 +46,11 @@ pub trait Backend: Send + Sync + 'static {
 
     /// Where the runtime is reached, as a URL.
     fn endpoint(&self) -> String;
+
+    /// The optional spec fields that [`create`](Self::create) honours, by their keys in a spec
+    /// file. The driver refuses any other by name, so a field of a later release is never dropped.
+    /// `anchor` stands for joining another container's namespaces.
+    fn fields(&self) -> &[&str];
 
     /// Describes the runtime. It may be slow: the driver asks once for each daemon instance.
     async fn info(&self) -> Result<RuntimeInfo>;
@@ -96,9 +111,45 @@ pub trait Backend: Send + Sync + 'static {
     }
 
     /// Starts a command in a live container. Fails with `StartFailed` if it cannot start.
-    async fn exec(&self, id: &ContainerId, command: &[String]) -> Result<Box<dyn ExecSession>> {
-        let _ = (id, command);
+    async fn exec(&self, id: &ContainerId, request: &ExecRequest) -> Result<Command> {
+        let _ = (id, request);
         Err(Error::unsupported("exec"))
+    }
+
+    /// What the container has written.
+    async fn logs(&self, id: &ContainerId, options: &LogOptions) -> Result<OutputStream> {
+        let _ = (id, options);
+        Err(Error::unsupported("logs"))
+    }
+
+    /// Whether a path in the container is a folder, or a link to one.
+    async fn is_folder(&self, id: &ContainerId, path: &str) -> Result<bool> {
+        let _ = (id, path);
+        Err(Error::unsupported("copying files"))
+    }
+
+    /// Unpacks a tar archive in an existing folder of the container, whether that runs or not.
+    async fn copy_in(&self, id: &ContainerId, folder: &str, archive: Reader) -> Result<()> {
+        let _ = (id, folder, archive);
+        Err(Error::unsupported("copying files"))
+    }
+
+    /// Packs a path of the container under its last name. Fails with `PathNotFound`.
+    async fn copy_out(&self, id: &ContainerId, path: &str) -> Result<Reader> {
+        let _ = (id, path);
+        Err(Error::unsupported("copying files"))
+    }
+
+    /// Describes an image, or gives `None` if the runtime does not have it.
+    async fn inspect_image(&self, image: &str) -> Result<Option<ImageInfo>> {
+        let _ = image;
+        Err(Error::unsupported("inspecting images"))
+    }
+
+    /// Pulls an image with the options' login, and reports its progress there.
+    async fn pull_image(&self, image: &Reference, options: &PullOptions) -> Result<()> {
+        let _ = (image, options);
+        Err(Error::unsupported("pulling images"))
     }
 
     /// The labels of a named volume, or `None` if there is no such volume.
@@ -143,26 +194,3 @@ pub trait Backend: Send + Sync + 'static {
 
 /// The labels of a container or volume.
 pub type Labels = std::collections::BTreeMap<String, String>;
-
-/// A command that is running inside a container.
-#[async_trait]
-pub trait ExecSession: Send {
-    /// The next piece of output, or `None` at its end.
-    async fn next(&mut self) -> Result<Option<Output>>;
-
-    /// The exit code, once the output has ended. `None` if the runtime does not know it.
-    async fn wait(&mut self) -> Result<Option<i32>>;
-
-    /// Kills the command. If the runtime has no call for that, returns the command's pid, and the
-    /// driver kills it after proving that it is the container's.
-    async fn abort(&mut self) -> Result<Option<u32>>;
-}
-
-/// A piece of a command's output.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Output {
-    /// From standard output.
-    Stdout(Bytes),
-    /// From standard error.
-    Stderr(Bytes),
-}

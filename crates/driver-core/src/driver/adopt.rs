@@ -88,7 +88,11 @@ impl Engine {
         for container in kept.iter().filter(|container| member(container) != AnchorSpec::NAME) {
             let blueprint = Blueprint::read(&container.labels)?;
             let launch = self.ask(self.backend.launch(&container.id)).await?;
-            parts.insert(blueprint.index, blueprint.complete(launch)?);
+            let (index, mut part) = (blueprint.index, blueprint.complete(launch)?);
+            for spec in &mut part.containers {
+                self.read_back_files(&container.id, spec).await?;
+            }
+            parts.insert(index, part);
         }
         let spec = parts.into_values().reduce(|mut whole, part| {
             whole.containers.extend(part.containers);

@@ -21,13 +21,14 @@ pub(super) fn volumes_of(spec: &SandboxSpec) -> BTreeSet<&str> {
 
 impl Engine {
     pub(super) async fn create(self: &Arc<Self>, spec: SandboxSpec) -> Result<Status> {
-        self.admit(&spec)?;
+        let spec = self.admit(spec).await?;
         let (engine, name) = (self.clone(), spec.name.clone());
         self.measured(&name, Operation::Create, async move {
-            let deadline = Instant::now() + engine.config.operation_timeout;
             engine.verify_runtime().await?;
             engine.free_name(&spec.name).await?;
-            let mut pending = Pending::new(Request::new(Operation::Create), Duration::ZERO, 0);
+            engine.pull_for(&spec).await?;
+            let deadline = Instant::now() + engine.config.operation_timeout;
+            let mut pending = Pending::new(Request::new(Operation::Create), super::AT_ONCE, 0);
             pending.volumes = engine.new_volumes(&spec).await?;
 
             let id = SandboxId::new(uuid::Uuid::new_v4().simple().to_string());

@@ -1,38 +1,69 @@
-//! Running a command in a container, with its output captured.
+//! Running a command in a container, and ending it where the runtime cannot.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::BytesMut;
+use async_trait::async_trait;
+use futures::{StreamExt, stream};
 use sandbox_driver_api::{
-    Capability, Error, ErrorKind, ExecOutput, ExecRequest, Result, Signal, limits,
+    Capability, ContainerId, Error, ErrorKind, Exec, ExecProcess, ExecRequest, Result, TerminalSize,
 };
+use tokio::sync::watch;
 
 use super::engine::{Engine, in_time, published, require_answer};
-use super::holds::candidate;
-use crate::backend::{ExecSession, Output};
+use crate::backend::{Command, CommandProcess};
 use crate::model::{Member, Record};
+use crate::witness::Candidate;
 
-pub(super) fn member_named<'a>(record: &'a Record, name: &str) -> Result<&'a Member> {
-    let unknown = || Error::invalid(format!("{} has no container named {name:?}", record.name()));
-    record.current.member(name).ok_or_else(unknown)
+/// In the environment of each command, so that its processes can be found from inside.
+const MARK: &str = "SANDBOX_EXEC_ID";
+/// Kills every process whose environment holds `$0`, until none is left.
+const KILL_MARKED: &str = r#"command -v grep >/dev/null || exit 127
+while found=$(grep -ls "$0" /proc/[0-9]*/environ); [ -n "$found" ]; do
+    for file in $found; do file=${file#/proc/}; kill -9 "${file%/*}"; done
+done; exit 0"#;
+
+/// The member that a call names, or else the first workload.
+pub(super) fn member_named<'a>(record: &'a Record, name: Option<&str>) -> Result<&'a Member> {
+    let found = name.map_or(record.current.workloads().next(), |name| record.current.member(name));
+    found.ok_or_else(|| {
+        Error::invalid(format!(
+            "{} has no container named {:?}",
+            record.name(),
+            name.unwrap_or_default()
+        ))
+    })
+}
+
+/// A command, and what it takes to kill it.
+struct Process {
+    engine: Arc<Engine>,
+    container: ContainerId,
+    /// Whether its pid is a process of the host's kernel.
+    on_host: bool,
+    command: Arc<dyn CommandProcess>,
+    mark: String,
+    user: Option<String>,
+    /// Set when its time has run out, and then to the outcome of killing it.
+    expiry: watch::Sender<Expiry>,
+}
+
+#[derive(Clone)]
+enum Expiry {
+    Pending,
+    /// It ended in time.
+    Needless,
+    Killing,
+    Killed(Error),
 }
 
 impl Engine {
-    pub(super) async fn exec(
-        self: &Arc<Self>,
-        name: &str,
-        request: ExecRequest,
-    ) -> Result<ExecOutput> {
+    pub(super) async fn exec(self: &Arc<Self>, name: &str, request: ExecRequest) -> Result<Exec> {
         self.require(Capability::Exec, "exec")?;
-        if request.command.is_empty() || request.command.iter().any(|word| word.contains('\0')) {
-            return Err(Error::invalid("the command is empty, or contains a NUL byte"));
-        }
-        let record = self.look(&self.find(name).await?.id).await?;
+        request.validate()?;
+        let record = self.current(&self.find(name).await?.id).await?;
         require_answer(&record)?;
-        let first = record.current.spec.containers.first().map(|container| &container.name);
-        let member =
-            member_named(&record, request.container.as_ref().or(first).map_or("", String::as_str))?;
+        let member = member_named(&record, request.container.as_deref())?;
         if member.alive().is_none_or(|life| life.paused) {
             let phase = published(&record)?.phase;
             let message =
@@ -40,53 +71,120 @@ impl Engine {
             return Err(Error::new(ErrorKind::WrongPhase, message));
         }
         let (engine, member) = (self.clone(), member.clone());
-        self.detached(async move {
-            engine.run(&record, &member, &request.command, request.timeout).await
-        })
-        .await
+        self.detached(async move { engine.start_command(&record, &member, request).await }).await
     }
 
-    /// Runs a command. The time limit starts once the runtime has taken it on.
-    pub(super) async fn run(
-        &self,
+    /// Starts a command. Its time limit runs from when the runtime has taken it on.
+    pub(super) async fn start_command(
+        self: &Arc<Self>,
         record: &Record,
         member: &Member,
-        command: &[String],
-        limit: Option<Duration>,
-    ) -> Result<ExecOutput> {
-        let container =
-            member.container.as_ref().ok_or_else(|| Error::runtime("it has no container"))?;
-        let starting = self.backend.exec(container, command);
-        let mut session = in_time(self.config.operation_timeout, starting).await?;
-        let Some(limit) = limit else { return capture(&mut *session).await };
-        if let Ok(output) = tokio::time::timeout(limit, capture(&mut *session)).await {
-            return output;
-        }
-        if let Some(pid) = self.ask(session.abort()).await? {
-            let process = candidate(record, member, pid).zip(self.local_kernel().ok());
-            let hold = process.and_then(|(process, kernel)| kernel.attach(&process).ok());
-            if !hold.is_some_and(|hold| hold.signal(Signal::KILL)) {
-                tracing::debug!(pid, "a command that timed out is gone, or out of reach");
-            }
-        }
-        let message = format!("the command did not end within {limit:?}");
-        Err(Error::new(ErrorKind::Timeout, message).with_outcome_unknown())
+        request: ExecRequest,
+    ) -> Result<Exec> {
+        let container = member.existing()?;
+        let mark = uuid::Uuid::new_v4().simple().to_string();
+        let request = request.env(MARK, &mark);
+        let starting = self.backend.exec(container, &request);
+        let Command { stdin, output, process } =
+            in_time(self.config.operation_timeout, starting).await?;
+        let process = Arc::new(Process {
+            engine: self.clone(),
+            container: container.clone(),
+            on_host: record.current.runs_on_host_kernel(),
+            command: process,
+            mark,
+            user: request.user,
+            expiry: watch::Sender::new(Expiry::Pending),
+        });
+        let Some(limit) = request.timeout else { return Ok(Exec::new(stdin, output, process)) };
+        self.spawn(process.clone().enforce(limit));
+        let (cut, last) = (process.clone(), process.clone());
+        let output = output.take_until(async move { cut.expired().await });
+        let verdict = stream::once(async move { last.in_time().await.err().map(Err) });
+        Ok(Exec::new(stdin, output.chain(verdict.filter_map(std::future::ready)).boxed(), process))
     }
 }
 
-async fn capture(session: &mut dyn ExecSession) -> Result<ExecOutput> {
-    let mut output = ExecOutput::default();
-    let (mut stdout, mut stderr) = (BytesMut::new(), BytesMut::new());
-    while let Some(piece) = session.next().await? {
-        let (kept, bytes) = match piece {
-            Output::Stdout(bytes) => (&mut stdout, bytes),
-            Output::Stderr(bytes) => (&mut stderr, bytes),
+impl Process {
+    async fn enforce(self: Arc<Self>, limit: Duration) {
+        let mut expiry = self.expiry.subscribe();
+        if tokio::time::timeout(limit, expiry.changed()).await.is_ok() {
+            return;
+        }
+        let pending = |expiry: &mut Expiry| {
+            matches!(expiry, Expiry::Pending).then(|| *expiry = Expiry::Killing).is_some()
         };
-        let room = limits::EXEC_OUTPUT_BYTES - kept.len();
-        output.truncated |= bytes.len() > room;
-        kept.extend_from_slice(&bytes[..bytes.len().min(room)]);
+        if self.expiry.send_if_modified(pending) {
+            let left = self.kill().await.err().map(|error| format!(", and may still run: {error}"));
+            let message =
+                format!("the command did not end within {limit:?}{}", left.unwrap_or_default());
+            self.expiry.send_replace(Expiry::Killed(
+                Error::new(ErrorKind::Timeout, message).with_outcome_unknown(),
+            ));
+        }
     }
-    output.code = session.wait().await?;
-    (output.stdout, output.stderr) = (stdout.freeze(), stderr.freeze());
-    Ok(output)
+
+    /// Waits until the command has been killed for taking too long.
+    async fn expired(&self) -> Error {
+        let mut expiry = self.expiry.subscribe();
+        loop {
+            if let Expiry::Killed(error) = &*expiry.borrow_and_update() {
+                return error.clone();
+            }
+            // The sender is in `self`, so the wait cannot fail.
+            let _ = expiry.changed().await;
+        }
+    }
+
+    /// Fails if the command's time has run out.
+    async fn in_time(&self) -> Result<()> {
+        let late = matches!(*self.expiry.borrow(), Expiry::Killing | Expiry::Killed(_));
+        if late { Err(self.expired().await) } else { Ok(()) }
+    }
+
+    /// For a driver that cannot signal the host's processes. It needs `sh` and `grep` in the image.
+    async fn kill_from_inside(&self) -> Result<()> {
+        let mut request = ExecRequest::new(["sh", "-c", KILL_MARKED, &self.mark]);
+        request.user.clone_from(&self.user);
+        let Command { output, process, .. } =
+            self.engine.backend.exec(&self.container, &request).await?;
+        output.count().await;
+        match process.wait().await? {
+            Some(0) => Ok(()),
+            _ => Err(Error::unsupported(
+                "killing a command without root, or sh and grep in the image",
+            )),
+        }
+    }
+}
+
+#[async_trait]
+impl ExecProcess for Process {
+    async fn wait(&self) -> Result<Option<i32>> {
+        let code = tokio::select! {
+            code = self.command.wait() => code,
+            error = self.expired() => Err(error),
+        };
+        let pending = |expiry: &mut Expiry| {
+            matches!(expiry, Expiry::Pending).then(|| *expiry = Expiry::Needless).is_some()
+        };
+        if code.is_ok() {
+            self.expiry.send_if_modified(pending);
+        }
+        self.in_time().await.and(code)
+    }
+
+    async fn resize(&self, size: TerminalSize) -> Result<()> {
+        self.engine.ask(self.command.resize(size)).await
+    }
+
+    async fn kill(&self) -> Result<()> {
+        let pid = self.engine.ask(self.command.pid()).await?;
+        let kernel = self.engine.local_kernel().ok().filter(|_| self.on_host);
+        let leader = pid.map(|pid| Candidate { container: &self.container, pid, is_init: false });
+        if kernel.zip(leader).is_some_and(|(kernel, leader)| kernel.kill_session(&leader)) {
+            return Ok(());
+        }
+        self.engine.ask(self.kill_from_inside()).await
+    }
 }

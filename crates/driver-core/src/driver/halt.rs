@@ -157,7 +157,7 @@ impl Engine {
             let record = engine.look(&id).await?;
             require_answer(&record)?;
             let members: Vec<&Member> = match &container {
-                Some(name) => vec![super::exec::member_named(&record, name)?],
+                Some(name) => vec![super::exec::member_named(&record, Some(name))?],
                 None => record.current.workloads().collect(),
             };
             let targets = members.into_iter().filter_map(|member| Target::new(&record, member));
@@ -182,7 +182,7 @@ impl Engine {
 
 impl Op {
     /// Ends every task, the workloads before the anchor, and waits for the causes.
-    pub(super) async fn halt(&self, request: &Request, grace: Duration) -> Result<()> {
+    pub(super) async fn halt(&self, request: &Request, grace: Option<Duration>) -> Result<()> {
         // Another client may start a member again meanwhile.
         while self.check().await?.members().iter().any(|member| member.alive().is_some()) {
             for role in [Role::Workload, Role::Anchor] {
@@ -198,9 +198,17 @@ impl Op {
         require_answer(&*self.check().await?)
     }
 
-    async fn end(&self, target: Target<'_>, request: &Request, grace: Duration) -> Result<()> {
+    async fn end(
+        &self,
+        target: Target<'_>,
+        request: &Request,
+        grace: Option<Duration>,
+    ) -> Result<()> {
         let (engine, guard) = (&self.engine, |record: &Record| self.holds(record));
         let is_workload = target.member.role == Role::Workload;
+        let spec = engine.store.get(&self.id)?.current.spec.clone();
+        let own = spec.containers.iter().find(|container| container.name == target.member.name);
+        let grace = grace.or(own.and_then(|own| own.stop_grace)).unwrap_or(super::DEFAULT_GRACE);
         let gentle = is_workload && !grace.is_zero();
         self.effects.signalled.store(true, Ordering::Relaxed);
         engine.thaw(target.member).await?;

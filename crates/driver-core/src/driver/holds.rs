@@ -47,7 +47,8 @@ pub(super) fn candidate<'a>(
     pid: u32,
 ) -> Option<Candidate<'a>> {
     let is_init = record.current.container_spec(member).is_some_and(|spec| spec.init);
-    Some(Candidate { container: member.container.as_ref()?, pid, is_init })
+    let container = member.container.as_ref().filter(|_| record.current.runs_on_host_kernel())?;
+    Some(Candidate { container, pid, is_init })
 }
 
 impl Engine {

@@ -1,14 +1,13 @@
 //! Starting a sandbox's containers, and making those that are missing.
 
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use sandbox_driver_api::{
-    ContainerId, ContainerSpec, Error, Namespace, Network, Operation, Request, Result, Role,
+    ContainerId, ContainerSpec, Namespace, Network, Operation, Request, Result, Role,
 };
 
 use super::lease::Op;
-use crate::backend::{ContainerConfig, Join};
+use crate::backend::{ContainerConfig, Join, Networking};
 use crate::labels::Identity;
 use crate::model::{Generation, Launched, Life, Member, Record};
 use crate::store::Durability;
@@ -23,7 +22,7 @@ impl Op {
         let whole = record.members().iter().all(|member| !member.absent);
         let anchor_may_stay = whole && record.current.anchor().is_none_or(sound);
         if !record.any_workload_alive() && !anchor_may_stay {
-            self.halt(&undo, Duration::ZERO).await?;
+            self.halt(&undo, super::AT_ONCE).await?;
         }
         self.engine.settle(&self.id).await?;
         if !self.await_agreement().await? || !whole {
@@ -56,15 +55,14 @@ impl Op {
         .await?;
         let looked = self.look().await;
         if outcome.as_ref().is_err_and(|error| !error.is_retryable()) {
-            self.halt(&undo, Duration::ZERO).await?;
+            self.halt(&undo, super::AT_ONCE).await?;
         }
         outcome.and(looked)?;
         self.engine.settle(&self.id).await.map(drop)
     }
 
     async fn start_member(&self, record: &Record, member: &Member) -> Result<Launched> {
-        let container =
-            member.container.as_ref().ok_or_else(|| Error::runtime("it has no container"))?;
+        let container = member.existing()?;
         self.check().await?;
         self.effects.started.store(true, Ordering::Relaxed);
         let pid = self.engine.backend.prepare(container).await?;
@@ -151,23 +149,41 @@ impl Op {
         let holder = plan.anchor().and_then(|anchor| anchor.container.clone());
         let join = holder.zip(anchor).filter(|_| member.role == Role::Workload);
         let join = join.map(|(anchor, spec)| Join { anchor, namespaces: spec.share });
-        let own_network =
-            sandbox.network != Network::Host && !(join.is_some() && plan.shares(Namespace::Net));
+        let joins_network = join.is_some() && plan.shares(Namespace::Net);
+        // An anchor that shares no network needs none.
+        let idle = member.role == Role::Anchor && !plan.shares(Namespace::Net);
+        let networking = (!joins_network).then(|| Networking {
+            network: if idle { Network::None } else { sandbox.network.clone() },
+            ports: if idle { Vec::new() } else { sandbox.ports.clone() },
+            extra_hosts: sandbox.extra_hosts.clone(),
+            dns: if idle { Vec::new() } else { sandbox.dns.clone() },
+            dns_search: if idle { Vec::new() } else { sandbox.dns_search.clone() },
+        });
+        let named =
+            (sandbox.network != Network::Host).then(|| sandbox.name.replace(['_', '.'], "-"));
+        let files = engine.stage_files(&self.id, &member.tag, &mut spec).await?;
         let identity =
             Identity { owner: engine.store.owner(), sandbox: &self.id, tag: &member.tag };
         let config = ContainerConfig {
             name: member.tag.clone(),
-            hostname: own_network.then(|| sandbox.name.replace(['_', '.'], "-")),
+            hostname: sandbox.hostname.clone().or(named),
             labels: identity.labels(sandbox, &member.name, plan.number),
             spec,
-            network: sandbox.network.clone(),
+            networking,
+            runtime: sandbox.runtime.clone(),
             join,
             is_anchor: member.role == Role::Anchor,
         };
-        engine.backend.create(&config).await.map_err(|error| match member.role {
-            Role::Anchor => error.context("cannot make the anchor"),
-            _ => error,
-        })
+        let container =
+            engine.backend.create(&config).await.map_err(|error| match member.role {
+                Role::Anchor => error.context("cannot make the anchor"),
+                _ => error,
+            })?;
+        // Preserved files hold the spec's already, as the workload left them.
+        if member.preserved.is_none() {
+            engine.place_files(&container, files).await?;
+        }
+        Ok(container)
     }
 }
 

@@ -61,7 +61,9 @@ impl Engine {
         body: impl FnOnce(Op) -> F + Send + 'static,
     ) -> Result<SandboxId> {
         let record = self.find(name).await?;
-        let inherited = record.pending.as_ref().map_or(Duration::ZERO, |pending| pending.grace);
+        let inherited = record.pending.as_ref().map_or(Duration::ZERO, |pending| {
+            super::longest_grace(&record.current.spec, pending.grace)
+        });
         let deadline = Instant::now() + self.config.operation_timeout + extra_time + inherited;
         let (engine, id) = (self.clone(), record.id.clone());
         self.measured(name, kind, async move {

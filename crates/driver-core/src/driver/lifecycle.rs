@@ -39,7 +39,7 @@ impl Op {
     pub(super) async fn begin(
         &self,
         request: Request,
-        grace: Duration,
+        grace: Option<Duration>,
         desired: Desired,
     ) -> Result<()> {
         self.change(Durability::Intent, |record| {
@@ -88,7 +88,7 @@ impl Op {
         if record.any_workload_alive() {
             return self.keep_running().await;
         }
-        self.begin(Request::new(Operation::Start), Duration::ZERO, Desired::Running).await?;
+        self.begin(Request::new(Operation::Start), super::AT_ONCE, Desired::Running).await?;
         self.launch().await
     }
 
@@ -97,7 +97,7 @@ impl Op {
         self.freeze(false).await
     }
 
-    pub(super) async fn stop(&self, request: Request, grace: Duration) -> Result<()> {
+    pub(super) async fn stop(&self, request: Request, grace: Option<Duration>) -> Result<()> {
         // The intent is stored first, so that it holds even if the runtime is unreachable.
         let superseded = self.change(Durability::Intent, |record| {
             (record.desired, record.backoff) = (Desired::Stopped, None);
@@ -125,7 +125,7 @@ impl Op {
     }
 
     /// Ends the run, and leaves the runtime agreeing that it has ended.
-    async fn come_to_rest(&self, request: &Request, grace: Duration) -> Result<()> {
+    async fn come_to_rest(&self, request: &Request, grace: Option<Duration>) -> Result<()> {
         self.halt(request, grace).await?;
         self.change(Durability::Intent, |record| record.acknowledged = record.run > 0).await?;
         if self.await_agreement().await? {
@@ -134,7 +134,7 @@ impl Op {
         self.refit().await
     }
 
-    pub(super) async fn restart(&self, request: Request, grace: Duration) -> Result<()> {
+    pub(super) async fn restart(&self, request: Request, grace: Option<Duration>) -> Result<()> {
         self.prepare().await?;
         self.begin(request.clone(), grace, Desired::Running).await?;
         self.halt(&request, grace).await?;
@@ -144,7 +144,7 @@ impl Op {
     pub(super) async fn recover(
         &self,
         mut request: Request,
-        grace: Duration,
+        grace: Option<Duration>,
         if_revision: Option<u64>,
     ) -> Result<()> {
         let record = self.prepare().await?;
@@ -216,13 +216,13 @@ impl Op {
             Desired::Running if late.signalled.load(Ordering::Relaxed) => {
                 if self.engine.until(&self.id, KILL_WINDOW, broken).await? {
                     self.engine.settle(&self.id).await?;
-                    self.recover(request, super::DEFAULT_GRACE, None).await?;
+                    self.recover(request, None, None).await?;
                 }
                 Ok(())
             }
             Desired::Stopped if late.started.load(Ordering::Relaxed) => {
                 let request = Request::new(Operation::Stop).with_reason(request.reason);
-                self.stop(request, super::DEFAULT_GRACE).await
+                self.stop(request, None).await
             }
             _ => Ok(()),
         }

@@ -107,6 +107,11 @@ impl Engine {
         absent.map_or_else(|error| Reply::Failed(error.to_string()), |()| Reply::Absent)
     }
 
+    /// The record as it is now.
+    pub(super) async fn current(self: &Arc<Self>, id: &SandboxId) -> Result<Arc<Record>> {
+        self.look(id).await
+    }
+
     /// Looks for a caller who wants the status. Without a watch loop to follow up, that includes
     /// waiting briefly for a cause, and running the probes that are due.
     pub(super) async fn refresh(self: &Arc<Self>, id: &SandboxId) -> Result<Arc<Record>> {

@@ -1,11 +1,14 @@
 //! The async shell around the model: it asks, stores and acts, and decides nothing itself.
 
+mod admit;
 mod adopt;
 mod create;
 mod engine;
 mod exec;
+mod files;
 mod halt;
 mod holds;
+mod images;
 mod launch;
 mod lease;
 mod lifecycle;
@@ -25,9 +28,10 @@ use async_trait::async_trait;
 use engine::Engine;
 pub(crate) use engine::Host;
 use sandbox_driver_api::{
-    Backoff, DeleteOptions, Deleted, DriverInfo, Error, ErrorKind, EventStream, ExecOutput,
-    ExecRequest, Exit, GcOptions, KillOptions, Leftover, Operation, RecoverOptions, ReplaceOptions,
-    Request, Result, SandboxDriver, SandboxSpec, Status, StopOptions, limits,
+    Backoff, CopyOptions, DeleteOptions, Deleted, DriverInfo, Error, ErrorKind, EventStream, Exec,
+    ExecRequest, Exit, GcOptions, ImageInfo, KillOptions, Leftover, LogOptions, Operation,
+    OutputStream, PullOptions, Reader, RecoverOptions, ReplaceOptions, Request, Result,
+    SandboxDriver, SandboxSpec, Status, StopOptions, limits,
 };
 
 use crate::backend::Backend;
@@ -37,6 +41,8 @@ use crate::store::{Durability, Store};
 use crate::{DriverConfig, Mode, witness};
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(10);
+/// No grace period.
+const AT_ONCE: Option<Duration> = Some(Duration::ZERO);
 const DEFAULT_READY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A [`SandboxDriver`] over one [`Backend`] and one state folder.
@@ -75,6 +81,13 @@ impl<B: Backend> Driver<B> {
     }
 }
 
+impl Engine {
+    /// How long stopping the named sandbox may take.
+    async fn stop_time(&self, name: &str, grace: Option<Duration>) -> Result<Duration> {
+        Ok(longest_grace(&self.find(name).await?.current.spec, grace))
+    }
+}
+
 impl<B: Backend> Drop for Driver<B> {
     fn drop(&mut self) {
         self.engine.close();
@@ -104,8 +117,14 @@ fn bounded(what: &str, wait: Duration) -> Result<Duration> {
     Ok(wait)
 }
 
-fn grace(given: Option<Duration>) -> Result<Duration> {
-    bounded("grace period", given.unwrap_or(DEFAULT_GRACE))
+fn grace(given: Option<Duration>) -> Result<Option<Duration>> {
+    given.map(|grace| bounded("grace period", grace)).transpose()
+}
+
+/// The longest that any of a spec's workloads gets to stop.
+fn longest_grace(spec: &SandboxSpec, given: Option<Duration>) -> Duration {
+    let own = spec.containers.iter().map(|container| container.stop_grace.unwrap_or(DEFAULT_GRACE));
+    given.or(own.max()).unwrap_or_default()
 }
 
 #[async_trait]
@@ -127,14 +146,18 @@ impl<B: Backend> SandboxDriver for Driver<B> {
     async fn stop(&self, name: &str, options: StopOptions) -> Result<Status> {
         let (request, grace) = (request(Operation::Stop, options.reason)?, grace(options.grace)?);
         let stop = move |op: lease::Op| async move { op.stop(request, grace).await };
-        self.engine.operate(name, Operation::Stop, grace, stop).await
+        self.engine
+            .operate(name, Operation::Stop, self.engine.stop_time(name, grace).await?, stop)
+            .await
     }
 
     async fn restart(&self, name: &str, options: StopOptions) -> Result<Status> {
         let (request, grace) =
             (request(Operation::Restart, options.reason)?, grace(options.grace)?);
         let restart = move |op: lease::Op| async move { op.restart(request, grace).await };
-        self.engine.operate(name, Operation::Restart, grace, restart).await
+        self.engine
+            .operate(name, Operation::Restart, self.engine.stop_time(name, grace).await?, restart)
+            .await
     }
 
     async fn kill(&self, name: &str, options: KillOptions) -> Result<Status> {
@@ -158,11 +181,13 @@ impl<B: Backend> SandboxDriver for Driver<B> {
         let recover = move |op: lease::Op| async move {
             op.recover(request, grace, options.if_revision).await
         };
-        self.engine.operate(name, Operation::Recover, grace, recover).await
+        self.engine
+            .operate(name, Operation::Recover, self.engine.stop_time(name, grace).await?, recover)
+            .await
     }
 
     async fn delete(&self, name: &str, options: DeleteOptions) -> Result<Option<Deleted>> {
-        let grace = grace(options.grace.or(Some(Duration::ZERO)))?;
+        let grace = grace(options.grace.or(AT_ONCE))?;
         self.engine.delete(name, grace, options.volumes).await
     }
 
@@ -198,16 +223,43 @@ impl<B: Backend> SandboxDriver for Driver<B> {
             (request(Operation::Replace, options.reason)?, grace(options.grace)?);
         let ready =
             bounded("ready timeout", options.ready_timeout.unwrap_or(DEFAULT_READY_TIMEOUT))?;
-        self.engine.admit(&spec)?;
+        let spec = self.engine.admit(spec).await?;
         let name = spec.name.clone();
+        let time = self.engine.stop_time(&name, grace).await? + longest_grace(&spec, grace) + ready;
+        self.engine.pull_for(&spec).await?;
         let replace =
             move |op: lease::Op| async move { op.replace(spec, request, grace, ready).await };
-        self.engine.operate(&name, Operation::Replace, grace * 2 + ready, replace).await
+        self.engine.operate(&name, Operation::Replace, time, replace).await
     }
 
-    async fn exec(&self, name: &str, request: ExecRequest) -> Result<ExecOutput> {
-        request.timeout.map(|timeout| bounded("timeout", timeout)).transpose()?;
+    async fn spawn(&self, name: &str, request: ExecRequest) -> Result<Exec> {
         self.engine.exec(name, request).await
+    }
+
+    async fn logs(&self, name: &str, options: LogOptions) -> Result<OutputStream> {
+        self.engine.logs(name, options).await
+    }
+
+    async fn copy_in(
+        &self,
+        name: &str,
+        folder: &str,
+        archive: Reader,
+        options: CopyOptions,
+    ) -> Result<()> {
+        self.engine.copy_in(name, folder, archive, options).await
+    }
+
+    async fn copy_out(&self, name: &str, path: &str, options: CopyOptions) -> Result<Reader> {
+        self.engine.copy_out(name, path, options).await
+    }
+
+    async fn pull_image(&self, image: &str, options: PullOptions) -> Result<ImageInfo> {
+        self.engine.pull_image(image, options).await
+    }
+
+    async fn inspect_image(&self, image: &str) -> Result<ImageInfo> {
+        self.engine.inspect_image(image).await
     }
 
     async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
-use sandbox_driver_api::{Check, ErrorKind, Probe, Result, SandboxId};
+use sandbox_driver_api::{Check, ErrorKind, ExecRequest, Probe, Result, SandboxId};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::engine::{Engine, log_failure};
@@ -140,7 +140,7 @@ impl Engine {
     }
 
     async fn check(
-        &self,
+        self: &Arc<Self>,
         record: &Record,
         member: &Member,
         life: &Life,
@@ -151,7 +151,11 @@ impl Engine {
             Check::Tcp(port) => (*port, None),
             Check::Http { port, path, .. } => (*port, Some(path)),
             Check::Exec(command) => {
-                return match self.run(record, member, command, Some(probe.timeout)).await {
+                let request = ExecRequest::new(command).timeout(probe.timeout);
+                let ran = async {
+                    self.start_command(record, member, request).await?.communicate(&[]).await
+                };
+                return match ran.await {
                     Ok(output) if output.success() => Some(Ok(())),
                     Ok(output) => output.code.map(|code| Err(format!("the command exited {code}"))),
                     Err(error) if error.kind() == ErrorKind::StartFailed => {

@@ -23,11 +23,13 @@ impl Engine {
     pub(super) async fn delete(
         self: &Arc<Self>,
         name: &str,
-        grace: Duration,
+        grace: Option<Duration>,
         volumes: bool,
     ) -> Result<Option<Deleted>> {
         let delete = move |op: Op| async move { op.delete(grace, volumes).await };
-        let id = if_found(self.operate_quietly(name, Operation::Delete, grace, delete).await)?;
+        let id = if_found(
+            self.operate_quietly(name, Operation::Delete, grace.unwrap_or_default(), delete).await,
+        )?;
         Ok(id.map(|id| Deleted::new(name, id)))
     }
 
@@ -42,17 +44,24 @@ impl Engine {
         sandbox: &SandboxId,
         container: &ContainerId,
     ) -> Result<()> {
-        let mut removed = false;
+        let (mut removed, mut tag) = (false, None);
         loop {
             match self.ask(self.backend.inspect(container)).await? {
                 Some(found) if !self.is_of(&found.labels, sandbox) => return Ok(()),
-                None if removed => return Ok(()),
+                None if removed => break,
                 Some(_) if removed => tokio::time::sleep(REMOVAL_POLL).await,
                 // Even for an absent one, the backend may have files of its own to clear.
-                _ => {}
+                found => tag = found.and_then(|mut found| found.labels.remove(labels::TAG)),
             }
             self.backend.remove(container).await?;
             removed = true;
+        }
+        // A second create under one tag leaves a twin that shares its files with the member.
+        let in_use =
+            |tag: &String| self.store.get(sandbox).is_ok_and(|record| record.tagged(tag).is_some());
+        match tag.filter(|tag| !in_use(tag)) {
+            Some(tag) => self.remove_files(sandbox, Some(&tag)).await,
+            None => Ok(()),
         }
     }
 
@@ -193,7 +202,7 @@ impl Engine {
 }
 
 impl Op {
-    async fn delete(&self, grace: Duration, volumes: bool) -> Result<()> {
+    async fn delete(&self, grace: Option<Duration>, volumes: bool) -> Result<()> {
         self.look().await?;
         self.change(Durability::Intent, |record| {
             let earlier = record.pending.take();
@@ -216,8 +225,11 @@ impl Op {
     /// Ends the sandbox, and removes its containers, the pending operation's volumes and its record.
     pub(super) async fn remove_sandbox(&self) -> Result<()> {
         let record = self.check().await?;
-        let (grace, volumes) =
-            record.pending.as_ref().map(|p| (p.grace, p.volumes.clone())).unwrap_or_default();
+        let (grace, volumes) = record
+            .pending
+            .as_ref()
+            .map(|p| (p.grace, p.volumes.clone()))
+            .unwrap_or((super::AT_ONCE, Vec::new()));
         self.halt(&Request::new(Operation::Delete), grace).await?;
         let (workloads, anchor) = (record.current.workloads(), record.current.anchor());
         let anchors: Vec<_> = anchor.iter().flat_map(|anchor| &anchor.container).collect();
@@ -229,6 +241,7 @@ impl Op {
             self.engine.remove_container(&self.id, container).await?;
         }
         self.engine.remove_volumes(&volumes, Some(&self.id)).await?;
+        self.engine.remove_files(&self.id, None).await?;
         if !self.engine.store.remove(&self.id, self.token).await? {
             return Err(self.lost(record.name()));
         }

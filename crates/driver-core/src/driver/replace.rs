@@ -21,7 +21,7 @@ impl Op {
         &self,
         spec: SandboxSpec,
         request: Request,
-        grace: Duration,
+        grace: Option<Duration>,
         ready: Duration,
     ) -> Result<()> {
         self.prepare().await?;
@@ -54,7 +54,12 @@ impl Op {
         }
     }
 
-    async fn try_new(&self, request: &Request, grace: Duration, ready: Duration) -> Result<()> {
+    async fn try_new(
+        &self,
+        request: &Request,
+        grace: Option<Duration>,
+        ready: Duration,
+    ) -> Result<()> {
         self.build(|record| Some(&mut record.swap_mut()?.other)).await?;
         self.look().await?;
         self.halt(request, grace).await?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandbox_driver_api::{Capability, Check, DriverInfo, Error, ErrorKind, Result, SandboxSpec};
+use sandbox_driver_api::{Capability, DriverInfo, Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
 use super::engine::{Engine, in_time};
@@ -26,7 +26,7 @@ pub(super) struct Runtime {
     /// Whether the socket's other end is in a pid namespace that this process cannot see.
     #[serde(skip)]
     hidden: bool,
-    info: RuntimeInfo,
+    pub info: RuntimeInfo,
 }
 
 impl Runtime {
@@ -147,39 +147,13 @@ impl Engine {
     }
 
     /// Why TCP and HTTP probes cannot work, if they cannot.
-    fn cannot_dial(&self) -> Option<String> {
+    pub(super) fn cannot_dial(&self) -> Option<String> {
         self.local_kernel().map_or_else(Some, |kernel| kernel.abilities().no_dial.clone())
     }
 
     pub(super) fn require(&self, capability: Capability, what: &str) -> Result<()> {
         let able = self.runtime().info.capabilities.has(capability);
         if able { Ok(()) } else { Err(Error::unsupported(what)) }
-    }
-
-    /// Refuses a spec that is invalid, or that has a field which cannot be honoured here.
-    pub(super) fn admit(&self, spec: &SandboxSpec) -> Result<()> {
-        spec.validate()?;
-        for container in &spec.containers {
-            if !container.volumes.is_empty() {
-                self.require(Capability::Volumes, "the field `volumes`")?;
-            }
-            for (field, probe) in
-                [("readiness", &container.readiness), ("liveness", &container.liveness)]
-            {
-                match (probe.as_ref().map(|probe| &probe.check), self.cannot_dial()) {
-                    (Some(Check::Exec(_)), _) => {
-                        self.require(Capability::Exec, &format!("`{field}.exec`"))?
-                    }
-                    (Some(_), Some(why)) => {
-                        return Err(Error::unsupported(format_args!(
-                            "a TCP or HTTP `{field}` probe here: {why}"
-                        )));
-                    }
-                    _ => {}
-                }
-            }
-        }
-        Ok(())
     }
 
     pub(super) async fn info(&self) -> Result<DriverInfo> {

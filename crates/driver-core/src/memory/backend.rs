@@ -6,14 +6,17 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt};
-use sandbox_driver_api::{Capability, ContainerId, Error, ErrorKind, Result, Signal};
+use sandbox_driver_api::{
+    Capability, ContainerId, Error, ErrorKind, ExecRequest, Output, Result, Signal, StreamKind,
+    TerminalSize, Writer,
+};
 use tokio::sync::broadcast;
 
 use super::world::{Container, Daemon, State, World};
 use super::{Flavor, Inside, Link, LinkState, kernel};
 use crate::backend::{
-    self, Backend, ContainerConfig, Delivery, ExecSession, Label, Labels, Launch, Listed, Output,
-    Pong, RuntimeEvent, RuntimeInfo, Snapshot, Task,
+    self, Backend, Command, CommandProcess, ContainerConfig, Delivery, Label, Labels, Launch,
+    Listed, Pong, RuntimeEvent, RuntimeInfo, Snapshot, Task,
 };
 
 /// How long a request, and then its reply, is on its way.
@@ -94,12 +97,21 @@ impl Backend for MemoryBackend {
         "memory (a simulation)".to_owned()
     }
 
+    fn fields(&self) -> &[&str] {
+        backend::ALL_FIELDS
+    }
+
     async fn info(&self) -> Result<RuntimeInfo> {
         self.connect().await?;
         let mut info = RuntimeInfo::new(format!("simulated {:?}", self.world.flavor), "simulation");
         (info.traits, info.simulated, info.kernel) =
             (self.world.flavor.traits(), true, Some(kernel::RELEASE.to_owned()));
-        info.capabilities.extend([Capability::Pause, Capability::Exec, Capability::Volumes]);
+        info.capabilities.extend([
+            Capability::Pause,
+            Capability::Exec,
+            Capability::Volumes,
+            Capability::Networks,
+        ]);
         Ok(info)
     }
 
@@ -218,7 +230,7 @@ impl Backend for MemoryBackend {
         self.act(|state| self.world.set_paused(state, id, paused)).await
     }
 
-    async fn exec(&self, id: &ContainerId, command: &[String]) -> Result<Box<dyn ExecSession>> {
+    async fn exec(&self, id: &ContainerId, request: &ExecRequest) -> Result<Command> {
         self.connect().await?;
         self.world.change(|state| {
             let found = state.live_pid(id).zip(state.containers.get_mut(id));
@@ -230,8 +242,13 @@ impl Backend for MemoryBackend {
                 mounted: &mut state.mounted,
                 namespaces: &state.processes[pid as usize - 1].namespaces,
             };
-            Ok(Box::new(Finished(self.world.workloads.exec(command, &mut inside)))
-                as Box<dyn ExecSession>)
+            let (code, output) = self.world.workloads.exec(&request.command, &mut inside).unzip();
+            let output = match output {
+                Some(bytes) => stream::iter([Ok(Output::new(StreamKind::Stdout, bytes))]).boxed(),
+                None => stream::pending().boxed(),
+            };
+            let stdin = request.stdin.then(|| Box::pin(tokio::io::sink()) as Writer);
+            Ok(Command::new(stdin, output, Finished(code)))
         })
     }
 
@@ -288,21 +305,23 @@ impl Backend for MemoryBackend {
     }
 }
 
-/// A command whose code and output are known from its start, or that never ends.
-struct Finished(Option<(i32, Vec<u8>)>);
+/// A command whose code is known from its start, or that never ends.
+struct Finished(Option<i32>);
 
 #[async_trait]
-impl ExecSession for Finished {
-    async fn next(&mut self) -> Result<Option<Output>> {
-        let Some((_, output)) = &mut self.0 else { return std::future::pending().await };
-        Ok((!output.is_empty()).then(|| Output::Stdout(std::mem::take(output).into())))
+impl CommandProcess for Finished {
+    async fn wait(&self) -> Result<Option<i32>> {
+        if self.0.is_none() {
+            std::future::pending::<()>().await;
+        }
+        Ok(self.0)
     }
 
-    async fn wait(&mut self) -> Result<Option<i32>> {
-        Ok(self.0.as_ref().map(|(code, _)| *code))
-    }
-
-    async fn abort(&mut self) -> Result<Option<u32>> {
+    async fn pid(&self) -> Result<Option<u32>> {
         Ok(None)
+    }
+
+    async fn resize(&self, _: TerminalSize) -> Result<()> {
+        Ok(())
     }
 }

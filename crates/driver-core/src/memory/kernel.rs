@@ -88,6 +88,10 @@ impl Kernel for Simulated {
         self.gone(self.proof(pid, false))
     }
 
+    fn kill_session(&self, _: &Candidate<'_>) -> bool {
+        false
+    }
+
     async fn dial(
         &self,
         task: &Candidate<'_>,

@@ -65,6 +65,16 @@ impl Record {
         status.restart = spec.restart;
         status.backoff = self.backoff;
         status.labels = spec.labels.clone();
+        if self.any_workload_alive() {
+            for member in self.members().iter().filter(|member| member.alive().is_some()) {
+                // Podman shows an anchor's address and ports for each container that joins it.
+                if member.role == Role::Anchor || !self.current.shares(Namespace::Net) {
+                    status.addresses.extend(&member.endpoints.addresses);
+                    status.ports.extend_from_slice(&member.endpoints.ports);
+                }
+            }
+            status.ports.sort_by_key(|port| (port.port, port.protocol, port.host()));
+        }
         status
     }
 
@@ -182,6 +192,7 @@ impl Record {
 
     fn container(&self, member: &Member) -> ContainerStatus {
         let mut status = ContainerStatus::new(&member.name, member.role, member.container.clone());
+        status.image_id.clone_from(&member.image_id);
         status.presence = match member.outage {
             Some(_) => Presence::Unknown,
             None if member.absent => Presence::Absent,

@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use sandbox_driver_api::{
-    AnchorSpec, Backoff, ContainerId, ContainerSpec, Desired, Exit, Namespace, Request, Role,
-    SandboxId, SandboxSpec, Status,
+    AnchorSpec, Backoff, ContainerId, ContainerSpec, Desired, Error, Exit, Namespace, Request,
+    Result, Role, SandboxId, SandboxSpec, Status,
 };
 use serde::{Deserialize, Serialize};
 
 use super::Life;
 use super::journal::Journal;
+use crate::backend::Endpoints;
 use crate::clock::Moment;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -62,6 +63,12 @@ pub(crate) struct Member {
     pub container: Option<ContainerId>,
     /// An image with the files of this member's last container, to make the next one from.
     pub preserved: Option<String>,
+    /// The id of the container's image.
+    #[serde(default)]
+    pub image_id: Option<String>,
+    /// Where the live task can be reached.
+    #[serde(default)]
+    pub endpoints: Endpoints,
     pub absent: bool,
     pub task_missing: bool,
     /// Set while the runtime gives no usable answer.
@@ -100,7 +107,8 @@ pub(crate) struct Lease {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Pending {
     pub request: Request,
-    pub grace: Duration,
+    /// `None` gives each workload its own.
+    pub grace: Option<Duration>,
     /// The run that it was asked of.
     pub run: u64,
     pub abandoned: bool,
@@ -134,7 +142,7 @@ pub(crate) enum Stage {
 }
 
 impl Pending {
-    pub(crate) const fn new(request: Request, grace: Duration, run: u64) -> Self {
+    pub(crate) const fn new(request: Request, grace: Option<Duration>, run: u64) -> Self {
         let volumes = Vec::new();
         Self { request, grace, run, abandoned: false, launching: false, swap: None, volumes }
     }
@@ -167,6 +175,18 @@ impl Generation {
         self.spec.containers.iter().find(|container| container.name == member.name)
     }
 
+    /// Whether a spec's tasks are processes of the host. Under gVisor or Kata the runtime's pid is
+    /// the sandbox's own kernel, whose end says nothing of how the workload ended.
+    pub(crate) fn is_host_runtime(spec: &SandboxSpec) -> bool {
+        spec.runtime
+            .as_ref()
+            .is_none_or(|name| ["runc", "crun", "youki"].iter().any(|known| name.contains(known)))
+    }
+
+    pub(crate) fn runs_on_host_kernel(&self) -> bool {
+        Self::is_host_runtime(&self.spec)
+    }
+
     pub(crate) fn shares(&self, namespace: Namespace) -> bool {
         self.spec.effective_anchor().is_some_and(|anchor| anchor.share.contains(&namespace))
     }
@@ -182,6 +202,8 @@ impl Member {
             tag: format!("{sandbox}-{name}-{nonce:08x}"),
             container: None,
             preserved: None,
+            image_id: None,
+            endpoints: Endpoints::default(),
             absent: true,
             task_missing: false,
             outage: None,
@@ -190,6 +212,10 @@ impl Member {
             life: None,
             journal: Journal::default(),
         }
+    }
+
+    pub(crate) fn existing(&self) -> Result<&ContainerId> {
+        self.container.as_ref().ok_or_else(|| Error::runtime("it has no container"))
     }
 
     /// Its life, if that has not ended.

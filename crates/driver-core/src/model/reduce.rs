@@ -431,6 +431,10 @@ impl Member {
         } else {
             self.outage = None;
             self.absent = seen.snapshot().is_none();
+            if let Some(found) = seen.snapshot() {
+                self.image_id.clone_from(&found.image_id);
+                self.endpoints.clone_from(&found.endpoints);
+            }
             self.task_missing = seen.snapshot().is_none_or(|found| found.task == Task::Missing);
         }
 

@@ -12,6 +12,7 @@ pub(crate) struct Stat {
     pub pid: u32,
     pub program: String,
     pub parent: u32,
+    pub session: u32,
     pub exiting: bool,
     /// Clock ticks from boot to its start.
     pub started: u64,
@@ -34,6 +35,7 @@ impl Stat {
             pid: pid.parse().ok()?,
             program: program.to_owned(),
             parent: field(4)?.try_into().ok()?,
+            session: field(6)?.try_into().ok()?,
             exiting: field(9)? & PF_EXITING != 0,
             started: field(22)?,
         })
@@ -48,7 +50,8 @@ mod tests {
     fn a_process_cannot_forge_fields_through_its_name() {
         let line = "7 (a) Z 1 (b) S 42 7 7 0 -1 4194564 0 0 0 0 0 0 0 0 20 0 1 0 991 0 0";
         let program = "a) Z 1 (b".to_owned();
-        let expected = Stat { pid: 7, program, parent: 42, exiting: true, started: 991 };
+        let expected =
+            Stat { pid: 7, program, parent: 42, session: 7, exiting: true, started: 991 };
         assert_eq!(Stat::parse(line), Some(expected));
     }
 }

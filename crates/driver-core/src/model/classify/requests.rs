@@ -158,7 +158,10 @@ fn origin(case: &Case<'_>, kill: &Note, notes: &[&Note], end: Timestamp) -> Orig
         Some((Answer::Serving(Some(instance)), _)) if own.is_some() => Some(own == Some(instance)),
         // An event can come so late that another daemon answers right after it.
         Some((Answer::Serving(Some(instance)), _))
-            if kill.instance.as_ref().is_some_and(|teller| teller != instance) => Some(false),
+            if kill.instance.as_ref().is_some_and(|teller| teller != instance) =>
+        {
+            Some(false)
+        }
         // No daemon restarts this fast.
         Some((_, sent)) if kill.live && sent.since(kill.heard) < TOGETHER => Some(true),
         _ => case.death.checked.map(|checked| checked.same_daemon),

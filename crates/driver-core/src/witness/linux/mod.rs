@@ -20,6 +20,7 @@ use pidfd::PidFd;
 use pulse::Pulse;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::thread::{CapabilitySet, ThreadNameSpaceType};
+use sandbox_driver_api::Signal;
 use tokio::net::TcpSocket;
 
 use super::{Abilities, Candidate, Connection, Gone, Hold, Kernel, Refusal, Stat};
@@ -175,6 +176,29 @@ impl Kernel for Linux {
 
     fn missed(&self, pid: u32) -> Arc<dyn Hold> {
         self.gone(self.proof(Process { pid, started: 0 }, None), false)
+    }
+
+    fn kill_session(&self, leader: &Candidate<'_>) -> bool {
+        let mut killed = std::collections::HashSet::new();
+        // Each round finds the children that the last one's victims made meanwhile.
+        loop {
+            let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+            let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+            let pids =
+                pids.filter(|pid| Stat::read(*pid).is_ok_and(|stat| stat.session == leader.pid));
+            let members = pids.filter_map(|pid| prove(&Candidate { pid, ..*leader }).ok());
+            let fresh: Vec<_> = members
+                .filter(|(_, stat)| {
+                    stat.session == leader.pid && killed.insert((stat.pid, stat.started))
+                })
+                .collect();
+            if fresh.is_empty() {
+                return !killed.is_empty();
+            }
+            if !fresh.iter().all(|(process, _)| process.signal(Signal::KILL) || process.is_dead()) {
+                return false;
+            }
+        }
     }
 
     async fn dial(

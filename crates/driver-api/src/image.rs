@@ -1,0 +1,118 @@
+//! Images, and pulling them.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+words! {
+    /// Whether `create` and `replace` pull a sandbox's images.
+    #[derive(Default)]
+    PullPolicy("a pull policy") {
+        /// Only one that the runtime lacks.
+        #[default]
+        Missing = "missing",
+        /// Every time.
+        Always = "always",
+        /// Never.
+        Never = "never",
+    }
+}
+
+/// An image that the runtime has.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ImageInfo {
+    /// The digest of its config, like `sha256:…`.
+    pub id: String,
+    /// The user that it runs as, if it names one.
+    pub user: Option<String>,
+    /// Its working directory, if it names one.
+    pub workdir: Option<String>,
+    /// Its entrypoint.
+    pub entrypoint: Vec<String>,
+    /// Its command.
+    pub command: Vec<String>,
+    /// Its environment, as `KEY=value` entries.
+    pub env: Vec<String>,
+    /// Its labels.
+    pub labels: BTreeMap<String, String>,
+}
+
+/// A login at a registry. `Debug` leaves the password out.
+#[derive(Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Credentials {
+    /// The user's name.
+    pub username: String,
+    /// The password, or an access token.
+    pub password: String,
+}
+
+impl Credentials {
+    /// A name and a password.
+    pub fn new(username: impl Into<String>, password: impl Into<String>) -> Self {
+        Self { username: username.into(), password: password.into() }
+    }
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Credentials").field("username", &self.username).finish_non_exhaustive()
+    }
+}
+
+/// How far one layer of a pull has come.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PullProgress {
+    /// The layer's digest, or the start of it.
+    pub layer: String,
+    /// The bytes of it that have arrived.
+    pub done: u64,
+    /// Its size, if the runtime says.
+    pub total: Option<u64>,
+}
+
+impl PullProgress {
+    /// The progress of one layer.
+    pub fn new(layer: impl Into<String>, done: u64, total: Option<u64>) -> Self {
+        Self { layer: layer.into(), done, total }
+    }
+}
+
+/// Options of `pull_image`.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct PullOptions {
+    /// The login. The default is the driver's for that registry, or else Docker's config file.
+    pub credentials: Option<Credentials>,
+    progress: Option<Arc<dyn Fn(PullProgress) + Send + Sync>>,
+}
+
+impl PullOptions {
+    setter!(credentials: Option<Credentials>);
+
+    /// Has `listener` told of each step. It must not block.
+    #[must_use]
+    pub fn on_progress(mut self, listener: impl Fn(PullProgress) + Send + Sync + 'static) -> Self {
+        self.progress = Some(Arc::new(listener));
+        self
+    }
+
+    /// Tells the listener, if there is one. For drivers.
+    pub fn report(&self, progress: PullProgress) {
+        if let Some(listener) = &self.progress {
+            listener(progress);
+        }
+    }
+}
+
+impl fmt::Debug for PullOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PullOptions")
+            .field("credentials", &self.credentials)
+            .finish_non_exhaustive()
+    }
+}
