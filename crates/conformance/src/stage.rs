@@ -7,7 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use sandbox_driver_api::{
     AnchorSpec, Capabilities, Capability, ContainerId, ContainerSpec, DeleteOptions, ExecRequest,
-    Exit, GcOptions, Namespace, Phase, SandboxDriver, SandboxId, SandboxSpec, Status,
+    Exit, GcOptions, Namespace, Phase, SandboxDriver, SandboxDriverExt, SandboxId, SandboxSpec,
+    Status,
 };
 use tokio::task::JoinSet;
 

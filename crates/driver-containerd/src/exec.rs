@@ -1,75 +1,96 @@
-//! A command that runs inside a container, with its output through two FIFOs.
+//! A command that runs inside a container, with its streams through FIFOs.
 
 use std::path::Path;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 
 use async_trait::async_trait;
 use containerd_client::services::v1::{
-    DeleteProcessRequest, ExecProcessRequest, StartRequest, WaitRequest,
+    CloseIoRequest, DeleteProcessRequest, ExecProcessRequest, ResizePtyRequest, StartRequest,
+    WaitRequest,
 };
 use containerd_client::tonic::Code;
-use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt};
-use sandbox_driver_api::{ContainerId, Error, Result, Signal};
-use sandbox_driver_core::backend::{ExecSession, Output, start_failed};
+use futures::future::{BoxFuture, Shared};
+use futures::{FutureExt, StreamExt, TryStreamExt};
+use nix::sys::stat::Mode;
+use sandbox_driver_api::{
+    ContainerId, Error, ExecRequest, Output, OutputStream, Result, StreamKind, TerminalSize, Writer,
+};
+use sandbox_driver_core::backend::{Command, CommandProcess, start_failed};
+use tokio::io::AsyncWrite;
 use tokio::net::unix::pipe;
-use tokio::task::JoinHandle;
 use tokio_util::io::ReaderStream;
 
 use crate::client::Client;
 use crate::data::file_error;
 use crate::{ContainerdBackend, oci};
 
-pub(crate) struct Session {
-    process: Process,
-    output: BoxStream<'static, Result<Output>>,
-    exit: JoinHandle<Result<Option<i32>>>,
-}
-
+/// How containerd names a command.
 #[derive(Clone)]
-struct Process {
+struct Handle {
     client: Client,
-    container: ContainerId,
+    container_id: String,
     exec_id: String,
 }
 
-impl Session {
-    pub(crate) async fn start(
-        backend: &ContainerdBackend,
+struct Process {
+    handle: Handle,
+    pid: u32,
+    exit: Shared<BoxFuture<'static, Result<Option<i32>>>>,
+}
+
+/// A FIFO's end, which closes on shutdown.
+struct Input(Option<pipe::Sender>);
+
+impl ContainerdBackend {
+    pub(crate) async fn start_command(
+        &self,
         id: &ContainerId,
-        command: &[String],
-    ) -> Result<Self> {
-        let client = &backend.client;
-        let spec = oci::exec_process(&oci::decode(&backend.existing(id).await?)?, command)?;
-        let home = backend.data().await?.container(id);
-        let folder = tempfile::Builder::new()
-            .prefix("exec-")
-            .tempdir_in(&home)
-            .map_err(|e| file_error(&home, &e))?;
-        let (stdout, stderr) = (folder.path().join("stdout"), folder.path().join("stderr"));
-        let output = futures::stream::select(
-            fifo(&stdout)?.map_ok(Output::Stdout),
-            fifo(&stderr)?.map_ok(Output::Stderr),
-        );
+        request: &ExecRequest,
+    ) -> Result<Command> {
+        let client = &self.client;
+        let spec = oci::exec_process(&oci::decode(&self.existing(id).await?)?, request)?;
+        let home = self.data().await?.container(id);
+        let folder = tempfile::Builder::new().prefix("exec-").tempdir_in(&home);
+        let folder = folder.map_err(|error| file_error(&home, &error))?;
+        let fifo = |name: &str, wanted: bool| {
+            let path = wanted.then(|| folder.path().join(name));
+            let made = path.iter().try_for_each(|path| nix::unistd::mkfifo(path, Mode::S_IRWXU));
+            made.map(|()| path).map_err(|error| file_error(&home, &error.into()))
+        };
+        let stdin = fifo("stdin", request.stdin)?;
+        let (stdout, stderr) = (fifo("stdout", true)?, fifo("stderr", request.tty.is_none())?);
+        let outputs = [(&stdout, StreamKind::Stdout), (&stderr, StreamKind::Stderr)];
+        let outputs =
+            outputs.into_iter().filter_map(|(path, kind)| Some(read(path.as_ref()?, kind)));
+        let output = futures::stream::select_all(outputs.collect::<Result<Vec<_>>>()?).boxed();
+        // The shim opens its ends while the command starts, and waits for these.
+        let opening = stdin.as_deref().map(Opening::new).transpose()?;
 
         let exec_id = uuid::Uuid::new_v4().simple().to_string();
-        let request = ExecProcessRequest {
-            container_id: id.to_string(),
+        let handle = Handle { client: client.clone(), container_id: id.to_string(), exec_id };
+        let Handle { container_id, exec_id, .. } = handle.clone();
+        let [stdin, stdout, stderr] =
+            [stdin, stdout, stderr].map(|path| path.unwrap_or_default().display().to_string());
+        let exec = ExecProcessRequest {
+            container_id: container_id.clone(),
             exec_id: exec_id.clone(),
-            stdout: stdout.to_string_lossy().into_owned(),
-            stderr: stderr.to_string_lossy().into_owned(),
+            terminal: request.tty.is_some(),
+            stdin,
+            stdout,
+            stderr,
             spec: Some(spec),
-            ..Default::default()
         };
-        client.answer(client.api.tasks().exec(client.request(request)).await)?;
-        let process =
-            Process { client: client.clone(), container: id.clone(), exec_id: exec_id.clone() };
-        let request = client.request(StartRequest { container_id: id.to_string(), exec_id });
-        if let Err(error) = client.answer(client.api.tasks().start(request).await) {
-            process.delete().await?;
-            return Err(start_failed(error));
-        }
-        let output = output.map_err(move |error| file_error(&home, &error)).boxed();
-        let reaped = process.clone();
+        client.answer(client.api.tasks().exec(client.request(exec)).await)?;
+        let start = client.request(StartRequest { container_id, exec_id });
+        let pid = match client.answer(client.api.tasks().start(start).await) {
+            Ok(started) => started.pid,
+            Err(error) => {
+                handle.delete().await?;
+                return Err(start_failed(error));
+            }
+        };
+        let reaped = handle.clone();
         // Deleting the process closes its output, which its children might otherwise keep open.
         let exit = tokio::spawn(async move {
             let code = reaped.wait().await?;
@@ -77,53 +98,98 @@ impl Session {
             drop(folder);
             Ok(code)
         });
-        Ok(Self { process, output, exit })
+        let broke =
+            |error| Err(Error::runtime(format!("the wait for a command broke off: {error}")));
+        let exit = exit.map(move |joined| joined.unwrap_or_else(broke)).boxed().shared();
+        if opening.is_some() {
+            handle.release_input().await?;
+        }
+        let stdin = opening.map(|opening| Box::pin(Input(Some(opening.sender))) as Writer);
+        Ok(Command::new(stdin, output, Process { handle, pid, exit }))
     }
 }
 
-fn fifo(path: &Path) -> Result<ReaderStream<pipe::Receiver>> {
-    let made =
-        nix::unistd::mkfifo(path, nix::sys::stat::Mode::S_IRUSR | nix::sys::stat::Mode::S_IWUSR);
-    let receiver =
-        made.map_err(Into::into).and_then(|()| pipe::OpenOptions::new().open_receiver(path));
-    Ok(ReaderStream::with_capacity(receiver.map_err(|error| file_error(path, &error))?, 1 << 16))
+fn read(path: &Path, kind: StreamKind) -> Result<OutputStream> {
+    let path = path.to_owned();
+    let receiver = pipe::OpenOptions::new().open_receiver(&path);
+    let receiver = receiver.map_err(|error| file_error(&path, &error))?;
+    let pieces = ReaderStream::with_capacity(receiver, 1 << 16);
+    let pieces = pieces.map_ok(move |bytes| Output::new(kind, bytes));
+    Ok(pieces.map_err(move |error| file_error(&path, &error)).boxed())
 }
 
-impl Process {
+/// A FIFO's writing end, which can only be opened while it has a reader.
+struct Opening {
+    sender: pipe::Sender,
+    _reader: pipe::Receiver,
+}
+
+impl Opening {
+    fn new(path: &Path) -> Result<Self> {
+        let options = pipe::OpenOptions::new();
+        let opened = options
+            .open_receiver(path)
+            .and_then(|_reader| Ok(Self { sender: options.open_sender(path)?, _reader }));
+        opened.map_err(|error| file_error(path, &error))
+    }
+}
+
+impl AsyncWrite for Input {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<std::io::Result<usize>> {
+        let sender = self.0.as_mut().ok_or(std::io::ErrorKind::BrokenPipe)?;
+        Pin::new(sender).poll_write(cx, bytes)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<std::io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<std::io::Result<()>> {
+        self.0 = None;
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Handle {
     async fn wait(&self) -> Result<Option<i32>> {
-        let request =
-            WaitRequest { container_id: self.container.to_string(), exec_id: self.exec_id.clone() };
-        let ended = self.client.api.tasks().wait(self.client.request(request)).await;
-        Ok(self
-            .client
-            .unless(Code::NotFound, ended)?
-            .and_then(|ended| ended.exit_status.try_into().ok()))
+        let Self { client, container_id, exec_id } = self.clone();
+        let request = client.request(WaitRequest { container_id, exec_id });
+        let ended = client.unless(Code::NotFound, client.api.tasks().wait(request).await)?;
+        Ok(ended.and_then(|ended| ended.exit_status.try_into().ok()))
     }
 
     async fn delete(&self) -> Result<()> {
-        let request = DeleteProcessRequest {
-            container_id: self.container.to_string(),
-            exec_id: self.exec_id.clone(),
-        };
-        let deleted = self.client.api.tasks().delete_process(self.client.request(request)).await;
-        self.client.unless(Code::NotFound, deleted).map(drop)
+        let Self { client, container_id, exec_id } = self.clone();
+        let request = client.request(DeleteProcessRequest { container_id, exec_id });
+        client.unless(Code::NotFound, client.api.tasks().delete_process(request).await).map(drop)
+    }
+
+    /// The shim holds the input open too. Once it lets go, the input ends when the driver's does.
+    async fn release_input(&self) -> Result<()> {
+        let Self { client, container_id, exec_id } = self.clone();
+        let request = client.request(CloseIoRequest { container_id, exec_id, stdin: true });
+        client.unless(Code::NotFound, client.api.tasks().close_io(request).await).map(drop)
     }
 }
 
 #[async_trait]
-impl ExecSession for Session {
-    async fn next(&mut self) -> Result<Option<Output>> {
-        self.output.try_next().await
+impl CommandProcess for Process {
+    async fn wait(&self) -> Result<Option<i32>> {
+        self.exit.clone().await
     }
 
-    async fn wait(&mut self) -> Result<Option<i32>> {
-        (&mut self.exit)
-            .await
-            .map_err(|error| Error::runtime(format!("the wait for a command broke off: {error}")))?
+    async fn pid(&self) -> Result<Option<u32>> {
+        Ok(Some(self.pid))
     }
 
-    async fn abort(&mut self) -> Result<Option<u32>> {
-        let Process { client, container, exec_id } = &self.process;
-        client.kill(container, exec_id, Signal::KILL).await.map(|_| None)
+    async fn resize(&self, size: TerminalSize) -> Result<()> {
+        let Handle { client, container_id, exec_id } = self.handle.clone();
+        let (width, height) = (size.columns.into(), size.rows.into());
+        let request = client.request(ResizePtyRequest { container_id, exec_id, width, height });
+        client.answer(client.api.tasks().resize_pty(request).await)
     }
 }

@@ -18,10 +18,10 @@ use async_trait::async_trait;
 use client::Client;
 use data::Data;
 use futures::stream::BoxStream;
-use sandbox_driver_api::{Capability, ContainerId, Error, Result, Signal};
+use sandbox_driver_api::{Capability, ContainerId, Error, ExecRequest, Result, Signal};
 use sandbox_driver_core::backend::{
-    Backend, ContainerConfig, Delivery, ExecSession, Label, Labels, Launch, Listed, Pong,
-    RuntimeEvent, RuntimeInfo, Snapshot, socket,
+    Backend, Command, ContainerConfig, Delivery, Label, Labels, Launch, Listed, Pong, RuntimeEvent,
+    RuntimeInfo, Snapshot, socket,
 };
 use tokio::sync::OnceCell;
 
@@ -91,6 +91,10 @@ impl Backend for ContainerdBackend {
         )
     }
 
+    fn fields(&self) -> &[&str] {
+        &["anchor", "command", "entrypoint", "env", "init", "memory", "network"]
+    }
+
     async fn info(&self) -> Result<RuntimeInfo> {
         let client = &self.client;
         let version = client.answer(client.api.version().version(()).await)?.version;
@@ -158,8 +162,8 @@ impl Backend for ContainerdBackend {
         self.pause_task(id, paused).await
     }
 
-    async fn exec(&self, id: &ContainerId, command: &[String]) -> Result<Box<dyn ExecSession>> {
-        Ok(Box::new(exec::Session::start(self, id, command).await?))
+    async fn exec(&self, id: &ContainerId, request: &ExecRequest) -> Result<Command> {
+        self.start_command(id, request).await
     }
 
     async fn inspect_volume(&self, name: &str) -> Result<Option<Labels>> {

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use containerd_client::services::v1::Container;
 use oci_spec::runtime::Spec;
 use prost_types::Any;
-use sandbox_driver_api::{ContainerId, Error, MountSource, Namespace, Network, Result};
+use sandbox_driver_api::{
+    ContainerId, Error, ExecRequest, MountSource, Namespace, Network, Result,
+};
 use sandbox_driver_core::backend::ContainerConfig;
 use serde_json::{Value, json};
 
@@ -135,10 +137,10 @@ impl Draft<'_> {
 
     /// A joined namespace gets its real path at each start. Until then it names no process.
     fn namespaces(&self) -> Result<Vec<Value>> {
-        let own_network = match &self.config.network {
-            Network::None => true,
-            Network::Host => false,
-            other => return Err(Error::unsupported(format_args!("the network {other}"))),
+        let own_network = match self.config.networking.as_ref().map(|n| &n.network) {
+            None | Some(Network::None) => true,
+            Some(Network::Host) => false,
+            Some(other) => return Err(Error::unsupported(format_args!("the network {other}"))),
         };
         let mut namespaces = vec![json!({"type": "mount"}), json!({"type": "uts"})];
         if Path::new("/sys/fs/cgroup/cgroup.controllers").exists() {
@@ -174,7 +176,7 @@ impl Draft<'_> {
             Some(anchor) => bind(&self.data.container(anchor).join("shm"), "/dev/shm", "rw"),
             None => special("tmpfs", "/dev/shm", "nosuid,noexec,nodev,mode=1777,size=65536k"),
         });
-        if self.config.network == Network::Host {
+        if self.config.networking.as_ref().is_some_and(|n| n.network == Network::Host) {
             let files = ["/etc/hosts", "/etc/resolv.conf"]
                 .into_iter()
                 .filter(|file| Path::new(file).exists());
@@ -235,11 +237,13 @@ pub(crate) fn encode(spec: &Spec) -> Result<Any> {
     pack("Spec", spec)
 }
 
-/// The process of an exec: the container's own, with another command.
-pub(crate) fn exec_process(spec: &Spec, command: &[String]) -> Result<Any> {
+/// The process of an exec: the container's own, with what the request changes.
+pub(crate) fn exec_process(spec: &Spec, request: &ExecRequest) -> Result<Any> {
     let mut process =
         spec.process().clone().ok_or_else(|| Error::runtime("its OCI spec has no process"))?;
-    process.set_args(Some(command.to_vec()));
+    process.set_args(Some(request.command.clone()));
+    process.env_mut().get_or_insert_default().extend(request.env.entries());
+    process.set_terminal(Some(request.tty.is_some()));
     pack("Process", &process)
 }
 

@@ -1,30 +1,69 @@
 //! The request that creates a container.
 
-use bollard::models::{
-    ContainerCreateBody, HealthConfig, HostConfig, Mount, MountType, RestartPolicy,
-    RestartPolicyNameEnum,
-};
-use sandbox_driver_api::{Error, MountSource, Namespace, Network, Result};
-use sandbox_driver_core::backend::ContainerConfig;
+use std::collections::HashMap;
 
-pub(crate) fn body(config: &ContainerConfig) -> Result<ContainerCreateBody> {
+use bollard::models::{
+    ContainerCreateBody, DeviceMapping, HealthConfig, HostConfig, HostConfigLogConfig, Mount,
+    MountType, PortBinding, RestartPolicy, RestartPolicyNameEnum,
+};
+use sandbox_driver_api::{
+    ContainerSpec, Error, MountSource, Namespace, Network, Relabel, Result, Seccomp,
+};
+use sandbox_driver_core::backend::{self, ContainerConfig, Networking};
+
+const LOG_FILES: u64 = 4;
+
+/// The security modules that the daemon uses.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Modules {
+    pub apparmor: bool,
+    pub selinux: bool,
+}
+
+impl Modules {
+    /// Whether the request depends on them.
+    pub(crate) fn matter_to(config: &ContainerConfig) -> bool {
+        let relabels = config.spec.volumes.iter().any(|mount| mount.relabel.is_some());
+        relabels || config.apparmor_profile().is_some()
+    }
+}
+
+pub(crate) async fn body(config: &ContainerConfig, host: Modules) -> Result<ContainerCreateBody> {
     let spec = &config.spec;
     let joined = |namespace| config.joins(namespace).map(|anchor| format!("container:{anchor}"));
-    let network = match &config.network {
-        Network::None => "none",
-        Network::Host => "host",
-        other => return Err(Error::unsupported(format_args!("the network {other}"))),
-    };
     let own_ipc = if config.is_anchor { "shareable" } else { "private" };
     let memory = spec.memory.map(|limit| limit.bytes().cast_signed());
-    let host_config = HostConfig {
-        network_mode: joined(Namespace::Net).or_else(|| Some(network.to_owned())),
+    let (cpu_quota, cpu_period) = config.cpu_quota().unzip();
+    let (cap_add, cap_drop) = capabilities(spec);
+    let (relabelled, plain): (Vec<_>, Vec<_>) =
+        spec.volumes.iter().partition(|mount| host.selinux && mount.relabel.is_some());
+    let devices = spec.devices.iter().map(|device| DeviceMapping {
+        path_on_host: Some(device.source.clone()),
+        path_in_container: Some(device.path_inside().to_owned()),
+        cgroup_permissions: Some(device.access.clone()),
+    });
+    let tmpfs = config.tmpfs_mounts().map(|(at, options)| (at.to_owned(), options.join(",")));
+    let mut host_config = HostConfig {
+        network_mode: joined(Namespace::Net),
         ipc_mode: joined(Namespace::Ipc).or_else(|| Some(own_ipc.to_owned())),
         pid_mode: joined(Namespace::Pid),
         memory,
         memory_swap: memory,
+        cpu_quota,
+        cpu_period,
+        pids_limit: spec.pids.map(Into::into),
         init: Some(spec.init),
-        mounts: Some(spec.volumes.iter().map(mount).collect::<Result<_>>()?),
+        mounts: Some(plain.into_iter().map(mount).collect::<Result<_>>()?),
+        binds: Some(relabelled.into_iter().map(bind).collect::<Result<_>>()?),
+        tmpfs: Some(tmpfs.collect()),
+        readonly_rootfs: Some(spec.read_only),
+        cap_add: Some(cap_add),
+        cap_drop: Some(cap_drop),
+        privileged: Some(spec.privileged),
+        security_opt: Some(security_options(config, host).await?),
+        devices: Some(devices.collect()),
+        runtime: config.runtime.clone(),
+        log_config: Some(log_config(config)),
         auto_remove: Some(false),
         restart_policy: Some(RestartPolicy {
             name: Some(RestartPolicyNameEnum::NO),
@@ -32,12 +71,21 @@ pub(crate) fn body(config: &ContainerConfig) -> Result<ContainerCreateBody> {
         }),
         ..Default::default()
     };
+    if let Some(networking) = &config.networking {
+        connect(&mut host_config, networking);
+    }
     Ok(ContainerCreateBody {
         image: Some(spec.image.clone()),
-        hostname: config.hostname.clone(),
+        // A container that joins another's network gets that one's name.
+        hostname: config.hostname.clone().filter(|_| config.networking.is_some()),
         entrypoint: spec.entrypoint.clone(),
         cmd: spec.command.clone(),
-        env: Some(spec.env.iter().map(|(key, value)| format!("{key}={value}")).collect()),
+        env: Some(spec.env.entries()),
+        user: spec.user.clone(),
+        working_dir: spec.workdir.clone(),
+        tty: Some(spec.tty),
+        stop_signal: spec.stop_signal.map(|signal| signal.number().to_string()),
+        exposed_ports: host_config.port_bindings.as_ref().map(|all| all.keys().cloned().collect()),
         labels: Some(config.labels.clone().into_iter().collect()),
         // An image's own health check would crowd the daemon's short memory of events.
         healthcheck: Some(HealthConfig {
@@ -47,6 +95,59 @@ pub(crate) fn body(config: &ContainerConfig) -> Result<ContainerCreateBody> {
         host_config: Some(host_config),
         ..Default::default()
     })
+}
+
+fn connect(host_config: &mut HostConfig, networking: &Networking) {
+    let mut ports: HashMap<String, Option<Vec<PortBinding>>> = HashMap::new();
+    for port in &networking.ports {
+        let bindings = ports.entry(format!("{}/{}", port.port, port.protocol)).or_default();
+        bindings.get_or_insert_default().push(PortBinding {
+            host_ip: Some(port.host_ip.to_string()),
+            host_port: (port.host_port > 0).then(|| port.host_port.to_string()),
+        });
+    }
+    let hosts = networking.extra_hosts.iter().map(|(name, address)| format!("{name}:{address}"));
+    // Docker's words for its three built-in networks are the spec's.
+    host_config.network_mode = Some(networking.network.to_string());
+    host_config.port_bindings = Some(ports).filter(|_| networking.network != Network::None);
+    host_config.extra_hosts = Some(hosts.collect());
+    host_config.dns = Some(networking.dns.iter().map(ToString::to_string).collect());
+    host_config.dns_search = Some(networking.dns_search.clone());
+}
+
+/// What to add and what to drop, so that the daemon's own default set plays no part.
+fn capabilities(spec: &ContainerSpec) -> (Vec<String>, Vec<String>) {
+    let (held, lacked): (Vec<_>, Vec<_>) = spec.linux_capabilities().partition(|(_, held)| *held);
+    let names = |set: Vec<(String, bool)>| set.into_iter().map(|(name, _)| name).collect();
+    let all = vec!["ALL".to_owned()];
+    // `ALL` is what the daemon can give, where a list might name what it lacks or does not know.
+    if held.len() > lacked.len() { (all, names(lacked)) } else { (names(held), all) }
+}
+
+async fn security_options(config: &ContainerConfig, host: Modules) -> Result<Vec<String>> {
+    let spec = &config.spec;
+    // Without AppArmor, Docker takes a profile's name and confines nothing.
+    if config.apparmor_profile().is_some() && !host.apparmor {
+        return Err(backend::not_on_this_host("apparmor"));
+    }
+    let options = [
+        spec.no_new_privileges.then(|| "no-new-privileges".to_owned()),
+        (spec.seccomp == Some(Seccomp::Unconfined)).then(|| "seccomp=unconfined".to_owned()),
+        config.seccomp_profile().await?.map(|profile| format!("seccomp={profile}")),
+        spec.apparmor.as_ref().map(|profile| format!("apparmor={profile}")),
+    ];
+    Ok(options.into_iter().flatten().collect())
+}
+
+/// The `local` driver keeps bytes as they are, where `json-file` mangles what is not UTF-8.
+fn log_config(config: &ContainerConfig) -> HostConfigLogConfig {
+    let options = [("max-size", config.log_bytes() / LOG_FILES), ("max-file", LOG_FILES)];
+    let options = options.map(|(key, value)| (key.to_owned(), value.to_string()));
+    let plain = [("compress".to_owned(), "false".to_owned())];
+    HostConfigLogConfig {
+        typ: Some("local".to_owned()),
+        config: Some(options.into_iter().chain(plain).collect()),
+    }
 }
 
 fn mount(mount: &sandbox_driver_api::Mount) -> Result<Mount> {
@@ -62,4 +163,15 @@ fn mount(mount: &sandbox_driver_api::Mount) -> Result<Mount> {
         read_only: Some(mount.read_only),
         ..Default::default()
     })
+}
+
+/// Only the older, textual form of a mount can relabel.
+fn bind(mount: &sandbox_driver_api::Mount) -> Result<String> {
+    let (source, target) = (String::from(mount.source.clone()), &mount.target);
+    if source.contains(':') || target.contains(':') {
+        return Err(Error::unsupported("`relabel` for a path with a colon"));
+    }
+    let access = if mount.read_only { "ro" } else { "rw" };
+    let label = if mount.relabel == Some(Relabel::Private) { 'Z' } else { 'z' };
+    Ok(format!("{source}:{target}:{access},{label}"))
 }

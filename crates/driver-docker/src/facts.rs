@@ -4,8 +4,8 @@ use bollard::models::{
     ContainerInspectResponse, ContainerStateStatusEnum as State, EventMessage, EventMessageTypeEnum,
 };
 use jiff::Timestamp;
-use sandbox_driver_api::{ContainerId, Error, Result};
-use sandbox_driver_core::backend::{self, EventKind, RuntimeEvent, Snapshot, Task};
+use sandbox_driver_api::{ContainerId, Error, PullProgress, Result};
+use sandbox_driver_core::backend::{self, EventKind, RuntimeEvent, Snapshot, Task, http};
 
 /// Docker gives this code to a task whose end it did not see.
 const INVENTED_CODE: i32 = 255;
@@ -32,7 +32,9 @@ pub(crate) fn snapshot(container: ContainerInspectResponse) -> Result<Snapshot> 
     snapshot.life = started_at.map(|at| at.to_string());
     snapshot.oom = state.oom_killed == Some(true);
     snapshot.stop_signal = config.stop_signal.and_then(|name| name.parse().ok());
+    snapshot.image_id = container.image;
     if task.is_alive() {
+        snapshot.endpoints = http::endpoints(&serde_json::json!(container.network_settings));
         snapshot.pid = state.pid.and_then(|pid| pid.try_into().ok()).filter(|pid| *pid > 0);
     } else if task == Task::Exited {
         snapshot.finished_at =
@@ -62,6 +64,13 @@ pub(crate) fn event(message: EventMessage) -> Option<RuntimeEvent> {
     };
     let at = Timestamp::from_nanosecond(message.time_nano?.into()).ok()?;
     Some(RuntimeEvent::new(ContainerId::new(actor.id?), kind, at))
+}
+
+/// Reads one line of a pull's reply.
+pub(crate) fn progress(line: &serde_json::Value) -> Option<PullProgress> {
+    let detail = line.get("progressDetail").filter(|_| line["status"] == "Downloading")?;
+    let total = detail["total"].as_u64().filter(|total| *total > 0);
+    Some(PullProgress::new(line["id"].as_str()?, detail["current"].as_u64()?, total))
 }
 
 #[cfg(test)]

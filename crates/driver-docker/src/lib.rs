@@ -1,7 +1,6 @@
 //! Docker's facts, from the Engine API.
 
 mod create;
-mod exec;
 mod facts;
 
 use std::collections::HashMap;
@@ -21,10 +20,14 @@ use bollard::{API_DEFAULT_VERSION, Docker};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use jiff::{SignedDuration, Timestamp};
-use sandbox_driver_api::{Capability, ContainerId, Error, ErrorKind, Result, Signal};
+use sandbox_driver_api::{
+    Capability, ContainerId, Error, ErrorKind, ExecRequest, ImageInfo, LogOptions, OutputStream,
+    PullOptions, Reader, Result, Signal,
+};
+use sandbox_driver_core::backend::http::Api;
 use sandbox_driver_core::backend::{
-    self, Backend, ContainerConfig, Delivery, ExecSession, Label, Labels, Launch, Listed, Pong,
-    RuntimeEvent, RuntimeInfo, Snapshot, socket,
+    self, Backend, Command, ContainerConfig, Delivery, Label, Labels, Launch, Listed, Pong,
+    Reference, RuntimeEvent, RuntimeInfo, Snapshot, socket,
 };
 use tokio_util::io::ReaderStream;
 
@@ -35,12 +38,14 @@ const CLIENT_TIMEOUT_SECS: u64 = 24 * 3600;
 #[derive(Clone, Debug)]
 pub struct DockerBackend {
     socket: PathBuf,
+    api: Api,
 }
 
 impl DockerBackend {
     /// A backend for this socket. It connects on each call, so the daemon need not be up yet.
     pub fn new(socket: impl Into<PathBuf>) -> Self {
-        Self { socket: socket.into() }
+        let socket = socket.into();
+        Self { api: Api::new(&socket, "", "Docker"), socket }
     }
 
     async fn client(&self) -> Result<Docker> {
@@ -99,6 +104,13 @@ impl DockerBackend {
         }
     }
 
+    async fn modules(&self) -> Result<create::Modules> {
+        let system = self.client().await?.info().await.map_err(|e| self.error(e))?;
+        let options = system.security_options.unwrap_or_default();
+        let uses = |module| options.iter().any(|option| option.starts_with(module));
+        Ok(create::Modules { apparmor: uses("name=apparmor"), selinux: uses("name=selinux") })
+    }
+
     async fn read_events(
         &self,
         options: EventsOptions,
@@ -134,6 +146,10 @@ impl Backend for DockerBackend {
         socket::url(self.name(), &self.socket)
     }
 
+    fn fields(&self) -> &[&str] {
+        backend::ALL_FIELDS
+    }
+
     async fn info(&self) -> Result<RuntimeInfo> {
         let system = self.client().await?.info().await.map_err(|e| self.error(e))?;
         // Daemons on one host may share an id, and daemons on different hosts a root.
@@ -143,6 +159,12 @@ impl Backend for DockerBackend {
             RuntimeInfo::new(system.server_version.unwrap_or_default(), format!("{id} in {root}"));
         info.kernel = system.kernel_version;
         info.capabilities.extend([Capability::Pause, Capability::Exec, Capability::Volumes]);
+        info.capabilities.extend([
+            Capability::Logs,
+            Capability::Copy,
+            Capability::Images,
+            Capability::Networks,
+        ]);
         info.traits.restart_ends_tasks = system.live_restore_enabled != Some(true);
         info.traits.kills_orphans = true;
         info.traits.records_kills = true;
@@ -162,20 +184,36 @@ impl Backend for DockerBackend {
     }
 
     async fn create(&self, config: &ContainerConfig) -> Result<ContainerId> {
+        let client = self.client().await?;
+        // Docker would look for the network only at the start.
+        if let Some(name) = config.named_network() {
+            let found = self.unless(&[404], client.inspect_network(name, None).await)?;
+            found.ok_or_else(|| backend::network_not_found(name))?;
+        }
+        let modules = match create::Modules::matter_to(config) {
+            true => self.modules().await?,
+            false => create::Modules::default(),
+        };
         let options =
             CreateContainerOptions { name: Some(config.name.clone()), ..Default::default() };
         let created =
-            self.client().await?.create_container(Some(options), create::body(config)?).await;
+            client.create_container(Some(options), create::body(config, modules).await?).await;
         let created = created.map_err(|failure| match status(&failure) {
             Some(404) => backend::image_not_found(&config.spec.image),
+            Some(400)
+                if failure.to_string().to_lowercase().contains("runtime")
+                    && config.runtime.is_some() =>
+            {
+                backend::not_on_this_host("runtime").context(self.error(failure).message())
+            }
             Some(400) => Error::invalid(self.error(failure).message()),
             _ => self.error(failure),
         })?;
         let id = ContainerId::new(created.id);
         // Docker drops a limit that the host cannot enforce, with only a warning.
-        if created.warnings.iter().any(|warning| warning.contains("not support memory limit")) {
+        if let Some(field) = config.dropped_limit(&created.warnings) {
             self.remove(&id).await?;
-            return Err(Error::unsupported("the field `memory` on this host"));
+            return Err(backend::not_on_this_host(field));
         }
         Ok(id)
     }
@@ -257,8 +295,34 @@ impl Backend for DockerBackend {
         changed.map_err(|e| self.error(e))
     }
 
-    async fn exec(&self, id: &ContainerId, command: &[String]) -> Result<Box<dyn ExecSession>> {
-        Ok(Box::new(exec::Session::start(self, id, command).await?))
+    async fn exec(&self, id: &ContainerId, request: &ExecRequest) -> Result<Command> {
+        self.api.exec(id, request).await
+    }
+
+    async fn logs(&self, id: &ContainerId, options: &LogOptions) -> Result<OutputStream> {
+        let tty = self.describe(id).await?.and_then(|container| container.config?.tty);
+        self.api.logs(id, options, tty != Some(true)).await
+    }
+
+    async fn is_folder(&self, id: &ContainerId, path: &str) -> Result<bool> {
+        self.api.is_folder(id, path).await
+    }
+
+    async fn copy_in(&self, id: &ContainerId, folder: &str, archive: Reader) -> Result<()> {
+        self.api.copy_in(id, folder, archive).await
+    }
+
+    async fn copy_out(&self, id: &ContainerId, path: &str) -> Result<Reader> {
+        self.api.copy_out(id, path).await
+    }
+
+    async fn inspect_image(&self, image: &str) -> Result<Option<ImageInfo>> {
+        self.api.inspect_image(image).await
+    }
+
+    async fn pull_image(&self, image: &Reference, options: &PullOptions) -> Result<()> {
+        let call = self.api.post("/images/create").query("fromImage", image);
+        call.pull(options, facts::progress).await
     }
 
     async fn inspect_volume(&self, name: &str) -> Result<Option<Labels>> {

@@ -1,80 +1,192 @@
 //! The request that creates a container.
 
-use podman_api::models::{self, ContainerMount, LinuxResources, NamedVolume};
-use podman_api::opts::{ContainerCreateOpts, ContainerRestartPolicy, SystemdEnabled};
-use sandbox_driver_api::{Error, MountSource, Namespace, Network, Result};
-use sandbox_driver_core::backend::ContainerConfig;
-use serde_json::json;
+use sandbox_driver_api::{
+    ContainerId, ContainerSpec, Error, MountSource, Namespace, Network, Relabel, Result,
+};
+use sandbox_driver_core::backend::http::{Api, Refusal};
+use sandbox_driver_core::backend::{self, ContainerConfig, Networking};
+use serde::Deserialize;
+use serde_json::{Value, json};
 
-pub(crate) fn options(config: &ContainerConfig) -> Result<ContainerCreateOpts> {
+use crate::direct;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct Created {
+    pub id: ContainerId,
+    pub warnings: Option<Vec<String>>,
+}
+
+pub(crate) async fn send(api: &Api, config: &ContainerConfig) -> Result<Created> {
+    // Podman would find that out only at the start.
+    if config.apparmor_profile().is_some()
+        && !direct::info(api).await?.host.security.apparmor_enabled
+    {
+        return Err(backend::not_on_this_host("apparmor"));
+    }
+    // Podman reads the file itself, and a bad one should get the same error everywhere.
+    config.seccomp_profile().await?;
+    let reply = api.post("/containers/create").json(&body(config)?).send().await?;
+    if reply.status() < 300 {
+        return reply.json().await;
+    }
+    let Refusal { message, .. } = reply.json().await?;
+    let (error, says) = (api.says(&message), |words| message.contains(words));
+    Err(match config.named_network() {
+        Some(name) if says("network not found") => backend::network_not_found(name),
+        _ if says("image not known") || says("no such image") => {
+            backend::image_not_found(&config.spec.image)
+        }
+        _ if says("OCI runtime") && config.runtime.is_some() => {
+            backend::not_on_this_host("runtime").context(error.message())
+        }
+        _ if says("statfs") || says("invalid reference format") => Error::invalid(error.message()),
+        _ => error,
+    })
+}
+
+fn body(config: &ContainerConfig) -> Result<Value> {
     let spec = &config.spec;
-    let namespace = |kind, own: &str| {
-        let anchor = config.joins(kind).map(ToString::to_string);
-        let mode = if anchor.is_some() { "container" } else { own };
-        models::Namespace { nsmode: Some(mode.to_owned()), value: anchor }
+    let namespace = |kind, own: &str| match config.joins(kind) {
+        Some(anchor) => json!({"nsmode": "container", "value": anchor}),
+        None => json!({"nsmode": own}),
     };
-    let network = match &config.network {
-        Network::None => "none",
-        Network::Host => "host",
-        other => return Err(Error::unsupported(format_args!("the network {other}"))),
+    let network = match config.networking.as_ref().map(|networking| &networking.network) {
+        None | Some(Network::None) => "none",
+        Some(Network::Host) => "host",
+        Some(Network::Bridge | Network::Named(_)) => "bridge",
+        Some(other) => return Err(Error::unsupported(format_args!("the network {other}"))),
     };
-    let (mut binds, mut volumes) = (Vec::new(), Vec::new());
-    for mount in &spec.volumes {
-        let access = if mount.read_only { "ro" } else { "rw" }.to_owned();
-        let (source, target) = (Some(mount.source.clone().into()), Some(mount.target.clone()));
+    let own_ipc = if config.is_anchor { "shareable" } else { "private" };
+    let (mounts, volumes) = mounts(config)?;
+    let (cap_add, cap_drop) = capabilities(spec);
+    let devices = spec.devices.iter().map(
+        |device| json!({"path": format!("{}:{}:{}", device.source, device.path_inside(), device.access)}),
+    );
+    let process = json!({
+        "entrypoint": spec.entrypoint,
+        "command": spec.command,
+        "env": spec.env,
+        "user": spec.user,
+        "work_dir": spec.workdir,
+        "create_working_dir": spec.workdir.is_some(),
+        "terminal": spec.tty,
+        "init": spec.init,
+        "stop_signal": spec.stop_signal.map(|signal| signal.number()),
+        // By default Podman passes on its own proxy variables, and treats an init by its name.
+        "httpproxy": false,
+        "systemd": "false",
+    });
+    let confinement = json!({
+        "read_only_filesystem": spec.read_only,
+        "read_write_tmpfs": false,
+        "cap_add": cap_add,
+        "cap_drop": cap_drop,
+        "no_new_privileges": spec.no_new_privileges,
+        "privileged": spec.privileged,
+        "seccomp_profile_path": spec.seccomp,
+        "apparmor_profile": spec.apparmor,
+        "devices": devices.collect::<Vec<_>>(),
+        "oci_runtime": config.runtime,
+        "resource_limits": resources(config),
+    });
+    let container = json!({
+        "name": config.name,
+        "image": spec.image,
+        "labels": config.labels,
+        "hostname": config.hostname,
+        "mounts": mounts,
+        "volumes": volumes,
+        "netns": namespace(Namespace::Net, network),
+        "ipcns": namespace(Namespace::Ipc, own_ipc),
+        "pidns": namespace(Namespace::Pid, "private"),
+        "log_configuration": {"driver": "k8s-file", "size": config.log_bytes()},
+        "restart_policy": "no",
+        "remove": false,
+    });
+    let parts = [container, process, confinement].into_iter();
+    let parts = parts.chain(config.networking.as_ref().map(networking));
+    let fields = parts.filter_map(|part| part.as_object().cloned()).flatten();
+    Ok(fields.filter(|(_, value)| !value.is_null()).collect())
+}
+
+fn networking(networking: &Networking) -> Value {
+    let ports = networking.ports.iter().map(|port| {
+        json!({
+            "container_port": port.port,
+            "host_ip": port.host_ip,
+            "host_port": port.host_port,
+            "protocol": port.protocol,
+        })
+    });
+    let hosts = networking.extra_hosts.iter().map(|(name, address)| format!("{name}:{address}"));
+    let named = match &networking.network {
+        Network::Named(name) => Some(json!({name: {}})),
+        _ => None,
+    };
+    json!({
+        "Networks": named,
+        "portmappings": ports.collect::<Vec<_>>(),
+        "hostadd": hosts.collect::<Vec<_>>(),
+        "dns_server": networking.dns,
+        "dns_search": networking.dns_search,
+    })
+}
+
+fn resources(config: &ContainerConfig) -> Option<Value> {
+    let spec = &config.spec;
+    let limits = [
+        spec.memory.map(|limit| ("memory", json!({"limit": limit.bytes(), "swap": limit.bytes()}))),
+        config
+            .cpu_quota()
+            .map(|(quota, period)| ("cpu", json!({"quota": quota, "period": period}))),
+        spec.pids.map(|limit| ("pids", json!({"limit": limit}))),
+    ];
+    // Rootless Podman on cgroup v1 warns of limits even if there are none in the object.
+    limits.iter().any(Option::is_some).then(|| limits.into_iter().flatten().collect())
+}
+
+/// The tmpfs and bind mounts, and the named volumes.
+fn mounts(config: &ContainerConfig) -> Result<(Vec<Value>, Vec<Value>)> {
+    let tmpfs = config.tmpfs_mounts().map(|(at, mut options)| {
+        options.push("notmpcopyup".to_owned());
+        json!({"type": "tmpfs", "source": "tmpfs", "destination": at, "options": options})
+    });
+    let (mut mounts, mut volumes) = (tmpfs.collect::<Vec<_>>(), Vec::new());
+    for mount in &config.spec.volumes {
+        let mut options = vec![if mount.read_only { "ro" } else { "rw" }];
+        options.extend(mount.relabel.map(|who| if who == Relabel::Private { "Z" } else { "z" }));
+        let at = &mount.target;
         match &mount.source {
-            MountSource::Volume(_) => {
-                volumes.push(NamedVolume {
-                    name: source,
-                    dest: target,
-                    options: Some(vec![access]),
-                    is_anonymous: None,
-                });
+            MountSource::Volume(name) => {
+                volumes.push(json!({"Name": name, "Dest": at, "Options": options}));
             }
-            MountSource::Bind(_) => binds.push(ContainerMount {
-                _type: Some("bind".to_owned()),
-                source,
-                destination: target,
-                options: Some(vec!["rbind".to_owned(), access]),
-                uid_mappings: None,
-                gid_mappings: None,
-            }),
+            MountSource::Bind(_) => {
+                options.push("rbind");
+                let source = &mount.source;
+                mounts.push(json!({"type": "bind", "source": source, "destination": at, "options": options}));
+            }
             _ => return Err(Error::unsupported("this kind of volume")),
         }
     }
-    let mut options = ContainerCreateOpts::builder()
-        .name(&config.name)
-        .image(&spec.image)
-        .labels(&config.labels)
-        .env(spec.env.iter())
-        .init(spec.init)
-        .mounts(binds)
-        .volumes(volumes)
-        .net_namespace(namespace(Namespace::Net, network))
-        .ipc_namespace(namespace(
-            Namespace::Ipc,
-            if config.is_anchor { "shareable" } else { "private" },
-        ))
-        .pid_namespace(namespace(Namespace::Pid, "private"))
-        .restart_policy(ContainerRestartPolicy::No)
-        .remove(false)
-        // By default Podman passes on its own proxy variables, and treats an init by its name.
-        .http_proxy(false)
-        .systemd(SystemdEnabled::False);
-    if let Some(hostname) = &config.hostname {
-        options = options.hostname(hostname);
+    Ok((mounts, volumes))
+}
+
+/// What to add and what to drop. Podman gives what is added even to a user other than root, so
+/// the default set is not among it.
+fn capabilities(spec: &ContainerSpec) -> (Vec<String>, Vec<String>) {
+    let (mut added, mut dropped) = (Vec::new(), Vec::new());
+    let defaults = ContainerSpec::new("").linux_capabilities();
+    for ((name, held), (_, by_default)) in spec.linux_capabilities().zip(defaults) {
+        match (held, by_default) {
+            (true, false) => added.push(name),
+            (true, true) => {}
+            (false, _) => dropped.push(name),
+        }
     }
-    if let Some(entrypoint) = &spec.entrypoint {
-        options = options.entrypoint(entrypoint);
+    // `ALL` is what Podman can give, where a list might name what it lacks.
+    if added.len() > dropped.len() {
+        added = vec!["ALL".to_owned()];
     }
-    if let Some(command) = &spec.command {
-        options = options.command(command);
-    }
-    if let Some(limit) = spec.memory {
-        let limits = json!({"memory": {"limit": limit.bytes(), "swap": limit.bytes()}});
-        let limits: LinuxResources =
-            serde_json::from_value(limits).map_err(|e| Error::invalid(e.to_string()))?;
-        options = options.resource_limits(limits);
-    }
-    Ok(options.build())
+    (added, dropped)
 }

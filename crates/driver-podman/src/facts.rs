@@ -1,8 +1,10 @@
 //! Podman's replies as facts. Only the fields that are used are decoded.
 
 use jiff::{SignedDuration, Timestamp};
-use sandbox_driver_api::{ContainerId, Error, Result, Signal};
-use sandbox_driver_core::backend::{self, EventKind, Labels, Launch, RuntimeEvent, Snapshot, Task};
+use sandbox_driver_api::{ContainerId, Error, PullProgress, Result, Signal};
+use sandbox_driver_core::backend::{
+    self, EventKind, Labels, Launch, RuntimeEvent, Snapshot, Task, http,
+};
 use serde::Deserialize;
 
 #[derive(Deserialize)]
@@ -17,6 +19,13 @@ pub(crate) struct System {
 pub(crate) struct Host {
     pub kernel: String,
     pub event_logger: String,
+    pub security: Security,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Security {
+    pub apparmor_enabled: bool,
 }
 
 #[derive(Deserialize)]
@@ -36,6 +45,9 @@ pub(crate) struct Version {
 pub(crate) struct Container {
     pub id: String,
     pub image_name: String,
+    image: String,
+    #[serde(default)]
+    network_settings: serde_json::Value,
     path: String,
     args: Option<Vec<String>>,
     state: State,
@@ -86,11 +98,15 @@ impl Container {
         let labels =
             self.config.labels.ok_or_else(|| Error::runtime("Podman's reply has no labels"))?;
         let mut snapshot = Snapshot::new(task, labels);
+        snapshot.image_id = Some(format!("sha256:{}", self.image));
         if task == Task::NotStarted {
             // The times and the code that it shows are left over from an earlier life.
             return Ok(snapshot);
         }
         snapshot.pid = pid;
+        if task.is_alive() {
+            snapshot.endpoints = http::endpoints(&self.network_settings);
+        }
         snapshot.started_at = started_at;
         snapshot.life = started_at.map(|at| at.to_string());
         snapshot.oom = self.state.oom_killed;
@@ -145,6 +161,12 @@ pub(crate) fn event(line: &str) -> Option<RuntimeEvent> {
     Some(RuntimeEvent::new(ContainerId::new(actor["ID"].as_str()?), kind, at))
 }
 
+/// Reads one line of a pull's reply. Podman names each layer as it begins, and counts no bytes.
+pub(crate) fn progress(line: &serde_json::Value) -> Option<PullProgress> {
+    let layer = line["stream"].as_str()?.strip_prefix("Copying blob ")?;
+    Some(PullProgress::new(layer.split_whitespace().next()?, 0, None))
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -157,8 +179,7 @@ mod tests {
             "StartedAt": "2026-01-01T10:00:00Z", "FinishedAt": finished,
         });
         let config = json!({"Labels": {}, "StopSignal": "SIGINT"});
-        let container =
-            json!({"Id": "a", "ImageName": "b", "Path": "c", "State": state, "Config": config});
+        let container = json!({"Id": "a", "Image": "i", "ImageName": "b", "Path": "c", "State": state, "Config": config});
         serde_json::from_value::<Container>(container).unwrap().snapshot()
     }
 

@@ -2,7 +2,6 @@
 
 mod create;
 mod direct;
-mod exec;
 mod facts;
 
 use std::path::{Path, PathBuf};
@@ -17,10 +16,14 @@ use podman_api::opts::{
     VolumeCreateOpts,
 };
 use podman_api::{Error as Failure, Podman, conn};
-use sandbox_driver_api::{Capability, ContainerId, Error, ErrorKind, Result, Signal};
+use sandbox_driver_api::{
+    Capability, ContainerId, Error, ErrorKind, ExecRequest, ImageInfo, LogOptions, OutputStream,
+    PullOptions, Reader, Result, Signal,
+};
+use sandbox_driver_core::backend::http::Api;
 use sandbox_driver_core::backend::{
-    self, Backend, ContainerConfig, Delivery, ExecSession, Label, Labels, Launch, Listed, Pong,
-    RuntimeEvent, RuntimeInfo, Snapshot, socket,
+    self, Backend, Command, ContainerConfig, Delivery, Label, Labels, Launch, Listed, Pong,
+    Reference, RuntimeEvent, RuntimeInfo, Snapshot, socket,
 };
 
 /// The [`Backend`] for a Podman API service on a Unix socket.
@@ -28,13 +31,18 @@ use sandbox_driver_core::backend::{
 pub struct PodmanBackend {
     socket: PathBuf,
     client: Podman,
+    api: Api,
 }
 
 impl PodmanBackend {
     /// A backend for this socket. It connects on each call, so the service need not be up yet.
     pub fn new(socket: impl Into<PathBuf>) -> Self {
         let socket = socket.into();
-        Self { client: Podman::unix(&socket), socket }
+        Self {
+            client: Podman::unix(&socket),
+            api: Api::new(&socket, direct::PREFIX, "Podman"),
+            socket,
+        }
     }
 
     fn container(&self, id: &ContainerId) -> Container {
@@ -66,7 +74,7 @@ impl PodmanBackend {
     }
 
     async fn describe(&self, id: &ContainerId) -> Result<Option<facts::Container>> {
-        let found = direct::inspect(&self.socket, id).await?;
+        let found = direct::inspect(&self.api, id).await?;
         // Podman also finds a container whose name is the id that was asked for.
         Ok(found.filter(|container| container.id == id.as_str()))
     }
@@ -96,42 +104,39 @@ impl Backend for PodmanBackend {
         socket::url(self.name(), &self.socket)
     }
 
+    fn fields(&self) -> &[&str] {
+        backend::ALL_FIELDS
+    }
+
     async fn info(&self) -> Result<RuntimeInfo> {
-        let system = direct::info(&self.socket).await?;
+        let system = direct::info(&self.api).await?;
         let mut info = RuntimeInfo::new(
             system.version.version,
             format!("storage in {}", system.store.graph_root),
         );
         info.kernel = Some(system.host.kernel);
         info.capabilities.extend([Capability::Pause, Capability::Exec, Capability::Volumes]);
+        info.capabilities.extend([
+            Capability::Logs,
+            Capability::Copy,
+            Capability::Images,
+            Capability::Networks,
+        ]);
         info.traits.records_kills = system.host.event_logger != "none";
         Ok(info)
     }
 
     async fn ping(&self) -> Result<Pong> {
-        let peer = direct::ping(&self.socket).await?;
+        let peer = direct::ping(&self.api).await?;
         Ok(Pong::new(socket::daemon_instance(peer, "podman"), peer))
     }
 
     async fn create(&self, config: &ContainerConfig) -> Result<ContainerId> {
-        let created = self.client.containers().create(&create::options(config)?).await;
-        let created = created.map_err(|failure| match () {
-            () if says(&failure, "image not known") || says(&failure, "no such image") => {
-                backend::image_not_found(&config.spec.image)
-            }
-            () if says(&failure, "statfs") || says(&failure, "invalid reference format") => {
-                Error::invalid(self.error(failure).message())
-            }
-            () => self.error(failure),
-        })?;
-        let id = ContainerId::new(created.id);
+        let create::Created { id, warnings } = create::send(&self.api, config).await?;
         // Podman drops a limit that the host cannot enforce, with only a warning.
-        let dropped = |warning: &String| {
-            warning.contains("memory limit") || warning.contains("limits are not")
-        };
-        if config.spec.memory.is_some() && created.warnings.iter().any(dropped) {
+        if let Some(field) = config.dropped_limit(&warnings.unwrap_or_default()) {
             self.remove(&id).await?;
-            return Err(Error::unsupported("the field `memory` on this host"));
+            return Err(backend::not_on_this_host(field));
         }
         Ok(id)
     }
@@ -195,12 +200,12 @@ impl Backend for PodmanBackend {
 
     async fn events(&self, _: Label<'_>) -> Result<BoxStream<'static, Result<RuntimeEvent>>> {
         // Podman answers before it has begun to follow its log, so `since` has to cover the gap.
-        direct::events(&self.socket, Timestamp::now().as_second() - 1, None).await
+        direct::events(&self.api, Timestamp::now().as_second() - 1, None).await
     }
 
     async fn recent_events(&self, id: &ContainerId) -> Result<Vec<RuntimeEvent>> {
         let events: Vec<RuntimeEvent> =
-            direct::events(&self.socket, 1, Some(id)).await?.try_collect().await?;
+            direct::events(&self.api, 1, Some(id)).await?.try_collect().await?;
         Ok(events.into_iter().filter(|event| event.container == *id).collect())
     }
 
@@ -210,8 +215,36 @@ impl Backend for PodmanBackend {
         changed.map_err(|e| self.error(e))
     }
 
-    async fn exec(&self, id: &ContainerId, command: &[String]) -> Result<Box<dyn ExecSession>> {
-        Ok(Box::new(exec::Session::start(self, id, command).await?))
+    async fn exec(&self, id: &ContainerId, request: &ExecRequest) -> Result<Command> {
+        self.api.exec(id, request).await
+    }
+
+    async fn logs(&self, id: &ContainerId, options: &LogOptions) -> Result<OutputStream> {
+        self.api.logs(id, options, true).await
+    }
+
+    async fn is_folder(&self, id: &ContainerId, path: &str) -> Result<bool> {
+        self.api.is_folder(id, path).await
+    }
+
+    async fn copy_in(&self, id: &ContainerId, folder: &str, archive: Reader) -> Result<()> {
+        self.api.copy_in(id, folder, archive).await
+    }
+
+    async fn copy_out(&self, id: &ContainerId, path: &str) -> Result<Reader> {
+        self.api.copy_out(id, path).await
+    }
+
+    async fn inspect_image(&self, image: &str) -> Result<Option<ImageInfo>> {
+        self.api.inspect_image(image).await
+    }
+
+    async fn pull_image(&self, image: &Reference, options: &PullOptions) -> Result<()> {
+        let mut call = self.api.post("/images/pull").query("reference", image);
+        if image.is_local() {
+            call = call.query("tlsVerify", false);
+        }
+        call.pull(options, facts::progress).await
     }
 
     async fn inspect_volume(&self, name: &str) -> Result<Option<Labels>> {
@@ -242,7 +275,7 @@ impl Backend for PodmanBackend {
     }
 
     async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {
-        direct::load(&self.socket, backend::open_archive(archive).await?).await
+        direct::load(&self.api, Box::pin(backend::open_archive(archive).await?)).await
     }
 
     async fn preserve(&self, id: &ContainerId) -> Result<Option<String>> {

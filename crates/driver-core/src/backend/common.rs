@@ -22,6 +22,16 @@ pub fn image_not_found(image: &str) -> Error {
     )
 }
 
+/// The error for a network that the runtime does not have.
+pub fn network_not_found(name: &str) -> Error {
+    Error::invalid(format!("the runtime has no `network` named {name:?}"))
+}
+
+/// The error for a spec field that the runtime's host cannot enforce.
+pub fn not_on_this_host(field: &str) -> Error {
+    Error::unsupported(format_args!("the field `{field}` on this host"))
+}
+
 /// The error for a path that a container does not have.
 pub fn path_not_found(path: &str) -> Error {
     Error::new(ErrorKind::PathNotFound, format!("the container has no {path:?}"))

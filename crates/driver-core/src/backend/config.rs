@@ -4,8 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use sandbox_driver_api::{
-    ByteSize, ContainerId, ContainerSpec, Env, Namespace, Network, Port, Tmpfs,
+    ByteSize, ContainerId, ContainerSpec, Env, Error, Namespace, Network, Port, Result, Seccomp,
+    Tmpfs, limits,
 };
+use tokio::io::AsyncReadExt;
 
 use super::Labels;
 
@@ -120,6 +122,33 @@ impl ContainerConfig {
         };
         limits.into_iter().find(|(_, words, set)| *set && warned(words)).map(|(field, ..)| field)
     }
+
+    /// Reads the spec's own seccomp profile, if it names one.
+    pub async fn seccomp_profile(&self) -> Result<Option<serde_json::Value>> {
+        let Some(Seccomp::Profile(path)) = &self.spec.seccomp else { return Ok(None) };
+        let read = async {
+            let (file, mut text) = (tokio::fs::File::open(path).await?, String::new());
+            file.take(limits::SPEC_BYTES as u64).read_to_string(&mut text).await?;
+            std::io::Result::Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
+        };
+        read.await.map(Some).map_err(|error| {
+            Error::invalid(format!("cannot read the seccomp profile {}: {error}", path.display()))
+        })
+    }
+
+    /// The AppArmor profile that it must be confined by, if it names one.
+    pub fn apparmor_profile(&self) -> Option<&str> {
+        self.spec.apparmor.as_deref().filter(|name| *name != "unconfined")
+    }
+
+    /// The name of its network, which the runtime must have.
+    pub fn named_network(&self) -> Option<&str> {
+        match &self.networking.as_ref()?.network {
+            Network::Named(name) => Some(name),
+            _ => None,
+        }
+    }
+
     /// The container whose namespace of this kind is to be entered, if any.
     pub fn joins(&self, namespace: Namespace) -> Option<&ContainerId> {
         let join = self.join.as_ref()?;

@@ -14,8 +14,8 @@ use std::path::Path;
 
 use async_trait::async_trait;
 pub use common::{
-    PRESERVED_IMAGES, image_info, image_not_found, is_preserved, open_archive, parse_time,
-    path_not_found, start_failed,
+    PRESERVED_IMAGES, image_info, image_not_found, is_preserved, network_not_found,
+    not_on_this_host, open_archive, parse_time, path_not_found, start_failed,
 };
 pub use config::{ALL_FIELDS, ContainerConfig, Join, Launch, Networking};
 pub use facts::{

@@ -19,7 +19,9 @@ use hyper::body::{Frame, Incoming};
 use hyper::{Method, Request, Response};
 use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use sandbox_driver_api::{Credentials, Error, ImageInfo, Reader, Result};
+use sandbox_driver_api::{
+    Credentials, Error, ImageInfo, PullOptions, PullProgress, Reader, Result,
+};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -144,14 +146,28 @@ impl Call<'_> {
         self
     }
 
-    /// Adds the login for a pull.
-    pub fn login(mut self, credentials: Option<&Credentials>) -> Self {
-        if let Some(Credentials { username, password, .. }) = credentials {
+    /// Sends it as a pull with the options' login, and reads the reply to its end. `progress`
+    /// makes sense of one line.
+    pub async fn pull(
+        mut self,
+        options: &PullOptions,
+        progress: impl Fn(&Value) -> Option<PullProgress>,
+    ) -> Result<()> {
+        if let Some(Credentials { username, password, .. }) = &options.credentials {
             let login = serde_json::json!({"username": username, "password": password});
             self.head =
                 self.head.header("X-Registry-Auth", BASE64_URL_SAFE.encode(login.to_string()));
         }
-        self
+        let api = self.api;
+        let mut lines = self.accepted().await?.lines();
+        while let Some(line) = lines.try_next().await? {
+            let line: Value = serde_json::from_str(&line).unwrap_or_default();
+            if let Some(words) = line["error"].as_str() {
+                return Err(api.says(words));
+            }
+            progress(&line).into_iter().for_each(|step| options.report(step));
+        }
+        Ok(())
     }
 
     /// Sets a JSON body.
