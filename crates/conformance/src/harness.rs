@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
-use sandbox_driver_api::{ContainerId, OwnerId, SandboxDriver};
+use sandbox_driver_api::{ContainerId, Credentials, ImageInfo, OwnerId, SandboxDriver};
 
 use crate::puppet::Act;
+use crate::{Access, Host, PushedImage};
 
 /// One runtime under test. Everything but [`open`](Self::open) goes behind the driver's back.
 #[async_trait]
@@ -43,6 +45,43 @@ pub trait Harness: Send + Sync {
     /// Lifts every fault and clears what a scenario left. Fails if a driver has touched a
     /// container of the harness's own.
     async fn reset(&self) -> Result<()>;
+
+    /// The runtime's host. `None` if containers are not real, so that nothing can be seen inside.
+    fn host(&self) -> Option<Host> {
+        None
+    }
+
+    /// All that the runtime's own inspect shows of a container, in any form.
+    async fn describe(&self, container: &ContainerId) -> Result<String> {
+        let _ = container;
+        Err(NotApplicable("the harness cannot describe a container".to_owned()).into())
+    }
+
+    /// Each address that is leased to a container, and each rule that forwards a port, in words
+    /// that include the container's address.
+    async fn network_holdings(&self) -> Result<Vec<String>> {
+        Err(NotApplicable("the harness cannot list addresses and ports".to_owned()).into())
+    }
+
+    /// The bytes that the runtime and its containers take up on disk.
+    async fn disk_usage(&self) -> Result<u64> {
+        Err(NotApplicable("the harness cannot measure the disk".to_owned()).into())
+    }
+
+    /// Puts a new image in a registry of the harness's own: the files of [`image`](Self::image)
+    /// and a stamp, with this config.
+    ///
+    /// Until the next reset, a push to the same repository moves the same tag. After it, the
+    /// runtime must not have an image of that name.
+    async fn push_image(
+        &self,
+        repository: &str,
+        config: &ImageInfo,
+        access: Access,
+    ) -> Result<PushedImage> {
+        let _ = (repository, config, access);
+        Err(NotApplicable("the harness has no registry".to_owned()).into())
+    }
 }
 
 /// What a runtime does to tasks.
@@ -71,6 +110,10 @@ pub struct Setup {
     pub lease_ttl: Option<Duration>,
     /// The owner of a new state.
     pub owner: Option<OwnerId>,
+    /// Its own logins, by registry.
+    pub credentials: BTreeMap<String, Credentials>,
+    /// The Docker config that has its other logins. Without one it must read none.
+    pub docker_config: Option<PathBuf>,
 }
 
 /// Something that happens behind the driver's back.
@@ -166,7 +209,7 @@ impl FoundContainer {
     }
 }
 
-/// The error of a harness whose runtime has no such fault, with the reason.
+/// The error of a harness that has no such fault or fixture, with the reason.
 #[derive(Debug)]
 pub struct NotApplicable(pub String);
 

@@ -1,9 +1,12 @@
 //! The conformance suite: real faults, and the status that a driver must report for each.
 //!
 //! Each [`Scenario`] is written once and names no backend. A [`Harness`] opens the driver under
-//! test, and injects faults behind its back.
+//! test, and injects faults behind its back. Where it has a [`Host`] with real containers, other
+//! scenarios check each field of a spec from inside the container.
 
 mod harness;
+mod host;
+mod inside;
 pub mod puppet;
 mod report;
 mod scenarios;
@@ -14,6 +17,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use harness::{Behaviour, Fault, FoundContainer, Harness, LinkFault, NotApplicable, Setup};
+pub use host::{Access, Host, PushedImage};
 pub use report::{Outcome, Report, ScenarioResult};
 pub use scenarios::{Group, Scenario, scenarios};
 use stage::{Stage, Unsupported};

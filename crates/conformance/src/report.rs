@@ -17,7 +17,7 @@ pub enum Outcome {
     Fail,
     /// The driver declares that it lacks what the scenario needs.
     Unsupported,
-    /// This runtime has no such fault.
+    /// This runtime has no such fault, or its harness lacks what the scenario needs.
     NotApplicable,
 }
 

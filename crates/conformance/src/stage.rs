@@ -21,11 +21,11 @@ pub(crate) const DEADLINE: Duration = Duration::from_secs(45);
 
 /// The driver declares that it lacks what the scenario needs.
 #[derive(Debug)]
-pub(crate) struct Unsupported(Capability);
+pub(crate) struct Unsupported(pub String);
 
 impl std::fmt::Display for Unsupported {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "the driver lacks the capability {}", self.0)
+        f.write_str(&self.0)
     }
 }
 
@@ -105,7 +105,8 @@ impl Stage {
 
     pub(crate) async fn require(&mut self, capability: Capability) -> Result<()> {
         self.driver().await?;
-        if self.has(capability) { Ok(()) } else { Err(Unsupported(capability).into()) }
+        let lacks = Unsupported(format!("the driver lacks the capability {capability}"));
+        if self.has(capability) { Ok(()) } else { Err(lacks.into()) }
     }
 
     /// `cause`, and `unknown` too unless the driver has one of these kinds of evidence.
@@ -236,6 +237,14 @@ impl Stage {
         );
         self.vetted.insert((status.id, run));
         Ok(exit)
+    }
+
+    /// Waits for the end of a run whose cause is another scenario's concern.
+    pub(crate) async fn over(&mut self, name: &str, run: u64) -> Result<Status> {
+        let ended = |status: &Status| status.exit.as_ref().is_some_and(|exit| exit.run == run);
+        let status = self.shows(name, &format!("at the end of run {run}"), ended).await?;
+        self.vetted.insert((status.id.clone(), run));
+        Ok(status)
     }
 
     /// Waits until the first run has ended in phase `exited`, with one of these causes.

@@ -112,10 +112,13 @@ async fn run_on(
         }
         None => (Simulated::NAME, Ok(Arc::new(Simulated::new(Flavor::Docker)))),
     };
-    let (mut results, total) = (Vec::new(), chosen.len() * witnesses.len());
-    for (witness, scenario) in
-        witnesses.iter().flat_map(|witness| chosen.iter().map(move |scenario| (*witness, scenario)))
-    {
+    let runs = witnesses.iter().flat_map(|witness| chosen.iter().map(move |s| (*witness, s)));
+    // A scenario that does not involve the witness would only repeat itself.
+    let runs: Vec<_> = runs
+        .filter(|(witness, scenario)| scenario.involves_witness || *witness == witnesses[0])
+        .collect();
+    let (mut results, total) = (Vec::new(), runs.len());
+    for (witness, scenario) in runs {
         let result = match &harness {
             Ok(harness) => sandbox_driver_conformance::run(harness, scenario, witness).await,
             Err(error) => ScenarioResult::new(

@@ -1,6 +1,7 @@
 //! How each runtime's daemons are configured, started and stopped.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
@@ -8,7 +9,16 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::host::Host;
-use crate::{Runtime, Testbed, operator, until};
+use crate::{NETWORK, Runtime, Testbed, operator, until};
+
+/// The name of the other OCI runtime, and of its program in the testbed's folder.
+const MARKED_RUNC: &str = "marked-runc";
+/// The folder in which scenarios make files for their containers.
+pub(crate) const SHARED: &str = "scratch/shared";
+/// The folder with containerd's named networks.
+pub(crate) const CNI_CONFIG: &str = "cni";
+/// The folder with their leases.
+pub(crate) const CNI_LEASES: &str = "cni-leases";
 
 pub(crate) fn programs(runtime: Runtime) -> &'static [&'static str] {
     match runtime {
@@ -36,9 +46,39 @@ pub(crate) fn socket(host: &Host, runtime: Runtime) -> PathBuf {
     host.path(&format!("{}.sock", front(runtime)))
 }
 
+/// What a spec names the other OCI runtime. containerd keeps no list of them, and takes a path.
+pub(crate) fn other_runtime(host: &Host, runtime: Runtime) -> String {
+    match runtime {
+        Runtime::Containerd => host.path(MARKED_RUNC).display().to_string(),
+        _ => MARKED_RUNC.to_owned(),
+    }
+}
+
+/// containerd has no networks of its own, so its named one is a file for CNI.
+fn write_cni_network(host: &Host) -> Result<()> {
+    let addresses = json!({
+        "type": "host-local",
+        "dataDir": host.path(CNI_LEASES),
+        "ranges": [[{"subnet": "10.90.0.0/24"}]],
+        "routes": [{"dst": "0.0.0.0/0"}],
+    });
+    let plugins = json!([
+        {"type": "bridge", "bridge": NETWORK, "isGateway": true, "ipam": addresses},
+        {"type": "portmap", "capabilities": {"portMappings": true}},
+    ]);
+    let list = json!({"cniVersion": "0.4.0", "name": NETWORK, "plugins": plugins});
+    fs::create_dir(host.path(CNI_CONFIG))?;
+    Ok(fs::write(host.path(CNI_CONFIG).join("10-named.conflist"), list.to_string())?)
+}
+
 pub(crate) fn configure(host: &Host, runtime: Runtime) -> Result<()> {
     let path = |name: &str| host.path(name).display().to_string();
-    fs::create_dir(host.path("scratch"))?;
+    fs::create_dir_all(host.path(SHARED))?;
+    fs::write(host.path(MARKED_RUNC), include_str!("marked-runc.sh"))?;
+    fs::set_permissions(host.path(MARKED_RUNC), fs::Permissions::from_mode(0o755))?;
+    if runtime == Runtime::Containerd {
+        write_cni_network(host)?;
+    }
     for daemon in daemons(runtime) {
         let (file, config, command) = match *daemon {
             "containerd" => {
@@ -62,7 +102,9 @@ pub(crate) fn configure(host: &Host, runtime: Runtime) -> Result<()> {
                     "hosts": [format!("unix://{}", path("dockerd.sock"))],
                     "containerd": path("containerd.sock"),
                     "exec-opts": ["native.cgroupdriver=cgroupfs"],
-                    "iptables": false,
+                    "runtimes": {MARKED_RUNC: {"path": path(MARKED_RUNC)}},
+                    // The rules go in the testbed's own network namespace.
+                    "iptables": true,
                     "ip6tables": false,
                     "ip-masq": false,
                     "live-restore": runtime == Runtime::DockerLiveRestore,
@@ -78,13 +120,15 @@ pub(crate) fn configure(host: &Host, runtime: Runtime) -> Result<()> {
                 let config = "[containers]\ndefault_ulimits = [\"nofile=4096:4096\", \"nproc=4096:4096\"]\n\
                               log_driver = \"k8s-file\"\n\
                               [engine]\nruntime = \"runc\"\ncgroup_manager = \"cgroupfs\"\nevents_logger = \"file\"\n";
+                let runtimes =
+                    format!("[engine.runtimes]\n{MARKED_RUNC} = [{:?}]\n", path(MARKED_RUNC));
                 let command = format!(
                     "env CONTAINERS_CONF={} podman --root {} --storage-driver overlay system service --time 0 unix://{}",
                     path("containers.conf"),
                     path("podman"),
                     path("podman.sock")
                 );
-                ("containers.conf", config.to_owned(), command)
+                ("containers.conf", config.to_owned() + &runtimes, command)
             }
         };
         fs::write(host.path(file), config)?;

@@ -1,5 +1,6 @@
 //! The conformance suite's view of a testbed.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -7,13 +8,16 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use rustix::process::Signal as HostSignal;
-use sandbox_driver::{ContainerId, DriverConfig, SandboxDriver, Signal, Supervisor};
+use sandbox_driver::{ContainerId, DriverConfig, ImageInfo, SandboxDriver, Signal, Supervisor};
 use sandbox_driver_conformance::puppet::{self, Act};
-use sandbox_driver_conformance::{Behaviour, Fault, FoundContainer, Harness, LinkFault, Setup};
+use sandbox_driver_conformance::{
+    Access, Behaviour, Fault, FoundContainer, Harness, Host, LinkFault, PushedImage, Setup,
+};
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
 
-use crate::{IMAGE, Runtime, Testbed, lock, until};
+use crate::registry::Registry;
+use crate::{IMAGE, NETWORK, Runtime, Testbed, daemon, lock, until};
 
 /// The driver's settings for a scenario's setup.
 pub(crate) fn configure(mut config: DriverConfig, setup: &Setup) -> DriverConfig {
@@ -21,6 +25,11 @@ pub(crate) fn configure(mut config: DriverConfig, setup: &Setup) -> DriverConfig
     config.owner.clone_from(&setup.owner);
     config.relist_interval = setup.relist_interval.unwrap_or(config.relist_interval);
     config.lease_ttl = setup.lease_ttl.unwrap_or(config.lease_ttl);
+    config.credentials.clone_from(&setup.credentials);
+    // The defaults would lead to the user's own logins, and to a public registry.
+    let absent = || config.state_dir.join("no-docker-config");
+    config.docker_config = Some(setup.docker_config.clone().unwrap_or_else(absent));
+    config.anchor_image = IMAGE.to_owned();
     config
 }
 
@@ -149,6 +158,7 @@ impl Harness for Testbed {
     async fn reset(&self) -> Result<()> {
         self.proxy.set(LinkFault::None);
         self.boots.store(0, Ordering::SeqCst);
+        self.resets.fetch_add(1, Ordering::SeqCst);
         self.restore_daemons().await?;
         // An anchor can go only after the containers that joined it.
         let mut left = self.containers().await?;
@@ -164,7 +174,41 @@ impl Harness for Testbed {
             self.host.path("scratch"),
             self.host.path(&format!("scratch-{:016x}", fastrand::u64(..))),
         )?;
-        std::fs::create_dir(self.host.path("scratch"))?;
+        std::fs::create_dir_all(self.host.path(daemon::SHARED))?;
         self.check_bystander().await
+    }
+
+    fn host(&self) -> Option<Host> {
+        let mut host = Host::new(self.host.path(daemon::SHARED));
+        host.network = Some(NETWORK.to_owned());
+        host.oci_runtime = Some(daemon::other_runtime(&self.host, self.runtime));
+        host.device = Some(PathBuf::from("/dev/fuse")).filter(|device| device.exists());
+        let apparmor = std::fs::read("/sys/module/apparmor/parameters/enabled");
+        host.apparmor = apparmor.is_ok_and(|enabled| enabled.starts_with(b"Y"));
+        Some(host)
+    }
+
+    async fn describe(&self, container: &ContainerId) -> Result<String> {
+        self.operator.describe(container).await
+    }
+
+    async fn network_holdings(&self) -> Result<Vec<String>> {
+        self.holdings().await
+    }
+
+    async fn disk_usage(&self) -> Result<u64> {
+        Ok(self.bytes_on_disk())
+    }
+
+    async fn push_image(
+        &self,
+        repository: &str,
+        config: &ImageInfo,
+        access: Access,
+    ) -> Result<PushedImage> {
+        let registry = &self.registries[usize::from(access != Access::Open)];
+        let registry = registry.get_or_try_init(|| Registry::start(&self.host, access)).await?;
+        // Images outlive a reset, so their names change with each.
+        registry.push(&format!("round-{}/{repository}", self.resets.load(Ordering::SeqCst)), config)
     }
 }

@@ -11,8 +11,8 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::lock;
 
 const KEEPER: &str = include_str!("keeper.sh");
-/// What the keeper runs, beyond a shell and the usual tools.
-const PROGRAMS: [&str; 4] = ["unshare", "setsid", "busybox", "tini-static"];
+/// What every testbed runs, beyond a shell and the usual tools.
+const PROGRAMS: [&str; 5] = ["iptables", "unshare", "setsid", "busybox", "tini-static"];
 /// The keeper hides these from the daemons.
 const HIDDEN: [&str; 3] = ["/run", "/dev/shm", "/var/lib"];
 
@@ -112,6 +112,11 @@ impl Host {
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.folder.join(name)
+    }
+
+    /// How this program reaches an absolute path as the daemons see it.
+    pub(crate) fn path_inside(&self, path: &str) -> PathBuf {
+        format!("/proc/{}/root{path}", self.inside).into()
     }
 
     pub(crate) fn network_namespace(&self) -> PathBuf {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use sandbox_driver_conformance::puppet;
+use sandbox_driver_conformance::{PushedImage, puppet};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
@@ -81,12 +81,45 @@ fn puppet_layer() -> Result<Vec<u8>> {
     Ok(layer.0.into_inner()?)
 }
 
+/// The layers of [`IMAGE`], and one more that holds a stamp.
+pub(crate) fn stamped_layers(stamp: &str) -> Result<[Vec<u8>; 3]> {
+    let mut layer = Tar::new();
+    layer.file(PushedImage::STAMP.trim_start_matches('/'), 0o644, stamp.as_bytes())?;
+    Ok([busybox_layer()?, puppet_layer()?, layer.0.into_inner()?])
+}
+
+pub(crate) fn digest(bytes: &[u8]) -> String {
+    hex::encode(Sha256::digest(bytes))
+}
+
+/// This machine's architecture, as images name it.
+pub(crate) fn architecture() -> &'static str {
+    match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    }
+}
+
+/// The file whose digest is an image's id.
+pub(crate) fn config_file(architecture: &str, config: &Value, layers: &[Vec<u8>]) -> String {
+    let diff_ids: Vec<_> = layers.iter().map(|layer| format!("sha256:{}", digest(layer))).collect();
+    let file = json!({
+        "architecture": architecture,
+        "os": "linux",
+        "created": "2020-01-01T00:00:00Z",
+        "config": config,
+        "rootfs": {"type": "layers", "diff_ids": diff_ids},
+        "history": vec![json!({"created": "2020-01-01T00:00:00Z"}); layers.len()],
+    });
+    file.to_string()
+}
+
 pub(crate) fn write_archive(path: &Path) -> Result<()> {
     let mut whiteout = Tar::new();
     whiteout.file(".wh.www", 0o644, b"")?;
     let layers = [busybox_layer()?, puppet_layer()?, whiteout.0.into_inner()?];
-    let digests: Vec<String> =
-        layers.iter().map(|layer| hex::encode(Sha256::digest(layer))).collect();
+    let digests: Vec<String> = layers.iter().map(|layer| digest(layer)).collect();
     let mut archive = Tar::new();
     for (digest, layer) in digests.iter().zip(&layers) {
         archive.file(&format!("{digest}.tar"), 0o644, layer)?;
@@ -101,28 +134,13 @@ pub(crate) fn write_archive(path: &Path) -> Result<()> {
         "Entrypoint": ["sh", "-c"],
         "Cmd": ["trap 'exit 42' USR1; touch /tmp/up; while :; do sleep 0.1; done"],
     });
-    let architecture = match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
-    };
     let mut manifest = Vec::new();
-    for (name, config, digests) in
-        [(IMAGE, plain, &digests[..2]), (CONFIGURED_IMAGE, configured, &digests[..])]
-    {
-        let diff_ids: Vec<_> = digests.iter().map(|digest| format!("sha256:{digest}")).collect();
-        let config = json!({
-            "architecture": architecture,
-            "os": "linux",
-            "created": "2020-01-01T00:00:00Z",
-            "config": config,
-            "rootfs": {"type": "layers", "diff_ids": diff_ids},
-            "history": vec![json!({"created": "2020-01-01T00:00:00Z"}); digests.len()],
-        })
-        .to_string();
-        let file = format!("{}.json", hex::encode(Sha256::digest(&config)));
+    for (name, config, count) in [(IMAGE, plain, 2), (CONFIGURED_IMAGE, configured, 3)] {
+        let config = config_file(architecture(), &config, &layers[..count]);
+        let file = format!("{}.json", digest(config.as_bytes()));
         archive.file(&file, 0o644, config.as_bytes())?;
-        let layers: Vec<_> = digests.iter().map(|digest| format!("{digest}.tar")).collect();
+        let layers: Vec<_> =
+            digests[..count].iter().map(|digest| format!("{digest}.tar")).collect();
         manifest.push(json!({"Config": file, "RepoTags": [name], "Layers": layers}));
     }
     archive.file("manifest.json", 0o644, Value::from(manifest).to_string().as_bytes())?;

@@ -9,12 +9,14 @@
 
 mod bystander;
 mod daemon;
+mod footprint;
 mod harness;
 mod host;
 mod image;
 mod operator;
 mod process;
 mod proxy;
+mod registry;
 mod simulated;
 mod trials;
 
@@ -30,8 +32,13 @@ use host::Host;
 pub use image::{CONFIGURED_IMAGE, IMAGE};
 use operator::Operator;
 use proxy::Proxy;
+use registry::Registry;
 pub use simulated::Simulated;
+use tokio::sync::OnceCell;
 pub use trials::{LiveTest, run_live_tests};
+
+/// A bridged network that every testbed has, beside its runtime's default one.
+pub const NETWORK: &str = "testnet";
 
 /// How long a daemon or a process gets to do what it was told.
 const DEADLINE: Duration = Duration::from_secs(90);
@@ -91,6 +98,9 @@ pub struct Testbed {
     proxy: Proxy,
     bystander: Mutex<Option<bystander::Bystander>>,
     boots: AtomicU32,
+    resets: AtomicU32,
+    /// Without and with a password. Each starts when it is first needed.
+    registries: [OnceCell<Registry>; 2],
     host: Host,
 }
 
@@ -107,11 +117,14 @@ impl Testbed {
             proxy: Proxy::start(host.path("proxy.sock"), socket, runtime == Runtime::Containerd)?,
             bystander: Mutex::default(),
             boots: AtomicU32::new(0),
+            resets: AtomicU32::new(0),
+            registries: Default::default(),
             host,
         };
         testbed.start_daemons().await?;
         image::write_archive(&testbed.image_archive()).context("cannot build the test images")?;
         testbed.operator.backend().load_image(&testbed.image_archive()).await?;
+        testbed.operator.create_network(NETWORK).await?;
         testbed.start_bystander().await?;
         Ok(testbed)
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sandbox_driver::memory::Flavor;
-use sandbox_driver_conformance::{Harness, Outcome, run, scenarios};
+use sandbox_driver_conformance::{Group, Harness, Outcome, run, scenarios};
 use sandbox_driver_testbed::Simulated;
 
 /// Returns the scenarios that the driver declares unsupported.
@@ -20,9 +20,14 @@ async fn suite(flavor: Flavor, witness: bool) -> Vec<String> {
         "{}",
         failures.iter().map(|f| format!("{}: {}\n", f.scenario, f.detail)).collect::<String>()
     );
+    for (scenario, result) in scenarios().iter().zip(&results) {
+        let needs_real_containers =
+            !matches!(scenario.group, Group::Lifecycle | Group::Provenance | Group::Recovery);
+        assert_eq!(result.outcome == Outcome::NotApplicable, needs_real_containers, "{result:?}");
+    }
     results
         .into_iter()
-        .filter(|result| result.outcome != Outcome::Pass)
+        .filter(|result| result.outcome == Outcome::Unsupported)
         .map(|result| result.scenario)
         .collect()
 }

@@ -10,6 +10,7 @@ use sandbox_driver_api::{
 
 use super::grace;
 use crate::Fault;
+use crate::inside::refused;
 use crate::puppet::Act;
 use crate::stage::Stage;
 
@@ -276,14 +277,6 @@ pub(super) async fn stop_start_after_failure(stage: &mut Stage) -> Result<()> {
 
 pub(super) async fn bad_input(stage: &mut Stage) -> Result<()> {
     let driver = stage.driver().await?;
-    let refused = |result: sandbox_driver_api::Result<_>, kind, named: &str| {
-        let error = result.err().with_context(|| format!("expected the error {kind}"))?;
-        ensure!(
-            error.kind() == kind && error.message().contains(named),
-            "expected {kind} naming {named}: {error:?}"
-        );
-        Ok(())
-    };
     // The anchor and the first workload are made before the second turns out to be impossible.
     let missing = ContainerSpec::new("localhost/no-such-image:1").name("side");
     refused(

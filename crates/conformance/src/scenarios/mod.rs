@@ -1,12 +1,21 @@
 //! The list of scenarios.
 
+mod conditions;
+mod confinement;
+mod copy;
 mod evidence;
+mod exec;
 mod identity;
+mod images;
 mod lifecycle;
 mod link;
+mod logs;
+mod network;
 mod outages;
+mod process;
 mod recovery;
 mod replace;
+mod storage;
 
 use std::time::Duration;
 
@@ -16,7 +25,7 @@ use sandbox_driver_api::StopOptions;
 
 use crate::stage::Stage;
 
-/// One fault, and the right answer to it.
+/// One fault or feature, and the right answer to it.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Scenario {
@@ -26,6 +35,8 @@ pub struct Scenario {
     pub group: Group,
     /// The fault and the right answer, in one line.
     pub description: &'static str,
+    /// Whether the kernel witness bears on it, so that it is worth running both with and without.
+    pub involves_witness: bool,
     pub(crate) play: for<'a> fn(&'a mut Stage) -> BoxFuture<'a, Result<()>>,
 }
 
@@ -39,6 +50,14 @@ pub enum Group {
     Provenance,
     /// Bringing a sandbox back, and touching nothing else.
     Recovery,
+    /// The effect of a spec's fields, as the container sees it.
+    Spec,
+    /// Networks, names and published ports.
+    Network,
+    /// Exec, logs and copying.
+    Streams,
+    /// Pulling and inspecting images.
+    Images,
 }
 
 impl Group {
@@ -48,6 +67,10 @@ impl Group {
             Self::Lifecycle => "lifecycle",
             Self::Provenance => "provenance",
             Self::Recovery => "recovery",
+            Self::Spec => "spec",
+            Self::Network => "network",
+            Self::Streams => "streams",
+            Self::Images => "images",
         }
     }
 }
@@ -57,11 +80,12 @@ fn grace(milliseconds: u64) -> StopOptions {
 }
 
 macro_rules! list {
-    ($($group:ident { $($name:literal => $play:path: $description:literal,)+ })+) => {
+    ($($group:ident(witness: $witness:literal) { $($name:literal => $play:path: $description:literal,)+ })+) => {
         &[$($(Scenario {
             name: $name,
             group: Group::$group,
             description: $description,
+            involves_witness: $witness,
             play: |stage| Box::pin($play(stage)),
         },)+)+]
     };
@@ -70,7 +94,7 @@ macro_rules! list {
 /// Every scenario, in the order in which they run.
 pub fn scenarios() -> &'static [Scenario] {
     list! {
-        Lifecycle {
+        Lifecycle(witness: true) {
             "exit-zero" => lifecycle::exit_zero: "The workload exits 0, also at once: exited, with that code",
             "exit-nonzero" => lifecycle::exit_nonzero: "The workload exits 7, also at once: exited, with that code",
             "stop-graceful" => lifecycle::stop_graceful: "stop, and the workload exits 143: requested, not forced",
@@ -90,8 +114,9 @@ pub fn scenarios() -> &'static [Scenario] {
             "stop-start-after-failure" => lifecycle::stop_start_after_failure: "stop and start from exited and degraded: files and causes kept",
             "runtime-restart" => outages::runtime_restart: "SIGTERM to the daemon: runtime_restart, or the same run",
             "bad-input" => lifecycle::bad_input: "A missing image, a taken name, a command that cannot start: typed errors",
+            "ready-condition" => conditions::ready: "The Kubernetes-style condition follows each phase with a stable reason",
         }
-        Provenance {
+        Provenance(witness: true) {
             "exit-137" => evidence::exit_137: "The workload itself exits 137: exited, with no signal",
             "exit-143" => evidence::exit_143: "The workload itself exits 143: exited, with no signal",
             "crash-segv" => evidence::crash_segv: "A real segmentation fault: signaled, signal 11",
@@ -122,7 +147,7 @@ pub fn scenarios() -> &'static [Scenario] {
             "slow-consumer" => evidence::slow_consumer: "A watcher stops reading: it ends on the truth, and history is whole",
             "removed-external" => identity::removed_external: "The runtime's own forced remove: gone, with the exit kept",
         }
-        Recovery {
+        Recovery(witness: true) {
             "impostor" => identity::impostor: "A stranger's container takes the name: gone, and nothing touches it",
             "delete-unreachable" => identity::delete_unreachable: "delete with the daemon down: an error, and the record stays",
             "recover-gone" => identity::recover_gone: "recover after a removal: the same id, with its volumes",
@@ -136,6 +161,51 @@ pub fn scenarios() -> &'static [Scenario] {
             "liveness" => recovery::liveness: "The port stops answering: degraded, liveness_failed",
             "policy" => recovery::policy: "Each restart policy against each cause: just what it names",
             "backoff" => recovery::backoff: "A crash loop under two supervisors: one restart each time, ever later",
+        }
+        Spec(witness: false) {
+            "process" => process::identity: "User, working directory, host name and terminal, and their defaults",
+            "stop-settings" => process::stop_settings: "The container's own stop signal and grace period",
+            "env-files" => process::env_files: "Env files with a BOM and CRLF: read once, in order, beneath env",
+            "binds" => storage::binds: "Bind mounts: read-only, nested, relabelled, and a missing source refused",
+            "read-only-root" => storage::read_only_root: "A read-only root, and tmpfs with a size and a mode",
+            "files" => storage::files: "Files and secrets: mode and owner, and absent from env, status and inspect",
+            "resources" => process::resources: "Limits on memory, CPU and pids",
+            "default-confinement" => confinement::defaults: "The same capabilities, filter and masks by default, for exec too",
+            "capabilities" => confinement::capabilities: "Capabilities added and dropped, and no-new-privileges",
+            "privileged" => confinement::privileged: "A privileged container has the host's devices and no filter",
+            "seccomp" => confinement::seccomp: "The default filter, none, and a profile of one's own",
+            "apparmor" => confinement::apparmor: "An AppArmor profile that cannot be enforced is refused",
+            "devices" => confinement::devices: "A device with its access and name, and no other",
+            "oci-runtime" => process::oci_runtime: "Another OCI runtime runs every container, and an unknown one is refused",
+        }
+        Network(witness: false) {
+            "network-modes" => network::modes: "None, host, the bridge and a named network, with addresses in the status",
+            "network-names" => network::names: "Extra hosts, name servers and search domains",
+            "ports" => network::ports: "Fixed and free ports, TCP and UDP, on loopback unless asked otherwise",
+            "ports-taken" => network::port_taken: "A port that is taken: start fails, and works once it is free",
+            "ports-anchored" => network::anchored: "Two workloads behind an anchor's address and ports, after recover too",
+        }
+        Network(witness: true) {
+            "network-release" => network::release: "Each kind of death: the address and the port are released",
+        }
+        Streams(witness: false) {
+            "exec-streams" => exec::streams: "Binary input and its end, two streams apart, and the cap on captured output",
+            "exec-terminal" => exec::terminal: "A terminal with its size, a resize, and raw bytes",
+            "exec-options" => exec::options: "User, env and working directory, and commands that cannot start",
+            "exec-timeout" => exec::timeout: "A timeout or a kill ends the command and its children, and nothing else",
+            "exec-cut-short" => exec::cut_short: "The container, monitor or daemon dies under a command: never code 0",
+            "logs" => logs::history: "Two streams across runs and drivers, with tail and since",
+            "logs-follow" => logs::follow: "Following a log up to the end of the task",
+            "logs-bytes" => logs::bytes: "Binary, long and unfinished lines, a terminal, and a second workload",
+            "logs-bounded" => logs::bounded: "A flood of output: the end is kept, and the disk is not filled",
+            "copy" => copy::round_trip: "Files, folders and links in and out, whether it runs or not",
+            "copy-mounts" => copy::mounts: "Copies reach bind mounts, and never what is read-only or hidden",
+            "copy-confined" => copy::confined: "No path or link leads a copy out of its folder or to the host",
+        }
+        Images(witness: false) {
+            "image-pull" => images::pull: "A pull by tag and by digest, with progress, and inspect",
+            "image-policy" => images::policies: "Each pull policy, and a container keeps its image when the tag moves",
+            "image-credentials" => images::credentials: "A login that is given, in Docker's config, missing or wrong",
         }
     }
 }

@@ -10,6 +10,7 @@ use containerd_client::services::v1::{
 };
 use containerd_client::tonic::Request;
 use containerd_client::with_namespace;
+use prost::Message;
 use sandbox_driver::backend::{Backend, Task};
 use sandbox_driver::{ContainerId, ContainerdBackend, ContainerdOptions, Signal};
 use sandbox_driver_conformance::FoundContainer;
@@ -99,6 +100,12 @@ impl Operator for Containerd {
             ));
         }
         Ok(found)
+    }
+
+    async fn describe(&self, id: &ContainerId) -> Result<String> {
+        let request = with_namespace!(GetContainerRequest { id: id.to_string() }, NAMESPACE);
+        let found = self.client().await?.containers().get(request).await?.into_inner();
+        Ok(String::from_utf8_lossy(&found.encode_to_vec()).into_owned())
     }
 
     async fn remove_volumes(&self) -> Result<()> {

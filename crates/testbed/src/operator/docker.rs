@@ -1,10 +1,13 @@
 //! What `docker` does.
 
+use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use bollard::models::{ContainerCreateBody, ContainerSummaryStateEnum as State, HostConfig};
+use bollard::models::{
+    ContainerCreateBody, ContainerSummaryStateEnum as State, HostConfig, NetworkCreateRequest,
+};
 use bollard::query_parameters::{
     CreateContainerOptions, ListContainersOptions, ListVolumesOptions, StopContainerOptions,
 };
@@ -79,6 +82,28 @@ impl Operator for Docker {
             FoundContainer::new(ContainerId::new(container.id.unwrap_or_default()), labels, running)
         });
         Ok(found.collect())
+    }
+
+    async fn describe(&self, id: &ContainerId) -> Result<String> {
+        Ok(serde_json::to_string(&self.client()?.inspect_container(id.as_str(), None).await?)?)
+    }
+
+    async fn create_network(&self, name: &str) -> Result<()> {
+        let request = NetworkCreateRequest { name: name.to_owned(), ..Default::default() };
+        Ok(self.client()?.create_network(request).await.map(drop)?)
+    }
+
+    async fn addresses(&self) -> Result<Vec<IpAddr>> {
+        let mut addresses = Vec::new();
+        for network in ["bridge", crate::NETWORK] {
+            let network = self.client()?.inspect_network(network, None).await?;
+            for (_, endpoint) in network.containers.into_iter().flatten() {
+                let with_prefix = endpoint.ipv4_address.unwrap_or_default();
+                addresses
+                    .extend(with_prefix.split('/').find_map(|text| text.parse::<IpAddr>().ok()));
+            }
+        }
+        Ok(addresses)
     }
 
     async fn remove_volumes(&self) -> Result<()> {

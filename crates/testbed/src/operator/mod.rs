@@ -4,6 +4,7 @@ mod containerd;
 mod docker;
 mod podman;
 
+use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::Result;
@@ -31,7 +32,20 @@ pub(crate) trait Operator: Send + Sync {
 
     async fn containers(&self) -> Result<Vec<FoundContainer>>;
 
+    /// Everything that the runtime's own inspect shows.
+    async fn describe(&self, id: &ContainerId) -> Result<String>;
+
     async fn remove_volumes(&self) -> Result<()>;
+
+    /// Makes a bridged network, if the daemon keeps networks.
+    async fn create_network(&self, _name: &str) -> Result<()> {
+        Ok(())
+    }
+
+    /// The addresses that the daemon has leased, if it does so without CNI.
+    async fn addresses(&self) -> Result<Vec<IpAddr>> {
+        Ok(Vec::new())
+    }
 }
 
 pub(crate) fn for_runtime(runtime: Runtime, socket: &Path) -> Result<Box<dyn Operator>> {

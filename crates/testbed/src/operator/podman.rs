@@ -73,6 +73,14 @@ impl Operator for Podman {
         Ok(found.collect())
     }
 
+    async fn describe(&self, id: &ContainerId) -> Result<String> {
+        Ok(serde_json::to_string(&self.client.containers().get(id.as_str()).inspect().await?)?)
+    }
+
+    async fn create_network(&self, name: &str) -> Result<()> {
+        self.compatible.create_network(name).await
+    }
+
     async fn remove_volumes(&self) -> Result<()> {
         for volume in self.client.volumes().list(&VolumeListOpts::builder().build()).await? {
             self.backend.remove_volume(&volume.name).await?;

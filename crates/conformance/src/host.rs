@@ -1,0 +1,70 @@
+//! What a harness sets up around a runtime that runs real containers.
+
+use std::path::PathBuf;
+
+use sandbox_driver_api::Credentials;
+
+/// The runtime's host. A scenario that needs something which is `None` here is not applicable.
+///
+/// Scenarios listen on the host's network, at ports from 20000 to 20099, so it must be private.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Host {
+    /// An empty folder that has the same path for the suite, the driver and the runtime.
+    pub folder: PathBuf,
+    /// A bridged network other than the default one, with another subnet.
+    pub network: Option<String>,
+    /// Another OCI runtime, which puts [`Host::RUNTIME_MARK`] in each container's environment.
+    pub oci_runtime: Option<String>,
+    /// A character device that is harmless to open, and that containers may not open by default.
+    pub device: Option<PathBuf>,
+    /// Whether the kernel enforces AppArmor.
+    pub apparmor: bool,
+}
+
+impl Host {
+    /// The variable by which a container can tell that [`oci_runtime`](Self::oci_runtime) made it.
+    pub const RUNTIME_MARK: &'static str = "OCI_RUNTIME=marked";
+
+    /// A host that offers only a folder.
+    pub fn new(folder: impl Into<PathBuf>) -> Self {
+        Self {
+            folder: folder.into(),
+            network: None,
+            oci_runtime: None,
+            device: None,
+            apparmor: false,
+        }
+    }
+}
+
+/// Who may pull from a registry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Access {
+    /// Anybody.
+    Open,
+    /// Whoever has the password.
+    Password,
+}
+
+/// An image that is in a registry, and that the runtime does not have yet.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct PushedImage {
+    /// Its name, with the registry and a tag.
+    pub name: String,
+    /// Its name with a digest in place of the tag.
+    pub by_digest: String,
+    /// The digest of its config.
+    pub id: String,
+    /// What its file [`PushedImage::STAMP`] holds, which no other image has there.
+    pub stamp: String,
+    /// The login that its registry asks for.
+    pub credentials: Option<Credentials>,
+}
+
+impl PushedImage {
+    /// The file by which a container can tell which image it was made from.
+    pub const STAMP: &'static str = "/stamp";
+}

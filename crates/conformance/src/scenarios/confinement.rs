@@ -1,0 +1,151 @@
+//! What confines a container, and the holes that a spec can make in that.
+
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Result, ensure};
+use sandbox_driver_api::{Device, ErrorKind, SandboxDriverExt, SandboxSpec, Seccomp};
+
+use crate::inside::{offered, refused};
+use crate::stage::Stage;
+
+/// CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, NET_BIND_SERVICE,
+/// SYS_CHROOT and SETFCAP.
+const DEFAULT_CAPABILITIES: &str = "00000000800405fb";
+const NO_CAPABILITIES: &str = "0000000000000000";
+/// Prints 1 if a filter refuses a call that, with SYS_ADMIN, would only fail to find its file.
+const FILTERED: &str = "swapoff /no-such-file 2>&1 | grep -vc 'No such file'";
+const MOUNTS: &str = "mkdir /mounted; mount -t tmpfs none /mounted 2>&- && echo mounts";
+const SYS_IS_READ_ONLY: &str = "grep -c '^[^ ]* /sys sysfs ro' /proc/mounts";
+
+/// Prints a field of the kernel's status, once if the task and a command of exec agree on it.
+fn status(field: &str) -> String {
+    format!("awk '$1 == \"{field}:\" {{ print $2 }}' /proc/1/status /proc/self/status | uniq")
+}
+
+pub(super) async fn defaults(stage: &mut Stage) -> Result<()> {
+    stage.host().await?;
+    stage.launch(stage.pod("pod", stage.idle(), stage.idle().user("app"))).await?;
+    let of_root = [
+        (&*status("CapEff"), DEFAULT_CAPABILITIES),
+        (&status("CapBnd"), DEFAULT_CAPABILITIES),
+        (&status("CapAmb"), NO_CAPABILITIES),
+        (&status("NoNewPrivs"), "0"),
+        (&status("Seccomp"), "2"),
+        (MOUNTS, ""),
+        (SYS_IS_READ_ONLY, "1"),
+        ("grep -c '^[^ ]* /proc/sys proc ro' /proc/mounts", "1"),
+        ("cat /proc/keys /proc/timer_list 2>&- | wc -c; ls /sys/firmware 2>&-", "0"),
+        ("find /dev -type b", ""),
+    ];
+    stage.sees("pod", &of_root).await?;
+    let of_user = [
+        (&*status("CapEff"), NO_CAPABILITIES),
+        (&status("CapBnd"), DEFAULT_CAPABILITIES),
+        (&status("Seccomp"), "2"),
+    ];
+    stage.side_sees("pod", &of_user).await
+}
+
+pub(super) async fn capabilities(stage: &mut Stage) -> Result<()> {
+    stage.host().await?;
+    let changed = stage.idle().cap_add("net_admin").cap_drop("CAP_CHOWN");
+    let least = stage.idle().cap_drop("ALL").cap_add("KILL").no_new_privileges(true);
+    stage.launch(stage.pod("pod", changed, least)).await?;
+    let of_changed = [
+        (&*status("CapEff"), "00000000800415fa"),
+        (&status("CapBnd"), "00000000800415fa"),
+        ("ip link set lo mtu 1400; cat /sys/class/net/lo/mtu", "1400"),
+        ("chown 1 /www 2>&1 | grep -c 'not permitted'", "1"),
+    ];
+    stage.sees("pod", &of_changed).await?;
+    let of_least = [
+        (&*status("CapEff"), "0000000000000020"),
+        (&status("CapBnd"), "0000000000000020"),
+        (&status("NoNewPrivs"), "1"),
+    ];
+    stage.side_sees("pod", &of_least).await?;
+
+    stage.launch(SandboxSpec::new("user", stage.idle().user("app").cap_add("NET_ADMIN"))).await?;
+    let of_user = [(&*status("CapEff"), NO_CAPABILITIES), (&status("CapBnd"), "00000000800415fb")];
+    stage.sees("user", &of_user).await
+}
+
+pub(super) async fn privileged(stage: &mut Stage) -> Result<()> {
+    let device = offered(stage.host().await?.device, "device")?;
+    stage.launch(SandboxSpec::new("web", stage.idle().privileged(true))).await?;
+    // The host may itself lack a few, so this asks for NET_ADMIN, SYS_PTRACE, SYS_ADMIN and MKNOD.
+    let has_more = format!("printf %x $((0x$({}) & 0x8281000))", status("CapEff"));
+    let checks = [
+        (&*has_more, "8281000"),
+        (&status("Seccomp"), "0"),
+        (MOUNTS, "mounts"),
+        (SYS_IS_READ_ONLY, "0"),
+        (&format!("true <{} && echo opens", device.display()), "opens"),
+    ];
+    stage.sees("web", &checks).await
+}
+
+pub(super) async fn seccomp(stage: &mut Stage) -> Result<()> {
+    let host = stage.host().await?;
+    let admin = stage.idle().cap_add("SYS_ADMIN");
+    stage.launch(stage.pod("pod", admin.clone(), admin.seccomp(Seccomp::Unconfined))).await?;
+    stage.sees("pod", &[(&status("Seccomp"), "2"), (FILTERED, "1")]).await?;
+    stage.side_sees("pod", &[(&status("Seccomp"), "0"), (FILTERED, "0")]).await?;
+
+    let profile = r#"{"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [
+        {"names": ["symlink", "symlinkat"], "action": "SCMP_ACT_ERRNO"}]}"#;
+    let own = Seccomp::Profile(host.write("profile.json", profile)?);
+    stage.launch(SandboxSpec::new("own", stage.idle().cap_add("SYS_ADMIN").seccomp(own))).await?;
+    let checks = [
+        (&*status("Seccomp"), "2"),
+        ("ln -s /www /link 2>&1 | grep -c 'not permitted'", "1"),
+        (FILTERED, "0"),
+    ];
+    stage.sees("own", &checks).await?;
+
+    let driver = stage.driver().await?;
+    for path in [host.folder.join("absent.json"), host.write("broken.json", "{")?] {
+        let main = stage.idle().seccomp(Seccomp::Profile(path));
+        refused(driver.run(SandboxSpec::new("bad", main)).await, ErrorKind::InvalidInput, ".json")?;
+    }
+    Ok(())
+}
+
+pub(super) async fn apparmor(stage: &mut Stage) -> Result<()> {
+    let enforced = stage.host().await?.apparmor;
+    let confined = SandboxSpec::new("confined", stage.idle().apparmor("no-such-profile"));
+    let ran = stage.driver().await?.run(confined).await;
+    stage.launch(SandboxSpec::new("free", stage.idle().apparmor("unconfined"))).await?;
+    if !enforced {
+        return refused(ran, ErrorKind::Unsupported, "apparmor");
+    }
+    ensure!(ran.is_err(), "it runs without the profile that it asked for");
+    stage.sees("free", &[("cat /proc/1/attr/current", "unconfined")]).await
+}
+
+pub(super) async fn devices(stage: &mut Stage) -> Result<()> {
+    let device = offered(stage.host().await?.device, "device")?;
+    let (path, number) = (device.to_string_lossy(), device.metadata()?.rdev());
+    let (major, minor) = ((number >> 8) & 0xfff, (number & 0xff) | ((number >> 12) & 0xf_ff00));
+    let given = (stage.idle())
+        .device(Device::new(&*path).access("r"))
+        .device(Device::new("/dev/zero").target("/dev/other/name"));
+    stage.launch(stage.pod("pod", given, stage.idle().cap_add("MKNOD"))).await?;
+    let denied = |open: &str| format!("({open}) 2>&1 | grep -c 'not permitted'");
+    let checks = [
+        (&*format!("[ -c {path} ] && true <{path} && echo opens"), "opens"),
+        (&denied(&format!("true >{path}")), "1"),
+        ("head -c 2 /dev/other/name | xxd -p; echo text >/dev/other/name", "0000"),
+    ];
+    stage.sees("pod", &checks).await?;
+    let own_node = denied(&format!("mknod /dev/own c {major} {minor} && true </dev/own"));
+    stage.side_sees("pod", &[(&format!("ls {path} 2>&-"), ""), (&own_node, "1")]).await?;
+
+    let absent = SandboxSpec::new("absent", stage.idle().device(Device::new("/dev/no-such")));
+    let ran = stage.driver().await?.run(absent).await;
+    ensure!(
+        ran.as_ref().is_err_and(|error| error.message().contains("/dev/no-such")),
+        "a device that the host lacks gave {ran:#?}"
+    );
+    Ok(())
+}

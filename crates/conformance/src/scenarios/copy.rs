@@ -1,0 +1,232 @@
+//! Copying files into and out of a container.
+
+use std::collections::BTreeMap;
+use std::io::{Cursor, Read};
+
+use anyhow::{Context, Result, ensure};
+use sandbox_driver_api::{
+    Capability, CopyOptions, ErrorKind, Mount, SandboxDriver, SandboxSpec, StopOptions, Tmpfs,
+};
+use tar::{EntryType, Header};
+use tokio::io::AsyncReadExt;
+
+use super::exec::noise;
+use crate::inside::{refused, shell};
+use crate::stage::Stage;
+
+/// What an archive holds under one name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Entry {
+    Folder,
+    /// Its mode, its owner and its content.
+    File(u32, u64, Vec<u8>),
+    Link(String),
+}
+
+type Entries = BTreeMap<String, Entry>;
+
+fn text(content: &str) -> Entry {
+    Entry::File(0o644, 0, content.into())
+}
+
+fn entries<const N: usize>(list: [(&str, Entry); N]) -> Entries {
+    list.into_iter().map(|(name, entry)| (name.to_owned(), entry)).collect()
+}
+
+/// Packs the names as they stand, which a builder would refuse for some.
+fn pack(entries: &Entries) -> std::io::Result<Vec<u8>> {
+    let mut archive = tar::Builder::new(Vec::new());
+    for (name, entry) in entries {
+        let mut header = Header::new_gnu();
+        let (kind, mode, owner, content) = match entry {
+            Entry::Folder => (EntryType::Directory, 0o755, 0, &[][..]),
+            Entry::File(mode, owner, content) => (EntryType::Regular, *mode, *owner, &content[..]),
+            Entry::Link(target) => {
+                header.set_link_name_literal(target)?;
+                (EntryType::Symlink, 0o777, 0, &[][..])
+            }
+        };
+        header.as_old_mut().name.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte);
+        header.set_entry_type(kind);
+        header.set_mode(mode);
+        header.set_uid(owner);
+        header.set_gid(owner);
+        header.set_size(content.len() as u64);
+        header.set_cksum();
+        archive.append(&header, content)?;
+    }
+    archive.into_inner()
+}
+
+async fn put(
+    driver: &dyn SandboxDriver,
+    folder: &str,
+    entries: &Entries,
+) -> sandbox_driver_api::Result<()> {
+    let archive =
+        pack(entries).map_err(|error| sandbox_driver_api::Error::runtime(error.to_string()))?;
+    driver.copy_in("web", folder, Box::pin(Cursor::new(archive)), CopyOptions::default()).await
+}
+
+async fn get(driver: &dyn SandboxDriver, path: &str) -> Result<Entries> {
+    let (mut bytes, mut entries) = (Vec::new(), Entries::new());
+    driver.copy_out("web", path, CopyOptions::default()).await?.read_to_end(&mut bytes).await?;
+    for entry in tar::Archive::new(&bytes[..]).entries()? {
+        let (mut entry, mut content) = (entry?, Vec::new());
+        entry.read_to_end(&mut content)?;
+        let (name, header) = (entry.path()?.to_string_lossy().into_owned(), entry.header());
+        let found = match entry.link_name()? {
+            Some(target) => Entry::Link(target.to_string_lossy().into_owned()),
+            None if header.entry_type().is_dir() => Entry::Folder,
+            None => Entry::File(header.mode()? & 0o7777, header.uid()?, content),
+        };
+        entries.insert(name.trim_end_matches('/').to_owned(), found);
+    }
+    Ok(entries)
+}
+
+async fn holds(driver: &dyn SandboxDriver, path: &str, expected: &Entries) -> Result<()> {
+    let found = get(driver, path).await.with_context(|| format!("cannot copy {path} out"))?;
+    let shown = |entries: &Entries| {
+        let each = entries.iter().map(|entry| format!("{:.80}", format!("{entry:?}")));
+        each.collect::<Vec<_>>().join(", ")
+    };
+    ensure!(found == *expected, "{path} holds {}, and not {}", shown(&found), shown(expected));
+    Ok(())
+}
+
+pub(super) async fn round_trip(stage: &mut Stage) -> Result<()> {
+    stage.host().await?;
+    stage.require(Capability::Copy).await?;
+    stage.require(Capability::Volumes).await?;
+    let (driver, big) = (stage.driver().await?, noise(1 << 20));
+    let main = stage.idle().user("app").volume(Mount::volume("data", "/data"));
+    driver.create(SandboxSpec::new("web", main)).await?;
+    let tree = |top: &str| {
+        entries([
+            (top, Entry::Folder),
+            (&format!("{top}/big"), Entry::File(0o640, 1000, big.clone())),
+            (&format!("{top}/deep"), Entry::Folder),
+            (&format!("{top}/deep/é y"), Entry::File(0o755, 0, Vec::new())),
+            (&format!("{top}/link"), Entry::Link("big".to_owned())),
+        ])
+    };
+    let phases = ["created", "running", "stopped"];
+    for phase in phases {
+        match phase {
+            "running" => drop(driver.start("web").await?),
+            "stopped" => drop(driver.stop("web", StopOptions::default()).await?),
+            _ => {}
+        }
+        for folder in ["/www", "/data"] {
+            put(&*driver, folder, &tree(phase)).await.with_context(|| format!("while {phase}"))?;
+            holds(&*driver, &format!("{folder}/{phase}"), &tree(phase)).await?;
+        }
+    }
+    driver.start("web").await?;
+    let each =
+        |command| format!("for top in /www/*/ /data/*/; do cd $top; {command}; done | uniq -c");
+    let checks = [
+        (&*each("stat -c '%a %u:%g %s' big"), "6 640 1000:1000 1048576"),
+        (&each("stat -c '%a %u:%g' 'deep/é y'"), "6 755 0:0"),
+        (&each("readlink link"), "6 big"),
+        ("echo inside >/tmp/made; chmod 600 /tmp/made", ""),
+    ];
+    stage.sees("web", &checks).await?;
+    let read = stage.output("web", shell("cat /data/stopped/big")).await?;
+    ensure!(read.stdout == big, "the bytes were changed on their way in");
+    holds(
+        &*driver,
+        "/tmp/made",
+        &entries([("made", Entry::File(0o600, 1000, b"inside\n".into()))]),
+    )
+    .await?;
+
+    let out = driver.copy_out("web", "/absent", CopyOptions::default()).await;
+    refused(out, ErrorKind::PathNotFound, "/absent")?;
+    for no_folder in ["/absent", "/www/index.html"] {
+        refused(put(&*driver, no_folder, &tree("x")).await, ErrorKind::PathNotFound, no_folder)?;
+    }
+    Ok(())
+}
+
+pub(super) async fn mounts(stage: &mut Stage) -> Result<()> {
+    let host = stage.host().await?;
+    stage.require(Capability::Copy).await?;
+    host.write("fixed/file", "kept")?;
+    host.write("open/file", "old")?;
+    let main = (stage.idle().read_only(true).tmpfs(Tmpfs::new("/memory")))
+        .volume(Mount::bind(host.folder.join("fixed"), "/fixed").read_only(true))
+        .volume(Mount::bind(host.folder.join("open"), "/open"));
+    stage.launch(SandboxSpec::new("web", main)).await?;
+    let (driver, file) = (stage.driver().await?, entries([("file", text("new"))]));
+
+    // A runtime may not reach a tmpfs, but a copy must never land unseen beneath it.
+    match put(&*driver, "/memory", &file).await {
+        Ok(()) => {
+            stage.sees("web", &[("cat /memory/file", "new")]).await?;
+            holds(&*driver, "/memory/file", &file).await?;
+        }
+        copied => refused(copied, ErrorKind::Unsupported, "tmpfs")?,
+    }
+    for phase in ["running", "stopped"] {
+        put(&*driver, "/open", &file).await?;
+        ensure!(std::fs::read(host.folder.join("open/file"))? == b"new", "a bind mount was missed");
+        host.write("open/file", "old")?;
+        holds(&*driver, "/fixed/file", &entries([("file", text("kept"))])).await?;
+        let from_above = entries([("fixed/file", text("new"))]);
+        for (folder, entries) in [("/fixed", &file), ("/www", &file), ("/", &from_above)] {
+            let copied = put(&*driver, folder, entries).await;
+            ensure!(copied.is_err(), "while {phase}, a copy went into the read-only {folder}");
+        }
+        ensure!(
+            std::fs::read(host.folder.join("fixed/file"))? == b"kept",
+            "the host's file changed"
+        );
+        driver.stop("web", StopOptions::default()).await?;
+    }
+    let copied = put(&*driver, "/memory", &file).await;
+    ensure!(copied.is_err(), "a copy went into the tmpfs of a container that is not running");
+    Ok(())
+}
+
+pub(super) async fn confined(stage: &mut Stage) -> Result<()> {
+    let host = stage.host().await?;
+    stage.require(Capability::Copy).await?;
+    host.write("secret", "of the host")?;
+    let (driver, outside) = (stage.driver().await?, host.folder.to_string_lossy());
+    stage.launch(SandboxSpec::new("web", stage.idle())).await?;
+    let up = format!("{}{outside}", "../".repeat(16));
+    let links = format!("mkdir /in; ln -s {outside} /in/absolute; ln -s {up} /in/relative");
+    stage.sh("web", &links).await?;
+
+    let planted = entries([("planted", text("x"))]);
+    for phase in ["running", "stopped"] {
+        for hostile in [
+            entries([("../planted", text("x"))]),
+            entries([("/planted", text("x"))]),
+            entries([("own", Entry::Link("/".to_owned())), ("own/planted", text("x"))]),
+        ] {
+            refused(put(&*driver, "/in", &hostile).await, ErrorKind::InvalidInput, "planted")?;
+        }
+        refused(put(&*driver, "/in/..", &planted).await, ErrorKind::InvalidInput, "..")?;
+        for (name, target) in [("absolute", &*outside), ("relative", &up)] {
+            let link = format!("/in/{name}");
+            refused(put(&*driver, &link, &planted).await, ErrorKind::PathNotFound, &link)?;
+            let out = driver.copy_out("web", &format!("{link}/secret"), Default::default()).await;
+            refused(out, ErrorKind::PathNotFound, "secret")?;
+            holds(&*driver, &link, &entries([(name, Entry::Link(target.to_owned()))])).await?;
+        }
+        let out = driver.copy_out("web", "/planted", CopyOptions::default()).await;
+        refused(out, ErrorKind::PathNotFound, "planted")
+            .with_context(|| format!("while {phase}"))?;
+        driver.stop("web", StopOptions::default()).await?;
+    }
+    // Whether these fail or land somewhere in the container, they must not reach the host.
+    for through in ["absolute/planted", "relative/planted"] {
+        let copied = put(&*driver, "/in", &entries([(through, text("x"))])).await;
+        let on_host = std::fs::read_dir(&host.folder)?.count();
+        ensure!(on_host == 1, "{through} was written on the host, with {copied:?}");
+    }
+    Ok(())
+}

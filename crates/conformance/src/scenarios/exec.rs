@@ -1,0 +1,200 @@
+//! Commands in a live container.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use futures::TryStreamExt;
+use sandbox_driver_api::{
+    ErrorKind, Exec, ExecRequest, OutputStream, SandboxDriverExt, SandboxSpec, StreamKind,
+    TerminalSize, limits,
+};
+use tokio::io::AsyncWriteExt;
+
+use crate::Fault;
+use crate::inside::{refused, shell};
+use crate::stage::{DEADLINE, Stage};
+
+/// A command with a child, an orphan, and a child in a session of its own. All ignore SIGTERM.
+const FAMILY: &str =
+    "trap '' TERM HUP; sleep 7001 & (sleep 7002 &); setsid sleep 7003 & echo started; sleep 7004";
+/// Waits a while for that family to go, since a signal takes effect a moment after it is sent.
+const SURVIVORS: &str = "for _ in $(seq 250); do ps | grep -q 'sleep 700[0-9]' || exit; sleep 0.02; \
+                         done; ps | grep 'sleep 700[0-9]'";
+
+/// Bytes of every value, in no short cycle.
+pub(super) fn noise(length: usize) -> Vec<u8> {
+    (0..length as u32).map(|at| (at.wrapping_mul(0x9e37_79b1) >> 23) as u8).collect()
+}
+
+/// Reads until standard output has shown `text`, and returns what came.
+pub(super) async fn read_until(output: &mut OutputStream, text: &str) -> Result<String> {
+    let mut seen = String::new();
+    while !seen.contains(text) {
+        let piece = tokio::time::timeout(DEADLINE, output.try_next()).await.unwrap_or(Ok(None))?;
+        let piece = piece.with_context(|| format!("expected {text:?}, and got only {seen:?}"))?;
+        ensure!(piece.stream == StreamKind::Stdout, "expected {text:?}, and got {piece:?}");
+        seen += &String::from_utf8_lossy(&piece.bytes);
+    }
+    Ok(seen)
+}
+
+async fn begin(stage: &mut Stage) -> Result<()> {
+    stage.host().await?;
+    stage.launch(SandboxSpec::new("web", stage.idle())).await.map(drop)
+}
+
+pub(super) async fn streams(stage: &mut Stage) -> Result<()> {
+    begin(stage).await?;
+    let driver = stage.driver().await?;
+    let input = noise(3 << 20);
+    let echo = shell("tee /in; cat /in >&2; printf end; exit 3").stdin(true);
+    let output = driver.spawn("web", echo).await?.communicate(&input).await?;
+    let shape = (output.code, output.stdout.len(), output.stderr.len(), output.truncated);
+    ensure!(
+        shape == (Some(3), input.len() + 3, input.len(), false),
+        "its code, sizes and cut are {shape:?}"
+    );
+    let unchanged = output.stdout == [&input[..], b"end"].concat() && output.stderr == input;
+    ensure!(unchanged, "the bytes were changed on their way");
+
+    for stdin in [false, true] {
+        let output = stage.output("web", ExecRequest::new(["wc", "-c"]).stdin(stdin)).await?;
+        ensure!(output.stdout == "0\n", "an empty input gave {output:?}");
+    }
+    let deaf = driver.spawn("web", shell("exit 5").stdin(true)).await?.communicate(&input).await?;
+    ensure!(deaf.code == Some(5), "a command that read no input gave {deaf:?}");
+
+    let Exec { stdin, mut output, process, .. } =
+        driver.spawn("web", shell("cat; echo over").stdin(true)).await?;
+    let mut stdin = stdin.context("it has no input")?;
+    for line in ["one\n", "two\n"] {
+        stdin.write_all(line.as_bytes()).await?;
+        stdin.flush().await?;
+        read_until(&mut output, line).await?;
+    }
+    stdin.shutdown().await?;
+    read_until(&mut output, "over\n").await?;
+    ensure!(process.wait().await? == Some(0), "it did not end with its input");
+
+    let cap = limits::EXEC_OUTPUT_BYTES;
+    let flood = format!("dd if=/dev/zero bs=64k count={} 2>&-; echo whole >&2", (cap >> 16) + 16);
+    let output = stage.output("web", shell(&flood)).await?;
+    let shape = (output.stdout.len(), output.truncated, &output.stderr[..]);
+    ensure!(shape == (cap, true, b"whole\n"), "past the cap, it captured {shape:?}");
+    Ok(())
+}
+
+pub(super) async fn terminal(stage: &mut Stage) -> Result<()> {
+    begin(stage).await?;
+    let script = "tty; stty size; echo both >&2; read -r line; echo got $line; stty size; \
+                  stty raw -echo; echo raw; head -c 4; read -r _; exit 4";
+    let request = shell(script).stdin(true).tty(TerminalSize::new(101, 31));
+    let Exec { stdin, mut output, process, .. } =
+        stage.driver().await?.spawn("web", request).await?;
+    let mut stdin = stdin.context("it has no input")?;
+    let seen = read_until(&mut output, "both\r\n").await?;
+    ensure!(seen.starts_with("/dev/pts/") && seen.contains("\n31 101\r"), "it began with {seen:?}");
+    process.resize(TerminalSize::new(132, 43)).await?;
+    stdin.write_all(b"hello\n").await?;
+    let seen = read_until(&mut output, "raw\n").await?;
+    ensure!(seen.contains("got hello\r\n43 132\r\n"), "after a resize it showed {seen:?}");
+    // Ctrl-P and Ctrl-Q are how Docker's and Podman's own clients detach.
+    stdin.write_all(b"\x01\x10\x11\x03").await?;
+    read_until(&mut output, "\x01\x10\x11\x03").await?;
+    stdin.write_all(b"\n").await?;
+    ensure!(process.wait().await? == Some(4), "its exit code is lost");
+
+    let output = stage.output("web", shell("[ -t 0 ] || [ -t 1 ] || echo none")).await?;
+    ensure!(output.stdout == "none\n", "it has a terminal that it did not ask for");
+    Ok(())
+}
+
+pub(super) async fn options(stage: &mut Stage) -> Result<()> {
+    stage.host().await?;
+    let main = stage.idle().user("app").workdir("/www").env("KEPT", "own").env("CHANGED", "own");
+    stage.launch(SandboxSpec::new("web", main)).await?;
+    let seen = "echo $(id -u):$(id -g) $(pwd) \"$KEPT\" \"$CHANGED\" \"$ADDED\"";
+    let changed = |request: ExecRequest| {
+        request.user("root").workdir("/tmp").env("CHANGED", "a b=c").env("ADDED", "é\n$x")
+    };
+    stage.sees_with("web", changed, &[(seen, "0:0 /tmp own a b=c é\n$x")]).await?;
+    stage.sees_with("web", |request| request.user("7:8"), &[(seen, "7:8 /www own own")]).await?;
+    stage.sees("web", &[(seen, "1000:100 /www own own")]).await?;
+    let words = stage.output("web", ExecRequest::new(["printf", "[%s]", "a b", "", "$x*"])).await?;
+    ensure!(words.stdout == "[a b][][$x*]", "its arguments were changed: {words:?}");
+
+    let driver = stage.driver().await?;
+    for (what, request) in [
+        ("a missing command", ExecRequest::new(["/no/such/program"])),
+        ("a file that is no program", ExecRequest::new(["/www/index.html"])),
+        ("a missing folder", ExecRequest::new(["true"]).workdir("/no/such/folder")),
+        ("a missing user", ExecRequest::new(["true"]).user("nobody-here")),
+    ] {
+        let ran = driver.exec("web", request.timeout(DEADLINE)).await;
+        let failed = match &ran {
+            Ok(output) => matches!(output.code, Some(126 | 127)),
+            Err(error) => error.kind() == ErrorKind::StartFailed,
+        };
+        ensure!(failed, "{what} gave {ran:?}");
+    }
+    refused(driver.exec("web", shell("true").container("x")).await, ErrorKind::InvalidInput, "x")?;
+    driver.stop("web", Default::default()).await?;
+    refused(driver.exec("web", shell("true")).await, ErrorKind::WrongPhase, "stopped")
+}
+
+/// Checks that a timeout ends a command with all its children, and no other command.
+pub(super) async fn times_out(stage: &mut Stage, name: &str) -> Result<()> {
+    let driver = stage.driver().await?;
+    let neighbour = driver.spawn(name, shell("cat").stdin(true)).await?;
+    let late = driver.exec(name, shell(FAMILY).timeout(Duration::from_secs(1))).await;
+    refused(late, ErrorKind::Timeout, "1s")?;
+    stage.sees(name, &[(SURVIVORS, "")]).await.context("after a timeout")?;
+    let output = neighbour.communicate(b"alive").await?;
+    ensure!(output.success() && output.stdout == "alive", "another command gave {output:?}");
+    Ok(())
+}
+
+pub(super) async fn timeout(stage: &mut Stage) -> Result<()> {
+    begin(stage).await?;
+    times_out(stage, "web").await?;
+    let mut exec = stage.driver().await?.spawn("web", shell(FAMILY)).await?;
+    read_until(&mut exec.output, "started").await?;
+    exec.process.kill().await?;
+    let process = exec.process.clone();
+    let output = exec.communicate(&[]).await?;
+    ensure!(output.code == Some(137), "a command that was killed gave {output:?}");
+    process.kill().await.context("a second kill must do nothing")?;
+    stage.sees("web", &[(SURVIVORS, "")]).await.context("after a kill")
+}
+
+pub(super) async fn cut_short(stage: &mut Stage) -> Result<()> {
+    stage.host().await?;
+    let driver = stage.driver().await?;
+    for name in ["killed", "removed", "orphaned", "crashed"] {
+        let main = stage.run(stage.spec(name, "graceful")).await?.main()?;
+        let mut exec = driver.spawn(name, shell("echo started; sleep 86400")).await?;
+        read_until(&mut exec.output, "started").await?;
+        let kill = Fault::KillTask(main.clone());
+        let faults = match name {
+            "killed" => vec![kill],
+            "removed" => vec![Fault::Remove(main)],
+            "orphaned" => vec![Fault::KillMonitor(main), kill],
+            _ => vec![Fault::CrashDaemon, kill, Fault::StartDaemon],
+        };
+        for fault in faults {
+            stage.inject(fault).await?;
+        }
+        // Its output may have broken off with an error, so its code is asked for separately.
+        let process = exec.process.clone();
+        for code in [exec.communicate(&[]).await.map(|output| output.code), process.wait().await] {
+            let honest = match &code {
+                Ok(code) => *code != Some(0),
+                Err(error) => error.kind() != ErrorKind::Timeout,
+            };
+            ensure!(honest, "a command in {name} gave {code:?}");
+        }
+        driver.stop(name, Default::default()).await?;
+        stage.over(name, 1).await?;
+    }
+    Ok(())
+}
