@@ -4,31 +4,67 @@
 use std::path::{Path, PathBuf};
 
 use sandbox_driver_api::{Error, Result};
+use sandbox_driver_core::backend::socket;
 
 use crate::endpoint::not_local;
-use crate::{Endpoint, Registry};
+use crate::{Candidate, Endpoint, Registry};
+
+/// Reads an environment variable.
+pub(crate) type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+/// Where a runtime is usually found.
+struct Habits {
+    scheme: &'static str,
+    variable: &'static str,
+    rootful: &'static str,
+    /// In the user's runtime folder.
+    rootless: Option<&'static str>,
+    /// In the user's home folder.
+    desktop: &'static [&'static str],
+}
+
+const DOCKER: Habits = Habits {
+    scheme: "docker",
+    variable: "DOCKER_HOST",
+    rootful: "/var/run/docker.sock",
+    rootless: Some("docker.sock"),
+    desktop: &[".docker/run/docker.sock", ".docker/desktop/docker.sock"],
+};
+const PODMAN: Habits = Habits {
+    scheme: "podman",
+    variable: "CONTAINER_HOST",
+    rootful: "/run/podman/podman.sock",
+    rootless: Some("podman/podman.sock"),
+    desktop: &[],
+};
+/// A rootless containerd lives in a mount namespace of its own, where this backend cannot follow.
+const CONTAINERD: Habits = Habits {
+    scheme: "containerd",
+    variable: "CONTAINERD_ADDRESS",
+    rootful: "/run/containerd/containerd.sock",
+    rootless: None,
+    desktop: &[],
+};
+const NAMESPACE_VARIABLE: &str = "CONTAINERD_NAMESPACE";
 
 pub(crate) fn register(registry: &mut Registry) {
     #[cfg(feature = "docker")]
-    registry.register_backend("docker", |endpoint| {
+    registry.register_backend(DOCKER.scheme, |endpoint| {
         endpoint.allow_options(&[])?;
-        socket(endpoint, "DOCKER_HOST", "/var/run/docker.sock", Some("docker.sock"))
-            .map(crate::DockerBackend::new)
+        DOCKER.socket(endpoint).map(crate::DockerBackend::new)
     });
     #[cfg(feature = "podman")]
-    registry.register_backend("podman", |endpoint| {
+    registry.register_backend(PODMAN.scheme, |endpoint| {
         endpoint.allow_options(&[])?;
-        let rootless = Some("podman/podman.sock");
-        socket(endpoint, "CONTAINER_HOST", "/run/podman/podman.sock", rootless)
-            .map(crate::PodmanBackend::new)
+        PODMAN.socket(endpoint).map(crate::PodmanBackend::new)
     });
     #[cfg(feature = "containerd")]
-    registry.register_backend("containerd", |endpoint| {
+    registry.register_backend(CONTAINERD.scheme, |endpoint| {
         endpoint.allow_options(&["namespace", "snapshotter", "data", "init"])?;
-        let path = socket(endpoint, "CONTAINERD_ADDRESS", "/run/containerd/containerd.sock", None)?;
+        let path = CONTAINERD.socket(endpoint)?;
         let mut options = crate::ContainerdOptions::new(path);
         let option = |key| endpoint.option(key).map(String::from);
-        let inherited = || variable("CONTAINERD_NAMESPACE").filter(|_| endpoint.socket().is_none());
+        let inherited = || variable(NAMESPACE_VARIABLE).filter(|_| endpoint.socket().is_none());
         options.namespace = option("namespace").or_else(inherited).unwrap_or(options.namespace);
         options.snapshotter = option("snapshotter").unwrap_or(options.snapshotter);
         (options.data_dir, options.init) =
@@ -41,30 +77,108 @@ pub(crate) fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-/// The URL's socket, else the variable's, else the rootful one, else the rootless one if it exists.
-fn socket(
-    endpoint: &Endpoint,
-    name: &str,
-    rootful: &str,
-    rootless: Option<&str>,
-) -> Result<PathBuf> {
-    if let Some(path) = endpoint.socket() {
-        return Ok(path.to_owned());
+/// The runtimes that the variables name, or if they name none the usual sockets.
+pub(crate) fn candidates(registry: &Registry, variable: Variables<'_>) -> Vec<Candidate> {
+    let served = |habits: &&Habits| registry.schemes().any(|scheme| scheme == habits.scheme);
+    let runtimes = || [&DOCKER, &PODMAN, &CONTAINERD].into_iter().filter(served);
+    let named: Vec<_> = runtimes()
+        .filter(|habits| variable(habits.variable).is_some())
+        .map(|habits| Candidate::from_variable(habits.scheme, habits.variable))
+        .collect();
+    if !named.is_empty() {
+        return named;
     }
-    if let Some(address) = variable(name) {
-        return match address.split_once("://") {
-            Some(("unix", path)) => Ok(path.into()),
-            Some((scheme, _)) => Err(not_local(scheme).context(name)),
-            None if address.starts_with('/') => Ok(address.into()),
-            None => Err(Error::invalid(format!(
-                "{name} must name a Unix socket, like unix:///run/x.sock"
-            ))),
+    let usual = |habits: &'static Habits| {
+        let namespace = variable(NAMESPACE_VARIABLE)
+            .filter(|_| habits.scheme == CONTAINERD.scheme)
+            .map(|name| {
+                format!(
+                    "?namespace={}",
+                    String::from_iter(url::form_urlencoded::byte_serialize(name.as_bytes()))
+                )
+            });
+        habits.sockets(variable).into_iter().map(move |path| {
+            Candidate::new(socket::url(habits.scheme, &path) + namespace.as_deref().unwrap_or(""))
+        })
+    };
+    runtimes().flat_map(usual).collect()
+}
+
+impl Habits {
+    /// The usual sockets, the rootful one first.
+    fn sockets(&self, variable: Variables<'_>) -> Vec<PathBuf> {
+        let folder = |name| variable(name).map(PathBuf::from).filter(|path| path.is_absolute());
+        let session = folder("XDG_RUNTIME_DIR").unwrap_or_else(|| {
+            Path::new("/run/user").join(rustix::process::getuid().as_raw().to_string())
+        });
+        let rootless = self.rootless.map(|file| session.join(file));
+        let desktop = self.desktop.iter().filter_map(|file| Some(folder("HOME")?.join(file)));
+        [self.rootful.into()].into_iter().chain(rootless).chain(desktop).collect()
+    }
+
+    /// The URL's socket, else the variable's, else the first usual one that exists.
+    fn socket(&self, endpoint: &Endpoint) -> Result<PathBuf> {
+        if let Some(path) = endpoint.socket() {
+            return Ok(path.to_owned());
+        }
+        let Some(address) = variable(self.variable) else {
+            let found = self.sockets(&variable).into_iter().find(|path| path.exists());
+            return Ok(found.unwrap_or_else(|| self.rootful.into()));
         };
+        match address.split_once("://") {
+            Some(("unix", path)) if path.starts_with('/') => Ok(path.into()),
+            None if address.starts_with('/') => Ok(address.into()),
+            Some(("unix", _)) | None => Err(Error::invalid(format!(
+                "{} must name a Unix socket, like unix:///run/x.sock",
+                self.variable
+            ))),
+            Some((scheme, _)) => Err(not_local(scheme).context(self.variable)),
+        }
     }
-    let rootless = variable("XDG_RUNTIME_DIR")
-        .zip(rootless)
-        .map(|(folder, file)| Path::new(&folder).join(file));
-    Ok(rootless
-        .filter(|path| path.exists() && !Path::new(rootful).exists())
-        .unwrap_or_else(|| rootful.into()))
+}
+
+/// These only list candidates, and reach none.
+#[cfg(all(test, feature = "docker", feature = "podman", feature = "containerd"))]
+mod tests {
+    use super::*;
+
+    fn urls(registry: &Registry, set: &[(&str, &str)]) -> Vec<String> {
+        let variable =
+            |name: &str| set.iter().find(|(key, _)| *key == name).map(|(_, v)| (*v).to_owned());
+        candidates(registry, &variable).into_iter().map(|candidate| candidate.url).collect()
+    }
+
+    #[test]
+    fn each_runtime_is_sought_rootful_and_then_rootless() {
+        let set = [("XDG_RUNTIME_DIR", "/my run"), ("HOME", "/me"), (NAMESPACE_VARIABLE, "a&b")];
+        assert_eq!(
+            urls(&Registry::default(), &set),
+            [
+                "docker:///var/run/docker.sock",
+                "docker:///my%20run/docker.sock",
+                "docker:///me/.docker/run/docker.sock",
+                "docker:///me/.docker/desktop/docker.sock",
+                "podman:///run/podman/podman.sock",
+                "podman:///my%20run/podman/podman.sock",
+                "containerd:///run/containerd/containerd.sock?namespace=a%26b",
+            ]
+        );
+    }
+
+    #[test]
+    fn a_variable_rules_out_the_usual_sockets() {
+        let set = [("CONTAINERD_ADDRESS", "/c.sock"), ("DOCKER_HOST", "unix:///d.sock")];
+        assert_eq!(urls(&Registry::default(), &set), ["docker", "containerd"]);
+    }
+
+    #[test]
+    fn the_variable_of_a_backend_that_is_left_out_counts_for_nothing() {
+        let mut registry = Registry::empty();
+        registry.register_backend("podman", |_| Ok(crate::PodmanBackend::new("/p.sock")));
+        let set = [("DOCKER_HOST", "unix:///d.sock"), ("XDG_RUNTIME_DIR", "/r")];
+        assert_eq!(
+            urls(&registry, &set),
+            ["podman:///run/podman/podman.sock", "podman:///r/podman/podman.sock"]
+        );
+    }
 }

@@ -2,64 +2,245 @@
 
 use std::time::Duration;
 
-use sandbox_driver_api::{Error, ErrorKind, Result};
+use futures::future::join_all;
+use sandbox_driver_api::{Capabilities, Capability, DriverInfo, Error, ErrorKind, Result};
+use sandbox_driver_core::backend::Backend;
+use sandbox_driver_core::{DriverConfig, Mode};
 
-use crate::Registry;
+use crate::{Endpoint, Registry, builtin};
 
-const PING_TIMEOUT: Duration = Duration::from_secs(5);
-
-const RUNTIMES: [(&str, &str); 3] =
-    [("docker", "DOCKER_HOST"), ("podman", "CONTAINER_HOST"), ("containerd", "CONTAINERD_ADDRESS")];
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The URL of this host's runtime, for [`connect`](crate::connect).
 ///
 /// If `DOCKER_HOST`, `CONTAINER_HOST` or `CONTAINERD_ADDRESS` is set, only the runtimes that they
-/// name are tried. Otherwise it is the first of Docker, Podman and containerd that answers on its
-/// usual socket.
+/// name are tried, in that order. Otherwise it is the first of Docker, Podman and containerd that
+/// answers on a usual socket, rootful or rootless. [`Detector`] has the options.
 pub async fn detect() -> Result<String> {
-    let is_set = |variable| crate::builtin::variable(variable).is_some();
-    let mut schemes: Vec<_> = RUNTIMES
-        .iter()
-        .filter(|(_, variable)| is_set(variable))
-        .map(|(scheme, _)| *scheme)
-        .collect();
-    if schemes.is_empty() {
-        schemes = RUNTIMES.map(|(scheme, _)| scheme).into();
-    }
-    Registry::default().first_that_answers(&schemes).await
+    Detector::from_env().detect().await
 }
 
-impl Registry {
-    /// The full URL of the first of `candidates` whose runtime answers. Podman behind a `docker`
-    /// URL is recognised, and gets a `podman` one.
-    pub async fn first_that_answers(&self, candidates: &[&str]) -> Result<String> {
-        let mut failures = Vec::new();
-        for candidate in candidates {
-            match self.ping(candidate).await {
-                Ok(url) => {
-                    let as_podman =
-                        url.strip_prefix("docker:").map(|rest| format!("podman:{rest}"));
-                    return Ok(self
-                        .ping(as_podman.as_deref().unwrap_or(&url))
-                        .await
-                        .unwrap_or(url));
-                }
-                Err(error) if error.kind() == ErrorKind::InvalidInput => return Err(error),
-                Err(error) => failures.push(error.to_string()),
-            }
-        }
-        Err(Error::new(
-            ErrorKind::Unreachable,
-            format!("no runtime answers: {}", failures.join("; ")),
-        ))
+/// Chooses among the places where a runtime may be.
+///
+/// ```no_run
+/// use sandbox_driver::{Capability, Detector};
+///
+/// # async fn choose() -> sandbox_driver::Result<()> {
+/// let url = Detector::from_env().require([Capability::Networks]).detect().await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Detector {
+    registry: Registry,
+    candidates: Vec<Candidate>,
+    required: Capabilities,
+    witness: bool,
+    timeout: Duration,
+}
+
+/// A place where a runtime may be.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Candidate {
+    /// A URL as [`connect`](crate::connect) takes it.
+    pub url: String,
+    /// The environment variable that names its socket, if one does.
+    pub variable: Option<String>,
+}
+
+impl Candidate {
+    /// The runtime at this URL.
+    pub fn new(url: impl Into<String>) -> Self {
+        Self { url: url.into(), variable: None }
     }
 
-    async fn ping(&self, url: &str) -> Result<String> {
-        let backend = self.backend(&url.parse()?)?;
-        let silent = |_| {
-            Error::new(ErrorKind::Unreachable, format!("{} does not answer", backend.endpoint()))
+    pub(crate) fn from_variable(scheme: &str, variable: &str) -> Self {
+        Self { url: scheme.to_owned(), variable: Some(variable.to_owned()) }
+    }
+}
+
+impl<T: Into<String>> From<T> for Candidate {
+    fn from(url: T) -> Self {
+        Self::new(url)
+    }
+}
+
+/// What a [survey](Detector::survey) found at one candidate.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Finding {
+    /// Where it looked.
+    pub candidate: Candidate,
+    /// The runtime there, or why there is none.
+    pub runtime: Result<Detected>,
+}
+
+/// A runtime that answers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Detected {
+    /// Its full URL. Podman has a `podman` one, even behind a Docker socket.
+    pub url: String,
+    /// The backend's name, such as `docker`.
+    pub backend: String,
+    /// The runtime's version.
+    pub version: String,
+    /// What a driver in this process can do and know there.
+    pub capabilities: Capabilities,
+    /// The [required](Detector::require) capabilities that it lacks.
+    pub lacks: Vec<Capability>,
+    /// Why the kernel witness is off or incomplete. `None` if it is whole.
+    pub witness_limit: Option<String>,
+}
+
+impl Detector {
+    /// Tries these candidates in their order, and nothing else.
+    pub fn new(candidates: impl IntoIterator<Item = impl Into<Candidate>>) -> Self {
+        Self {
+            registry: Registry::default(),
+            candidates: candidates.into_iter().map(Into::into).collect(),
+            required: Capabilities::default(),
+            witness: true,
+            timeout: DEFAULT_TIMEOUT,
+        }
+    }
+
+    /// Tries what [`detect`] tries, as far as its backends are compiled in.
+    pub fn from_env() -> Self {
+        Self::new(builtin::candidates(&Registry::default(), &builtin::variable))
+    }
+
+    /// Takes the candidates' schemes from this registry. The default has the built-in backends.
+    #[must_use]
+    pub fn registry(mut self, registry: Registry) -> Self {
+        self.registry = registry;
+        self
+    }
+
+    /// Passes over a runtime that lacks any of these. To learn what a runtime has, a driver is
+    /// opened there on a temporary state folder. It makes no container.
+    #[must_use]
+    pub fn require(mut self, capabilities: impl IntoIterator<Item = Capability>) -> Self {
+        self.required.extend(capabilities);
+        self
+    }
+
+    /// Whether the kernel witness counts, as in [`DriverConfig::witness`]. The default is true.
+    #[must_use]
+    pub fn witness(mut self, witness: bool) -> Self {
+        self.witness = witness;
+        self
+    }
+
+    /// How long a candidate gets to answer a question. The default is 5 s.
+    #[must_use]
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// The candidates, in the order in which they are tried.
+    pub fn candidates(&self) -> &[Candidate] {
+        &self.candidates
+    }
+
+    /// The full URL of the first candidate that answers and has the required capabilities.
+    ///
+    /// A malformed candidate gives `InvalidInput` when its turn comes. If none will do, the error
+    /// says why for each. It is `Unsupported` if one lacked a capability, else `PermissionDenied`
+    /// if a socket is closed to this user, and else `Unreachable`.
+    pub async fn detect(&self) -> Result<String> {
+        let mut failures = Vec::new();
+        for candidate in &self.candidates {
+            match self.accept(&candidate.url).await {
+                Ok(url) => return Ok(url),
+                Err(error) if error.kind() == ErrorKind::InvalidInput => return Err(error),
+                Err(error) => failures.push(error),
+            }
+        }
+        if failures.is_empty() {
+            return Err(Error::invalid("there is no candidate for a runtime"));
+        }
+        let kind = [ErrorKind::Unsupported, ErrorKind::PermissionDenied]
+            .into_iter()
+            .find(|kind| failures.iter().any(|failure| failure.kind() == *kind));
+        let reasons: Vec<_> = failures.iter().map(Error::message).collect();
+        let message = format!("found no runtime to use: {}", reasons.join("; "));
+        Err(Error::new(kind.unwrap_or(ErrorKind::Unreachable), message))
+    }
+
+    /// Asks every candidate at once, and tells what each is, in their order.
+    pub async fn survey(&self) -> Vec<Finding> {
+        join_all(self.candidates.iter().map(|candidate| self.examine(candidate))).await
+    }
+
+    async fn examine(&self, candidate: &Candidate) -> Finding {
+        let runtime = async { self.describe(&self.reach(&candidate.url).await?).await };
+        Finding { candidate: candidate.clone(), runtime: runtime.await }
+    }
+
+    async fn accept(&self, url: &str) -> Result<String> {
+        let url = self.reach(url).await?;
+        if self.required == Capabilities::default() && self.registry.can_ping(&url.parse()?) {
+            return Ok(url);
+        }
+        let Detected { url, lacks, .. } = self.describe(&url).await?;
+        if lacks.is_empty() {
+            return Ok(url);
+        }
+        let lacks: Vec<_> = lacks.into_iter().map(Capability::as_str).collect();
+        Err(Error::new(ErrorKind::Unsupported, format!("{url} lacks {}", lacks.join(", "))))
+    }
+
+    /// The full URL of what answers there. A scheme with no backend to ping is left as it is.
+    async fn reach(&self, url: &str) -> Result<String> {
+        let endpoint: Endpoint = url.parse()?;
+        let Some(backend) = self.registry.backend(&endpoint).transpose()? else {
+            return Ok(url.to_owned());
         };
-        tokio::time::timeout(PING_TIMEOUT, backend.ping()).await.map_err(silent)??;
-        Ok(backend.endpoint())
+        let full = endpoint.complete(&backend.endpoint()).unwrap_or_else(|| url.to_owned());
+        let answer = self.ping(&*backend).await;
+        let heard =
+            answer.as_ref().map_or_else(|error| error.kind() == ErrorKind::Runtime, |()| true);
+        // Podman speaks Docker's API too, but only its own tells the truth about its containers.
+        if let Some(as_podman) = full.strip_prefix("docker:").map(|rest| format!("podman:{rest}"))
+            && heard
+            && let Some(Ok(podman)) = self.registry.backend(&as_podman.parse()?)
+            && self.ping(&*podman).await.is_ok()
+        {
+            return Ok(as_podman);
+        }
+        answer.map(|()| full)
+    }
+
+    async fn ping(&self, backend: &dyn Backend) -> Result<()> {
+        let silent = |_| {
+            let message =
+                format!("{} does not answer within {:?}", backend.endpoint(), self.timeout);
+            Error::new(ErrorKind::Unreachable, message)
+        };
+        match tokio::time::timeout(self.timeout, backend.ping()).await.map_err(silent)? {
+            Err(error) if error.kind() == ErrorKind::Runtime => {
+                Err(error.context(backend.endpoint()))
+            }
+            answer => answer.map(drop),
+        }
+    }
+
+    async fn describe(&self, url: &str) -> Result<Detected> {
+        let state =
+            tempfile::Builder::new().prefix("sandbox-detect").tempdir().map_err(|error| {
+                Error::new(
+                    ErrorKind::Store,
+                    format!("cannot make a temporary state folder: {error}"),
+                )
+            })?;
+        let mut config = DriverConfig::new(state.path().join("state"));
+        (config.mode, config.witness, config.read_timeout) =
+            (Mode::OnDemand, self.witness, self.timeout);
+        let DriverInfo { backend, version, capabilities, witness_limit, .. } =
+            self.registry.connect(url, config).await?.info().await?;
+        let lacks = self.required.iter().filter(|wanted| !capabilities.has(*wanted)).collect();
+        Ok(Detected { url: url.to_owned(), backend, version, capabilities, lacks, witness_limit })
     }
 }

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use sandbox_driver_api::{Error, Result};
-use url::Url;
+use sandbox_driver_core::backend::socket;
+use url::{Url, form_urlencoded};
 
 /// A parsed `SCHEME`, or `SCHEME:///path/to.sock?option=value`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,6 +44,16 @@ impl Endpoint {
             "a {} URL has no option {key:?}: it takes {known}",
             self.scheme
         )))
+    }
+
+    /// The URL that a backend has `resolved` this one to, with the options that it leaves out.
+    /// `None` if that URL has another scheme, and so would not lead to the same backend.
+    pub(crate) fn complete(&self, resolved: &str) -> Option<String> {
+        let Self { scheme, socket, mut options } = resolved.parse().ok()?;
+        options.extend(self.options.clone());
+        let url = socket::url(&scheme, &socket.filter(|_| scheme == self.scheme)?);
+        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(options).finish();
+        Some(if query.is_empty() { url } else { format!("{url}?{query}") })
     }
 }
 
@@ -83,5 +94,20 @@ impl FromStr for Endpoint {
             socket: (!path.is_empty()).then(|| OsString::from_vec(path).into()),
             options: url.query_pairs().into_owned().collect(),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Endpoint;
+
+    #[test]
+    fn a_completed_url_keeps_its_options_and_its_scheme() {
+        let complete = |url: &str| {
+            url.parse::<Endpoint>().unwrap().complete("containerd:///my%20c.sock?namespace=a")
+        };
+        let full = "containerd:///my%20c.sock?data=%2Fd&namespace=a";
+        assert_eq!(complete("containerd?data=/d").as_deref(), Some(full));
+        assert_eq!(complete("k3s"), None);
     }
 }

@@ -1,9 +1,10 @@
 //! Sandboxes on Docker, Podman or containerd, with a status that tells the truth: is it alive, why
 //! did it end, and what brings it back.
 //!
-//! [`connect`] gives a [`SandboxDriver`] for a URL, and [`Supervisor`] applies restart policies
-//! over it. The cargo features `docker`, `podman` and `containerd` are on by default. The feature
-//! `memory` adds a simulated runtime for tests.
+//! [`detect`] finds a runtime, [`connect`] gives a [`SandboxDriver`] for its URL, [`Supervisor`]
+//! applies restart policies over that, and [`archive`] copies files in and out. The cargo features
+//! `docker`, `podman` and `containerd` are on by default. The feature `memory` adds a simulated
+//! runtime for tests.
 
 mod builtin;
 mod detect;
@@ -12,7 +13,7 @@ mod registry;
 
 use std::sync::Arc;
 
-pub use detect::detect;
+pub use detect::{Candidate, Detected, Detector, Finding, detect};
 pub use endpoint::Endpoint;
 pub use registry::Registry;
 pub use sandbox_driver_api::*;
@@ -20,7 +21,7 @@ pub use sandbox_driver_api::*;
 pub use sandbox_driver_containerd::{ContainerdBackend, ContainerdOptions};
 #[cfg(feature = "memory")]
 pub use sandbox_driver_core::memory;
-pub use sandbox_driver_core::{Driver, DriverConfig, Mode, Supervisor, backend};
+pub use sandbox_driver_core::{Driver, DriverConfig, Mode, Supervisor, archive, backend};
 #[cfg(feature = "docker")]
 pub use sandbox_driver_docker::DockerBackend;
 #[cfg(feature = "podman")]
@@ -39,3 +40,8 @@ pub async fn connect(url: &str, config: DriverConfig) -> Result<Arc<dyn SandboxD
 #[cfg(doctest)]
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 struct Readme;
+
+/// Compiles the gateway guide's examples.
+#[cfg(all(doctest, feature = "memory"))]
+#[doc = include_str!("../gateway.md")]
+struct Guide;

@@ -88,11 +88,13 @@ impl Registry {
         open(endpoint, config).await
     }
 
-    pub(crate) fn backend(&self, endpoint: &Endpoint) -> Result<Box<dyn Backend>> {
-        let make = self.backends.get(endpoint.scheme());
-        make.ok_or_else(|| Error::unsupported(format_args!("detecting {}", endpoint.scheme())))?(
-            endpoint,
-        )
+    /// Whether the scheme has a backend, and not only a driver.
+    pub(crate) fn can_ping(&self, endpoint: &Endpoint) -> bool {
+        self.backends.contains_key(endpoint.scheme())
+    }
+
+    pub(crate) fn backend(&self, endpoint: &Endpoint) -> Option<Result<Box<dyn Backend>>> {
+        self.backends.get(endpoint.scheme()).map(|make| make(endpoint))
     }
 }
 

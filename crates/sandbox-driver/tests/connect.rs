@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use sandbox_driver::{DriverConfig, Endpoint, Error, ErrorKind, Registry};
+use sandbox_driver::{Detector, DriverConfig, Endpoint, Error, ErrorKind, Registry};
 
 async fn failure(url: &str) -> Error {
     let state = tempfile::tempdir().expect("a folder");
@@ -51,9 +51,7 @@ async fn a_missing_or_dead_socket_is_unreachable_and_named() {
             [("missing.sock", "does not exist"), ("dead.sock", "nothing is listening")]
         {
             let url = format!("{scheme}://{}", folder.path().join(file).display());
-            for error in
-                [failure(&url).await, registry.first_that_answers(&[&url]).await.unwrap_err()]
-            {
+            for error in [failure(&url).await, Detector::new([&url]).detect().await.unwrap_err()] {
                 assert_eq!(
                     (error.kind(), error.is_retryable()),
                     (ErrorKind::Unreachable, true),

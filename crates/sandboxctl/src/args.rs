@@ -5,7 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use sandbox_driver::{ByteSize, Mount, Namespace, Network, RestartPolicy, Signal};
+use clap_complete::Shell;
+use sandbox_driver::{Capability, PullPolicy, Signal, Timestamp};
+
+use crate::flags::{self, SpecFlags};
+use crate::values::{Place, Tail, duration, moment};
 
 /// Runs sandboxes on Docker, Podman or containerd, and says truly whether each is alive, why it
 /// ended, and what brings it back.
@@ -15,6 +19,21 @@ use sandbox_driver::{ByteSize, Mount, Namespace, Network, RestartPolicy, Signal}
     after_help = "Exit status: 0 done, 1 failed, 2 usage or invalid spec, 3 no such sandbox, 4 runtime unreachable."
 )]
 pub(crate) struct Cli {
+    #[command(flatten)]
+    pub target: Target,
+    /// Print JSON for programs
+    #[arg(long, global = true, help_heading = GLOBAL)]
+    pub json: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+const GLOBAL: &str = "Global options";
+
+// Which driver to open.
+#[derive(Args)]
+#[command(next_help_heading = GLOBAL)]
+pub(crate) struct Target {
     /// docker, podman or containerd, or a URL like docker:///run/docker.sock [default: the first that answers]
     #[arg(
         long,
@@ -27,14 +46,9 @@ pub(crate) struct Cli {
     /// The state folder [default: ~/.local/state/sandbox-driver]
     #[arg(long, global = true, env = "SANDBOX_STATE", value_name = "DIR")]
     pub state: Option<PathBuf>,
-    /// Print JSON for programs
-    #[arg(long, global = true)]
-    pub json: bool,
     /// Work from the runtime's evidence alone, without the kernel witness
     #[arg(long, global = true, env = "SANDBOX_NO_WITNESS", value_parser = clap::builder::FalseyValueParser::new())]
     pub no_witness: bool,
-    #[command(subcommand)]
-    pub command: Command,
 }
 
 impl Cli {
@@ -95,6 +109,10 @@ pub(crate) enum Command {
     Rm(Remove),
     /// Run a command in a sandbox, and exit with its code
     Exec(Exec),
+    /// Print what a container has written, in all its runs
+    Logs(Logs),
+    /// Copy files into or out of a sandbox
+    Cp(Cp),
     /// Remove the containers that interrupted operations left behind
     Gc {
         /// List them and remove nothing
@@ -113,15 +131,33 @@ pub(crate) enum Command {
         #[arg(long, value_name = "ADDR")]
         metrics: Option<SocketAddr>,
     },
+    /// Pull an image from its registry
+    Pull(Pull),
     /// Load the images of a `docker save` archive
-    Load {
-        /// The archive
-        archive: PathBuf,
-    },
+    Load(Load),
+    /// Inspect, pull or load images
+    #[command(subcommand)]
+    Image(Image),
     /// Print the runtime's version, the owner, and what the driver can do and know
     Info,
+    /// Look for runtimes, and name each problem with its fix
+    Doctor {
+        /// Fail unless the runtime has these capabilities
+        #[arg(long, value_delimiter = ',', value_name = "LIST")]
+        require: Vec<Capability>,
+    },
     /// Inject real faults into private daemons, and check every status (needs root)
     Conformance(Conformance),
+    /// Print the completion script for a shell
+    Completions {
+        /// The shell
+        shell: Shell,
+    },
+    /// Print the JSON Schema of a spec or a status
+    Schema {
+        /// Which one
+        of: Document,
+    },
 }
 
 #[derive(Args)]
@@ -134,7 +170,7 @@ pub(crate) struct Name {
 pub(crate) struct Halt {
     /// The sandbox
     pub name: String,
-    /// How long its workloads get before SIGKILL [default: 10s]
+    /// How long its workloads get before SIGKILL [default: their stop timeout, or 10s]
     #[arg(short = 't', long, value_parser = duration, value_name = "TIME")]
     pub grace: Option<Duration>,
     /// Why, for the history
@@ -142,57 +178,27 @@ pub(crate) struct Halt {
     pub reason: Option<String>,
 }
 
+// As in Docker, -h is the host name.
 #[derive(Args)]
+#[command(disable_help_flag = true)]
 pub(crate) struct Run {
     /// Read the whole spec from a TOML file, or from standard input with -
-    #[arg(short, long, value_name = "SPEC.toml", conflicts_with = "flags")]
+    #[arg(short, long, value_name = "SPEC.toml", conflicts_with_all = flags::GROUPS)]
     pub file: Option<PathBuf>,
     /// The sandbox's name, in place of the file's if there is one
     #[arg(long, required_unless_present = "file")]
     pub name: Option<String>,
+    /// missing, always or never, in place of the file's if there is one [default: missing]
+    #[arg(long, value_name = "POLICY")]
+    pub pull: Option<PullPolicy>,
+    /// Changes nothing: a sandbox always runs in the background
+    #[arg(short = 'd', long = "detach")]
+    _detach: bool,
+    /// Print help
+    #[arg(long = "help", action = clap::ArgAction::Help)]
+    _help: Option<bool>,
     #[command(flatten)]
     pub flags: SpecFlags,
-}
-
-#[derive(Args)]
-#[group(id = "flags")]
-pub(crate) struct SpecFlags {
-    /// none or host [default: none]
-    #[arg(long)]
-    pub network: Option<Network>,
-    /// A memory limit, such as 512m
-    #[arg(short, long, value_name = "SIZE")]
-    pub memory: Option<ByteSize>,
-    /// Run the command under an init process
-    #[arg(long)]
-    pub init: bool,
-    /// Set a variable. A bare name passes on its present value
-    #[arg(short, long, value_name = "K=V")]
-    pub env: Vec<String>,
-    /// Set a label
-    #[arg(short, long, value_name = "K=V")]
-    pub label: Vec<String>,
-    /// Mount a named volume, or a path of the host
-    #[arg(short, long, value_name = "SRC:DST[:ro]")]
-    pub volume: Vec<Mount>,
-    /// never, on-interruption, on-failure or always [default: never]
-    #[arg(long, value_name = "POLICY")]
-    pub restart: Option<RestartPolicy>,
-    /// Run this program in place of the image's entrypoint
-    #[arg(long, value_name = "PROGRAM")]
-    pub entrypoint: Option<String>,
-    /// Give the sandbox an anchor with this image
-    #[arg(long, value_name = "IMAGE")]
-    pub anchor_image: Option<String>,
-    /// Give the sandbox an anchor, and share these of net, ipc and pid with it
-    #[arg(long, value_delimiter = ',', value_name = "LIST")]
-    pub share: Vec<Namespace>,
-    /// An image that the runtime has
-    #[arg(required_unless_present = "file")]
-    pub image: Option<String>,
-    /// The command, in place of the image's
-    #[arg(trailing_var_arg = true)]
-    pub command: Vec<String>,
 }
 
 #[derive(Args)]
@@ -202,6 +208,9 @@ pub(crate) struct Replace {
     /// The new image of its only workload
     #[arg(long)]
     pub image: Option<String>,
+    /// missing, always or never [default: the spec's]
+    #[arg(long, value_name = "POLICY")]
+    pub pull: Option<PullPolicy>,
     /// The new spec [default: the present one]
     #[arg(short, long, value_name = "SPEC.toml")]
     pub file: Option<PathBuf>,
@@ -231,6 +240,24 @@ pub(crate) struct Remove {
 
 #[derive(Args)]
 pub(crate) struct Exec {
+    /// Pass standard input on to the command
+    #[arg(short, long)]
+    pub interactive: bool,
+    /// Give the command a terminal
+    #[arg(short, long)]
+    pub tty: bool,
+    /// Run it as this user, by name or number [default: the container's]
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    pub user: Option<String>,
+    /// Set a variable. A bare name passes on its present value, if it has one
+    #[arg(short, long, value_name = "K=V")]
+    pub env: Vec<String>,
+    /// Read variables from a file of K=V lines
+    #[arg(long, value_name = "FILE")]
+    pub env_file: Vec<PathBuf>,
+    /// The working directory [default: the container's]
+    #[arg(short, long, value_name = "DIR")]
+    pub workdir: Option<String>,
     /// The container [default: the first workload]
     #[arg(short, long)]
     pub container: Option<String>,
@@ -242,6 +269,79 @@ pub(crate) struct Exec {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     pub command: Vec<String>,
+}
+
+#[derive(Args)]
+pub(crate) struct Logs {
+    /// Go on with new output until the container's task ends
+    #[arg(short, long)]
+    pub follow: bool,
+    /// Only this many of the last lines
+    #[arg(short = 'n', long, default_value = "all", value_name = "N")]
+    pub tail: Tail,
+    /// Only from this time on: 10m ago, 2026-01-01T10:00:00Z, or seconds since 1970
+    #[arg(long, value_parser = moment, value_name = "TIME")]
+    pub since: Option<Timestamp>,
+    /// The container [default: the first workload]
+    #[arg(short, long)]
+    pub container: Option<String>,
+    /// The sandbox
+    pub name: String,
+}
+
+#[derive(Args)]
+pub(crate) struct Cp {
+    /// The container [default: the first workload]
+    #[arg(short, long)]
+    pub container: Option<String>,
+    /// NAME:PATH, a path of this host, or - for a tar archive on standard input
+    #[arg(value_parser = Place::parser(), value_name = "SRC")]
+    pub from: Place,
+    /// NAME:PATH, a path of this host, or - for a tar archive on standard output
+    #[arg(value_parser = Place::parser(), value_name = "DST")]
+    pub to: Place,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Image {
+    /// Print an image's id, user, command, environment and labels
+    Inspect {
+        /// An image that the runtime has
+        image: String,
+    },
+    /// Pull an image from its registry
+    Pull(Pull),
+    /// Load the images of a `docker save` archive
+    Load(Load),
+}
+
+#[derive(Args)]
+pub(crate) struct Pull {
+    /// Log in as this user [default: the login in Docker's config file]
+    #[arg(short, long, requires = "password_stdin", value_name = "NAME")]
+    pub username: Option<String>,
+    /// Read that user's password or token from standard input
+    #[arg(long, requires = "username")]
+    pub password_stdin: bool,
+    /// Show no progress bar
+    #[arg(short, long)]
+    pub quiet: bool,
+    /// The image
+    pub image: String,
+}
+
+#[derive(Args)]
+pub(crate) struct Load {
+    /// The archive
+    pub archive: PathBuf,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum Document {
+    /// What `run -f` reads
+    Spec,
+    /// What `--json status` prints
+    Status,
 }
 
 #[derive(Args)]
@@ -268,9 +368,4 @@ pub(crate) enum Witness {
     On,
     Off,
     Both,
-}
-
-/// A duration like `2s`, or a bare number of seconds as Docker takes it.
-fn duration(text: &str) -> Result<Duration, humantime::DurationError> {
-    text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text))
 }

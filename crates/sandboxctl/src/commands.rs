@@ -1,42 +1,31 @@
 //! What each command asks of the driver.
 
-use std::io::Write;
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use futures::StreamExt;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use sandbox_driver::{
-    DeleteOptions, DriverConfig, Error, Event, ExecRequest, GcOptions, KillOptions, Mode, OwnerId,
-    RecoverOptions, ReplaceOptions, SandboxDriver, SandboxDriverExt, SandboxSpec, StopOptions,
-    Supervisor, limits,
+    DeleteOptions, Error, Event, GcOptions, KillOptions, OwnerId, RecoverOptions, ReplaceOptions,
+    SandboxDriver, SandboxDriverExt, Status, StopOptions, Supervisor,
 };
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::args::{Cli, Command, Exec, Halt, Remove, Replace};
+use crate::args::{Cli, Command, Halt, Image, Remove, Replace, Target};
 use crate::output::{Output, Result};
-use crate::{conformance, explain, spec, tables};
+use crate::{conformance, copy, describe, doctor, exec, explain, images, spec, streams, tables};
 
 const LATENCY_BUCKETS: [f64; 10] = [0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0];
 
 pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
-    let Cli { runtime, state, no_witness, command, .. } = cli;
-    let open = async |owner: Option<String>| {
-        let mut config = DriverConfig::new(state.clone().map_or_else(default_state, Ok)?);
-        (config.mode, config.witness, config.owner) =
-            (Mode::OnDemand, !no_witness, owner.map(OwnerId::new));
-        match &runtime {
-            Some(url) => sandbox_driver::connect(url, config).await,
-            None => sandbox_driver::connect(&sandbox_driver::detect().await?, config).await,
-        }
-    };
-    let driver = async || open(None).await;
+    let Cli { target, command, .. } = cli;
+    let driver = async || target.open(None).await;
     let status = match command {
         Command::Run(run) => {
             let spec = spec::for_run(*run)?;
             let driver = driver().await?;
+            images::pull_ahead(&*driver, &target.config()?, &spec, output).await?;
             driver.status(&driver.run(spec).await?.name).await?
         }
         Command::Status(sandbox) => driver().await?.status(&sandbox.name).await?,
@@ -55,14 +44,20 @@ pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
             (options.grace, options.reason) = (halt.grace, halt.reason);
             driver().await?.recover(&halt.name, options).await?
         }
-        Command::Replace(replace) => {
-            let given = replace.file.as_deref().map(spec::read).transpose()?;
-            self::replace(&*driver().await?, replace, given).await?
-        }
-        Command::Exec(exec) => return self::exec(&*driver().await?, exec).await,
+        Command::Replace(replace) => self::replace(&target, replace, output).await?,
+        Command::Exec(arguments) => return exec::run(&target, arguments, output).await,
+        Command::Logs(arguments) => return done(streams::logs(&*driver().await?, arguments).await),
+        Command::Cp(arguments) => return done(copy::run(&target, arguments).await),
+        Command::Pull(pull) => return done(images::run(&target, Image::Pull(pull), output).await),
+        Command::Load(load) => return done(images::run(&target, Image::Load(load), output).await),
+        Command::Image(command) => return done(images::run(&target, command, output).await),
+        Command::Doctor { require } => return doctor::run(&target, require, output).await,
+        Command::Completions { shell } => return done(describe::completions(shell)),
+        Command::Schema { of } => return done(describe::schema(of)),
         Command::Conformance(arguments) => return conformance::run(arguments, output).await,
         Command::Adopt { owner } => {
-            return done(output.print(&open(Some(owner)).await?.adopt().await?[..], tables::list));
+            let adopted = target.open(Some(OwnerId::new(owner))).await?.adopt().await?;
+            return done(output.print(&adopted[..], tables::list));
         }
         Command::Supervise { metrics } => {
             metrics.map(serve_metrics).transpose()?;
@@ -94,12 +89,6 @@ pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
             let leftovers = driver().await?.gc(GcOptions::default().dry_run(dry_run)).await?;
             return done(output.print(&leftovers[..], tables::leftovers));
         }
-        Command::Load { archive } => {
-            return done(
-                output
-                    .print(&driver().await?.load_image(&archive).await?, |names| names.join("\n")),
-            );
-        }
         Command::Info => return done(output.print(&driver().await?.info().await?, tables::info)),
     };
     done(output.print(&status, tables::status))
@@ -109,27 +98,16 @@ fn done(result: Result<()>) -> Result<ExitCode> {
     result.map(|()| ExitCode::SUCCESS)
 }
 
-fn default_state() -> sandbox_driver::Result<PathBuf> {
-    let base =
-        std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    let base = base.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
-    Ok(base
-        .ok_or_else(|| Error::invalid("there is no home folder: give --state"))?
-        .join("sandbox-driver"))
-}
-
 fn stop_options(halt: &Halt) -> StopOptions {
     let mut options = StopOptions::default();
     (options.grace, options.reason) = (halt.grace, halt.reason.clone());
     options
 }
 
-async fn replace(
-    driver: &dyn SandboxDriver,
-    replace: Replace,
-    given: Option<SandboxSpec>,
-) -> Result<sandbox_driver::Status> {
-    let Replace { halt, image, ready_timeout, .. } = replace;
+async fn replace(target: &Target, replace: Replace, output: Output) -> Result<Status> {
+    let Replace { halt, image, pull, file, ready_timeout } = replace;
+    let given = file.as_deref().map(spec::read).transpose()?;
+    let driver = target.open(None).await?;
     let mut spec = match given {
         Some(spec) if spec.name == halt.name => spec,
         Some(spec) => {
@@ -150,6 +128,9 @@ async fn replace(
         }
         (None, _) => {}
     }
+    spec.pull = pull.unwrap_or(spec.pull);
+    spec.validate()?;
+    images::pull_ahead(&*driver, &target.config()?, &spec, output).await?;
     let mut options = ReplaceOptions::default();
     (options.grace, options.reason, options.ready_timeout) =
         (halt.grace, halt.reason, ready_timeout);
@@ -177,31 +158,6 @@ async fn remove(driver: &dyn SandboxDriver, remove: Remove, output: Output) -> R
         driver.gc(GcOptions::default()).await?;
     }
     outcome
-}
-
-async fn exec(driver: &dyn SandboxDriver, exec: Exec) -> Result<ExitCode> {
-    let mut request = ExecRequest::new(exec.command);
-    (request.container, request.timeout) = (exec.container, exec.timeout);
-    let ran = driver.exec(&exec.name, request).await?;
-    let stdout = std::io::stdout().write_all(&ran.stdout).and_then(|()| std::io::stdout().flush());
-    for written in [stdout, std::io::stderr().write_all(&ran.stderr)] {
-        match written {
-            // A reader that has had enough must not hide the command's own code.
-            Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => {}
-            written => written?,
-        }
-    }
-    if ran.truncated {
-        return Err(Error::runtime(format!(
-            "the output was cut at {} MiB",
-            limits::EXEC_OUTPUT_BYTES >> 20
-        ))
-        .into());
-    }
-    let code = ran.code.and_then(|code| u8::try_from(code).ok());
-    Ok(code
-        .ok_or_else(|| Error::runtime("the runtime does not know the command's exit code"))?
-        .into())
 }
 
 /// Prints events until SIGINT or SIGTERM.

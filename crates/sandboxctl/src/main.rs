@@ -3,16 +3,27 @@
 mod args;
 mod commands;
 mod conformance;
+mod copy;
+mod describe;
+mod doctor;
+mod exec;
 mod explain;
+mod flags;
+mod images;
 mod output;
 mod spec;
+mod streams;
 mod tables;
+mod target;
+mod terminal;
+mod values;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::Parser;
 use output::{Failure, Output};
+use sandbox_driver::{Error, ErrorKind};
 use tracing_subscriber::EnvFilter;
 
 fn main() -> ExitCode {
@@ -20,23 +31,33 @@ fn main() -> ExitCode {
     let cli = match args::Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() && std::env::args_os().any(|word| word == "--json") => {
-            return Output { json: true }
-                .fail(&sandbox_driver::Error::invalid(error.to_string().trim()).into());
+            return Output { json: true }.fail(&Error::invalid(error.to_string().trim()).into());
         }
-        Err(error) => error.exit(),
+        // It quotes the arguments, which must not drive the terminal.
+        Err(error) if error.use_stderr() => {
+            output::note(error.to_string().trim_end());
+            return ExitCode::from(output::exit_status(ErrorKind::InvalidInput));
+        }
+        Err(help) => help.exit(),
     };
     let filter = EnvFilter::try_from_env("SANDBOX_LOG")
         .unwrap_or_else(|_| EnvFilter::new(cli.default_log()));
-    let colour = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    let colour = std::io::stderr().is_terminal()
+        && std::env::var_os("NO_COLOR").is_none_or(|set| set.is_empty());
     tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_writer(std::io::stderr)
         .with_ansi(colour)
+        .log_internal_errors(false)
         .init();
 
     let output = Output { json: cli.json };
     let run = || {
-        tokio::runtime::Runtime::new().map_err(Failure::from)?.block_on(commands::run(cli, output))
+        let runtime = tokio::runtime::Runtime::new().map_err(Failure::from)?;
+        let outcome = runtime.block_on(commands::run(cli, output));
+        // A thread may be stuck on standard input or output, and must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
     };
     run().unwrap_or_else(|failure| output.fail(&failure))
 }

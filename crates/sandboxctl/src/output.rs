@@ -61,16 +61,26 @@ impl Output {
             Failure::Io(error) => &Error::runtime(error.to_string()),
             Failure::Driver(error) => error,
         };
+        self.report(error);
+        ExitCode::from(exit_status(error.kind()))
+    }
+
+    /// Prints an error on standard error.
+    pub(crate) fn report(self, error: &Error) {
         match self.json {
             true => note(&serde_json::json!({"error": error}).to_string()),
             false => note(&format!("sandboxctl: {error}")),
         }
-        ExitCode::from(match error.kind() {
-            ErrorKind::InvalidInput | ErrorKind::Unsupported => 2,
-            ErrorKind::NotFound => 3,
-            ErrorKind::Unreachable | ErrorKind::PermissionDenied => 4,
-            _ => 1,
-        })
+    }
+}
+
+/// The exit status that stands for a kind of error.
+pub(crate) fn exit_status(kind: ErrorKind) -> u8 {
+    match kind {
+        ErrorKind::InvalidInput | ErrorKind::Unsupported => 2,
+        ErrorKind::NotFound => 3,
+        ErrorKind::Unreachable | ErrorKind::PermissionDenied => 4,
+        _ => 1,
     }
 }
 

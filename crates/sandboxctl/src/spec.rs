@@ -2,81 +2,175 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use sandbox_driver::{AnchorSpec, ContainerSpec, Error, MountSource, Result, SandboxSpec, limits};
+use sandbox_driver::{Env, Error, Result, SandboxSpec, limits};
 
-use crate::args::{Run, SpecFlags};
+use crate::args::Run;
 
 pub(crate) fn for_run(run: Run) -> Result<SandboxSpec> {
     let mut spec = match &run.file {
         Some(path) => read(path)?,
-        None => from_flags(run.flags)?,
+        None => {
+            let mut spec = run.flags.into_spec()?;
+            spec.resolve_paths(&absolute(Path::new("."))?);
+            spec
+        }
     };
     spec.name = run.name.unwrap_or(spec.name);
+    spec.pull = run.pull.unwrap_or(spec.pull);
     spec.validate()?;
     Ok(spec)
 }
 
+/// Relative paths start in the file's folder, or for a pipe in the working directory.
 pub(crate) fn read(path: &Path) -> Result<SandboxSpec> {
-    let mut bytes = Vec::new();
-    // One byte past the limit is enough to refuse a file of any size.
-    let mut fill =
-        |source: &mut dyn Read| source.take(limits::SPEC_BYTES as u64 + 1).read_to_end(&mut bytes);
-    let read = if path == Path::new("-") {
-        fill(&mut io::stdin())
-    } else {
-        File::open(path).and_then(|mut file| fill(&mut file))
-    };
+    let piped = path == Path::new("-");
     let parse = || {
-        read.map_err(|error| Error::invalid(error.to_string()))?;
-        if bytes.len() > limits::SPEC_BYTES {
-            return Err(Error::invalid(format!(
-                "it is larger than the limit of {} MiB",
-                limits::SPEC_BYTES >> 20
-            )));
-        }
-        SandboxSpec::from_toml(
-            str::from_utf8(&bytes).map_err(|_| Error::invalid("it is not UTF-8 text"))?,
-        )
+        let text = if piped { text(Ok(io::stdin())) } else { text(File::open(path)) }?;
+        let in_folder = !piped && path.is_file() && !path.starts_with("/dev");
+        let folder = path.parent().filter(|_| in_folder).unwrap_or(Path::new(""));
+        SandboxSpec::from_toml_in(&text, &absolute(&Path::new(".").join(folder))?)
     };
     parse().map_err(|error| error.context(path.display()))
 }
 
-fn from_flags(flags: SpecFlags) -> Result<SandboxSpec> {
-    let mut main = ContainerSpec::new(flags.image.unwrap_or_default()).init(flags.init);
-    main.memory = flags.memory;
-    main.entrypoint = flags.entrypoint.map(|program| vec![program]);
-    main.command = Some(flags.command).filter(|words| !words.is_empty());
-    for entry in flags.env {
-        let (key, value) = match entry.split_once('=') {
-            Some((key, value)) => (key, value.to_owned()),
-            None => (
-                &*entry,
-                std::env::var(&entry)
-                    .map_err(|_| Error::invalid(format!("--env {entry}: it is not set")))?,
-            ),
-        };
-        main = main.env(key, value);
+/// An env file, for a call that takes only variables.
+pub(crate) fn read_env(path: &Path) -> Result<Env> {
+    let parse = || Env::from_file_text(&text(File::open(path))?, |key| std::env::var(key).ok());
+    parse().map_err(|error| error.context(path.display()))
+}
+
+fn absolute(path: &Path) -> Result<PathBuf> {
+    std::path::absolute(path)
+        .map_err(|error| Error::invalid(format!("cannot find the working directory: {error}")))
+}
+
+fn text(source: io::Result<impl Read>) -> Result<String> {
+    let mut bytes = Vec::new();
+    // One byte past the limit is enough to refuse a file of any size.
+    let read = source
+        .and_then(|source| source.take(limits::SPEC_BYTES as u64 + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| Error::invalid(error.to_string()))? > limits::SPEC_BYTES {
+        let limit = limits::SPEC_BYTES >> 20;
+        return Err(Error::invalid(format!("it is larger than the limit of {limit} MiB")));
     }
-    for mut mount in flags.volume {
-        if let MountSource::Bind(path) = &mut mount.source {
-            *path = std::path::absolute(&path)
-                .map_err(|error| Error::invalid(format!("{}: {error}", path.display())))?;
-        }
-        main = main.volume(mount);
+    String::from_utf8(bytes).map_err(|_| Error::invalid("it is not UTF-8 text"))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{CommandFactory, Parser};
+
+    use super::*;
+    use crate::args::{Cli, Command};
+
+    fn from_flags(flags: &str) -> SandboxSpec {
+        let words = flags.split_whitespace().map(|word| if word == "''" { "" } else { word });
+        let cli = Cli::try_parse_from(["sandboxctl", "run"].into_iter().chain(words)).unwrap();
+        let Command::Run(run) = cli.command else { unreachable!() };
+        for_run(*run).unwrap()
     }
-    let mut spec = SandboxSpec::new("", main)
-        .network(flags.network.unwrap_or_default())
-        .restart(flags.restart.unwrap_or_default());
-    for label in &flags.label {
-        let (key, value) = label.split_once('=').unwrap_or((label, ""));
-        spec = spec.label(key, value);
+
+    fn from_toml(text: &str) -> SandboxSpec {
+        SandboxSpec::from_toml_in(text, &std::env::current_dir().unwrap()).unwrap()
     }
-    if flags.anchor_image.is_some() || !flags.share.is_empty() {
-        let mut anchor = AnchorSpec::default();
-        anchor.image = flags.anchor_image;
-        spec = spec.anchor(if flags.share.is_empty() { anchor } else { anchor.share(flags.share) });
+
+    #[test]
+    fn the_grammar_is_consistent() {
+        Cli::command().debug_assert();
     }
-    Ok(spec)
+
+    #[test]
+    fn every_field_of_a_spec_has_a_flag_that_sets_it() {
+        let confined = from_flags(
+            "--name web -d --pull never -l a=b --network bridge -p 8080:80 -p 53/udp -h box
+             --add-host db:10.0.0.2 --add-host six=[::1] --dns 10.0.0.1 --dns-search lan
+             --oci-runtime runsc --restart unless-stopped --anchor-image pause --share net
+             --entrypoint sh -e A=b=c -e NEVER_SET --env-file vars -u app:100
+             -w /work -t --init --stop-signal USR1 --stop-timeout 3 -v ./data:/data:ro
+             --tmpfs /tmp:size=1m --add-file conf:/etc/conf:uid=7 --secret token --read-only
+             -m 64m --cpus 1.5 --pids-limit 9 --log-size 2m --cap-add NET_RAW,MKNOD --cap-drop ALL
+             --security-opt no-new-privileges --security-opt seccomp=filter.json
+             --security-opt apparmor:strict --device /dev/fuse:rw --readiness http:80/up
+             --liveness tcp:80 --health-interval 5s --health-timeout 4s --health-start-period 1m
+             --health-retries 7 --health-successes 2 busybox -- -c true",
+        );
+        let pace = r#"period = "5s", timeout = "4s", start_period = "1m", failure_threshold = 7, success_threshold = 2"#;
+        let expected = format!(
+            r#"
+            name = "web"
+            pull = "never"
+            labels = {{ a = "b" }}
+            network = "bridge"
+            ports = ["8080:80", "53/udp"]
+            hostname = "box"
+            extra_hosts = {{ db = "10.0.0.2", six = "::1" }}
+            dns = ["10.0.0.1"]
+            dns_search = ["lan"]
+            runtime = "runsc"
+            restart = "always"
+            anchor = {{ image = "pause", share = ["net"] }}
+            image = "busybox"
+            entrypoint = ["sh"]
+            command = ["-c", "true"]
+            env = {{ A = "b=c" }}
+            env_files = ["vars"]
+            user = "app:100"
+            workdir = "/work"
+            tty = true
+            init = true
+            stop_signal = "USR1"
+            stop_grace = "3s"
+            volumes = ["./data:/data:ro"]
+            tmpfs = ["/tmp:size=1m"]
+            files = [
+                {{ source = "conf", target = "/etc/conf", uid = 7 }},
+                {{ source = "token", target = "/run/secrets/token", mode = 0o400 }},
+            ]
+            read_only = true
+            memory = "64m"
+            cpus = 1.5
+            pids = 9
+            log_size = "2m"
+            cap_add = ["NET_RAW", "MKNOD"]
+            cap_drop = ["ALL"]
+            no_new_privileges = true
+            seccomp = "filter.json"
+            apparmor = "strict"
+            devices = ["/dev/fuse:rw"]
+            readiness = {{ http = {{ port = 80, path = "/up" }}, {pace} }}
+            liveness = {{ tcp = 80, {pace} }}
+            "#
+        );
+        assert_eq!(confined, from_toml(&expected));
+
+        let privileged = from_flags("--name web --privileged busybox");
+        let set = &confined.fields_in_use() | &privileged.fields_in_use();
+        let schema = schemars::schema_for!(SandboxSpec);
+        let fields = schema.get("properties").unwrap().as_object().unwrap().keys();
+        let unset: Vec<_> = fields.filter(|field| !set.contains(field.as_str())).collect();
+        assert_eq!(unset, ["containers", "image", "name"]);
+    }
+
+    #[test]
+    fn an_empty_entrypoint_and_a_health_command_mean_what_they_mean_to_docker() {
+        let expected = r#"
+            name = "web"
+            image = "busybox"
+            entrypoint = ["ls", "-l"]
+            readiness = { exec = ["/bin/sh", "-c", "true"] }
+            liveness = { exec = ["/bin/sh", "-c", "true"] }
+        "#;
+        let spec = from_flags("--name web --entrypoint '' --health-cmd true busybox ls -l");
+        assert_eq!(spec, from_toml(expected));
+    }
+
+    #[test]
+    fn the_relative_paths_of_a_file_start_in_its_folder() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("spec.toml");
+        std::fs::write(&file, "name = 'a'\nimage = 'b'\nenv_files = ['vars']").unwrap();
+        assert_eq!(read(&file).unwrap().containers[0].env_files, [folder.path().join("vars")]);
+    }
 }

@@ -1,7 +1,7 @@
 //! Statuses and exits as text for people.
 
 use comfy_table::{Table, presets};
-use sandbox_driver::{DriverInfo, Event, Exit, Leftover, Phase, Status, Timestamp};
+use sandbox_driver::{DriverInfo, Event, Exit, ImageInfo, Leftover, Phase, Status, Timestamp};
 
 /// Aligned columns with no rules.
 pub(crate) fn table<R: Into<comfy_table::Row>>(rows: impl IntoIterator<Item = R>) -> String {
@@ -11,7 +11,10 @@ pub(crate) fn table<R: Into<comfy_table::Row>>(rows: impl IntoIterator<Item = R>
     table.trim_fmt()
 }
 
-fn headed<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+pub(crate) fn headed<const N: usize>(
+    header: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> String {
     table([header.map(String::from)].into_iter().chain(rows))
 }
 
@@ -71,6 +74,12 @@ fn detail(status: &Status) -> String {
     parts.collect::<Vec<_>>().join("; ")
 }
 
+/// A list in one cell.
+pub(crate) fn listed(items: impl IntoIterator<Item = impl ToString>) -> String {
+    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+    or_dash((!items.is_empty()).then(|| items.join(", ")))
+}
+
 pub(crate) fn list(statuses: &[Status]) -> String {
     let row = |s: &Status| {
         [
@@ -79,10 +88,15 @@ pub(crate) fn list(statuses: &[Status]) -> String {
             s.run.to_string(),
             s.desired.to_string(),
             s.remedy.to_string(),
+            listed(&s.addresses),
+            listed(s.ports.iter().map(|p| format!("{}->{}/{}", p.host(), p.port, p.protocol))),
             detail(s),
         ]
     };
-    headed(["NAME", "PHASE", "RUN", "DESIRED", "REMEDY", "DETAIL"], statuses.iter().map(row))
+    headed(
+        ["NAME", "PHASE", "RUN", "DESIRED", "REMEDY", "ADDRESS", "PORTS", "DETAIL"],
+        statuses.iter().map(row),
+    )
 }
 
 pub(crate) fn status(status: &Status) -> String {
@@ -153,13 +167,25 @@ pub(crate) fn leftovers(leftovers: &[Leftover]) -> String {
 }
 
 pub(crate) fn info(info: &DriverInfo) -> String {
-    let capabilities: Vec<_> =
-        info.capabilities.iter().map(|capability| capability.as_str()).collect();
     table([
         ["runtime", &format!("{} {}", info.backend, info.version)],
         ["endpoint", &info.endpoint],
         ["owner", info.owner.as_str()],
-        ["capabilities", &capabilities.join(", ")],
+        ["capabilities", &listed(info.capabilities.iter())],
         ["witness", info.witness_limit.as_deref().unwrap_or("complete")],
     ])
+}
+
+pub(crate) fn image(image: &ImageInfo) -> String {
+    let words = |words: &[String]| or_dash((!words.is_empty()).then(|| format!("{words:?}")));
+    let single = [
+        ("id", image.id.clone()),
+        ("user", or_dash(image.user.as_ref())),
+        ("workdir", or_dash(image.workdir.as_ref())),
+        ("entrypoint", words(&image.entrypoint)),
+        ("command", words(&image.command)),
+    ];
+    let env = image.env.iter().map(|entry| ("env", entry.clone()));
+    let labels = image.labels.iter().map(|(key, value)| ("label", format!("{key}={value}")));
+    table(single.into_iter().chain(env).chain(labels).map(|(key, value)| [key.to_owned(), value]))
 }

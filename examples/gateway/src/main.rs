@@ -11,8 +11,8 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Parser;
 use sandbox_driver::{
-    AnchorSpec, ContainerSpec, DriverConfig, ErrorKind, Network, Probe, RestartPolicy,
-    SandboxDriver, SandboxDriverExt, SandboxSpec, Supervisor,
+    AnchorSpec, Capability, ContainerSpec, Detector, DriverConfig, ErrorKind, Network, Probe,
+    RestartPolicy, SandboxDriver, SandboxDriverExt, SandboxSpec, Supervisor,
 };
 use tokio::net::{TcpListener, TcpStream};
 
@@ -22,9 +22,9 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// Serves a busybox image's /www from a sandbox.
 #[derive(Parser)]
 struct Options {
-    /// The runtime's URL
+    /// The runtime's URL [default: the first that answers, and allows HTTP probes]
     #[arg(long)]
-    runtime: String,
+    runtime: Option<String>,
     /// The state folder
     #[arg(long)]
     state: PathBuf,
@@ -61,8 +61,11 @@ fn spec(options: &Options) -> SandboxSpec {
 #[tokio::main]
 async fn main() -> Result<()> {
     let options = Options::parse();
-    let driver =
-        sandbox_driver::connect(&options.runtime, DriverConfig::new(&options.state)).await?;
+    let url = match options.runtime.clone() {
+        Some(url) => url,
+        None => Detector::from_env().require([Capability::NetworkProbes]).detect().await?,
+    };
+    let driver = sandbox_driver::connect(&url, DriverConfig::new(&options.state)).await?;
     match driver.create(spec(&options)).await {
         // The sandbox outlives the gateway, which picks it up again.
         Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error.into()),

@@ -1,15 +1,18 @@
 //! Running `sandboxctl --json` against a testbed.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, Signal};
 use sandbox_driver::{ContainerId, Error, Event, Status};
 use sandbox_driver_testbed::{IMAGE, Testbed};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
+
+use crate::schemas;
 
 pub(crate) const DEADLINE: Duration = Duration::from_secs(60);
 
@@ -30,6 +33,7 @@ impl Ctl {
         command
             .args(["--json", "--runtime", &self.url, "--state"])
             .arg(&self.state)
+            .env("DOCKER_CONFIG", self.state.with_file_name("no-logins"))
             .kill_on_drop(true);
         let (words, script) =
             arguments.split_once(" -- ").map_or((arguments, None), |(a, b)| (a, Some(b)));
@@ -54,7 +58,47 @@ impl Ctl {
     }
 
     pub(crate) async fn status(&self, arguments: &str) -> Result<Status> {
-        self.json(arguments).await
+        let status = self.json(arguments).await?;
+        schemas::validate("status", &status)?;
+        Ok(serde_json::from_value(status)?)
+    }
+
+    /// Gives another program this runtime and state folder, the test's own working directory,
+    /// `sandboxctl` on its path, and the test image in `$IMAGE`.
+    pub(crate) fn beside(&self, program: &str) -> Command {
+        let built = Path::new(env!("CARGO_BIN_EXE_sandboxctl")).with_file_name("");
+        let path = format!("{}:{}", built.display(), std::env::var("PATH").unwrap_or_default());
+        let mut command = Command::new(program);
+        command.env_clear().envs([
+            ("PATH", &*path),
+            ("SANDBOX_RUNTIME", &self.url),
+            ("IMAGE", IMAGE),
+        ]);
+        let folder = self.state.with_file_name("");
+        command.env("SANDBOX_STATE", &self.state).env("HOME", &folder).current_dir(folder);
+        command.stdin(Stdio::null()).kill_on_drop(true);
+        command
+    }
+
+    /// Runs a bash script that ends at its first failure, and gives what it prints.
+    pub(crate) async fn shell(&self, script: &str) -> Result<String> {
+        let mut bash = self.beside("bash");
+        let output = bash.args(["-euo", "pipefail", "-c", script]).output();
+        let output =
+            tokio::time::timeout(5 * DEADLINE, output).await.context(script.to_owned())??;
+        let [stdout, stderr] =
+            [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+        ensure!(output.status.success(), "{script}\n{}: {stdout}{stderr}", output.status);
+        Ok(stdout.trim_end().to_owned())
+    }
+
+    /// Checks what each script prints.
+    pub(crate) async fn expect(&self, scripts: &[(&str, &str)]) -> Result<()> {
+        for (script, expected) in scripts {
+            let printed = self.shell(script).await?;
+            ensure!(printed == *expected, "{script}\ngave {printed:?}, and not {expected:?}");
+        }
+        Ok(())
     }
 
     /// Checks that the command fails with this exit status, and names `cause`.
@@ -103,4 +147,10 @@ impl Follower {
 
 pub(crate) fn id(status: &Status, container: &str) -> Result<ContainerId> {
     status.container(container).and_then(|found| found.id.clone()).context("no such container")
+}
+
+pub(crate) fn send(child: &Child, signal: Signal) -> Result<()> {
+    let pid =
+        child.id().and_then(|pid| Pid::from_raw(pid.cast_signed())).context("it has ended")?;
+    Ok(rustix::process::kill_process(pid, signal)?)
 }

@@ -2,8 +2,15 @@
 
 mod crashes;
 mod ctl;
+mod doctor;
+mod images;
+mod memory;
+#[path = "../common/schemas.rs"]
+mod schemas;
 mod session;
 mod spec;
+mod streams;
+mod terminal;
 mod traces;
 
 fn main() -> std::process::ExitCode {
@@ -16,6 +23,16 @@ fn main() -> std::process::ExitCode {
         ("a_supervisor_restarts_and_serves_metrics", |bed| Box::pin(session::supervise(bed))),
         ("every_spec_field_has_its_effect_inside", |bed| Box::pin(spec::fields(bed))),
         ("the_images_own_config_applies", |bed| Box::pin(spec::image_config(bed))),
+        ("run_flags_have_their_effect_inside", |bed| Box::pin(spec::flags(bed))),
+        ("tables_show_addresses_and_ports", |bed| Box::pin(spec::ports(bed))),
+        ("pulls_log_in_and_show_a_bar_only_on_a_terminal", |bed| Box::pin(images::pulls(bed))),
+        ("exec_passes_bytes_and_codes_unchanged", |bed| Box::pin(streams::exec(bed))),
+        ("exec_takes_its_command_along_when_it_ends", |bed| Box::pin(streams::exec_ends(bed))),
+        ("a_terminal_is_raw_resized_and_restored", |bed| Box::pin(terminal::exec(bed))),
+        ("logs_keep_the_streams_apart", |bed| Box::pin(streams::logs(bed))),
+        ("cp_has_dockers_habits", |bed| Box::pin(streams::cp(bed))),
+        ("a_gibibyte_streams_in_constant_memory", |bed| Box::pin(memory::streaming(bed))),
+        ("the_doctor_and_detection_find_the_runtime", |bed| Box::pin(doctor::finds(bed))),
         ("an_interrupted_suite_leaves_no_trace", |bed| Box::pin(traces::interrupted_suite(bed))),
         ("sigkills_of_the_driver_lose_nothing", |bed| Box::pin(crashes::sigkills(bed))),
     ])

@@ -66,10 +66,10 @@ pub(crate) async fn bad_input(bed: &Testbed) -> Result<()> {
     let ctl = Ctl::new(bed);
     ctl.refused("status nobody", 3, "nobody").await?;
     ctl.refused("rm nobody", 3, "nobody").await?;
-    ctl.refused("run --name a localhost/absent:1", 1, "localhost/absent:1").await?;
+    ctl.refused("run --name a --pull never localhost/absent:1", 1, "localhost/absent:1").await?;
     ctl.refused("run --name a IMAGE /no/such/program", 1, "/no/such/program").await?;
     ctl.refused("run --name a -v /no/such/folder:/a IMAGE", 2, "/no/such/folder").await?;
-    ctl.refused("run --name a --share net IMAGE", 1, "pause").await?;
+    ctl.refused("run --name a --pull never --share net IMAGE", 1, "pause").await?;
     ctl.refused("load /no/such/archive.tar", 2, "/no/such/archive.tar").await?;
     std::fs::write(bed.scratch("junk.tar"), "this is no archive")?;
     ensure!(

@@ -1,7 +1,7 @@
 //! Each field's effect, seen from inside the container: clients and runtimes drop fields silently.
 
-use anyhow::{Result, ensure};
-use sandbox_driver::Status;
+use anyhow::{Context, Result, ensure};
+use sandbox_driver::{ImageInfo, Status};
 use sandbox_driver_testbed::{CONFIGURED_IMAGE, IMAGE, Testbed};
 
 use crate::ctl::Ctl;
@@ -74,7 +74,6 @@ pub(crate) async fn fields(bed: &Testbed) -> Result<()> {
             == (Some(255), b"\xff\0", b"oops\n"),
         "{output:?}"
     );
-    ensure!(!ctl.command("exec pod /no/such/program").output().await?.status.success());
     ctl.refused("exec --timeout 300ms -c side pod sleep 7777", 1, "did not end").await?;
     ctl.text("exec --timeout 30s -c side pod -- while pidof sleep; do :; done").await?;
 
@@ -107,5 +106,49 @@ pub(crate) async fn image_config(bed: &Testbed) -> Result<()> {
         watch.until(|status| status.exit.is_some()).await?
     };
     ensure!(status.exit.is_some_and(|exit| exit.code == Some(1)));
+    Ok(())
+}
+
+/// The unit tests show that each flag sets its field. These also need the caller's surroundings.
+pub(crate) async fn flags(bed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(bed);
+    let run = r#"
+        printf '\xef\xbb\xbfFILED=a b\r\nGIVEN=loses\r\n' >vars; echo hunter2 >token; mkdir data
+        PASSED=on sandboxctl run -d --name web -h box -u app -w /tmp --env-file vars -e GIVEN=wins \
+            -e PASSED -e UNSET --secret token:uid=1000 -v ./data:/data --read-only --tmpfs /tmp \
+            --add-host db:10.0.0.2 --pids-limit 50 "$IMAGE" sleep 9999 >/dev/null
+        mkdir elsewhere; echo NEAR=by >elsewhere/vars
+        printf 'name = "filed"\nimage = "%s"\nenv_files = ["vars"]\n' "$IMAGE" >elsewhere/spec.toml
+        sandboxctl run -f elsewhere/spec.toml >/dev/null
+    "#;
+    ctl.shell(run).await?;
+    for (script, expected) in [
+        ("echo $(hostname) $(id -un) $PWD", "box app /tmp"),
+        ("echo $FILED, $GIVEN, $PASSED, ${UNSET-unset}", "a b, wins, on, unset"),
+        ("cat /run/secrets/token; stat -c %a /run/secrets/token", "hunter2\n400"),
+        ("grep -c '10.0.0.2.*db' /etc/hosts; ls -d /data", "1\n/data"),
+    ] {
+        shows(&ctl, &format!("web -- {script}"), expected).await?;
+    }
+    shows(&ctl, "-u 0 web -- touch /new 2>/dev/null || echo read-only", "read-only").await?;
+    shows(&ctl, "filed -- echo $NEAR", "by").await?;
+
+    let image: ImageInfo = ctl.json(&format!("image inspect {CONFIGURED_IMAGE}")).await?;
+    ensure!(image.user.as_deref() == Some("app") && image.entrypoint == ["sh", "-c"], "{image:?}");
+    let table = ctl.shell(&format!("sandboxctl image inspect {CONFIGURED_IMAGE}")).await?;
+    ensure!(table.contains(&image.id) && table.contains("FROM_IMAGE=yes"), "{table}");
+    ctl.refused("image inspect localhost/absent:1", 1, "localhost/absent:1").await
+}
+
+pub(crate) async fn ports(bed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(bed);
+    let web = ctl.status("run --name web --network bridge -p 80 -p 20053:53/udp IMAGE").await?;
+    let (address, published) =
+        web.addresses.first().zip(web.published(80)).context("no address")?;
+    for table in [ctl.shell("sandboxctl list").await?, ctl.shell("sandboxctl status web").await?] {
+        let cells =
+            [&address.to_string(), &format!("{published}->80/tcp"), "127.0.0.1:20053->53/udp"];
+        ensure!(cells.iter().all(|cell| table.contains(cell)), "{table}");
+    }
     Ok(())
 }

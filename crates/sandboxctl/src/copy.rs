@@ -1,0 +1,63 @@
+//! `cp`, with Docker's rules for names.
+
+use std::io::{self, IsTerminal};
+
+use sandbox_driver::{CopyOptions, Error, archive};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+
+use crate::args::{Cp, Target};
+use crate::output::Result;
+use crate::streams;
+use crate::values::Place;
+
+pub(crate) async fn run(target: &Target, cp: Cp) -> Result<()> {
+    let mut options = CopyOptions::default();
+    options.container = cp.container;
+    let driver = async || target.open(None).await;
+    match (cp.from, cp.to) {
+        (Place::Host(from), Place::Sandbox { name, path }) => {
+            archive::upload(&*driver().await?, &name, &from, &path, options).await?;
+        }
+        (Place::Sandbox { name, path }, Place::Host(to)) => {
+            archive::download(&*driver().await?, &name, &path, &to, options).await?;
+        }
+        (Place::Stream, Place::Sandbox { name, path }) => {
+            refuse_terminal(io::stdin())?;
+            driver().await?.copy_in(&name, &path, Box::pin(streams::stdin()), options).await?;
+        }
+        (Place::Sandbox { name, path }, Place::Stream) => {
+            refuse_terminal(io::stdout())?;
+            let driver = driver().await?;
+            let mut archive = BufReader::with_capacity(
+                streams::BUFFER_BYTES,
+                driver.copy_out(&name, &path, options).await?,
+            );
+            let mut stdout = streams::writer(io::stdout())?;
+            loop {
+                // A broken pipe on this side is the runtime's, and must not pass for a quiet end.
+                let broke =
+                    |error| Error::runtime(format!("the archive of {path} broke off: {error}"));
+                let bytes = archive.fill_buf().await.map_err(broke)?;
+                let read = bytes.len();
+                if read == 0 {
+                    break;
+                }
+                stdout.write_all(bytes).await?;
+                archive.consume(read);
+            }
+            stdout.flush().await?;
+        }
+        _ => return Err(Error::invalid("exactly one of SRC and DST must be NAME:PATH").into()),
+    }
+    Ok(())
+}
+
+fn refuse_terminal(stream: impl IsTerminal) -> Result<()> {
+    if stream.is_terminal() {
+        return Err(Error::invalid(
+            "- stands for a tar archive: use a pipe or a file, not a terminal",
+        )
+        .into());
+    }
+    Ok(())
+}

@@ -1,0 +1,320 @@
+//! The flags of `run` that stand for a spec's fields. Each group sets its own.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use sandbox_driver::{
+    AnchorSpec, ByteSize, ContainerSpec, Cpus, Device, Env, Error, File, Mount, Namespace, Network,
+    Port, Probe, RestartPolicy, Result, SandboxSpec, Signal, Tmpfs,
+};
+
+use crate::values::{self, SecurityOption, duration};
+
+/// The ids of the groups below, none of which goes with a spec file.
+pub(crate) const GROUPS: [&str; 7] =
+    ["Process", "Storage", "Resources", "Security", "Networking", "Probes", "Sandbox"];
+
+#[derive(Args)]
+pub(crate) struct SpecFlags {
+    #[command(flatten)]
+    process: Process,
+    #[command(flatten)]
+    storage: Storage,
+    #[command(flatten)]
+    resources: Resources,
+    #[command(flatten)]
+    security: Security,
+    #[command(flatten)]
+    networking: Networking,
+    #[command(flatten)]
+    probes: Probes,
+    #[command(flatten)]
+    sandbox: Sandbox,
+}
+
+impl SpecFlags {
+    /// The spec, with no name yet, and with its paths as they were written.
+    pub(crate) fn into_spec(self) -> Result<SandboxSpec> {
+        let mut main = self.process.into_container()?;
+        self.storage.apply(&mut main);
+        self.resources.apply(&mut main);
+        self.security.apply(&mut main);
+        self.probes.apply(&mut main);
+        let mut spec = SandboxSpec::new("", main);
+        self.networking.apply(&mut spec);
+        self.sandbox.apply(&mut spec);
+        Ok(spec)
+    }
+}
+
+/// Adds `K=V` entries. As in Docker, a bare name passes on its value, or is left out if it has none.
+pub(crate) fn add_variables(env: &mut Env, entries: &[String]) -> Result<()> {
+    for entry in entries {
+        let (key, value) = match entry.split_once('=') {
+            Some((key, value)) => (key, value.to_owned()),
+            None if entry.is_empty() => return Err(Error::invalid("--env is empty: write K=V")),
+            None => match std::env::var_os(entry).map(|value| value.into_string()) {
+                Some(Ok(value)) => (&**entry, value),
+                Some(Err(_)) => {
+                    return Err(Error::invalid(format!("--env {entry}: it is not UTF-8")));
+                }
+                None => continue,
+            },
+        };
+        env.insert(key.to_owned(), value);
+    }
+    Ok(())
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Process")]
+struct Process {
+    /// The image
+    #[arg(required_unless_present = "file", help_heading = None)]
+    image: Option<String>,
+    /// The command, in place of the image's
+    #[arg(trailing_var_arg = true, help_heading = None)]
+    command: Vec<String>,
+    /// Run this program in place of the image's entrypoint, or with '' the command alone
+    #[arg(long, value_name = "PROGRAM")]
+    entrypoint: Option<String>,
+    /// Set a variable. A bare name passes on its present value, if it has one
+    #[arg(short, long, value_name = "K=V")]
+    env: Vec<String>,
+    /// Read variables from a file of K=V lines
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
+    /// Run as this user, by name or number [default: the image's]
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    user: Option<String>,
+    /// The working directory [default: the image's]
+    #[arg(short, long, value_name = "DIR")]
+    workdir: Option<String>,
+    /// Give the command a terminal
+    #[arg(short, long)]
+    tty: bool,
+    /// Run the command under an init process
+    #[arg(long)]
+    init: bool,
+    /// The signal that asks it to end [default: the image's, or TERM]
+    #[arg(long, value_name = "SIG")]
+    stop_signal: Option<Signal>,
+    /// How long it gets after that signal [default: 10s]
+    #[arg(long, value_parser = duration, value_name = "TIME")]
+    stop_timeout: Option<Duration>,
+}
+
+impl Process {
+    fn into_container(self) -> Result<ContainerSpec> {
+        let mut main = ContainerSpec::new(self.image.unwrap_or_default());
+        let command = Some(self.command).filter(|words| !words.is_empty());
+        (main.entrypoint, main.command) = match self.entrypoint {
+            Some(program) if program.is_empty() => {
+                let needed = || Error::invalid("an empty --entrypoint needs a command");
+                (Some(command.ok_or_else(needed)?), None)
+            }
+            program => (program.map(|program| vec![program]), command),
+        };
+        add_variables(&mut main.env, &self.env)?;
+        (main.env_files, main.user, main.workdir) = (self.env_file, self.user, self.workdir);
+        (main.stop_signal, main.stop_grace) = (self.stop_signal, self.stop_timeout);
+        Ok(main.tty(self.tty).init(self.init))
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Files")]
+struct Storage {
+    /// Mount a named volume, or a path of the host. The options are ro, z and Z
+    #[arg(short, long, value_name = "SRC:DST[:OPTIONS]")]
+    volume: Vec<Mount>,
+    /// Mount a file system in memory. The options are size=, mode= and noexec
+    #[arg(long, value_name = "DST[:OPTIONS]")]
+    tmpfs: Vec<Tmpfs>,
+    /// Place a copy of a file before the start. The options are mode=, uid= and gid=
+    #[arg(long, value_parser = values::placed_file, value_name = "SRC:DST[:OPTIONS]")]
+    add_file: Vec<File>,
+    /// The same, with the mode 400, and in /run/secrets unless DST is absolute
+    #[arg(long, value_parser = values::secret, value_name = "SRC[:DST][:OPTIONS]")]
+    secret: Vec<File>,
+    /// Make the root file system read-only
+    #[arg(long)]
+    read_only: bool,
+}
+
+impl Storage {
+    fn apply(self, main: &mut ContainerSpec) {
+        (main.volumes, main.tmpfs, main.read_only) = (self.volume, self.tmpfs, self.read_only);
+        main.files = [self.add_file, self.secret].concat();
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Limits")]
+struct Resources {
+    /// A memory limit, such as 512m
+    #[arg(short, long, value_name = "SIZE")]
+    memory: Option<ByteSize>,
+    /// A limit on CPU time, such as 1.5
+    #[arg(long, value_name = "N")]
+    cpus: Option<Cpus>,
+    /// A limit on processes and threads
+    #[arg(long, value_name = "N")]
+    pids_limit: Option<u32>,
+    /// About how much output is kept on disk [default: 100m]
+    #[arg(long, value_name = "SIZE")]
+    log_size: Option<ByteSize>,
+}
+
+impl Resources {
+    fn apply(self, main: &mut ContainerSpec) {
+        (main.memory, main.cpus, main.pids, main.log_size) =
+            (self.memory, self.cpus, self.pids_limit, self.log_size);
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Security")]
+struct Security {
+    /// Add Linux capabilities, such as NET_RAW or ALL
+    #[arg(long, value_delimiter = ',', value_name = "LIST")]
+    cap_add: Vec<String>,
+    /// Drop Linux capabilities, or ALL
+    #[arg(long, value_delimiter = ',', value_name = "LIST")]
+    cap_drop: Vec<String>,
+    /// no-new-privileges, seccomp=FILE, seccomp=unconfined or apparmor=PROFILE
+    #[arg(long, value_name = "OPTION")]
+    security_opt: Vec<SecurityOption>,
+    /// Give it every capability and device, and no confinement
+    #[arg(long)]
+    privileged: bool,
+    /// Give it a device of the host
+    #[arg(long, value_name = "SRC[:DST][:rwm]")]
+    device: Vec<Device>,
+}
+
+impl Security {
+    fn apply(self, main: &mut ContainerSpec) {
+        (main.cap_add, main.cap_drop) = (self.cap_add, self.cap_drop);
+        (main.privileged, main.devices) = (self.privileged, self.device);
+        for option in self.security_opt {
+            match option {
+                SecurityOption::NoNewPrivileges(on) => main.no_new_privileges = on,
+                SecurityOption::Seccomp(filter) => main.seccomp = Some(filter),
+                SecurityOption::AppArmor(profile) => main.apparmor = Some(profile),
+            }
+        }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Network")]
+struct Networking {
+    /// none, host, bridge, or the name of a network [default: none]
+    #[arg(long, alias = "net")]
+    network: Option<Network>,
+    /// Publish a port of a bridged network [default IP: 127.0.0.1] [default HOST_PORT: a free one]
+    #[arg(short, long, value_name = "[[IP:]HOST_PORT:]PORT[/udp]")]
+    publish: Vec<Port>,
+    /// The host name [default: the sandbox's name]
+    #[arg(short, long, value_name = "NAME")]
+    hostname: Option<String>,
+    /// Add a line to /etc/hosts
+    #[arg(long, value_parser = values::host_entry, value_name = "HOST:IP")]
+    add_host: Vec<(String, IpAddr)>,
+    /// A name server, in place of the host's
+    #[arg(long, value_name = "IP")]
+    dns: Vec<IpAddr>,
+    /// A search domain, in place of the host's
+    #[arg(long, value_name = "DOMAIN")]
+    dns_search: Vec<String>,
+}
+
+impl Networking {
+    fn apply(self, spec: &mut SandboxSpec) {
+        (spec.network, spec.ports) = (self.network.unwrap_or_default(), self.publish);
+        (spec.hostname, spec.extra_hosts) = (self.hostname, self.add_host.into_iter().collect());
+        (spec.dns, spec.dns_search) = (self.dns, self.dns_search);
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Probes", group = clap::ArgGroup::new("probe").multiple(true))]
+struct Probes {
+    /// Not ready until this passes: tcp:PORT, http:PORT/PATH or cmd:SCRIPT
+    #[arg(long, group = "probe", value_parser = values::probe, value_name = "CHECK")]
+    readiness: Option<Probe>,
+    /// Degraded while this fails
+    #[arg(long, group = "probe", value_parser = values::probe, value_name = "CHECK")]
+    liveness: Option<Probe>,
+    /// One shell script for both
+    #[arg(long, group = "probe", conflicts_with_all = ["readiness", "liveness"], value_name = "SCRIPT")]
+    health_cmd: Option<String>,
+    /// The time between checks [default: 2s]
+    #[arg(long, requires = "probe", value_parser = duration, value_name = "TIME")]
+    health_interval: Option<Duration>,
+    /// How long one check may take [default: 1s]
+    #[arg(long, requires = "probe", value_parser = duration, value_name = "TIME")]
+    health_timeout: Option<Duration>,
+    /// Failures this soon after the start do not count [default: 0s]
+    #[arg(long, requires = "probe", value_parser = duration, value_name = "TIME")]
+    health_start_period: Option<Duration>,
+    /// Failures in a row that make a probe fail [default: 3]
+    #[arg(long, requires = "probe", value_name = "N")]
+    health_retries: Option<u32>,
+    /// Passes in a row that make a probe pass [default: 1]
+    #[arg(long, requires = "probe", value_name = "N")]
+    health_successes: Option<u32>,
+}
+
+impl Probes {
+    fn apply(self, main: &mut ContainerSpec) {
+        let both = self.health_cmd.as_deref().map(values::shell_probe);
+        (main.readiness, main.liveness) = (self.readiness.or(both.clone()), self.liveness.or(both));
+        for probe in main.readiness.iter_mut().chain(&mut main.liveness) {
+            probe.period = self.health_interval.unwrap_or(probe.period);
+            probe.timeout = self.health_timeout.unwrap_or(probe.timeout);
+            probe.start_period = self.health_start_period.unwrap_or(probe.start_period);
+            probe.failure_threshold = self.health_retries.unwrap_or(probe.failure_threshold);
+            probe.success_threshold = self.health_successes.unwrap_or(probe.success_threshold);
+        }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sandbox")]
+struct Sandbox {
+    /// Set a label
+    #[arg(short, long, value_name = "K=V")]
+    label: Vec<String>,
+    /// never, on-interruption, on-failure or always [default: never]
+    #[arg(long, value_parser = values::restart_policy, value_name = "POLICY")]
+    restart: Option<RestartPolicy>,
+    /// Another OCI runtime, such as runsc, by the name that the daemon knows
+    #[arg(long, value_name = "NAME")]
+    oci_runtime: Option<String>,
+    /// Give the sandbox an anchor with this image
+    #[arg(long, value_name = "IMAGE")]
+    anchor_image: Option<String>,
+    /// Give the sandbox an anchor, and share these of net, ipc and pid with it
+    #[arg(long, value_delimiter = ',', value_name = "LIST")]
+    share: Vec<Namespace>,
+}
+
+impl Sandbox {
+    fn apply(self, spec: &mut SandboxSpec) {
+        for label in &self.label {
+            let (key, value) = label.split_once('=').unwrap_or((label, ""));
+            spec.labels.insert(key.to_owned(), value.to_owned());
+        }
+        (spec.restart, spec.runtime) = (self.restart.unwrap_or_default(), self.oci_runtime);
+        if self.anchor_image.is_some() || !self.share.is_empty() {
+            let mut anchor = AnchorSpec::default();
+            anchor.image = self.anchor_image;
+            spec.anchor =
+                Some(if self.share.is_empty() { anchor } else { anchor.share(self.share) });
+        }
+    }
+}

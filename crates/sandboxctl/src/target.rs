@@ -1,0 +1,42 @@
+//! Opening the driver that the global options name.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use sandbox_driver::{Detector, DriverConfig, Error, Mode, OwnerId, Result, SandboxDriver};
+
+use crate::args::Target;
+
+impl Target {
+    pub(crate) fn config(&self) -> Result<DriverConfig> {
+        let mut config = DriverConfig::new(self.state.clone().map_or_else(default_state, Ok)?);
+        (config.mode, config.witness) = (Mode::OnDemand, !self.no_witness);
+        Ok(config)
+    }
+
+    /// The one runtime that was asked for, or else the usual candidates.
+    pub(crate) fn detector(&self) -> Detector {
+        let detector =
+            self.runtime.as_ref().map_or_else(Detector::from_env, |url| Detector::new([url]));
+        detector.witness(!self.no_witness)
+    }
+
+    pub(crate) async fn open(&self, owner: Option<OwnerId>) -> Result<Arc<dyn SandboxDriver>> {
+        let mut config = self.config()?;
+        config.owner = owner;
+        match &self.runtime {
+            // It is not pinged first, since a status can be had while the runtime is down.
+            Some(url) => sandbox_driver::connect(url, config).await,
+            None => sandbox_driver::connect(&self.detector().detect().await?, config).await,
+        }
+    }
+}
+
+fn default_state() -> Result<PathBuf> {
+    let base =
+        std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let base = base.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
+    Ok(base
+        .ok_or_else(|| Error::invalid("there is no home folder: give --state"))?
+        .join("sandbox-driver"))
+}
