@@ -65,7 +65,7 @@ fn each_invalid_field_is_named() {
     for (rest, named) in [
         ("memory = \"1m\"", "below the minimum of 6MiB"),
         ("memory = \"lots\"", "\"lots\" is not a size"),
-        ("network = \"bridge\"", "network \"bridge\""),
+        ("network = \"a b\"", "network name \"a b\""),
         ("command = []", "command is empty"),
         ("volumes = [\"../x:/x\"]", "bind source"),
         ("volumes = [\"aa:/x/../..\"]", "volume target"),
@@ -74,7 +74,7 @@ fn each_invalid_field_is_named() {
         ("readiness = { tcp = 1, exec = [\"a\"] }", "exactly one of"),
         ("liveness = { http = { port = 1, path = \"/a\\r\\nb\" } }", "liveness: the path"),
         ("init = true\nanchor = { share = [\"pid\"] }", "init needs"),
-        ("[[containers]]\nimage = \"c\"", "belong inside each container"),
+        ("[[containers]]\nimage = \"c\"", "image belongs inside each container"),
     ] {
         let message = refusal(&format!("name = \"a\"\nimage = \"b\"\n{rest}\n"));
         assert!(message.contains(named), "{rest}: {message}");
