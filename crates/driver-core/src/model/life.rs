@@ -136,6 +136,23 @@ impl Life {
         self.contradicted_for().is_some_and(|lag| lag >= patience)
     }
 
+    /// Its death, which is recorded as seen at `seen` unless it is on record already.
+    pub(super) fn die(&mut self, serial: &mut u64, seen: Moment) -> &mut Death {
+        (self.paused, self.denied) = (false, None);
+        self.death.get_or_insert_with(|| {
+            *serial += 1;
+            Death {
+                serial: *serial,
+                seen,
+                report: None,
+                contradicted: None,
+                daemon: None,
+                checked: None,
+                anchor_exiting: None,
+            }
+        })
+    }
+
     /// Cuts a dead life loose from its container, which is about to be replaced by a new one.
     pub(crate) fn detach(&mut self) {
         (self.key, self.detached) = (None, true);

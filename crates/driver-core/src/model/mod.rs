@@ -6,9 +6,12 @@
 mod classify;
 mod journal;
 mod life;
+mod look;
 mod project;
 mod record;
 mod reduce;
+mod reply;
+mod runs;
 mod sighting;
 #[cfg(test)]
 mod tests;
@@ -16,8 +19,8 @@ mod tests;
 pub(crate) use classify::KILL_WINDOW;
 pub(crate) use journal::{Answer, Ping};
 pub(crate) use life::{Ask, Life, ProbeKind};
+pub(crate) use look::{Look, MemberLook, Reply};
 pub(crate) use record::{Generation, Launched, Lease, Member, Pending, Record, Stage, Swap};
-pub(crate) use reduce::{Look, MemberLook, Reply};
 pub(crate) use sighting::{KernelDeath, MonitorDeath, Order, Process, Proof, Sighting, WaitStatus};
 
 use crate::backend::RuntimeTraits;

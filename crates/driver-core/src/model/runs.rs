@@ -1,0 +1,156 @@
+//! Where runs begin and end: settling each death, and taking on the lives that follow.
+
+use jiff::SignedDuration;
+use sandbox_driver_api::{Desired, Operation, Role, Signal};
+
+use super::classify::classify;
+use super::life::ProbeState;
+use super::{Context, Life, Look, Record};
+use crate::backend::{EventKind, Snapshot};
+use crate::clock::ms;
+
+/// How long a signal usually takes from its intent to its task.
+const IN_TRANSIT: SignedDuration = ms(100);
+
+impl Record {
+    /// Names the cause of each death whose evidence is in, and ends the run with the last one.
+    pub(super) fn settle(&mut self, cx: &Context) {
+        for index in 0..self.members().len() {
+            let member = &self.members()[index];
+            let Some(life) = member.life.as_ref().filter(|life| life.is_open()) else { continue };
+            let Some(mut verdict) = classify(self, member, cx) else { continue };
+            match &life.verdict {
+                Some(unknown) if unknown.cause == verdict.cause => continue,
+                Some(unknown) => verdict.at = unknown.at,
+                None => {}
+            }
+            if let Some(life) = &mut self.current.members[index].life {
+                life.verdict = Some(verdict);
+            }
+        }
+        self.end_run();
+    }
+
+    fn end_run(&mut self) {
+        let lives = self.current.workloads().filter_map(|member| member.life.as_ref());
+        let ends = lives.filter(|life| life.run == self.run);
+        let ends = ends.map(|life| Some((life.death.as_ref()?.serial, life.verdict.as_ref()?)));
+        let Some(mut ends) = ends.collect::<Option<Vec<_>>>() else { return };
+        ends.sort_by_key(|(serial, _)| *serial);
+        let Some((_, last)) = ends.last() else { return };
+        let mut exits = ends.iter().map(|(_, exit)| *exit);
+        let operation = last.cause.request().map(|request| request.operation);
+
+        let chosen = match &self.exit {
+            Some(settled) => exits.find(|exit| exit.container == settled.container),
+            None if operation == Some(Operation::Recover) => Some(*last),
+            None => exits.find(|exit| exit.is_failure()).or(Some(*last)),
+        };
+        let Some(mut exit) = chosen.cloned() else { return };
+        exit.gap_before = self.gap_before;
+        if self.exit.is_none()
+            && operation == Some(Operation::Kill)
+            && self.pending.as_ref().is_none_or(|p| p.abandoned)
+        {
+            self.desired = Desired::Stopped;
+        }
+        self.acknowledged |= operation.is_some();
+        self.exit = Some(exit);
+    }
+
+    /// Gives members the lives that the look found, once their old ones are accounted for.
+    pub(super) fn take_new_lives(&mut self, look: &Look, continuous: bool, cx: &Context) -> bool {
+        let launching = self.pending.as_ref().is_some_and(|p| p.launching && !p.abandoned);
+        if launching || self.is_unsettled() {
+            return false;
+        }
+        let mut taken = false;
+        for (index, seen) in look.members.iter().enumerate() {
+            let member = &self.members()[index];
+            let Some(snapshot) = seen.new_life(member) else { continue };
+            if member.alive().is_some() {
+                // The kernel still shows the old task. Workloads must not get ahead of the anchor.
+                break;
+            }
+            let begins_run =
+                member.role == Role::Workload && (self.run == 0 || self.exit.is_some());
+            if begins_run {
+                self.begin_run();
+            }
+            let life = self.new_life(index, snapshot, look, cx);
+            let member = &mut self.current.members[index];
+            let missed = member.journal.turn_to(&life, member.life.as_ref());
+            let unannounced = !member.journal.of(&life).iter().any(|note| note.live);
+            if begins_run {
+                let ours = member.launched.is_some();
+                self.gap_before =
+                    missed || !ours && (!continuous || unannounced && !snapshot.task.is_alive());
+            }
+            (member.life, member.launched) = (Some(life), None);
+            taken = true;
+        }
+        taken
+    }
+
+    fn begin_run(&mut self) {
+        self.run += 1;
+        self.last_exit = self.exit.take();
+        self.acknowledged = false;
+        // What was asked of one run is not done to the next.
+        self.pending.take_if(|pending| {
+            use Operation::{Recover, Restart, Start, Stop};
+            let of_one_run = matches!(pending.request.operation, Stop | Restart | Recover | Start);
+            of_one_run && pending.abandoned && !pending.launching
+        });
+    }
+
+    fn new_life(&mut self, index: usize, snapshot: &Snapshot, look: &Look, cx: &Context) -> Life {
+        let serial = self.next_serial();
+        let member = &self.members()[index];
+        let pid = snapshot.pid.or(member.launched.and_then(|launched| launched.pid));
+        let started = look.members[index].sightings.iter().map(|seen| seen.proof.task);
+        let started = started.filter(|task| Some(task.pid) == pid).map(|task| task.started).max();
+        let stamps_trusted = snapshot.started_at > self.clock_doubt;
+        let anchor = self.current.anchor().and_then(|anchor| anchor.life.as_ref());
+        let anchor = anchor.filter(|anchor| {
+            let by_kernel = anchor.kernel.zip(started).map(|(a, own)| a.proof.task.started > own);
+            let by_stamps = stamps_trusted && anchor.started_at > snapshot.started_at;
+            let came_later =
+                by_stamps || by_kernel == Some(true) && anchor.born.boot == cx.now.boot;
+            member.role == Role::Workload && (member.launched.is_some() || !came_later)
+        });
+        let remembered =
+            look.members[index].replay.iter().flatten().any(|event| {
+                event.kind == EventKind::Started && Some(event.at) >= snapshot.started_at
+            });
+        let began = snapshot.started_at.unwrap_or(cx.now.wall);
+        let mut earlier_asks = member.life.iter().flat_map(|life| &life.asks);
+        let crossed = member.launched.is_none()
+            && earlier_asks.any(|ask| began.duration_since(ask.at.wall).abs() <= IN_TRANSIT);
+        let under_this_daemon = snapshot.task.is_alive() || remembered;
+        Life {
+            serial,
+            run: self.run,
+            key: snapshot.life.clone(),
+            pid,
+            born: cx.now,
+            started_at: snapshot.started_at,
+            anchor: anchor.map(|anchor| anchor.serial),
+            instance: look.instance().filter(|_| under_this_daemon).cloned(),
+            stop_signal: snapshot.stop_signal.unwrap_or(Signal::TERM),
+            paused: false,
+            kernel: None,
+            oom_flag: false,
+            seen_stopping: None,
+            denied: None,
+            orphaned: None,
+            asks: Vec::new(),
+            crossed,
+            death: None,
+            verdict: None,
+            detached: false,
+            readiness: ProbeState::default(),
+            liveness: ProbeState::default(),
+        }
+    }
+}
