@@ -1,22 +1,34 @@
 //! Seeded random histories on the simulation, checked against what really happened in it.
 //!
-//! `HISTORIES` sets how many are run, and `FIRST_SEED` where they start. A failure prints its
-//! seed and its steps.
+//! `HISTORIES` sets how many are run, and `FIRST_SEED` where they start. `SEEDS` runs just the
+//! ones that it lists, with commas between. A failure prints its seed and its steps.
 
 mod oracle;
 mod play;
 
 use sandbox_driver_core::memory::Flavor;
 
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |value| value.parse().expect("a number"))
+/// Histories with a coincidence too rare for the first few thousand. Every run plays them.
+const RARE: &[u64] = &[];
+
+fn number(text: &str) -> u64 {
+    text.trim().parse().expect("a number")
+}
+
+fn seeds() -> Vec<u64> {
+    if let Ok(listed) = std::env::var("SEEDS") {
+        return listed.split(',').map(number).collect();
+    }
+    let setting = |name, default| std::env::var(name).map_or(default, |value| number(&value));
+    let first = setting("FIRST_SEED", 0);
+    let range = first..first + setting("HISTORIES", 2100);
+    range.clone().chain(RARE.iter().copied().filter(|seed| !range.contains(seed))).collect()
 }
 
 /// Plays this flavor's third of the seeds.
 fn play_all(flavor: Flavor, share: u64) {
-    let first = setting("FIRST_SEED", 0);
     let (mut tally, mut failed) = (oracle::Tally::default(), Vec::new());
-    for seed in (first..first + setting("HISTORIES", 2100)).filter(|seed| seed % 3 == share) {
+    for seed in seeds().into_iter().filter(|seed| seed % 3 == share) {
         let runtime =
             tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
         let play = || runtime.expect("a runtime").block_on(play::history(flavor, seed, &mut tally));
@@ -24,8 +36,8 @@ fn play_all(flavor: Flavor, share: u64) {
             failed.push(seed);
         }
     }
-    assert!(failed.is_empty(), "these seeds failed: {failed:?}");
     println!("{flavor:?}: {tally:?}");
+    assert!(failed.is_empty(), "these seeds failed: {failed:?}");
     tally.check();
 }
 

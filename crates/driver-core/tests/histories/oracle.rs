@@ -69,8 +69,23 @@ impl Oracle {
         self.statuses.push(*status);
     }
 
+    /// Logs what ended each task so far, and what else was done to it.
+    fn log_truth(&mut self, simulation: &Simulation) {
+        let tell = |incident: &Incident| {
+            let cause = incident.cause.as_ref().map_or("the driver", Cause::as_str);
+            format!("{cause} at {:.3}", (incident.at - self.began).as_secs_f64())
+        };
+        for life in simulation.lives() {
+            let end = life.end.as_ref().map_or("nothing".to_owned(), tell);
+            let met: Vec<_> = life.incidents.iter().map(tell).collect();
+            let (pid, container) = (life.pid, &life.container);
+            self.log.push(format!("pid {pid} of {container}: ended by {end}, met {met:?}"));
+        }
+    }
+
     /// With no call made, the watch must have come to show just the tasks that are alive.
-    pub(crate) fn check_converged(&self, simulation: &Simulation) {
+    pub(crate) fn check_converged(&mut self, simulation: &Simulation) {
+        self.log_truth(simulation);
         let last = self.statuses.last().expect("a status");
         let settled = !matches!(last.phase, Phase::Unknown)
             && (last.phase != Phase::Stopping || last.operation.is_some());
