@@ -107,7 +107,12 @@ impl Engine {
             Err(error) if error.is_outcome_unknown() => return sent.map(drop),
             Err(_) => false,
         };
+        // A runtime can send a signal, and then fail as it waits for the exit.
+        let perhaps = sent.as_ref().is_err_and(|error| error.kind() != ErrorKind::Unreachable);
         let confirmed = self.change(id, Durability::Observation, |record| {
+            if perhaps && target.is_dead(record) {
+                return Ok(());
+            }
             let now = self.clock.now();
             record
                 .life_mut(&member.tag, serial)
@@ -115,7 +120,11 @@ impl Engine {
                 .for_each(|life| life.confirm(number, reached, now));
             Ok(())
         });
-        confirmed.await?;
+        let ((), record) = confirmed.await?;
+        // The cause of a death that came first has waited for this.
+        if target.is_dead(&record) {
+            self.nudge(id);
+        }
         sent.map(drop)
     }
 
@@ -183,6 +192,26 @@ impl Engine {
 impl Op {
     /// Ends every task, the workloads before the anchor, and waits for the causes.
     pub(super) async fn halt(&self, request: &Request, grace: Option<Duration>) -> Result<()> {
+        self.end_all(request, grace).await?;
+        while request.operation == Operation::Replace && !self.retire().await? {
+            self.end_all(request, grace).await?;
+        }
+        Ok(())
+    }
+
+    /// Closes the current generation to new lives. Returns false if one has begun already.
+    async fn retire(&self) -> Result<bool> {
+        self.change(Durability::Lease, |record| {
+            let at_rest = record.members().iter().all(|member| member.alive().is_none());
+            if let Some(pending) = &mut record.pending {
+                pending.retired = at_rest.then_some(record.current.number);
+            }
+            at_rest
+        })
+        .await
+    }
+
+    async fn end_all(&self, request: &Request, grace: Option<Duration>) -> Result<()> {
         // Another client may start a member again meanwhile.
         while self.check().await?.members().iter().any(|member| member.alive().is_some()) {
             for role in [Role::Workload, Role::Anchor] {

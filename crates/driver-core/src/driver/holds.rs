@@ -98,8 +98,6 @@ impl Engine {
             return;
         }
         let now = self.clock.now();
-        let proven_before =
-            record.members().iter().any(|m| m.life.as_ref().is_some_and(|l| l.kernel.is_some()));
         let hold = match kernel.attach(&task) {
             Ok(hold) => {
                 (holds.proven, holds.lapse) = (true, None);
@@ -110,7 +108,7 @@ impl Engine {
                 return;
             }
             Err(_) if is_of_a_settled_life => return,
-            Err(Refusal::NoSuchProcess) if holds.proven || proven_before => kernel.missed(pid),
+            Err(Refusal::NoSuchProcess) if holds.proven || record.witnessed => kernel.missed(pid),
             Err(refusal) => {
                 // A task that has just ended looks the same, but the runtime soon stops naming it.
                 let since =

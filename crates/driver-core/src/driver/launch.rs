@@ -30,7 +30,10 @@ impl Op {
         }
         self.freeze(false).await?;
 
-        self.amend(Durability::Lease, |pending| pending.launching = true).await?;
+        self.amend(Durability::Lease, |pending| {
+            (pending.launching, pending.retired) = (true, None)
+        })
+        .await?;
         let record = self.check().await?;
         let mut started = Vec::new();
         let mut outcome = Ok(());

@@ -152,7 +152,8 @@ impl Simulation {
 
     /// Another client restarts the container.
     pub async fn restart(&self, id: &ContainerId, grace: Duration) -> Result<()> {
-        if self.world.flavor == Flavor::Podman {
+        let served = self.world.read(|state| state.daemon != Daemon::Down);
+        if served && self.world.flavor == Flavor::Podman {
             self.with_task(id, |state, _| self.world.emit(state, id, EventKind::Stopping));
         }
         self.stop(id, grace).await;
@@ -242,6 +243,8 @@ impl Simulation {
     pub fn crash_daemon(&self) {
         self.world.change(|state| {
             (state.daemon, state.stream) = (Daemon::Down, None);
+            // The requests that it was serving go with it.
+            state.processes.iter_mut().for_each(|process| process.stopping = false);
             for process in state
                 .processes
                 .iter_mut()

@@ -13,6 +13,8 @@ use crate::clock::{Moment, ms, signed};
 pub(super) const MISMATCH_AFTER: SignedDuration = ms(1500);
 /// The same, before a runtime whose monitor may be alive is given up on.
 const STUCK_AFTER: SignedDuration = ms(15_000);
+/// No daemon restarts this fast.
+pub(super) const TOO_SOON_TO_RESTART: SignedDuration = ms(500);
 const ASKS_KEPT: usize = 16;
 
 /// A task, from its start to its death. A dead life never comes back; a new one takes its place.
@@ -82,6 +84,9 @@ pub(crate) struct Death {
     pub contradicted: Option<Moment>,
     /// What the first ping after the death got.
     pub daemon: Option<Answer>,
+    /// Whether that answer came too soon after the death for a daemon to have restarted.
+    #[serde(default)]
+    pub served_at_once: bool,
     /// Set once the runtime's record of requests has been read to the end.
     pub checked: Option<Checked>,
     /// Whether the anchor was already going, if the kernel could say.
@@ -94,6 +99,9 @@ pub(crate) struct Report {
     pub finished_at: Option<Timestamp>,
     /// Whether the task's own record was gone, so that only an event can give its code.
     pub overwritten: bool,
+    /// Whether a later task had taken its place.
+    #[serde(default)]
+    pub superseded: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -147,6 +155,7 @@ impl Life {
                 report: None,
                 contradicted: None,
                 daemon: None,
+                served_at_once: false,
                 checked: None,
                 anchor_exiting: None,
             }

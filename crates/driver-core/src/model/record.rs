@@ -38,6 +38,9 @@ pub(crate) struct Record {
     pub clock: Moment,
     /// Runtime stamps up to here cannot be ordered, because the wall clock was set.
     pub clock_doubt: Option<Timestamp>,
+    /// Whether the kernel has ever shown a pid from the runtime to be one of its tasks.
+    #[serde(default)]
+    pub witnessed: bool,
     /// When the runtime last answered for every member, to within a few seconds.
     pub confirmed: Timestamp,
     /// What was last published. `None` while the sandbox is being created.
@@ -87,6 +90,9 @@ pub(crate) struct Outage {
     pub why: String,
     /// Whether the kernel can say what the runtime cannot.
     pub vouched: bool,
+    /// Whether an event stream was connected until then, so that it cannot have begun long before.
+    #[serde(default)]
+    pub watched: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -114,6 +120,10 @@ pub(crate) struct Pending {
     pub abandoned: bool,
     /// While the members start one by one, no new life is taken on: that would show as degraded.
     pub launching: bool,
+    /// The generation that a replace has halted, until the next launch. No new life of it is taken
+    /// on, since it is about to be swapped out, and nothing would see that run end.
+    #[serde(default)]
+    pub retired: Option<u64>,
     pub swap: Option<Swap>,
     /// Named volumes to remove with the sandbox.
     pub volumes: Vec<String>,
@@ -143,8 +153,16 @@ pub(crate) enum Stage {
 
 impl Pending {
     pub(crate) const fn new(request: Request, grace: Option<Duration>, run: u64) -> Self {
-        let volumes = Vec::new();
-        Self { request, grace, run, abandoned: false, launching: false, swap: None, volumes }
+        Self {
+            request,
+            grace,
+            run,
+            abandoned: false,
+            launching: false,
+            retired: None,
+            swap: None,
+            volumes: Vec::new(),
+        }
     }
 }
 
@@ -245,6 +263,7 @@ impl Record {
             backoff: None,
             clock: now,
             clock_doubt: None,
+            witnessed: false,
             confirmed: now.wall,
             status: None,
         }

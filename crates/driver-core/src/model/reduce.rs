@@ -37,12 +37,16 @@ impl Record {
         };
         let anchor_exiting =
             self.current.anchor().and_then(of).map(|seen| seen.exiting || seen.death.is_some());
+        let anchor = self.current.anchor().and_then(Member::alive).map(|life| life.serial);
         for member in &mut self.current.members {
             let (Some(seen), Some(life)) = (of(member), &mut member.life) else { continue };
+            self.witnessed = true;
             life.kernel.get_or_insert(Sighting { exiting: false, ..seen }).merge(&seen);
             if let Some(kernel) = seen.death {
+                // An anchor that is still sound took nothing along, however long ago the death was.
+                let outlived = anchor_exiting == Some(false) && life.anchor == anchor;
                 let death = life.die(&mut self.serial, kernel.at);
-                if kernel.prompt && death.anchor_exiting.is_none() {
+                if (kernel.prompt || outlived) && death.anchor_exiting.is_none() {
                     death.anchor_exiting = anchor_exiting;
                 }
             }

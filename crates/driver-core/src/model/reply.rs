@@ -1,8 +1,8 @@
 //! How the runtime's reply about one container changes its member.
 
-use super::life::{Checked, Death, MISMATCH_AFTER, Report};
+use super::life::{Checked, Death, MISMATCH_AFTER, Report, TOO_SOON_TO_RESTART};
 use super::record::Outage;
-use super::{Context, Look, Member, MemberLook, Reply};
+use super::{Answer, Context, Look, Member, MemberLook, Reply};
 use crate::backend::{EventKind, Task};
 use crate::clock::{Moment, ms};
 
@@ -42,6 +42,7 @@ impl Member {
                 since: look.began,
                 why: why.clone(),
                 vouched,
+                watched: look.continuous,
             });
             outage.vouched = vouched;
         } else {
@@ -82,6 +83,7 @@ impl Member {
                     code: own.and_then(|found| found.code),
                     finished_at: own.and_then(|found| found.finished_at),
                     overwritten: own.is_none(),
+                    superseded,
                 });
             }
         }
@@ -89,15 +91,17 @@ impl Member {
             // Whatever task comes next is new, even if it gets the same key.
             life.key = None;
         }
-        self.take_evidence(seen, look);
+        self.take_evidence(seen, look, cx.now);
     }
 
     /// Notes how far the daemon could be questioned about a death.
-    fn take_evidence(&mut self, seen: &MemberLook, look: &Look) {
+    fn take_evidence(&mut self, seen: &MemberLook, look: &Look, now: Moment) {
         let (Some(life), Some(ping)) = (&self.life, &look.ping) else { return };
         let replay = seen.replay.as_deref().unwrap_or_default();
         let remembers = self.journal.of(life).iter().any(|note| {
-            (note.live || note.kind == EventKind::Started)
+            // A later start may be that of the next life, under the next daemon.
+            let in_time = |began| note.at.duration_since(began) < TOO_SOON_TO_RESTART;
+            (note.live || note.kind == EventKind::Started && life.started_at.is_none_or(in_time))
                 && replay.iter().any(|event| (event.kind, event.at) == (note.kind, note.at))
         });
         let same_daemon = match (&life.instance, look.instance()) {
@@ -111,8 +115,11 @@ impl Member {
         if let Some(death) =
             self.life.as_mut().and_then(|life| life.death.as_mut()).filter(|_| open)
         {
-            if death.report.is_some() || !ping.sent.since(death.seen).is_negative() {
-                death.daemon.get_or_insert_with(|| ping.answer.clone());
+            let follows = death.report.is_some() || !ping.sent.since(death.seen).is_negative();
+            if follows && death.daemon.is_none() {
+                death.daemon = Some(ping.answer.clone());
+                death.served_at_once = matches!(ping.answer, Answer::Serving(_))
+                    && now.since(death.seen) < TOO_SOON_TO_RESTART;
             }
             if complete {
                 death.checked.get_or_insert(Checked { same_daemon });

@@ -4,7 +4,7 @@ use jiff::SignedDuration;
 use sandbox_driver_api::{Desired, Operation, Role, Signal};
 
 use super::classify::classify;
-use super::life::ProbeState;
+use super::life::{ProbeState, TOO_SOON_TO_RESTART};
 use super::{Context, Life, Look, Record};
 use crate::backend::{EventKind, Snapshot};
 use crate::clock::ms;
@@ -60,8 +60,11 @@ impl Record {
 
     /// Gives members the lives that the look found, once their old ones are accounted for.
     pub(super) fn take_new_lives(&mut self, look: &Look, continuous: bool, cx: &Context) -> bool {
-        let launching = self.pending.as_ref().is_some_and(|p| p.launching && !p.abandoned);
-        if launching || self.is_unsettled() {
+        let held_back = self.pending.as_ref().is_some_and(|pending| {
+            !pending.abandoned
+                && (pending.launching || pending.retired == Some(self.current.number))
+        });
+        if held_back || self.is_unsettled() {
             return false;
         }
         let mut taken = false;
@@ -119,11 +122,14 @@ impl Record {
                 by_stamps || by_kernel == Some(true) && anchor.born.boot == cx.now.boot;
             member.role == Role::Workload && (member.launched.is_some() || !came_later)
         });
-        let remembered =
-            look.members[index].replay.iter().flatten().any(|event| {
-                event.kind == EventKind::Started && Some(event.at) >= snapshot.started_at
-            });
         let began = snapshot.started_at.unwrap_or(cx.now.wall);
+        // The replay is younger than the snapshot, so it may hold the start of the next life.
+        let remembered = look.members[index].replay.iter().flatten().any(|event| {
+            event.kind == EventKind::Started
+                && Some(event.at) >= snapshot.started_at
+                && (event.at < look.began.wall
+                    || event.at.duration_since(began) < TOO_SOON_TO_RESTART)
+        });
         let mut earlier_asks = member.life.iter().flat_map(|life| &life.asks);
         let crossed = member.launched.is_none()
             && earlier_asks.any(|ask| began.duration_since(ask.at.wall).abs() <= IN_TRANSIT);

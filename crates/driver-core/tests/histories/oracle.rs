@@ -27,11 +27,41 @@ pub(crate) struct Oracle {
     began: Instant,
     log: Vec<String>,
     statuses: Vec<Status>,
+    /// When each driver opened, and when it died.
+    drivers: Vec<(Instant, Option<Instant>)>,
+    /// When a driver died with a call in flight.
+    calls_cut: Vec<Instant>,
+    /// When a daemon stopped answering.
+    daemons_lost: Vec<Instant>,
 }
 
 impl Oracle {
     pub(crate) fn new(title: String, flavor: Flavor, witness: bool) -> Self {
-        Self { flavor, witness, began: Instant::now(), log: vec![title], statuses: Vec::new() }
+        Self {
+            flavor,
+            witness,
+            began: Instant::now(),
+            log: vec![title],
+            statuses: Vec::new(),
+            drivers: Vec::new(),
+            calls_cut: Vec::new(),
+            daemons_lost: Vec::new(),
+        }
+    }
+
+    pub(crate) fn driver_opened(&mut self) {
+        self.drivers.push((Instant::now(), None));
+    }
+
+    pub(crate) fn driver_died(&mut self, in_a_call: bool) {
+        if let Some((_, died)) = self.drivers.last_mut() {
+            died.get_or_insert(Instant::now());
+        }
+        self.calls_cut.extend(in_a_call.then(Instant::now));
+    }
+
+    pub(crate) fn daemon_lost(&mut self) {
+        self.daemons_lost.push(Instant::now());
     }
 
     pub(crate) fn log(&mut self, line: impl Display) {
@@ -142,12 +172,9 @@ impl Oracle {
             judged.push((&container.name, exit));
             // A task that was never shown alive may be any of its container's that never were.
             let pid = *pids.entry((id, exit.started_at)).or_insert_with(|| alive.remove(id));
-            let unseen = |life: &TrueLife| {
-                self.statuses.iter().flat_map(|s| &s.containers).all(|c| c.pid != Some(life.pid))
-            };
-            let candidates = lives
-                .iter()
-                .filter(|life| Some(life.pid) == pid || life.container == *id && unseen(life));
+            let candidates = lives.iter().filter(|life| {
+                Some(life.pid) == pid || life.container == *id && !self.was_shown(life)
+            });
             let candidates: Vec<_> = candidates.collect();
             let right = exit.cause == Cause::Unknown
                 || candidates.iter().any(|life| self.fits(&exit.cause, life));
@@ -166,6 +193,18 @@ impl Oracle {
         }
     }
 
+    fn was_shown(&self, life: &TrueLife) -> bool {
+        self.statuses.iter().flat_map(|s| &s.containers).any(|c| c.pid == Some(life.pid))
+    }
+
+    /// Whether a driver had a kernel hold on the task as it ended, and lived to record that.
+    fn was_witnessed(&self, life: &TrueLife, end: Instant) -> bool {
+        let watched = |(opened, died): &(Instant, Option<Instant>)| {
+            *opened < end && died.is_none_or(|died| end < died)
+        };
+        self.witness && self.was_shown(life) && self.drivers.iter().any(watched)
+    }
+
     /// Whether a cause is right for this death: it is what ended the task, or it happened within
     /// the time in which the docs say that it counts.
     fn fits(&self, cause: &Cause, life: &TrueLife) -> bool {
@@ -178,17 +217,35 @@ impl Oracle {
         };
         let unrecorded =
             !self.flavor.traits().records_stops && end.cause == Some(Cause::ExternalRequest);
+        let witnessed = self.was_witnessed(life, end.at);
+        let follows = |later: Instant, earlier: Instant, limit: u64| {
+            later >= earlier && later - earlier <= Duration::from_millis(limit)
+        };
+        // Its intent is stored, and nothing says on which side of the signal the driver died.
+        let cut_short = self
+            .calls_cut
+            .iter()
+            .any(|cut| follows(end.at, *cut, 5100) || follows(*cut, end.at, 5));
+        let passes_for_a_shutdown = self.daemons_lost.iter().any(|lost| {
+            let stopped = life.incidents.iter().any(|incident| {
+                incident.cause == Some(Cause::ExternalRequest) && follows(*lost, incident.at, 110)
+            });
+            let lost_together = near(Some(&Cause::MonitorDied), 500)
+                && (follows(*lost, end.at, 1000) || follows(end.at, *lost, 1100));
+            stopped && self.flavor.traits().restart_ends_tasks || lost_together
+        });
         end.cause.as_ref() == Some(cause)
             || match cause {
                 // The grace period and the window of a kill, even if the signal never left.
-                Cause::Requested(_) => end.cause.is_none() || near(None, 5100),
+                Cause::Requested(_) => end.cause.is_none() || near(None, 5100) || cut_short,
                 // Such a runtime records the start of a restart, and not that it was given up.
                 Cause::ExternalRequest if self.flavor == Flavor::Podman => {
                     near(Some(cause), 12_100)
                 }
-                Cause::ExternalRequest | Cause::RuntimeRestart => near(Some(cause), 2100),
-                Cause::AnchorDied if self.witness => near(Some(cause), 0),
-                Cause::OomKilled | Cause::AnchorDied => !self.witness && near(Some(cause), 550),
+                Cause::ExternalRequest => near(Some(cause), 2100),
+                Cause::RuntimeRestart => near(Some(cause), 2100) || passes_for_a_shutdown,
+                Cause::AnchorDied if witnessed => near(Some(cause), 0),
+                Cause::OomKilled | Cause::AnchorDied => !witnessed && near(Some(cause), 550),
                 // An end that left no record cannot be told from the reboot after it.
                 Cause::HostRestart => {
                     (end.cause == Some(Cause::RuntimeRestart)

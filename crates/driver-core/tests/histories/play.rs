@@ -1,6 +1,6 @@
 //! One history: random operations, faults and driver restarts, and then calm.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -94,8 +94,12 @@ pub(crate) async fn history(flavor: Flavor, seed: u64, tally: &mut Tally) {
 }
 
 impl History {
+    fn oracle(&self) -> MutexGuard<'_, Oracle> {
+        self.oracle.lock().expect("no panic")
+    }
+
     fn log(&self, step: impl std::fmt::Display) {
-        self.oracle.lock().expect("no panic").log(step);
+        self.oracle().log(step);
     }
 
     async fn open(&mut self) -> Arc<dyn SandboxDriver> {
@@ -112,11 +116,14 @@ impl History {
                 }
             });
             self.driver = Some(Arc::new(driver));
+            self.oracle().driver_opened();
         }
         self.driver.clone().expect("a driver")
     }
 
     async fn close(&mut self) {
+        while self.calls.try_join_next().is_some() {}
+        self.oracle().driver_died(self.calls.len() > 1);
         self.calls.shutdown().await;
         self.driver = None;
     }
@@ -128,6 +135,7 @@ impl History {
             13..15 if self.daemon_up => {
                 let crash = self.dice.bool();
                 self.log(if crash { "the daemon crashes" } else { "the daemon stops" });
+                self.oracle().daemon_lost();
                 if crash {
                     self.simulation.crash_daemon()
                 } else {
@@ -171,6 +179,9 @@ impl History {
                     self.close().await;
                 }
                 self.others.shutdown().await;
+                if self.daemon_up {
+                    self.oracle().daemon_lost();
+                }
                 self.simulation.lose_power(reboot);
                 self.daemon_up = false;
             }
@@ -259,13 +270,13 @@ impl History {
         }
         // Long enough for other clients to finish, and then for a relist.
         sleep(Duration::from_secs(20)).await;
-        self.oracle.lock().expect("no panic").check_converged(&self.simulation);
+        self.oracle().check_converged(&self.simulation);
 
         let recovered = driver.recover(NAME, RecoverOptions::default().grace(GRACE)).await;
         let history = driver.history(NAME).await.expect("a history");
         let deleted = driver.delete(NAME, DeleteOptions::default()).await;
         let swept = driver.gc(GcOptions::default()).await;
-        let mut oracle = self.oracle.lock().expect("no panic");
+        let mut oracle = self.oracle();
         oracle.check_causes(&self.simulation, &history, tally);
         let ready = recovered.as_ref().is_ok_and(|status| status.ready);
         oracle.require(ready || oracle.is_blind(), format!("recover gave {recovered:?}"));

@@ -3,12 +3,12 @@
 use jiff::{SignedDuration, Timestamp};
 use sandbox_driver_api::{Cause, ContainerSpec, Evidence, Exit, Signal, Source};
 
-use super::{Fit, LONG_PATIENCE, PATIENCE, SLACK, TOGETHER, TRAILING};
+use super::{Fit, LONG_PATIENCE, PATIENCE, SLACK, STOP_WINDOW, TOGETHER, TRAILING};
 use crate::backend::EventKind;
 use crate::clock::ms;
 use crate::model::journal::Note;
 use crate::model::life::Death;
-use crate::model::{Answer, Context, Life, Member, Record, WaitStatus};
+use crate::model::{Answer, Context, Life, Member, Order, Record, WaitStatus};
 
 pub(super) struct Case<'a> {
     pub record: &'a Record,
@@ -165,16 +165,37 @@ impl<'a> Case<'a> {
 
     /// Whether the runtime was still answering until about the time of the death.
     pub(super) fn lost_daemon_just_now(&self) -> bool {
-        let outage = self.member.outage.as_ref();
-        outage.is_some_and(|outage| self.death.seen.since(outage.since) <= ms(1000))
+        let outage = self.member.outage.as_ref().filter(|outage| outage.watched);
+        outage.is_some_and(|outage| self.death.seen.since(outage.since).abs() <= ms(1000))
+    }
+
+    /// Whether a daemon is shown to have been serving when the task died.
+    pub(super) fn daemon_was_serving(&self) -> bool {
+        let own = &self.life.instance;
+        self.is_prompt() && self.death.served_at_once
+            || matches!(&self.death.daemon, Some(Answer::Serving(first)) if first == own)
+            || own.is_some() && self.death.checked.is_some_and(|checked| checked.same_daemon)
+    }
+
+    /// Whether the kernel showed it alive with no monitor.
+    pub(super) fn ran_unmonitored(&self) -> bool {
+        self.life.kernel.is_some_and(|kernel| {
+            kernel.proof.monitor.is_none()
+                || kernel.monitor_death.is_some_and(|monitor| monitor.order == Order::Before)
+        })
+    }
+
+    /// Whether it ended in a way that a request to stop it does not bring about.
+    fn is_unlike_a_stop(&self) -> bool {
+        let asked_for = [0, self.life.stop_signal.exit_code(), Signal::KILL.exit_code()];
+        self.code().is_some_and(|code| !asked_for.contains(&code))
     }
 
     /// Whether the daemon's event stream had ended before the task did, with no word of a stop.
     pub(super) fn outlived_its_daemon(&self) -> bool {
         let (orphaned, end) = (self.life.orphaned, self.local_end());
         // A later daemon may have stopped it and then been lost too, with its record of that.
-        let asked_for = [0, self.life.stop_signal.exit_code(), Signal::KILL.exit_code()];
-        let unlike_a_stop = self.code().is_some_and(|code| !asked_for.contains(&code));
+        let unlike_a_stop = self.is_unlike_a_stop();
         let unhandled = self
             .life
             .kernel_death()
@@ -182,11 +203,17 @@ impl<'a> Case<'a> {
         unhandled && orphaned.zip(end).is_some_and(|(at, end)| end.duration_since(at.wall) > SLACK)
     }
 
-    /// Whether the kernel shows that no daemon handled the exit, so that none asked for it.
+    /// Whether no daemon handled the exit, and none can have asked for it just before it went.
     pub(super) fn no_daemon_was_there(&self) -> bool {
-        self.cx.traits.reaps_monitors
+        let unhandled = self.cx.traits.reaps_monitors
             && self.death.daemon == Some(Answer::Refused)
-            && self.life.kernel_death().is_some_and(|death| death.monitor_lingered)
+            && self.life.kernel_death().is_some_and(|death| death.monitor_lingered);
+        // A daemon's last requests are lost with it, unless its stream was read to the end.
+        let heard_out = self.life.orphaned.is_some_and(|at| self.death.seen.since(at) > SLACK);
+        let takes = if self.seems_sigkilled() { SLACK } else { STOP_WINDOW };
+        let outage = self.member.outage.as_ref();
+        let long_gone = outage.is_some_and(|outage| self.death.seen.since(outage.since) > takes);
+        unhandled && (heard_out || long_gone || self.is_unlike_a_stop())
     }
 
     /// The exit for this death, with the reason for its cause after what was seen.

@@ -12,6 +12,7 @@ use requests::Requester;
 use sandbox_driver_api::{Cause, Evidence, Exit, Namespace, Signal, Source};
 
 use super::{Answer, Ask, Context, Member, Order, Record, WaitStatus};
+use crate::backend::EventKind;
 use crate::clock::{ms, signed};
 
 /// How soon after a kill the task must end for the kill to explain it.
@@ -26,6 +27,8 @@ const PATIENCE: SignedDuration = ms(3000);
 const LONG_PATIENCE: SignedDuration = ms(30_000);
 /// How close two things must be to have happened together.
 const TOGETHER: SignedDuration = ms(500);
+/// The longest that a stop is taken to be in flight without another word of it.
+const STOP_WINDOW: SignedDuration = ms(60_000);
 /// How soon a runtime kills a task whose monitor has died.
 const ORPHAN_WINDOW: SignedDuration = ms(10_000);
 
@@ -77,10 +80,12 @@ fn yes(cause: Cause, source: Source, fact: impl Into<String>) -> Fit {
 
 /// The latest of the driver's own signals that could have ended the task.
 fn explaining_ask<'a>(case: &Case<'a>) -> Option<&'a Ask> {
-    case.life.asks.iter().rev().find(|ask| {
-        let fits = ask.stops || case.could_be_ended_by(Some(ask.signal));
-        fits && !ask.outlived && ended_within(case, ask) != Some(false)
-    })
+    case.life.asks.iter().rev().find(|ask| could_explain(case, ask))
+}
+
+fn could_explain(case: &Case<'_>, ask: &Ask) -> bool {
+    let fits = ask.stops || case.could_be_ended_by(Some(ask.signal));
+    fits && !ask.outlived && ended_within(case, ask) != Some(false)
 }
 
 /// Whether the task ended while `ask` held, or `None` if the time of death is too vague to say.
@@ -117,6 +122,16 @@ fn requested(case: &Case<'_>) -> Fit {
             "the driver sent a signal, but nothing shows whether the task ended in time for it";
         return case.wait(PATIENCE, Fit::Unsure(why));
     }
+    if !case.life.asks.iter().any(|ask| ask.sent && could_explain(case, ask)) {
+        // The runtime's answer may yet say that the signal reached no task.
+        if !case.daemon_was_serving() || !case.could_be_ended_by(Some(ask.signal)) {
+            let why = "the driver was about to signal it, but nothing shows that the signal left";
+            return case.wait(PATIENCE, Fit::Unsure(why));
+        }
+        if case.within(TRAILING) {
+            return Fit::Wait;
+        }
+    }
     let late = if ask.forced { " when the grace period ran out" } else { "" };
     let fact = format!("{} sent {}{late}", ask.request.operation, ask.signal);
     yes(Cause::Requested(ask.request.clone()), Source::Intent, fact)
@@ -137,6 +152,9 @@ fn host_restart(case: &Case<'_>) -> Fit {
             "the host rebooted, but the container may have been removed before that",
         );
     }
+    if case.death.report.is_some_and(|report| report.superseded) {
+        return Fit::Unsure("the host rebooted, but a later task has overwritten any earlier end");
+    }
     yes(Cause::HostRestart, Source::Kernel, "the boot id changed, and no earlier end is on record")
 }
 
@@ -153,6 +171,11 @@ fn oom_killed(case: &Case<'_>) -> Fit {
         None => {}
     }
     if case.oom_event_coincides() {
+        let events = case.notes.iter().filter(|note| note.kind == EventKind::Oom).count() as u64;
+        if case.life.kernel.and_then(|kernel| kernel.survived_ooms) >= Some(events) {
+            let why = "an OOM event coincides with the death, but may be one that it outlived";
+            return requests::foreign_kill(case).map_or(Fit::Unsure(why), |_| Fit::No);
+        }
         return yes(Cause::OomKilled, Source::Runtime, "an OOM event coincides with the death");
     }
     // The event can trail the death. Whether SIGKILL alone is then enough is for `signaled`.
@@ -179,9 +202,14 @@ fn anchor_died(case: &Case<'_>) -> Fit {
     if case.death.anchor_exiting == Some(true) {
         return yes(Cause::AnchorDied, Source::Kernel, fact);
     }
+    // The stamps show only that the two ended together, which a request for either would explain.
+    let kill = requests::foreign_kill(case).filter(|kill| Some(kill.at) <= anchor.end());
+    let stopped_since = anchor.life.asks.iter().any(|ask| ask.serial > case.death.serial);
     match case.end().zip(anchor.end()) {
         _ if case.doubts_clock() => unsure,
         Some((own, anchors)) if anchors.duration_since(own) > TOGETHER => Fit::No,
+        _ if kill.is_some_and(|kill| kill.kind == EventKind::Kill(Some(Signal::KILL))) => Fit::No,
+        _ if kill.is_some() || stopped_since || case.member.absent => case.wait(TRAILING, unsure),
         Some(_) if case.seems_sigkilled() => yes(Cause::AnchorDied, Source::Runtime, fact),
         _ => case.wait(TRAILING, unsure),
     }
@@ -221,9 +249,6 @@ fn monitor_died(case: &Case<'_>) -> Fit {
     match monitor.order {
         Order::Unknown if monitor.killed == Some(true) => {
             Fit::Unsure("it was killed together with its monitor")
-        }
-        Order::Before if !case.cx.traits.kills_orphans && case.lost_daemon_just_now() => {
-            Fit::Unsure("it had no monitor, and was killed just as the daemon went away")
         }
         _ if !case.cx.traits.kills_orphans => Fit::No,
         Order::After => Fit::No,
@@ -284,6 +309,10 @@ fn signaled(case: &Case<'_>) -> Fit {
         || case.cx.traits.reports_oom && !case.life.oom_flag && case.death.report.is_some();
     if signal == Signal::KILL && case.has_memory_limit() && !oom_ruled_out {
         return Fit::Unsure("it has a memory limit, and nothing shows whether that killed it");
+    }
+    // With its monitor gone already, this is all that a task lost with the daemon would show.
+    if signal == Signal::KILL && case.ran_unmonitored() && !case.daemon_was_serving() {
+        return Fit::Unsure("it had no monitor, and may have been lost together with the daemon");
     }
     yes(Cause::Signaled, Source::Driver, "no request for that signal is on record")
 }

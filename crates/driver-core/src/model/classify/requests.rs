@@ -7,18 +7,17 @@ use jiff::{SignedDuration, Timestamp};
 use sandbox_driver_api::Signal;
 
 use super::case::Case;
-use super::{KILL_WINDOW, SLACK, TOGETHER};
+use super::{KILL_WINDOW, SLACK, STOP_WINDOW, TOGETHER};
 use crate::backend::EventKind;
 use crate::clock::{ms, signed};
 use crate::model::Answer;
 use crate::model::journal::Note;
+use crate::model::life::TOO_SOON_TO_RESTART;
 
-/// The longest that a stop is taken to be in flight without another word of it.
-const STOP_WINDOW: SignedDuration = ms(60_000);
 /// How long a stop takes with the runtimes' default grace period.
 const USUAL_STOP: SignedDuration = ms(12_000);
-/// How long after a stop has ended a refused ping still shows a shutdown. After that, a client's
-/// stop followed by a shutdown would look the same.
+/// How long after the daemon's last word of a stop a refused ping still shows a shutdown. After
+/// that, a client's stop followed by the daemon's end would look the same.
 const PING_LAG: SignedDuration = ms(100);
 
 pub(super) enum Requester {
@@ -55,6 +54,10 @@ pub(super) fn requester(case: &Case<'_>) -> Requester {
         return Requester::Client("it was in the middle of another client's stop".to_owned());
     }
     if !notes.iter().any(|note| is_request(note)) {
+        let unsent = case.life.asks.iter().any(|ask| !ask.sent);
+        if unsent && explaining_kill(case, &case.notes).is_some() {
+            return Requester::Unclear("a kill is on record, which may be another client's");
+        }
         return Requester::Nobody;
     }
     let Some(end) = case.end() else {
@@ -69,7 +72,7 @@ pub(super) fn requester(case: &Case<'_>) -> Requester {
 
     if case.cx.traits.restart_ends_tasks {
         let stops = notes.iter().filter(|note| lately(note, stop));
-        let origins: Vec<_> = stops.map(|note| origin(case, note, &notes, end)).collect();
+        let origins: Vec<_> = stops.map(|note| origin(case, note, &notes)).collect();
         match origins.last() {
             Some(Origin::Shutdown) if origins.contains(&Origin::Client) => {
                 return Requester::Unclear("a client's stop and the daemon's shutdown overlapped");
@@ -90,8 +93,7 @@ pub(super) fn requester(case: &Case<'_>) -> Requester {
             Some(Origin::Client | Origin::NextDaemon) | None => {}
         }
         // The event of a shutdown's first signal may have been lost.
-        let served =
-            |kill: &&Note| kill.is_kill() && origin(case, kill, &notes, end) == Origin::Client;
+        let served = |kill: &&Note| kill.is_kill() && origin(case, kill, &notes) == Origin::Client;
         let same_daemon = case.death.checked.is_some_and(|checked| checked.same_daemon);
         if explains.is_some()
             && !(same_daemon || origins.contains(&Origin::Client) || explains.is_some_and(served))
@@ -113,6 +115,16 @@ pub(super) fn requester(case: &Case<'_>) -> Requester {
         }
         None => Requester::Nobody,
     }
+}
+
+/// The last kill by another client that could have ended the task.
+pub(super) fn foreign_kill<'a>(case: &Case<'a>) -> Option<&'a Note> {
+    explaining_kill(case, &foreign(case, case.notes.clone()))
+}
+
+fn explaining_kill<'a>(case: &Case<'_>, notes: &[&'a Note]) -> Option<&'a Note> {
+    let end = case.end()?;
+    notes.iter().rev().find(|note| note.is_kill() && explains(case, note, end)).copied()
 }
 
 fn is_request(note: &Note) -> bool {
@@ -148,7 +160,7 @@ fn explains(case: &Case<'_>, note: &Note, end: Timestamp) -> bool {
     }
 }
 
-fn origin(case: &Case<'_>, kill: &Note, notes: &[&Note], end: Timestamp) -> Origin {
+fn origin(case: &Case<'_>, kill: &Note, notes: &[&Note]) -> Origin {
     let own = case.life.instance.as_ref();
     if own.zip(kill.instance.as_ref()).is_some_and(|(own, teller)| own != teller) {
         return Origin::NextDaemon;
@@ -162,16 +174,20 @@ fn origin(case: &Case<'_>, kill: &Note, notes: &[&Note], end: Timestamp) -> Orig
         {
             Some(false)
         }
-        // No daemon restarts this fast.
-        Some((_, sent)) if kill.live && sent.since(kill.heard) < TOGETHER => Some(true),
+        Some((_, sent)) if kill.live && sent.since(kill.heard) < TOO_SOON_TO_RESTART => Some(true),
         _ => case.death.checked.map(|checked| checked.same_daemon),
     };
-    let stopped = notes.iter().find(|note| note.kind == EventKind::Stopped && note.at >= kill.at);
+    // A daemon that tells of the task's end after a failed ping was closing, and had not crashed.
+    let ends = notes.iter().filter(|note| {
+        matches!(note.kind, EventKind::Died(_) | EventKind::Stopped)
+            && note.live
+            && note.instance == kill.instance
+    });
+    let last_word = ends.map(|note| note.at).fold(kill.at, Timestamp::max);
     let in_time = first.is_some_and(|ping| {
-        let lag = match stopped {
-            _ if !case.cx.same_clock => ping.sent.since(kill.heard),
-            Some(stopped) => ping.sent.wall.duration_since(stopped.at),
-            None => ping.sent.wall.duration_since(end),
+        let lag = match case.cx.same_clock {
+            true => ping.sent.wall.duration_since(last_word),
+            false => ping.sent.since(kill.heard),
         };
         kill.live && lag <= PING_LAG
     });
