@@ -6,18 +6,20 @@ use std::path::Path;
 use containerd_client::services::v1::snapshots::{PrepareSnapshotRequest, RemoveSnapshotRequest};
 use containerd_client::services::v1::{
     Container, CreateContainerRequest, DeleteContainerRequest, GetContainerRequest,
-    ListContainersRequest, ListTasksRequest, container,
+    ListContainersRequest, ListTasksRequest,
 };
 use containerd_client::tonic::Code;
 use containerd_client::types::v1::Status;
 use sandbox_driver_api::{ContainerId, Error, ErrorKind, Result};
-use sandbox_driver_core::backend::{ContainerConfig, Label, Listed, Snapshot, Task};
+use sandbox_driver_core::backend::{
+    ContainerConfig, Label, Listed, Snapshot, Task, image_not_found,
+};
 
 use crate::client::{self, Client};
 use crate::image::Image;
-use crate::{ContainerdBackend, oci};
+use crate::settings::Settings;
+use crate::{ContainerdBackend, oci, programs};
 
-const RUNTIME: &str = "io.containerd.runc.v2";
 /// The label under which containerd's own tools look for a container's stop signal.
 const STOP_SIGNAL: &str = "io.containerd.image.config.stop-signal";
 /// The container whose namespaces this one enters.
@@ -38,16 +40,15 @@ impl ContainerdBackend {
         let id = ContainerId::new(halves.map(|half| half.simple().to_string()).concat());
         let snapshotter = &self.options.snapshotter;
         let image = Image::find(client, &config.spec.image).await?;
-        let user = image.user(client).await?;
-        let spec = oci::Draft {
-            id: &id,
-            config,
-            image: &image,
-            user,
-            options: &self.options,
-            data: self.data().await?,
-        };
-        let spec = oci::encode(&spec.build()?)?;
+        let image = image.ok_or_else(|| image_not_found(&config.spec.image))?;
+        let (settings, data) = (Settings::new(config, &image), self.data().await?);
+        if settings.is_bridged() {
+            self.networks().await?.plan(&id, &settings).await?;
+        }
+        let runtime = programs::runtime(config.runtime.as_deref())?;
+        let spec =
+            oci::Draft { id: &id, config, image: image.info(), options: &self.options, data };
+        let spec = oci::encode(&spec.build().await?)?;
         let parent = image.unpack(client, snapshotter).await?;
         let request = PrepareSnapshotRequest {
             snapshotter: snapshotter.clone(),
@@ -59,21 +60,29 @@ impl ContainerdBackend {
 
         let mut labels: std::collections::HashMap<_, _> =
             config.labels.clone().into_iter().collect();
-        labels.extend(image.stop_signal().map(|signal| (STOP_SIGNAL.to_owned(), signal)));
+        let stop_signal = config.spec.stop_signal.map(|signal| signal.number().to_string());
+        labels.extend(
+            stop_signal.or(image.stop_signal()).map(|signal| (STOP_SIGNAL.to_owned(), signal)),
+        );
         labels
             .extend(config.join.as_ref().map(|join| (ANCHOR.to_owned(), join.anchor.to_string())));
         let container = Container {
             id: id.to_string(),
             labels,
             image: image.name,
-            runtime: Some(container::Runtime { name: RUNTIME.to_owned(), options: None }),
+            runtime: Some(runtime),
+            extensions: settings.extensions(),
             spec: Some(spec),
             snapshotter: snapshotter.clone(),
             snapshot_key: id.to_string(),
             ..Default::default()
         };
-        let request = CreateContainerRequest { container: Some(container) };
+        let request = CreateContainerRequest { container: Some(container.clone()) };
         client.answer(client.api.containers().create(client.request(request)).await)?;
+        if let Err(error) = self.seed_volumes(&container, &config.spec).await {
+            self.remove_container(&id).await?;
+            return Err(error);
+        }
         Ok(id)
     }
 
@@ -102,7 +111,9 @@ impl ContainerdBackend {
     pub(crate) async fn snapshot(&self, id: &ContainerId) -> Result<Option<Snapshot>> {
         let (container, task) = tokio::join!(self.container(id), self.task(id));
         let Some(container) = container? else { return Ok(None) };
+        let settings = Settings::of(&container)?;
         let mut snapshot = Snapshot::new(Task::Missing, container.labels.into_iter().collect());
+        snapshot.image_id = Some(settings.image_id.clone()).filter(|id| !id.is_empty());
         snapshot.stop_signal = snapshot.labels.get(STOP_SIGNAL).and_then(|name| name.parse().ok());
         let Some(process) = task? else { return Ok(Some(snapshot)) };
         snapshot.task = match process.status() {
@@ -121,6 +132,9 @@ impl ContainerdBackend {
             // containerd keeps no start time, so the pid tells one life from the next.
             snapshot.life = Some(process.pid.to_string());
             snapshot.pid = Some(process.pid);
+        }
+        if snapshot.task.is_alive() && settings.is_bridged() {
+            snapshot.endpoints = self.networks().await?.endpoints(id).await;
         }
         if snapshot.task == Task::Exited {
             snapshot.code = client::exit_code(process.exit_status);
@@ -160,6 +174,7 @@ impl ContainerdBackend {
         if container.is_some() {
             self.destroy_task(id).await?;
         }
+        self.networks().await?.forget(id).await?;
         // The record goes after its files, so that a removal that is cut short is found again.
         self.data().await?.remove_container(id).await?;
         let Some(container) = container else { return Ok(()) };

@@ -1,22 +1,31 @@
 //! The data folder: what Docker and Podman keep for a container, and containerd does not.
 //!
 //! ```text
-//! NAMESPACE/containers/ID/{output.log, hosts, shm/, exec-*/}
+//! NAMESPACE/containers/ID/{log/, network/, hostname, hosts, resolv.conf, shm/, root/, exec-*/}
 //! NAMESPACE/volumes/NAME/{labels.json, data/}
+//! .helpers/DIGEST/sandbox-helper    one for each build, since running tasks refer to theirs
+//! .leases/                          the addresses in use on the default bridge
 //! ```
 
 use std::fs::Permissions;
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use sandbox_driver_api::{ContainerId, Error, ErrorKind, Result};
 use sandbox_driver_core::backend::{Label, Labels};
+use sha2::{Digest, Sha256};
 use tokio::fs;
 
 use crate::ContainerdOptions;
 use crate::client::Client;
+use crate::network::names;
+use crate::settings::Settings;
 
+const HELPER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/helper"));
+
+/// The folder of one namespace.
 #[derive(Debug)]
 pub(crate) struct Data(PathBuf);
 
@@ -24,6 +33,7 @@ impl Data {
     /// By default it lies in containerd's own root, so that volumes outlive a lost state folder.
     pub(crate) async fn locate(client: &Client, options: &ContainerdOptions) -> Result<Self> {
         if let Some(folder) = &options.data_dir {
+            let folder = std::path::absolute(folder).map_err(|error| file_error(folder, &error))?;
             return Ok(Self(folder.join(&options.namespace)));
         }
         let root = client.root().await?.ok_or_else(|| {
@@ -36,14 +46,52 @@ impl Data {
         self.0.join("containers").join(id.as_str())
     }
 
+    pub(crate) fn log(&self, id: &ContainerId) -> PathBuf {
+        self.container(id).join("log")
+    }
+
+    pub(crate) fn leases(&self) -> PathBuf {
+        self.0.with_file_name(".leases")
+    }
+
+    /// Installs the helper program unless it is there, and returns its path.
+    pub(crate) async fn helper(&self) -> Result<PathBuf> {
+        static DIGEST: LazyLock<String> =
+            LazyLock::new(|| hex::encode(&Sha256::digest(HELPER)[..8]));
+        let folder = self.0.with_file_name(".helpers").join(&*DIGEST);
+        let path = folder.join("sandbox-helper");
+        let installed = async {
+            if !fs::try_exists(&path).await? {
+                private_folder(&folder).await?;
+                let draft = tempfile::NamedTempFile::new_in(&folder)?.into_temp_path();
+                fs::write(&draft, HELPER).await?;
+                fs::set_permissions(&draft, Permissions::from_mode(0o700)).await?;
+                fs::File::open(&draft).await?.sync_all().await?;
+                draft.persist(&path)?;
+            }
+            Ok(())
+        };
+        installed.await.map_err(|error| file_error(&folder, &error)).map(|()| path)
+    }
+
     /// Makes the files that a container's spec mounts, as they are at each start.
-    pub(crate) async fn furnish(&self, id: &ContainerId, hostname: &str) -> Result<()> {
+    pub(crate) async fn furnish(
+        &self,
+        id: &ContainerId,
+        settings: &Settings,
+        hostname: &str,
+    ) -> Result<()> {
         let folder = self.container(id);
         let furnished = async {
-            private_folder(&folder).await?;
-            let hosts = format!("127.0.0.1\tlocalhost {hostname}\n::1\tlocalhost ip6-localhost\n");
-            fs::write(folder.join("hosts"), hosts).await?;
-            fs::set_permissions(folder.join("hosts"), Permissions::from_mode(0o644)).await?;
+            private_folder(&self.log(id)).await?;
+            for (name, text) in [
+                ("hostname", format!("{hostname}\n")),
+                ("hosts", names::hosts(settings, hostname).await),
+                ("resolv.conf", names::resolver(settings).await),
+            ] {
+                fs::write(folder.join(name), text).await?;
+                fs::set_permissions(folder.join(name), Permissions::from_mode(0o644)).await?;
+            }
             remove(&folder.join("shm")).await?;
             fs::create_dir(folder.join("shm")).await?;
             fs::set_permissions(folder.join("shm"), Permissions::from_mode(0o1777)).await
@@ -101,7 +149,7 @@ impl Data {
     }
 }
 
-async fn private_folder(path: &Path) -> io::Result<()> {
+pub(crate) async fn private_folder(path: &Path) -> io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(path).await
 }
 

@@ -23,6 +23,7 @@ use tokio_util::io::ReaderStream;
 
 use crate::client::Client;
 use crate::data::file_error;
+use crate::files::User;
 use crate::{ContainerdBackend, oci};
 
 /// How containerd names a command.
@@ -49,7 +50,11 @@ impl ContainerdBackend {
         request: &ExecRequest,
     ) -> Result<Command> {
         let client = &self.client;
-        let spec = oci::exec_process(&oci::decode(&self.existing(id).await?)?, request)?;
+        let user = match &request.user {
+            Some(named) => Some(User::find(named, self.root(id)).await?),
+            None => None,
+        };
+        let spec = oci::exec_process(oci::decode(&self.existing(id).await?)?, request, user)?;
         let home = self.data().await?.container(id);
         let folder = tempfile::Builder::new().prefix("exec-").tempdir_in(&home);
         let folder = folder.map_err(|error| file_error(&home, &error))?;

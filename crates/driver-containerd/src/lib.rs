@@ -1,15 +1,22 @@
 //! containerd's facts, from its gRPC API.
 //!
-//! containerd leaves much to its clients, so this crate also unpacks images, writes the OCI spec,
-//! and keeps logs and volumes in a data folder. It must run on containerd's host.
+//! containerd leaves much to its clients, so this crate also pulls and unpacks images, writes the
+//! OCI spec, sets up networks with CNI plugins, and keeps logs and volumes in a data folder. It
+//! must run as root on containerd's host. A small helper program, which it installs in the data
+//! folder, keeps each task's log and releases its address whether a driver runs or not.
 
 mod client;
 mod container;
 mod data;
 mod events;
 mod exec;
+mod files;
 mod image;
+mod logs;
+mod network;
 mod oci;
+mod programs;
+mod settings;
 mod task;
 
 use std::path::{Path, PathBuf};
@@ -18,10 +25,13 @@ use async_trait::async_trait;
 use client::Client;
 use data::Data;
 use futures::stream::BoxStream;
-use sandbox_driver_api::{Capability, ContainerId, Error, ExecRequest, Result, Signal};
+use sandbox_driver_api::{
+    Capability, ContainerId, Error, ExecRequest, ImageInfo, LogOptions, OutputStream, PullOptions,
+    Reader, Result, Signal,
+};
 use sandbox_driver_core::backend::{
-    Backend, Command, ContainerConfig, Delivery, Label, Labels, Launch, Listed, Pong, RuntimeEvent,
-    RuntimeInfo, Snapshot, socket,
+    self, Backend, Command, ContainerConfig, Delivery, Label, Labels, Launch, Listed, Pong,
+    RuntimeEvent, RuntimeInfo, Snapshot, socket,
 };
 use tokio::sync::OnceCell;
 
@@ -42,6 +52,12 @@ pub struct ContainerdOptions {
     /// A static init for containers that ask for one. The default is the first of catatonit,
     /// tini-static and docker-init that is installed.
     pub init: Option<PathBuf>,
+    /// The folder of the CNI configurations of named networks. The default is `/etc/cni/net.d`.
+    pub cni_config: PathBuf,
+    /// The folder of the CNI plugins. The default is `/opt/cni/bin`, then where packages put them.
+    pub cni_bin: Option<PathBuf>,
+    /// The addresses of the default bridge. The default is `10.89.128.0/20`.
+    pub subnet: String,
 }
 
 impl ContainerdOptions {
@@ -53,6 +69,9 @@ impl ContainerdOptions {
             snapshotter: "overlayfs".to_owned(),
             data_dir: None,
             init: None,
+            cni_config: "/etc/cni/net.d".into(),
+            cni_bin: None,
+            subnet: "10.89.128.0/20".to_owned(),
         }
     }
 }
@@ -75,6 +94,10 @@ impl ContainerdBackend {
     async fn data(&self) -> Result<&Data> {
         self.data.get_or_try_init(|| Data::locate(&self.client, &self.options)).await
     }
+
+    async fn networks(&self) -> Result<network::Networks<'_>> {
+        Ok(network::Networks { options: &self.options, data: self.data().await? })
+    }
 }
 
 #[async_trait]
@@ -92,7 +115,7 @@ impl Backend for ContainerdBackend {
     }
 
     fn fields(&self) -> &[&str] {
-        &["anchor", "command", "entrypoint", "env", "init", "memory", "network"]
+        backend::ALL_FIELDS
     }
 
     async fn info(&self) -> Result<RuntimeInfo> {
@@ -111,6 +134,8 @@ impl Backend for ContainerdBackend {
             info.kernel = Some(rustix::system::uname().release().to_string_lossy().into_owned());
         }
         info.capabilities.extend([Capability::Pause, Capability::Exec, Capability::Volumes]);
+        info.capabilities.extend([Capability::Logs, Capability::Copy, Capability::Images]);
+        info.capabilities.extend(network::available(&self.options).then_some(Capability::Networks));
         info.traits.kills_orphans = true;
         info.traits.reports_oom = true;
         Ok(info)
@@ -166,6 +191,30 @@ impl Backend for ContainerdBackend {
         self.start_command(id, request).await
     }
 
+    async fn logs(&self, id: &ContainerId, options: &LogOptions) -> Result<OutputStream> {
+        logs::read(self.data().await?.log(id), options.clone())
+    }
+
+    async fn is_folder(&self, id: &ContainerId, path: &str) -> Result<bool> {
+        self.root(id).await?.is_folder(path).await
+    }
+
+    async fn copy_in(&self, id: &ContainerId, folder: &str, archive: Reader) -> Result<()> {
+        self.root(id).await?.unpack(folder, archive).await
+    }
+
+    async fn copy_out(&self, id: &ContainerId, path: &str) -> Result<Reader> {
+        self.root(id).await?.pack(path).await
+    }
+
+    async fn inspect_image(&self, image: &str) -> Result<Option<ImageInfo>> {
+        Ok(image::Image::find(&self.client, image).await?.map(|image| image.info()))
+    }
+
+    async fn pull_image(&self, image: &Reference, options: &PullOptions) -> Result<()> {
+        image::pull(&self.client, &self.options.snapshotter, image, options).await
+    }
+
     async fn inspect_volume(&self, name: &str) -> Result<Option<Labels>> {
         self.data().await?.volume_labels(name).await
     }
@@ -185,9 +234,8 @@ impl Backend for ContainerdBackend {
     }
 
     async fn launch(&self, id: &ContainerId) -> Result<Launch> {
-        let spec = oci::decode(&self.existing(id).await?)?;
-        let process =
-            spec.process().as_ref().ok_or_else(|| Error::runtime("its OCI spec has no process"))?;
+        let mut spec = oci::decode(&self.existing(id).await?)?;
+        let process = oci::process(&mut spec)?;
         Ok(Launch::new(
             process.args().clone().unwrap_or_default(),
             process.env().clone().unwrap_or_default(),

@@ -6,11 +6,15 @@ use containerd_client::services::v1::{
     ResumeTaskRequest, StartRequest, UpdateContainerRequest, WaitRequest,
 };
 use containerd_client::tonic::Code;
+use containerd_client::types::Mount;
 use containerd_client::types::v1::{Process, Status};
+use oci_spec::runtime::Spec;
 use sandbox_driver_api::{ContainerId, Error, ErrorKind, Result, Signal};
 use sandbox_driver_core::backend::start_failed;
 
 use crate::container::ANCHOR;
+use crate::files::User;
+use crate::settings::Settings;
 use crate::{ContainerdBackend, oci};
 
 const CLEARING_POLL: std::time::Duration = std::time::Duration::from_millis(20);
@@ -37,25 +41,24 @@ impl ContainerdBackend {
             None => {}
         }
         let container = self.existing(id).await?;
-        let (data, spec) = (self.data().await?, oci::decode(&container)?);
-        data.furnish(id, spec.hostname().as_deref().unwrap_or_default()).await?;
-        if let Some(anchor) = container.labels.get(ANCHOR) {
-            self.point_at(ContainerId::new(anchor), id, spec).await?;
-        }
-        let request =
-            MountsRequest { snapshotter: container.snapshotter, key: container.snapshot_key };
-        let rootfs =
-            client.answer(client.api.snapshots().mounts(client.request(request)).await)?.mounts;
-        // The shim writes to the file itself, so the workload never waits for a reader.
-        let log = url::Url::from_file_path(data.container(id).join("output.log"));
-        let log = log
-            .map_err(|()| Error::invalid("the data folder must be an absolute path"))?
-            .to_string();
+        let (settings, mut spec) = (Settings::of(&container)?, oci::decode(&container)?);
+        let data = self.data().await?;
+        data.furnish(id, &settings, spec.hostname().as_deref().unwrap_or_default()).await?;
+        let terminal = oci::process(&mut spec)?.terminal() == Some(true);
+        self.complete_spec(&container, &settings, spec).await?;
+        // The shim starts the helper, so the workload never waits for a driver to read its output.
+        let log = url::Url::from_file_path(data.helper().await?);
+        let mut log =
+            log.map_err(|()| Error::invalid("the data folder must be an absolute path"))?;
+        let size_and_folder = format!("{}:{}", settings.log_bytes, data.log(id).display());
+        log.query_pairs_mut().append_pair("log", &size_and_folder);
+        let log = log.as_str().replacen("file", "binary", 1);
         let request = CreateTaskRequest {
             container_id: id.to_string(),
-            rootfs,
+            rootfs: self.rootfs(&container).await?,
             stdout: log.clone(),
             stderr: log,
+            terminal,
             ..Default::default()
         };
         loop {
@@ -75,17 +78,34 @@ impl ContainerdBackend {
         }
     }
 
-    /// Makes the container's spec name the namespaces of the anchor's present task.
-    async fn point_at(
+    pub(crate) async fn rootfs(&self, container: &Container) -> Result<Vec<Mount>> {
+        let (snapshotter, key) = (container.snapshotter.clone(), container.snapshot_key.clone());
+        let request = self.client.request(MountsRequest { snapshotter, key });
+        Ok(self.client.answer(self.client.api.snapshots().mounts(request).await)?.mounts)
+    }
+
+    /// Stores what is known only now: the user's ids, the network's hooks, and the anchor's task.
+    async fn complete_spec(
         &self,
-        anchor: ContainerId,
-        id: &ContainerId,
-        mut spec: oci_spec::runtime::Spec,
+        container: &Container,
+        settings: &Settings,
+        stored: Spec,
     ) -> Result<()> {
-        let task = self.task(&anchor).await?.filter(|task| task.status() == Status::Running);
-        let task =
-            task.ok_or_else(|| Error::new(ErrorKind::StartFailed, "its anchor is not running"))?;
-        oci::join(&mut spec, task.pid);
+        let (id, mut spec) = (ContainerId::new(&container.id), stored.clone());
+        let user = User::find(&settings.user, self.stored_root(container, true)).await?;
+        oci::run_as(oci::process(&mut spec)?, user);
+        if settings.is_bridged() {
+            spec.set_hooks(Some(oci::typed(self.networks().await?.hooks(&id, settings).await?)?));
+        }
+        if let Some(anchor) = container.labels.get(ANCHOR) {
+            let task = self.task(&ContainerId::new(anchor)).await?;
+            let task = task.filter(|task| task.status() == Status::Running);
+            let dead = || Error::new(ErrorKind::StartFailed, "its anchor is not running");
+            oci::join(&mut spec, task.ok_or_else(dead)?.pid);
+        }
+        if spec == stored {
+            return Ok(());
+        }
         let request = UpdateContainerRequest {
             container: Some(Container {
                 id: id.to_string(),
@@ -128,7 +148,8 @@ impl ContainerdBackend {
     pub(crate) async fn delete_ended_task(&self, id: &ContainerId) -> Result<()> {
         match self.task(id).await? {
             Some(task) if task.status() == Status::Stopped => self.delete_task(id).await,
-            _ => Ok(()),
+            Some(_) => Ok(()),
+            None => self.networks().await?.forget(id).await,
         }
     }
 

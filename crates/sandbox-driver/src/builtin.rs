@@ -60,7 +60,8 @@ pub(crate) fn register(registry: &mut Registry) {
     });
     #[cfg(feature = "containerd")]
     registry.register_backend(CONTAINERD.scheme, |endpoint| {
-        endpoint.allow_options(&["namespace", "snapshotter", "data", "init"])?;
+        let known = ["namespace", "snapshotter", "data", "init", "cni-config", "cni-bin", "subnet"];
+        endpoint.allow_options(&known)?;
         let path = CONTAINERD.socket(endpoint)?;
         let mut options = crate::ContainerdOptions::new(path);
         let option = |key| endpoint.option(key).map(String::from);
@@ -69,6 +70,9 @@ pub(crate) fn register(registry: &mut Registry) {
         options.snapshotter = option("snapshotter").unwrap_or(options.snapshotter);
         (options.data_dir, options.init) =
             (option("data").map(Into::into), option("init").map(Into::into));
+        options.cni_config = option("cni-config").map_or(options.cni_config, Into::into);
+        options.cni_bin = option("cni-bin").map(Into::into);
+        options.subnet = option("subnet").unwrap_or(options.subnet);
         crate::ContainerdBackend::new(options)
     });
 }

@@ -8,22 +8,21 @@ use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
-use containerd_client::services::v1::{self as api, CreateImageRequest, UpdateImageRequest};
-use containerd_client::tonic::Code;
 use containerd_client::types::Descriptor;
 use sandbox_driver_api::{Error, Result};
+use sandbox_driver_core::backend::Reference;
 use serde::Deserialize;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncReadExt, AsyncSeekExt};
 
-use super::{Image, content, digest, full_name};
+use super::{Image, content, descriptor, digest, name_image};
 use crate::client::Client;
 
 const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 const CONFIG: &str = "application/vnd.oci.image.config.v1+json";
 const LAYER: &str = "application/vnd.oci.image.layer.v1.tar";
-pub(super) const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
 const MAX_MANIFEST_BYTES: u64 = 16 << 20;
 
@@ -131,8 +130,12 @@ impl Archive {
             let target = descriptor(MANIFEST.to_owned(), digest(&manifest), manifest.len() as u64);
             content::write(client, &target, references, io::Cursor::new(manifest)).await?;
 
-            let mut names: Vec<String> =
-                saved.repo_tags.iter().flatten().map(|tag| full_name(tag)).collect();
+            let mut names: Vec<String> = saved
+                .repo_tags
+                .iter()
+                .flatten()
+                .map(|tag| Reference::new(tag).to_string())
+                .collect();
             if names.is_empty() {
                 names.push(config.digest);
             }
@@ -178,30 +181,12 @@ impl Archive {
     }
 }
 
-async fn name_image(client: &Client, name: &str, target: &Descriptor) -> Result<()> {
-    let image = Some(api::Image {
-        name: name.to_owned(),
-        target: Some(target.clone()),
-        ..Default::default()
-    });
-    let request = client.request(CreateImageRequest { image: image.clone(), ..Default::default() });
-    if client.unless(Code::AlreadyExists, client.api.images().create(request).await)?.is_none() {
-        let request = client.request(UpdateImageRequest { image, ..Default::default() });
-        client.answer(client.api.images().update(request).await)?;
-    }
-    Ok(())
-}
-
-fn descriptor(media_type: String, digest: String, size: u64) -> Descriptor {
-    Descriptor { media_type, digest, size: size.cast_signed(), ..Default::default() }
-}
-
 fn describe(blob: &Descriptor) -> serde_json::Value {
     json!({"mediaType": blob.media_type, "digest": blob.digest, "size": blob.size})
 }
 
 /// An entry's name without `.` and `..`. It is only ever a key, and never opened.
-pub(super) fn clean(path: &Path) -> PathBuf {
+fn clean(path: &Path) -> PathBuf {
     let mut clean = PathBuf::new();
     for part in path.components() {
         match part {

@@ -1,43 +1,34 @@
 //! Blobs in containerd's content store.
 
 use std::collections::HashMap;
-use std::io;
+use std::sync::{Arc, OnceLock};
 
 use containerd_client::services::v1::{
-    Info, ReadContentRequest, UpdateRequest, WriteAction, WriteContentRequest,
+    Info, InfoRequest, ReadContentRequest, UpdateRequest, WriteAction, WriteContentRequest,
 };
 use containerd_client::tonic::Code;
 use containerd_client::types::Descriptor;
 use futures::{StreamExt, TryStreamExt};
 use sandbox_driver_api::{Error, Result};
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::io::AsyncRead;
 use tokio_util::io::ReaderStream;
 
 use crate::client::Client;
 
 const CHUNK_BYTES: usize = 1 << 20;
 
-pub(super) async fn read(
-    client: &Client,
-    digest: &str,
-    into: &mut (impl AsyncWrite + Unpin),
-) -> Result<()> {
-    let request =
-        client.request(ReadContentRequest { digest: digest.to_owned(), ..Default::default() });
-    let mut chunks = client.answer(client.api.content().read(request).await)?;
-    let unwritable =
-        |error: io::Error| Error::runtime(format!("cannot buffer the blob {digest}: {error}"));
-    while let Some(chunk) = chunks.try_next().await.map_err(|status| client.error(&status))? {
-        into.write_all(&chunk.data).await.map_err(unwritable)?;
-    }
-    into.flush().await.map_err(unwritable)
+pub(super) async fn has(client: &Client, digest: &str) -> Result<bool> {
+    let request = client.request(InfoRequest { digest: digest.to_owned() });
+    Ok(client.unless(Code::NotFound, client.api.content().info(request).await)?.is_some())
 }
 
 pub(super) async fn read_json<T: DeserializeOwned>(client: &Client, digest: &str) -> Result<T> {
-    let mut json = Vec::new();
-    read(client, digest, &mut json).await?;
-    serde_json::from_slice(&json)
+    let request =
+        client.request(ReadContentRequest { digest: digest.to_owned(), ..Default::default() });
+    let chunks = client.answer(client.api.content().read(request).await)?;
+    let json = chunks.map_ok(|chunk| chunk.data).try_concat().await;
+    serde_json::from_slice(&json.map_err(|status| client.error(&status))?)
         .map_err(|error| Error::runtime(format!("the blob {digest} makes no sense: {error}")))
 }
 
@@ -60,8 +51,10 @@ pub(super) async fn write(
         ..base.clone()
     };
     // A failed read ends the writes early, and the commit then fails on the size.
+    let failure = Arc::new(OnceLock::new());
+    let noted = failure.clone();
     let writes = ReaderStream::with_capacity(bytes, CHUNK_BYTES).scan(0, move |offset, chunk| {
-        std::future::ready(chunk.ok().map(|data| {
+        std::future::ready(chunk.map_err(|error| noted.set(error)).ok().map(|data| {
             let at = std::mem::replace(offset, *offset + data.len() as i64);
             WriteContentRequest {
                 action: WriteAction::Write.into(),
@@ -83,7 +76,10 @@ pub(super) async fn write(
             .await
     };
     match written.await {
-        Err(status) if status.code() != Code::AlreadyExists => return Err(client.error(&status)),
+        Err(status) if status.code() != Code::AlreadyExists => {
+            let unread = |error| Error::runtime(format!("cannot read {}: {error}", blob.digest));
+            return Err(failure.get().map_or_else(|| client.error(&status), unread));
+        }
         _ if labels.is_empty() => return Ok(()),
         _ => {}
     }

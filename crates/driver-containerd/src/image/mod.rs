@@ -2,20 +2,24 @@
 
 mod archive;
 mod content;
-mod user;
+mod pull;
 
 pub(crate) use archive::import;
 use containerd_client::services::v1::snapshots::{
     CommitSnapshotRequest, PrepareSnapshotRequest, StatSnapshotRequest,
 };
-use containerd_client::services::v1::{ApplyRequest, GetImageRequest, Info, UpdateRequest};
+use containerd_client::services::v1::{
+    self as api, ApplyRequest, CreateImageRequest, GetImageRequest, Info, UpdateImageRequest,
+    UpdateRequest,
+};
 use containerd_client::tonic::Code;
+use containerd_client::types::Descriptor as Stored;
 use oci_spec::image::{Arch, Config, Descriptor};
-use sandbox_driver_api::{Error, Result};
-use sandbox_driver_core::backend::image_not_found;
+pub(crate) use pull::pull;
+use sandbox_driver_api::{Error, ImageInfo, Result};
+use sandbox_driver_core::backend::{Reference, image_info};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
-pub(crate) use user::User;
 
 use crate::client::Client;
 
@@ -34,11 +38,24 @@ pub(crate) struct Image {
 /// A manifest or an index, in Docker's format or the OCI's.
 #[derive(Deserialize)]
 struct Manifest {
+    #[serde(rename = "mediaType")]
+    media_type: Option<String>,
     #[serde(default)]
     manifests: Vec<Descriptor>,
     config: Option<Descriptor>,
     #[serde(default)]
     layers: Vec<Descriptor>,
+}
+
+impl Manifest {
+    /// The entry of an index that runs here.
+    fn for_this_host(&self) -> Option<&Descriptor> {
+        self.manifests.iter().find(|entry| {
+            entry.platform().as_ref().is_none_or(|p| {
+                *p.architecture() == Arch::default() && p.os().to_string() == "linux"
+            })
+        })
+    }
 }
 
 #[derive(Deserialize)]
@@ -54,15 +71,15 @@ struct RootFs {
 
 impl Image {
     /// Finds an image under the name given, or under its full form.
-    pub(crate) async fn find(client: &Client, given: &str) -> Result<Self> {
-        for name in [full_name(given), given.to_owned()] {
+    pub(crate) async fn find(client: &Client, given: &str) -> Result<Option<Self>> {
+        for name in [Reference::new(given).to_string(), given.to_owned()] {
             let request = client.request(GetImageRequest { name: name.clone() });
             let found = client.unless(Code::NotFound, client.api.images().get(request).await)?;
             if let Some(target) = found.and_then(|reply| reply.image?.target) {
-                return Self::read(client, name, target.digest).await;
+                return Self::read(client, name, target.digest).await.map(Some);
             }
         }
-        Err(image_not_found(given))
+        Ok(None)
     }
 
     async fn read(client: &Client, name: String, mut digest: String) -> Result<Self> {
@@ -80,19 +97,14 @@ impl Image {
                 let (config, layers) = (config.unwrap_or_default(), manifest.layers);
                 return Ok(Self { name, config_digest, config, layers, diff_ids: rootfs.diff_ids });
             }
-            let runs_here = |entry: &&Descriptor| {
-                entry.platform().as_ref().is_none_or(|p| {
-                    *p.architecture() == Arch::default() && p.os().to_string() == "linux"
-                })
-            };
-            let Some(entry) = manifest.manifests.iter().find(runs_here) else { break };
+            let Some(entry) = manifest.for_this_host() else { break };
             digest = entry.digest().to_string();
         }
-        Err(Error::runtime(format!("the image {name} has nothing for linux/{}", Arch::default())))
+        Err(nothing_for_this_host(&name))
     }
 
-    pub(crate) fn config(&self) -> &Config {
-        &self.config
+    pub(crate) fn info(&self) -> ImageInfo {
+        image_info(&self.config_digest, &serde_json::json!(self.config))
     }
 
     pub(crate) fn stop_signal(&self) -> Option<String> {
@@ -151,12 +163,7 @@ async fn apply(
     };
     let mounts =
         client.answer(client.api.snapshots().prepare(client.request(request)).await)?.mounts;
-    let diff = containerd_client::types::Descriptor {
-        media_type: layer.media_type().to_string(),
-        digest: layer.digest().to_string(),
-        size: layer.size().cast_signed(),
-        ..Default::default()
-    };
+    let diff = descriptor(layer.media_type().to_string(), layer.digest().to_string(), layer.size());
     let request = ApplyRequest { diff: Some(diff), mounts, ..Default::default() };
     let applied = client.answer(client.api.diff().apply(client.request(request)).await)?.applied;
     // Other images share a snapshot by its name, so it must hold just what the name says.
@@ -177,32 +184,24 @@ fn digest(bytes: &[u8]) -> String {
     format!("sha256:{}", hex::encode(Sha256::digest(bytes)))
 }
 
-/// The name under which Docker and `ctr` know an image: with its registry, and a tag or digest.
-fn full_name(name: &str) -> String {
-    let mut full = match name.split_once('/') {
-        None => format!("docker.io/library/{name}"),
-        Some(("docker.io", rest)) if !rest.contains('/') => format!("docker.io/library/{rest}"),
-        Some((host, _)) if host.contains(['.', ':']) || host == "localhost" => name.to_owned(),
-        Some(_) => format!("docker.io/{name}"),
-    };
-    if !full.rsplit('/').next().is_some_and(|last| last.contains(':')) {
-        full.push_str(":latest");
+async fn name_image(client: &Client, name: &str, target: &Stored) -> Result<()> {
+    let image = Some(api::Image {
+        name: name.to_owned(),
+        target: Some(target.clone()),
+        ..Default::default()
+    });
+    let request = client.request(CreateImageRequest { image: image.clone(), ..Default::default() });
+    if client.unless(Code::AlreadyExists, client.api.images().create(request).await)?.is_none() {
+        let request = client.request(UpdateImageRequest { image, ..Default::default() });
+        client.answer(client.api.images().update(request).await)?;
     }
-    full
+    Ok(())
 }
 
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn short_names_mean_what_they_mean_to_docker() {
-        for (short, full) in [
-            ("busybox", "docker.io/library/busybox:latest"),
-            ("docker.io/busybox:1", "docker.io/library/busybox:1"),
-            ("acme/web", "docker.io/acme/web:latest"),
-            ("localhost:5000/web", "localhost:5000/web:latest"),
-            ("example.com/web@sha256:ab", "example.com/web@sha256:ab"),
-        ] {
-            assert_eq!(super::full_name(short), full);
-        }
-    }
+fn descriptor(media_type: String, digest: String, size: u64) -> Stored {
+    Stored { media_type, digest, size: size.cast_signed(), ..Default::default() }
+}
+
+fn nothing_for_this_host(name: &str) -> Error {
+    Error::runtime(format!("the image {name} has nothing for linux/{}", Arch::default()))
 }

@@ -1,0 +1,139 @@
+//! Seccomp filters: the default one, and profiles in Docker's format as an OCI spec takes them.
+
+use oci_spec::image::Arch;
+use sandbox_driver_api::{Error, Result};
+use serde_json::{Value, json};
+
+const ALLOW: &str = "SCMP_ACT_ALLOW";
+const ENOSYS: u32 = 38;
+/// A socket of this family reaches the hypervisor, past any network namespace.
+const AF_VSOCK: u32 = 40;
+/// Every `CLONE_NEW*` flag that `clone` takes.
+const NEW_NAMESPACES: u32 = 0x7e02_0000;
+/// Linux, 32-bit Linux, both with an old `uname`, and the query.
+const PERSONALITIES: [u32; 5] = [0, 8, 0x2_0000, 0x2_0008, u32::MAX];
+
+/// The default filter, in Docker's format.
+pub(super) fn default_profile() -> Value {
+    let lines = include_str!("syscalls.txt").lines().filter(|line| !line.starts_with('#'));
+    let listed = lines.filter(|line| !line.is_empty()).map(|line| {
+        let (caps, names): (Vec<_>, Vec<_>) =
+            line.split(' ').partition(|word| word.starts_with("CAP_"));
+        json!({"names": names, "action": ALLOW, "includes": {"caps": caps}})
+    });
+    let allow_if = |name: &str, index: bool, op: &str, value: u32| {
+        let condition = json!({"index": u8::from(index), "op": op, "value": value});
+        json!({"names": [name], "action": ALLOW, "args": [condition]})
+    };
+    let mut clone =
+        allow_if("clone", cfg!(target_arch = "s390x"), "SCMP_CMP_MASKED_EQ", NEW_NAMESPACES);
+    // A filter cannot see `clone3`'s flags. On ENOSYS, the C library falls back to `clone`.
+    let mut clone3 = json!({"names": ["clone3"], "action": "SCMP_ACT_ERRNO", "errnoRet": ENOSYS});
+    for rule in [&mut clone, &mut clone3] {
+        rule["excludes"] = json!({"caps": ["CAP_SYS_ADMIN"]});
+    }
+    let rules = listed
+        .chain([clone, clone3, allow_if("socket", false, "SCMP_CMP_NE", AF_VSOCK)])
+        .chain(PERSONALITIES.map(|kind| allow_if("personality", false, "SCMP_CMP_EQ", kind)));
+    let families = [("X86_64", "X86"), ("AARCH64", "ARM")].map(|(own, narrow)| {
+        json!({"architecture": format!("SCMP_ARCH_{own}"), "subArchitectures": [format!("SCMP_ARCH_{narrow}")]})
+    });
+    json!({"defaultAction": "SCMP_ACT_ERRNO", "archMap": families, "syscalls": rules.collect::<Vec<_>>()})
+}
+
+/// Keeps the rules that apply on this host to a container with these capabilities.
+pub(super) fn resolve(mut profile: Value, capabilities: &[String]) -> Result<Value> {
+    if !profile["defaultAction"].is_string() {
+        return Err(Error::invalid("the seccomp profile has no `defaultAction`"));
+    }
+    let own = format!("SCMP_ARCH_{}", std::env::consts::ARCH.to_uppercase());
+    if let Some(family) =
+        list(&profile["archMap"]).iter().find(|family| family["architecture"] == own)
+    {
+        let others = list(&family["subArchitectures"]).to_vec();
+        profile["architectures"] = others.into_iter().chain([own.into()]).collect();
+    }
+    let kernel = release(&rustix::system::uname().release().to_string_lossy());
+    let held = |name: &Value| capabilities.iter().any(|held| name == held);
+    let here = |name: &Value| *name == Arch::default().to_string();
+    let reached = |rule: &Value| rule["minKernel"].as_str().map(|least| kernel >= release(least));
+    let applies = |rule: &&Value| {
+        let (includes, excludes) = (&rule["includes"], &rule["excludes"]);
+        list(&includes["caps"]).iter().all(held)
+            && (list(&includes["arches"]).is_empty() || list(&includes["arches"]).iter().any(here))
+            && reached(includes) != Some(false)
+            && !list(&excludes["caps"]).iter().any(held)
+            && !list(&excludes["arches"]).iter().any(here)
+            && reached(excludes) != Some(true)
+    };
+    let rules = list(&profile["syscalls"]).iter().filter(applies).map(|rule| {
+        let names: Vec<_> = list(&rule["names"]).iter().chain(rule.get("name")).collect();
+        json!({"names": names, "action": rule["action"], "errnoRet": rule["errnoRet"], "args": rule["args"]})
+    });
+    profile["syscalls"] = rules.collect();
+    Ok(profile)
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], |items| items)
+}
+
+fn release(text: &str) -> Vec<u32> {
+    text.split(|c: char| !c.is_ascii_digit()).take(2).filter_map(|part| part.parse().ok()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use oci_spec::runtime::{LinuxSeccomp, LinuxSeccompAction};
+
+    use super::*;
+
+    /// The calls that a profile allows whatever their arguments.
+    fn allowed(profile: Value, capabilities: &[String]) -> Vec<String> {
+        let filter: LinuxSeccomp =
+            serde_json::from_value(resolve(profile, capabilities).unwrap()).unwrap();
+        let rules = filter.syscalls().iter().flatten();
+        let open = rules.filter(|rule| {
+            rule.action() == LinuxSeccompAction::ScmpActAllow && rule.args().is_none()
+        });
+        open.flat_map(|rule| rule.names().clone()).collect()
+    }
+
+    #[test]
+    fn namespaces_and_mounts_come_only_with_their_capability() {
+        let (plain, admin) = (
+            allowed(default_profile(), &[]),
+            allowed(default_profile(), &["CAP_SYS_ADMIN".into()]),
+        );
+        for (call, by_default, as_admin) in [
+            ("read", true, true),
+            ("unshare", false, true),
+            ("mount", false, true),
+            ("clone", false, true),
+            ("clone3", false, true),
+            ("keyctl", false, false),
+            ("io_uring_setup", false, false),
+        ] {
+            let call = call.to_owned();
+            assert_eq!(
+                (plain.contains(&call), admin.contains(&call)),
+                (by_default, as_admin),
+                "{call}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_profiles_conditions_are_those_of_this_host() {
+        let rule =
+            |name, key: &str, condition| json!({"name": name, "action": ALLOW, key: condition});
+        let profile = json!({"defaultAction": "SCMP_ACT_ERRNO", "syscalls": [
+            rule("old", "includes", json!({"minKernel": "3.10"})),
+            rule("new", "includes", json!({"minKernel": "100.0"})),
+            rule("elsewhere", "includes", json!({"arches": ["vax"]})),
+            rule("not_here", "excludes", json!({"arches": [Arch::default().to_string()]})),
+        ]});
+        assert_eq!(allowed(profile, &[]), ["old"]);
+        assert!(resolve(json!([]), &[]).is_err());
+    }
+}
