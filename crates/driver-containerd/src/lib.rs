@@ -26,12 +26,12 @@ use client::Client;
 use data::Data;
 use futures::stream::BoxStream;
 use sandbox_driver_api::{
-    Capability, ContainerId, Error, ExecRequest, ImageInfo, LogOptions, OutputStream, PullOptions,
+    Capability, ContainerId, ExecRequest, ImageInfo, LogOptions, OutputStream, PullOptions,
     Reader, Result, Signal,
 };
 use sandbox_driver_core::backend::{
     self, Backend, Command, ContainerConfig, Delivery, Label, Labels, Launch, Listed, Pong,
-    RuntimeEvent, RuntimeInfo, Snapshot, socket,
+    Reference, RuntimeEvent, RuntimeInfo, Snapshot, socket,
 };
 use tokio::sync::OnceCell;
 

@@ -60,6 +60,7 @@ pub(crate) async fn pull(
 
 fn registry(name: &Reference) -> Result<oci_client::Client> {
     // It fails if the program has chosen its own provider, which then serves.
+    #[allow(deprecated, reason = "the other provider needs CMake and a long C build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let mut config = ClientConfig::default();
     if name.is_local() {
