@@ -27,13 +27,17 @@ pub(crate) fn keep(size_and_folder: &str) -> io::Result<()> {
     let lock = File::create(folder.join(segments::LOCK))?;
     lock.lock()?;
     let mut log = Log::open(folder, size / SEGMENTS, segments::list(folder)?.pop().unwrap_or(0))?;
+    let flush = File::options().read(true).write(true).open(folder.join(segments::FLUSH))?;
     drop(ready);
 
-    let (mut pipes, mut streams) = (vec![stdout, stderr], vec![1, 2]);
+    // The FIFO is polled first, so that output from before a flush shows in the same round.
+    let (mut pipes, mut streams) = (vec![flush, stdout, stderr], vec![0, 1, 2]);
     let mut record = vec![0; HEADER_BYTES + MAX_RECORD_BYTES];
-    while !pipes.is_empty() {
+    while pipes.len() > 1 {
+        let mut ready = sys::wait(&pipes)?;
+        ready[0] = !ready[1..].contains(&true);
         let mut index = 0;
-        for readable in sys::wait(&pipes)? {
+        for readable in ready {
             if readable {
                 let length = pipes[index].read(&mut record[HEADER_BYTES..])?;
                 if length == 0 {
@@ -41,7 +45,9 @@ pub(crate) fn keep(size_and_folder: &str) -> io::Result<()> {
                     continue;
                 }
                 // A full disk loses output, and must not end the workload with a broken pipe.
-                let _ = log.append(streams[index], &mut record[..HEADER_BYTES + length]);
+                if index > 0 {
+                    let _ = log.append(streams[index], &mut record[..HEADER_BYTES + length]);
+                }
             }
             index += 1;
         }

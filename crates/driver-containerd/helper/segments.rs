@@ -8,6 +8,8 @@ use std::io;
 use std::path::Path;
 
 pub(crate) const LOCK: &str = "lock";
+/// A FIFO that the writer empties only when it has nothing else to read.
+pub(crate) const FLUSH: &str = "flush";
 pub(crate) const HEADER_BYTES: usize = 13;
 pub(crate) const MAX_RECORD_BYTES: usize = 1 << 16;
 

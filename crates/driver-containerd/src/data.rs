@@ -84,9 +84,10 @@ impl Data {
         let folder = self.container(id);
         let furnished = async {
             private_folder(&self.log(id)).await?;
+            crate::logs::prepare(&self.log(id))?;
             for (name, text) in [
                 ("hostname", format!("{hostname}\n")),
-                ("hosts", names::hosts(settings, hostname).await),
+                ("hosts", names::hosts(settings, hostname, &[]).await),
                 ("resolv.conf", names::resolver(settings).await),
             ] {
                 fs::write(folder.join(name), text).await?;

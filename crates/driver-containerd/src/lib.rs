@@ -26,8 +26,8 @@ use client::Client;
 use data::Data;
 use futures::stream::BoxStream;
 use sandbox_driver_api::{
-    Capability, ContainerId, ExecRequest, ImageInfo, LogOptions, OutputStream, PullOptions,
-    Reader, Result, Signal,
+    Capability, ContainerId, ExecRequest, ImageInfo, LogOptions, OutputStream, PullOptions, Reader,
+    Result, Signal,
 };
 use sandbox_driver_core::backend::{
     self, Backend, Command, ContainerConfig, Delivery, Label, Labels, Launch, Listed, Pong,
@@ -192,7 +192,7 @@ impl Backend for ContainerdBackend {
     }
 
     async fn logs(&self, id: &ContainerId, options: &LogOptions) -> Result<OutputStream> {
-        logs::read(self.data().await?.log(id), options.clone())
+        logs::read(self.data().await?.log(id), options.clone(), self.end_of_task(id))
     }
 
     async fn is_folder(&self, id: &ContainerId, path: &str) -> Result<bool> {

@@ -5,14 +5,18 @@ mod segments;
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures::StreamExt;
+use nix::errno::Errno;
+use nix::sys::stat::Mode;
 use sandbox_driver_api::{LogOptions, Output, OutputStream, Result, StreamKind};
 use segments::HEADER_BYTES;
 use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::data::file_error;
 
@@ -34,22 +38,56 @@ struct Segment {
     end: u64,
 }
 
-pub(crate) fn read(folder: PathBuf, options: LogOptions) -> Result<OutputStream> {
+/// Makes what the helper needs in a log's folder.
+pub(crate) fn prepare(folder: &Path) -> io::Result<()> {
+    match nix::unistd::mkfifo(&folder.join(segments::FLUSH), Mode::S_IRWXU) {
+        Err(Errno::EEXIST) => Ok(()),
+        made => Ok(made?),
+    }
+}
+
+/// Reads a log. Following ends after `task_end`, since the shim keeps the helper's pipes open.
+pub(crate) fn read(
+    folder: PathBuf,
+    options: LogOptions,
+    task_end: impl Future<Output = Result<()>> + Send + 'static,
+) -> Result<OutputStream> {
     let (sender, mut records) = mpsc::channel(RECORDS_AHEAD);
-    let place = folder.clone();
+    let (place, ended) = (folder.clone(), Arc::new(OnceLock::new()));
+    let watcher = options.follow.then(|| {
+        let ended = ended.clone();
+        AbortOnDropHandle::new(tokio::spawn(async move { drop(ended.set(task_end.await)) }))
+    });
     let reader = std::thread::Builder::new().name("logs".into()).spawn(move || {
-        match send(&folder, &options, &sender) {
+        let _watcher = watcher;
+        let failure = match send(&folder, &options, &sender, || ended.get().is_some()) {
             // It has never been started, or has just been removed.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            Err(error) => _ = sender.blocking_send(Err(file_error(&folder, &error))),
-            Ok(()) => {}
-        }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            Err(error) => Some(file_error(&folder, &error)),
+            Ok(()) => ended.get().cloned().and_then(Result::err),
+        };
+        failure.into_iter().for_each(|error| _ = sender.blocking_send(Err(error)));
     });
     reader.map_err(|error| file_error(&place, &error))?;
     Ok(futures::stream::poll_fn(move |cx| records.poll_recv(cx)).boxed())
 }
 
-fn send(folder: &Path, options: &LogOptions, to: &mpsc::Sender<Result<Output>>) -> io::Result<()> {
+/// Waits until the helper has stored all that is in its pipes.
+fn flush(folder: &Path) -> io::Result<()> {
+    let mut fifo = File::options().read(true).write(true).open(folder.join(segments::FLUSH))?;
+    fifo.write_all(&[0])?;
+    while rustix::io::ioctl_fionread(&fifo)? > 0 && is_written(folder)? {
+        std::thread::sleep(FOLLOW_POLL / 10);
+    }
+    Ok(())
+}
+
+fn send(
+    folder: &Path,
+    options: &LogOptions,
+    to: &mpsc::Sender<Result<Output>>,
+    has_ended: impl Fn() -> bool,
+) -> io::Result<()> {
     let mut open = VecDeque::new();
     let mut more = options.follow && is_written(folder)?;
     refresh(folder, &mut open)?;
@@ -77,6 +115,10 @@ fn send(folder: &Path, options: &LogOptions, to: &mpsc::Sender<Result<Output>>) 
         open.drain(..open.len().saturating_sub(1));
         // The writer is looked for first, so that its last words are read.
         more = is_written(folder)?;
+        if more && has_ended() {
+            flush(folder)?;
+            more = false;
+        }
         if !refresh(folder, &mut open)? && more {
             std::thread::sleep(FOLLOW_POLL);
         }
@@ -187,7 +229,7 @@ mod tests {
             (all.clone().tail(9), "a\nbb\ncc\nd"),
             (all.clone().since(Timestamp::from_second(3).unwrap()), "c\nd"),
         ] {
-            let pieces = read(folder.path().into(), options.clone()).unwrap();
+            let pieces = read(folder.path().into(), options.clone(), async { Ok(()) }).unwrap();
             let text = pieces.map_ok(|piece| piece.bytes.to_vec()).try_concat().await.unwrap();
             assert_eq!(String::from_utf8(text).unwrap(), expected, "{options:?}");
         }

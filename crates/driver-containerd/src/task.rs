@@ -13,7 +13,9 @@ use sandbox_driver_api::{ContainerId, Error, ErrorKind, Result, Signal};
 use sandbox_driver_core::backend::start_failed;
 
 use crate::container::ANCHOR;
+use crate::data::file_error;
 use crate::files::User;
+use crate::network::names;
 use crate::settings::Settings;
 use crate::{ContainerdBackend, oci};
 
@@ -43,7 +45,8 @@ impl ContainerdBackend {
         let container = self.existing(id).await?;
         let (settings, mut spec) = (Settings::of(&container)?, oci::decode(&container)?);
         let data = self.data().await?;
-        data.furnish(id, &settings, spec.hostname().as_deref().unwrap_or_default()).await?;
+        let hostname = spec.hostname().clone().unwrap_or_default();
+        data.furnish(id, &settings, &hostname).await?;
         let terminal = oci::process(&mut spec)?.terminal() == Some(true);
         self.complete_spec(&container, &settings, spec).await?;
         // The shim starts the helper, so the workload never waits for a driver to read its output.
@@ -61,7 +64,7 @@ impl ContainerdBackend {
             terminal,
             ..Default::default()
         };
-        loop {
+        let pid = loop {
             match client.api.tasks().create(client.request(request.clone())).await {
                 Err(status)
                     if status.code() == Code::AlreadyExists
@@ -73,8 +76,26 @@ impl ContainerdBackend {
                     self.clear_remains(id).await;
                     tokio::time::sleep(CLEARING_POLL).await;
                 }
-                created => return Ok(Some(client.answer(created).map_err(start_failed)?.pid)),
+                created => break client.answer(created).map_err(start_failed)?.pid,
             }
+        };
+        // It has its address by now, and its command has not begun.
+        if settings.is_bridged() {
+            let addresses = self.networks().await?.endpoints(id).await.addresses;
+            let file = data.container(id).join("hosts");
+            let written =
+                tokio::fs::write(&file, names::hosts(&settings, &hostname, &addresses).await);
+            written.await.map_err(|error| file_error(&file, &error))?;
+        }
+        Ok(Some(pid))
+    }
+
+    /// Waits until the container has no live task.
+    pub(crate) fn end_of_task(&self, id: &ContainerId) -> impl Future<Output = Result<()>> + use<> {
+        let (client, container_id) = (self.client.clone(), id.to_string());
+        async move {
+            let request = client.request(WaitRequest { container_id, ..Default::default() });
+            client.unless(Code::NotFound, client.api.tasks().wait(request).await).map(drop)
         }
     }
 
@@ -164,10 +185,7 @@ impl ContainerdBackend {
         }
         if task.status() != Status::Stopped {
             self.client.kill(id, "", Signal::KILL).await?;
-            let request = self
-                .client
-                .request(WaitRequest { container_id: id.to_string(), ..Default::default() });
-            self.client.unless(Code::NotFound, self.client.api.tasks().wait(request).await)?;
+            self.end_of_task(id).await?;
         }
         self.delete_task(id).await
     }

@@ -220,7 +220,15 @@ impl Backend for DockerBackend {
 
     async fn start(&self, id: &ContainerId) -> Result<()> {
         let started = self.client().await?.start_container(id.as_str(), None).await;
-        self.unless(&[304], started).map(drop).map_err(backend::start_failed)
+        self.unless(&[304], started).map(drop).map_err(|error| {
+            // Docker before 23 gives every capability that it knows, even one that its host lacks.
+            match error.message().contains("unable to apply caps") {
+                true => Error::unsupported(
+                    "`privileged` or `cap_add` on a host that lacks one of the capabilities",
+                ),
+                false => backend::start_failed(error),
+            }
+        })
     }
 
     async fn signal(&self, id: &ContainerId, signal: Signal) -> Result<Delivery> {

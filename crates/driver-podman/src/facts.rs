@@ -45,6 +45,8 @@ pub(crate) struct Version {
 pub(crate) struct Container {
     pub id: String,
     pub image_name: String,
+    #[serde(default, rename = "OCIRuntime")]
+    pub oci_runtime: String,
     image: String,
     #[serde(default)]
     network_settings: serde_json::Value,

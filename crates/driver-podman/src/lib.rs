@@ -138,12 +138,25 @@ impl Backend for PodmanBackend {
             self.remove(&id).await?;
             return Err(backend::not_on_this_host(field));
         }
+        // Podman up to 5.8 ignores the OCI runtime that a request names.
+        if let Some(wanted) = &config.runtime
+            && self.describe(&id).await?.is_none_or(|made| made.oci_runtime != *wanted)
+        {
+            self.remove(&id).await?;
+            return Err(Error::unsupported(format_args!(
+                "the `runtime` {wanted:?} here: this Podman uses only its default one"
+            )));
+        }
         Ok(id)
     }
 
     async fn prepare(&self, id: &ContainerId) -> Result<Option<u32>> {
-        self.unless(&[304], self.container(id).init().await).map_err(backend::start_failed)?;
-        Ok(self.describe(id).await?.and_then(|container| container.pid()))
+        match self.unless(&[304], self.container(id).init().await) {
+            // It leaves its ports forwarded. The start fails alike, and does clear up.
+            Err(error) if error.kind() == ErrorKind::Runtime => Ok(None),
+            Err(error) => Err(error),
+            Ok(_) => Ok(self.describe(id).await?.and_then(|container| container.pid())),
+        }
     }
 
     async fn start(&self, id: &ContainerId) -> Result<()> {
@@ -232,7 +245,11 @@ impl Backend for PodmanBackend {
     }
 
     async fn copy_out(&self, id: &ContainerId, path: &str) -> Result<Reader> {
-        self.api.copy_out(id, path).await
+        // Podman would pack what a link leads to.
+        match self.api.copy_link(id, path).await? {
+            Some(link) => Ok(link),
+            None => self.api.copy_out(id, path).await,
+        }
     }
 
     async fn inspect_image(&self, image: &str) -> Result<Option<ImageInfo>> {

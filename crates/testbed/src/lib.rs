@@ -79,7 +79,13 @@ impl Runtime {
             Self::Docker | Self::DockerLiveRestore => format!("docker://{}", socket.display()),
             Self::Podman => format!("podman://{}", socket.display()),
             Self::Containerd => {
-                format!("containerd://{}?namespace={}", socket.display(), operator::NAMESPACE)
+                let (namespace, cni) =
+                    (operator::NAMESPACE, socket.with_file_name(daemon::CNI_CONFIG));
+                format!(
+                    "containerd://{}?cni-config={}&namespace={namespace}",
+                    socket.display(),
+                    cni.display()
+                )
             }
         }
     }

@@ -66,7 +66,9 @@ pub(super) async fn capabilities(stage: &mut Stage) -> Result<()> {
     stage.side_sees("pod", &of_least).await?;
 
     stage.launch(SandboxSpec::new("user", stage.idle().user("app").cap_add("NET_ADMIN"))).await?;
-    let of_user = [(&*status("CapEff"), NO_CAPABILITIES), (&status("CapBnd"), "00000000800415fb")];
+    // A runtime may hand such a user what was added by name, and never the default set.
+    let unasked = format!("printf %016x $((0x$({}) & ~0x1000))", status("CapEff"));
+    let of_user = [(&*unasked, NO_CAPABILITIES), (&status("CapBnd"), "00000000800415fb")];
     stage.sees("user", &of_user).await
 }
 

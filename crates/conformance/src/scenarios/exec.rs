@@ -86,7 +86,8 @@ pub(super) async fn streams(stage: &mut Stage) -> Result<()> {
 
 pub(super) async fn terminal(stage: &mut Stage) -> Result<()> {
     begin(stage).await?;
-    let script = "tty; stty size; echo both >&2; read -r line; echo got $line; stty size; \
+    // Some runtimes can size a terminal only once its command runs.
+    let script = "tty; until stty size 2>&- | grep '^[1-9]'; do sleep 0.02; done; echo both >&2; read -r line; echo got $line; stty size; \
                   stty raw -echo; echo raw; head -c 4; read -r _; exit 4";
     let request = shell(script).stdin(true).tty(TerminalSize::new(101, 31));
     let Exec { stdin, mut output, process, .. } =

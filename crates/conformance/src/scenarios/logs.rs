@@ -45,8 +45,11 @@ async fn read(driver: &dyn SandboxDriver, name: &str, options: LogOptions) -> Re
 /// Waits until the whole log is this, since output takes a moment to get there.
 async fn becomes(stage: &mut Stage, name: &str, expected: [&str; 2]) -> Result<()> {
     let driver = stage.driver().await?;
-    let what = format!("the log {:.200}", format!("{expected:?}"));
-    let look = || read(&*driver, name, LogOptions::default());
+    // A long run of one letter would push the rest out of a message.
+    let shorten = |text: &str| text.replace(&"x".repeat(1000), "<1000 x>");
+    let (expected, all) = (expected.map(shorten), LogOptions::default);
+    let what = format!("the log {expected:?}");
+    let look = || async { Ok(read(&*driver, name, all()).await?.map(|text| shorten(&text))) };
     eventually(&what, look, |log| *log == expected).await.map(drop)
 }
 

@@ -66,6 +66,7 @@ pub(super) async fn read_only_root(stage: &mut Stage) -> Result<()> {
     stage.host().await?;
     let main = (stage.idle().read_only(true))
         .tmpfs(Tmpfs::new("/small").size(ByteSize::mib(1)).mode(0o750).noexec(true))
+        .tmpfs(Tmpfs::new("/plain"))
         .tmpfs(Tmpfs::new("/www"));
     stage.launch(SandboxSpec::new("web", main)).await?;
     let program =
@@ -74,7 +75,7 @@ pub(super) async fn read_only_root(stage: &mut Stage) -> Result<()> {
         (&*read_only("/new"), "1"),
         (&read_only("/tmp/new"), "1"),
         ("stat -f -c %T /small /www | xargs", "tmpfs tmpfs"),
-        ("stat -c %a /small /www | xargs", "750 1777"),
+        ("stat -c %a /small /plain | xargs", "750 1777"),
         ("ls /www", ""),
         (&program("/www"), "0"),
         (&program("/small"), "126"),

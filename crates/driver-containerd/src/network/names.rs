@@ -1,6 +1,6 @@
 //! A container's `/etc/hosts` and `/etc/resolv.conf`.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use sandbox_driver_api::Network;
 
@@ -14,10 +14,15 @@ async fn host_file(path: &str) -> String {
     tokio::fs::read_to_string(path).await.unwrap_or_default()
 }
 
-pub(crate) async fn hosts(settings: &Settings, hostname: &str) -> String {
+pub(crate) async fn hosts(settings: &Settings, hostname: &str, addresses: &[IpAddr]) -> String {
     let mut text = match settings.network {
         Some(Network::Host) => host_file("/etc/hosts").await + "\n",
-        _ => format!("127.0.0.1\tlocalhost {hostname}\n::1\tlocalhost ip6-localhost\n"),
+        _ => {
+            let own = if addresses.is_empty() { &[Ipv4Addr::LOCALHOST.into()] } else { addresses };
+            let own: String =
+                own.iter().map(|address| format!("{address}\t{hostname}\n")).collect();
+            format!("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost\n{own}")
+        }
     };
     text.extend(settings.extra_hosts.iter().map(|(name, address)| format!("{address}\t{name}\n")));
     text

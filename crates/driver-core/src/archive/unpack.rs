@@ -26,8 +26,12 @@ fn confined(name: &Path) -> io::Result<PathBuf> {
 }
 
 /// Passes an archive on, up to the first entry that goes up or through one of its own links.
-/// Only files, folders and links get through.
-pub(crate) fn relay(from: impl Read, to: &mut dyn Write) -> io::Result<()> {
+/// Only files, folders and links get through, and only under names that `admit` accepts.
+pub(crate) fn relay(
+    from: impl Read,
+    to: &mut dyn Write,
+    admit: impl Fn(&Path) -> io::Result<()>,
+) -> io::Result<()> {
     // A builder that is dropped ends its archive, which would make a broken one look whole.
     let (mut out, mut links) = (std::mem::ManuallyDrop::new(Builder::new(to)), HashSet::new());
     for entry in Archive::new(from).entries()? {
@@ -37,6 +41,7 @@ pub(crate) fn relay(from: impl Read, to: &mut dyn Write) -> io::Result<()> {
         if through_link(&name) {
             return Err(escapes(&name));
         }
+        admit(&name)?;
         match (header.entry_type(), entry.link_name()?.map(PathBuf::from)) {
             (EntryType::Symlink, Some(target)) => {
                 out.append_link(&mut header, &name, target)?;
@@ -149,7 +154,7 @@ mod tests {
             fs::write(outside.join("kept"), "").unwrap();
             for error in [
                 unpack(&bytes[..], &folder.path().join("copy")),
-                relay(&bytes[..], &mut io::sink()),
+                relay(&bytes[..], &mut io::sink(), |_| Ok(())),
             ] {
                 assert!(error.unwrap_err().to_string().contains("would leave"), "{entries:?}");
             }

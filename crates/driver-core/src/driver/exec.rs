@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures::{StreamExt, stream};
+use futures::future::{BoxFuture, Shared};
+use futures::{FutureExt, StreamExt, stream};
 use sandbox_driver_api::{
-    Capability, ContainerId, Error, ErrorKind, Exec, ExecProcess, ExecRequest, Result, TerminalSize,
+    Capability, ContainerId, Error, ErrorKind, Exec, ExecProcess, ExecRequest, OutputStream,
+    Result, TerminalSize,
 };
 use tokio::sync::watch;
 
@@ -22,6 +24,10 @@ const KILL_MARKED: &str = r#"command -v grep >/dev/null || exit 127
 while found=$(grep -ls "$0" /proc/[0-9]*/environ); [ -n "$found" ]; do
     for file in $found; do file=${file#/proc/}; kill -9 "${file%/*}"; done
 done; exit 0"#;
+
+/// How long a runtime gets to finish a command whose container has died. Docker never does, if
+/// the shim died first.
+const LAST_WORDS: Duration = Duration::from_secs(5);
 
 /// The member that a call names, or else the first workload.
 pub(super) fn member_named<'a>(record: &'a Record, name: Option<&str>) -> Result<&'a Member> {
@@ -46,6 +52,8 @@ struct Process {
     user: Option<String>,
     /// Set when its time has run out, and then to the outcome of killing it.
     expiry: watch::Sender<Expiry>,
+    /// Completes once the container's task has ended.
+    orphaned: Shared<BoxFuture<'static, ()>>,
 }
 
 #[derive(Clone)]
@@ -74,6 +82,23 @@ impl Engine {
         self.detached(async move { engine.start_command(&record, &member, request).await }).await
     }
 
+    /// Waits for the end of the member's present life.
+    fn end_of(
+        self: &Arc<Self>,
+        record: &Record,
+        member: &Member,
+    ) -> impl Future<Output = ()> + use<> {
+        let (engine, id, tag) = (self.clone(), record.id.clone(), member.tag.clone());
+        let serial = member.alive().map(|life| life.serial);
+        async move {
+            let mut changes = engine.store.changes();
+            let lives = |record: Arc<Record>| {
+                record.tagged(&tag).and_then(Member::alive).map(|life| life.serial) == serial
+            };
+            while engine.store.get(&id).is_ok_and(lives) && changes.changed().await.is_ok() {}
+        }
+    }
+
     /// Starts a command. Its time limit runs from when the runtime has taken it on.
     pub(super) async fn start_command(
         self: &Arc<Self>,
@@ -95,7 +120,9 @@ impl Engine {
             mark,
             user: request.user,
             expiry: watch::Sender::new(Expiry::Pending),
+            orphaned: self.end_of(record, member).boxed().shared(),
         });
+        let output = until_orphaned(output, process.clone());
         let Some(limit) = request.timeout else { return Ok(Exec::new(stdin, output, process)) };
         self.spawn(process.clone().enforce(limit));
         let (cut, last) = (process.clone(), process.clone());
@@ -105,7 +132,28 @@ impl Engine {
     }
 }
 
+/// Ends the output with an error if it falls silent for good.
+fn until_orphaned(output: OutputStream, process: Arc<Process>) -> OutputStream {
+    let next = async |state: Option<(OutputStream, Arc<Process>)>| {
+        let (mut output, process) = state?;
+        tokio::select! {
+            biased;
+            piece = output.next() => Some((piece?, Some((output, process)))),
+            () = process.given_up() => {
+                let error = Error::runtime("the container ended, and the output broke off");
+                Some((Err(error.with_outcome_unknown()), None))
+            }
+        }
+    };
+    stream::unfold(Some((output, process)), next).fuse().boxed()
+}
+
 impl Process {
+    async fn given_up(&self) {
+        self.orphaned.clone().await;
+        tokio::time::sleep(LAST_WORDS).await;
+    }
+
     async fn enforce(self: Arc<Self>, limit: Duration) {
         let mut expiry = self.expiry.subscribe();
         if tokio::time::timeout(limit, expiry.changed()).await.is_ok() {
@@ -164,6 +212,7 @@ impl ExecProcess for Process {
         let code = tokio::select! {
             code = self.command.wait() => code,
             error = self.expired() => Err(error),
+            () = self.given_up() => Ok(None),
         };
         let pending = |expiry: &mut Expiry| {
             matches!(expiry, Expiry::Pending).then(|| *expiry = Expiry::Needless).is_some()
@@ -182,7 +231,10 @@ impl ExecProcess for Process {
         let pid = self.engine.ask(self.command.pid()).await?;
         let kernel = self.engine.local_kernel().ok().filter(|_| self.on_host);
         let leader = pid.map(|pid| Candidate { container: &self.container, pid, is_init: false });
-        if kernel.zip(leader).is_some_and(|(kernel, leader)| kernel.kill_session(&leader)) {
+        if kernel
+            .zip(leader)
+            .is_some_and(|(kernel, leader)| kernel.kill_command(&leader, &self.mark))
+        {
             return Ok(());
         }
         self.engine.ask(self.kill_from_inside()).await

@@ -43,15 +43,39 @@ fn inside(path: &str) -> Result<String> {
     Ok(Path::new(path).components().collect::<PathBuf>().to_string_lossy().into_owned())
 }
 
+/// Whether the innermost mount over a path is a tmpfs, and whether the path is read-only.
+fn mounted_at(spec: &ContainerSpec, path: &Path) -> (bool, bool) {
+    let volumes = spec.volumes.iter().map(|mount| (&mount.target, (false, mount.read_only)));
+    let mounts = volumes.chain(spec.tmpfs.iter().map(|tmpfs| (&tmpfs.target, (true, false))));
+    let over = mounts.filter(|(target, _)| path.starts_with(target));
+    over.max_by_key(|(target, _)| target.len()).map_or((false, spec.read_only), |(_, how)| how)
+}
+
+/// Docker would copy to and from the folder beneath a tmpfs, and Podman to a read-only mount.
+fn reachable(spec: Option<&ContainerSpec>, path: &Path, writing: bool) -> Result<()> {
+    match spec.map(|spec| mounted_at(spec, path)) {
+        Some((true, _)) => Err(Error::unsupported(format_args!(
+            "copying {path:?}, which is in a tmpfs: run tar through exec"
+        ))),
+        Some((_, true)) if writing => Err(Error::invalid(format!("{path:?} is read-only"))),
+        _ => Ok(()),
+    }
+}
+
 impl Engine {
-    /// The container that a call names, which must exist.
-    async fn target(self: &Arc<Self>, name: &str, container: Option<&str>) -> Result<ContainerId> {
+    /// The container that a call names, which must exist, and its spec unless it is the anchor.
+    async fn target(
+        self: &Arc<Self>,
+        name: &str,
+        container: Option<&str>,
+    ) -> Result<(ContainerId, Option<ContainerSpec>)> {
         let record = self.current(&self.find(name).await?.id).await?;
         require_answer(&record)?;
         let member = member_named(&record, container)?;
         let gone =
             || Error::new(ErrorKind::WrongPhase, format!("{} of {name} is gone", member.name));
-        member.container.clone().filter(|_| !member.absent).ok_or_else(gone)
+        let container = member.container.clone().filter(|_| !member.absent).ok_or_else(gone)?;
+        Ok((container, record.current.container_spec(member).cloned()))
     }
 
     pub(super) async fn logs(
@@ -60,7 +84,7 @@ impl Engine {
         options: LogOptions,
     ) -> Result<OutputStream> {
         self.require(Capability::Logs, "logs")?;
-        let container = self.target(name, options.container.as_deref()).await?;
+        let (container, _) = self.target(name, options.container.as_deref()).await?;
         // A daemon may hold back its reply until a log that is followed has something new.
         match options.follow {
             true => self.backend.logs(&container, &options).await,
@@ -79,8 +103,10 @@ impl Engine {
         options: CopyOptions,
     ) -> Result<()> {
         self.require(Capability::Copy, "copying files")?;
-        let (folder, container) =
+        let (folder, (container, spec)) =
             (inside(folder)?, self.target(name, options.container.as_deref()).await?);
+        let top = PathBuf::from(&folder);
+        reachable(spec.as_ref(), &top, true)?;
         if !in_time(self.config.operation_timeout, self.backend.is_folder(&container, &folder))
             .await?
         {
@@ -89,12 +115,15 @@ impl Engine {
         let (given, fault) = (SyncIoBridge::new(given), Arc::new(OnceLock::new()));
         let noted = fault.clone();
         let checked = archive::produce(move |out| {
-            archive::relay(given, out).inspect_err(|error| {
-                // A closed pipe is the runtime's doing, and its own error says why.
-                if error.kind() != io::ErrorKind::BrokenPipe {
-                    noted.get_or_init(|| error.to_string());
-                }
-            })
+            let admit = |name: &Path| reachable(spec.as_ref(), &top.join(name), true);
+            archive::relay(given, out, |name| admit(name).map_err(io::Error::other)).inspect_err(
+                |error| {
+                    // A closed pipe is the runtime's doing, and its own error says why.
+                    if error.kind() != io::ErrorKind::BrokenPipe {
+                        noted.get_or_init(|| error.to_string());
+                    }
+                },
+            )
         });
         let copied = self.backend.copy_in(&container, &folder, checked).await;
         fault.get().map_or(copied, |why| {
@@ -109,8 +138,9 @@ impl Engine {
         options: CopyOptions,
     ) -> Result<Reader> {
         self.require(Capability::Copy, "copying files")?;
-        let (path, container) =
+        let (path, (container, spec)) =
             (inside(path)?, self.target(name, options.container.as_deref()).await?);
+        reachable(spec.as_ref(), Path::new(&path), false)?;
         if path == "/" {
             return Err(Error::invalid("the root cannot be copied: name a path below it"));
         }

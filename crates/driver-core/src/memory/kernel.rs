@@ -88,7 +88,7 @@ impl Kernel for Simulated {
         self.gone(self.proof(pid, false))
     }
 
-    fn kill_session(&self, _: &Candidate<'_>) -> bool {
+    fn kill_command(&self, _: &Candidate<'_>, _: &str) -> bool {
         false
     }
 

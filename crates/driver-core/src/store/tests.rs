@@ -157,12 +157,15 @@ async fn a_store_that_cannot_be_written_takes_no_intent_and_still_shows_observat
 
 /// Whether `new` still says all that `old` said.
 fn keeps(old: &serde_json::Value, new: &serde_json::Value) -> bool {
-    use serde_json::Value::{Array, Object};
+    use serde_json::Value::{Array, Null, Object};
+    use serde_json::json;
     match (old, new) {
         (Object(old), Object(_)) => old.iter().all(|(key, value)| keeps(value, &new[key])),
         (Array(old), Array(new)) => {
             old.len() == new.len() && old.iter().zip(new).all(|(a, b)| keeps(a, b))
         }
+        // A field that has its default may be left out.
+        (_, Null) => [json!(null), json!(false), json!([]), json!({})].contains(old),
         _ => old == new,
     }
 }

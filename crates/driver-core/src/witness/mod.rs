@@ -30,9 +30,10 @@ pub(crate) trait Kernel: Send + Sync {
     /// A stand-in for a task that ended before anyone could take hold of it.
     fn missed(&self, pid: u32) -> Arc<dyn Hold>;
 
-    /// Kills the container's processes in the session that `leader` began, as each command of an
-    /// exec does. Returns whether there were any, and all are on their way out.
-    fn kill_session(&self, leader: &Candidate<'_>) -> bool;
+    /// Kills the container's processes that are in the session which `leader` began, as each command
+    /// of an exec does, or have `mark` in their environment. Returns whether there were any, and
+    /// all are on their way out.
+    fn kill_command(&self, leader: &Candidate<'_>, mark: &str) -> bool;
 
     /// Connects to a port on the loopback address of a task's network.
     async fn dial(

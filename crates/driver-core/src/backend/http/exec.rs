@@ -1,11 +1,16 @@
 //! A command that runs inside a container.
 
+use std::future::ready;
+use std::io;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use bytes::Bytes;
+use futures::StreamExt;
 use hyper_util::rt::TokioIo;
 use sandbox_driver_api::{ContainerId, Error, ExecRequest, Result, TerminalSize, Writer};
 use serde_json::{Value, json};
+use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::Api;
 use crate::backend::{Command, CommandProcess};
@@ -56,7 +61,13 @@ impl Api {
             tracing::debug!(%error, "a terminal did not take its first size");
         }
         let stdin = request.stdin.then(|| Box::pin(writer) as Writer);
-        Ok(Command::new(stdin, self.output(Box::pin(reader), size.is_none()), process))
+        // Podman resets the connection after the last output, if the command left input unread.
+        let is_open = |piece: &io::Result<Bytes>| {
+            ready(!piece.as_ref().is_err_and(|e| e.kind() == io::ErrorKind::ConnectionReset))
+        };
+        let pieces = ReaderStream::with_capacity(reader, super::CHUNK_BYTES).take_while(is_open);
+        let output = self.output(Box::pin(StreamReader::new(pieces)), size.is_none());
+        Ok(Command::new(stdin, output, process))
     }
 }
 

@@ -16,8 +16,9 @@ use crate::backend::path_not_found;
 
 /// Each frame starts with its stream's number, three zeros, and its length.
 const HEADER_BYTES: usize = 8;
-/// The bit of Go's `FileMode` that marks a folder.
+/// The bits of Go's `FileMode` that mark a folder and a link.
 const FOLDER_MODE: u64 = 1 << 31;
+const LINK_MODE: u64 = 1 << 27;
 
 impl Api {
     /// Splits a reply into its two streams. A terminal's output comes without frames.
@@ -62,23 +63,43 @@ impl Api {
         Ok(self.output(call.accepted().await?.reader(), framed))
     }
 
-    /// Whether a path in a container is a folder, or a link to one.
-    pub async fn is_folder(&self, id: &ContainerId, path: &str) -> Result<bool> {
+    /// The mode of a path, and where it leads if it is a link. `None` if there is no such path.
+    async fn stat(&self, id: &ContainerId, path: &str) -> Result<Option<(u64, String)>> {
         let call = self.call(Method::HEAD, &format!("/containers/{id}/archive"));
-        let reply = call.query("path", format!("{}/.", path.trim_end_matches('/'))).send().await?;
+        let reply = call.query("path", path).send().await?;
         // A reply to HEAD has no words, and a path through a file gives an error status.
-        let Some(stat) =
-            reply.header("X-Docker-Container-Path-Stat").filter(|_| reply.status() == 200)
-        else {
-            return Ok(false);
-        };
+        let Some(stat) = reply.header("X-Docker-Container-Path-Stat") else { return Ok(None) };
         // Docker and Podman use different alphabets.
         let stat = BASE64_STANDARD.decode(stat).or_else(|_| BASE64_URL_SAFE.decode(stat));
         let stat = stat.ok().and_then(|json| serde_json::from_slice::<Value>(&json).ok());
-        let mode = stat.and_then(|stat| stat["mode"].as_u64());
-        Ok(mode.ok_or_else(|| Error::runtime("the description of a path makes no sense"))?
-            & FOLDER_MODE
-            != 0)
+        let read =
+            |stat: Value| Some((stat["mode"].as_u64()?, stat["linkTarget"].as_str()?.into()));
+        let (mode, target) = stat
+            .and_then(read)
+            .ok_or_else(|| Error::runtime("the description of a path makes no sense"))?;
+        Ok((reply.status() == 200 || mode & LINK_MODE != 0).then_some((mode, target)))
+    }
+
+    /// Whether a path in a container is a folder, or a link to one.
+    pub async fn is_folder(&self, id: &ContainerId, path: &str) -> Result<bool> {
+        let found = self.stat(id, &format!("{}/.", path.trim_end_matches('/'))).await?;
+        Ok(found.is_some_and(|(mode, _)| mode & FOLDER_MODE != 0))
+    }
+
+    /// If the path is a link, an archive of it that names its target by an absolute path.
+    pub async fn copy_link(&self, id: &ContainerId, path: &str) -> Result<Option<Reader>> {
+        let link = self.stat(id, path).await?.filter(|(mode, _)| mode & LINK_MODE != 0);
+        let name = path.rsplit('/').next().unwrap_or(path).to_owned();
+        Ok(link.map(|(_, target)| {
+            crate::archive::produce(move |out| {
+                let (mut archive, mut header) = (tar::Builder::new(out), tar::Header::new_gnu());
+                header.set_entry_type(tar::EntryType::Symlink);
+                header.set_mode(0o777);
+                header.set_size(0);
+                archive.append_link(&mut header, name, target)?;
+                archive.finish()
+            })
+        }))
     }
 
     /// Unpacks an archive in a container.

@@ -178,18 +178,22 @@ impl Kernel for Linux {
         self.gone(self.proof(Process { pid, started: 0 }, None), false)
     }
 
-    fn kill_session(&self, leader: &Candidate<'_>) -> bool {
+    fn kill_command(&self, leader: &Candidate<'_>, mark: &str) -> bool {
+        let has = |pid: u32, file: &str, text: &str| {
+            let bytes = std::fs::read(format!("/proc/{pid}/{file}"));
+            bytes.is_ok_and(|bytes| String::from_utf8_lossy(&bytes).contains(text))
+        };
         let mut killed = std::collections::HashSet::new();
         // Each round finds the children that the last one's victims made meanwhile.
         loop {
             let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
             let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-            let pids =
-                pids.filter(|pid| Stat::read(*pid).is_ok_and(|stat| stat.session == leader.pid));
+            let pids = pids.filter(|pid| has(*pid, "cgroup", leader.container.as_str()));
             let members = pids.filter_map(|pid| prove(&Candidate { pid, ..*leader }).ok());
             let fresh: Vec<_> = members
                 .filter(|(_, stat)| {
-                    stat.session == leader.pid && killed.insert((stat.pid, stat.started))
+                    (stat.session == leader.pid || has(stat.pid, "environ", mark))
+                        && killed.insert((stat.pid, stat.started))
                 })
                 .collect();
             if fresh.is_empty() {
