@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
+use futures::future::BoxFuture;
 use sandbox_driver_api::{ContainerId, Credentials, ImageInfo, OwnerId, SandboxDriver};
 
 use crate::puppet::Act;
-use crate::{Access, Host, PushedImage};
+use crate::{Access, Host, PushedImage, Reach};
 
 /// One runtime under test. Everything but [`open`](Self::open) goes behind the driver's back.
 #[async_trait]
@@ -20,7 +21,14 @@ pub trait Harness: Send + Sync {
     fn name(&self) -> &str;
 
     /// What this runtime does to tasks, which decides the right answer in some scenarios.
-    fn behaviour(&self) -> Behaviour;
+    fn behaviour(&self) -> Behaviour {
+        Behaviour::default()
+    }
+
+    /// How much the suite may disturb. Scenarios that reach further are left out.
+    fn reach(&self) -> Reach {
+        Reach::Host
+    }
 
     /// A loaded image that has the [puppet](crate::puppet), and whose own command waits for ever.
     fn image(&self) -> &str;
@@ -30,14 +38,30 @@ pub trait Harness: Send + Sync {
 
     /// Applies restart policies over `driver` until the future is dropped. The delay before a
     /// restart doubles from `first_delay`, less at most a quarter.
-    async fn supervise(&self, driver: Arc<dyn SandboxDriver>, first_delay: Duration) -> Result<()>;
+    ///
+    /// A harness that has no supervisor returns `None`.
+    fn supervise(
+        &self,
+        driver: Arc<dyn SandboxDriver>,
+        first_delay: Duration,
+    ) -> Option<BoxFuture<'static, Result<()>>> {
+        let _ = (driver, first_delay);
+        None
+    }
 
     /// Injects a fault, and returns once it has taken effect. Fails with [`NotApplicable`] if
     /// this runtime has no such fault.
     async fn inject(&self, fault: Fault) -> Result<()>;
 
     /// Whether a [`LinkFault::HoldChange`] has caught its call.
-    fn is_holding(&self) -> bool;
+    fn is_holding(&self) -> bool {
+        false
+    }
+
+    /// The last lines of the daemon's log, to show with a failure.
+    async fn daemon_log(&self) -> Option<String> {
+        None
+    }
 
     /// Every container of the runtime, but for any that the harness keeps for itself.
     async fn containers(&self) -> Result<Vec<FoundContainer>>;

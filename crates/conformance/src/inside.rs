@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use sandbox_driver_api::{
-    AnchorSpec, Capability, ContainerSpec, ErrorKind, ExecOutput, ExecRequest, SandboxDriverExt,
+    AnchorSpec, Capability, ContainerSpec, ErrorKind, ExecOutput, ExecRequest, Network, SandboxDriverExt,
     SandboxSpec,
 };
 
-use crate::stage::{DEADLINE, Live, Stage, Unsupported};
-use crate::{Host, NotApplicable};
+use crate::stage::{Live, Stage, Unsupported};
+use crate::time::patience;
+use crate::{Host, NotApplicable, Reach};
 
 const POLL: Duration = Duration::from_millis(50);
 /// Stands between the outputs of two checks.
@@ -23,7 +24,7 @@ pub(crate) type Check<'a> = (&'a str, &'a str);
 
 /// A request to run a shell script.
 pub(crate) fn shell(script: &str) -> ExecRequest {
-    ExecRequest::new(["sh", "-c", script]).timeout(DEADLINE)
+    ExecRequest::new(["sh", "-c", script]).timeout(patience())
 }
 
 /// Something that the harness may not have.
@@ -51,7 +52,7 @@ pub(crate) async fn eventually<T: Debug, F: Future<Output = Result<T>>>(
     look: impl Fn() -> F,
     holds: impl Fn(&T) -> bool,
 ) -> Result<T> {
-    let deadline = tokio::time::Instant::now() + DEADLINE;
+    let deadline = tokio::time::Instant::now() + patience();
     loop {
         match look().await? {
             found if holds(&found) => return Ok(found),
@@ -101,6 +102,10 @@ impl Stage {
     /// Creates and starts a sandbox, whatever its containers run.
     pub(crate) async fn launch(&mut self, spec: SandboxSpec) -> Result<Live> {
         let name = spec.name.clone();
+        let has_devices = |c: &ContainerSpec| c.privileged || !c.devices.is_empty();
+        if spec.network != Network::None || spec.containers.iter().any(has_devices) {
+            self.may(Reach::Host)?;
+        }
         match self.driver().await?.run(spec).await {
             Err(error) if error.kind() == ErrorKind::Unsupported => {
                 Err(Unsupported(error.to_string()).into())

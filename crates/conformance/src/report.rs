@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use sandbox_driver_api::{Capabilities, DriverInfo};
 use serde::{Deserialize, Serialize};
 
 use crate::Scenario;
@@ -45,7 +46,8 @@ pub struct ScenarioResult {
     pub witness: bool,
     /// How it came out.
     pub outcome: Outcome,
-    /// For anything but a pass, why. A failure also has the statuses that were seen.
+    /// For anything but a pass, why. A failure also has the fault, the statuses that were seen, and
+    /// the end of the daemon's log.
     pub detail: String,
     /// How long it took.
     pub seconds: f64,
@@ -66,14 +68,67 @@ impl ScenarioResult {
 
     /// The backend's name, marked if the witness was off.
     pub fn column(&self) -> String {
-        format!("{}{}", self.backend, if self.witness { "" } else { " (no witness)" })
+        column(&self.backend, self.witness)
     }
+}
+
+fn column(backend: &str, witness: bool) -> String {
+    format!("{backend}{}", if witness { "" } else { " (no witness)" })
+}
+
+/// What was tested in one column of a report.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Subject {
+    /// The harness's name.
+    pub backend: String,
+    /// Whether the driver was allowed its kernel witness.
+    pub witness: bool,
+    /// The runtime's version.
+    pub version: String,
+    /// The release of the runtime's kernel, if it says.
+    pub kernel: Option<String>,
+    /// What the driver declares.
+    pub capabilities: Capabilities,
+    /// Whether the runtime is a simulation.
+    pub simulated: bool,
+}
+
+impl Subject {
+    pub(crate) fn new(backend: &str, witness: bool, info: DriverInfo) -> Self {
+        let DriverInfo { version, kernel, capabilities, simulated, .. } = info;
+        Self { backend: backend.to_owned(), witness, version, kernel, capabilities, simulated }
+    }
+
+    fn properties(&self) -> [(&'static str, String); 3] {
+        let capabilities: Vec<_> = self.capabilities.iter().map(|able| able.as_str()).collect();
+        [
+            ("version", self.version.clone()),
+            ("kernel", self.kernel.clone().unwrap_or_else(|| "unknown".to_owned())),
+            ("capabilities", capabilities.join(", ")),
+        ]
+    }
+}
+
+/// Rows as a Markdown table. The first is its header.
+fn markdown_table(mut rows: Vec<Vec<String>>) -> String {
+    let escape = |c: char| match c {
+        '|' | '\\' | '<' | '[' | '*' | '`' | '&' => vec!['\\', c],
+        _ if c.is_control() => vec![' '],
+        _ => vec![c],
+    };
+    rows.iter_mut().flatten().for_each(|cell| *cell = cell.chars().flat_map(escape).collect());
+    rows.insert(1, vec!["---".to_owned(); rows[0].len()]);
+    rows.iter().map(|row| format!("| {} |\n", row.join(" | "))).collect()
 }
 
 /// Every result of a run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Report {
+    /// What was tested. A runtime that cannot start is missing here, and fails every scenario.
+    #[serde(default)]
+    pub subjects: Vec<Subject>,
     /// The results, by backend and then by scenario.
     pub results: Vec<ScenarioResult>,
 }
@@ -109,17 +164,27 @@ impl Report {
         rows
     }
 
-    /// The matrix as a Markdown table, followed by the reason for everything that did not pass.
+    /// Markdown: what was tested, the matrix, and the reason for everything that did not pass.
     pub fn to_markdown(&self) -> String {
-        let mut rows = self.matrix();
-        rows.insert(1, vec!["---".to_owned(); rows[0].len()]);
-        let mut text: String =
-            rows.iter().map(|row| format!("| {} |\n", row.join(" | "))).collect();
-        for result in self.results.iter().filter(|result| result.outcome != Outcome::Pass) {
+        let mut rows = vec![["backend", "version", "kernel", "capabilities"].map(String::from).into()];
+        rows.extend(self.subjects.iter().map(|subject| {
+            let values = subject.properties().map(|(_, value)| value);
+            [column(&subject.backend, subject.witness)].into_iter().chain(values).collect()
+        }));
+        let mut text = format!("{}\n{}", markdown_table(rows), markdown_table(self.matrix()));
+        let mut rows = vec![["scenario", "backend", "outcome", "why"].map(String::from).into()];
+        let left = self.with(Outcome::Unsupported).chain(self.with(Outcome::NotApplicable));
+        rows.extend(left.map(|result| {
+            let outcome = result.outcome.as_str().to_owned();
+            vec![result.scenario.clone(), result.column(), outcome, result.detail.clone()]
+        }));
+        if rows.len() > 1 {
+            let _ = write!(text, "\n{}", markdown_table(rows));
+        }
+        for result in self.with(Outcome::Fail) {
             let detail: String =
                 result.detail.lines().map(|line| format!("    {line}\n")).collect();
-            let (scenario, outcome) = (&result.scenario, result.outcome.as_str());
-            let _ = write!(text, "\n`{scenario}` on {}: {outcome}\n\n{detail}", result.column());
+            let _ = write!(text, "\n`{}` fails on {}:\n\n{detail}", result.scenario, result.column());
         }
         text
     }
@@ -130,6 +195,10 @@ impl Report {
         let mut junit = quick_junit::Report::new("conformance");
         for column in self.matrix()[0].iter().skip(1) {
             let mut suite = TestSuite::new(column);
+            let tested = |found: &&Subject| self::column(&found.backend, found.witness) == *column;
+            for (name, value) in self.subjects.iter().filter(tested).flat_map(Subject::properties) {
+                suite.add_property(quick_junit::Property::new(name, value));
+            }
             for result in self.results.iter().filter(|result| result.column() == *column) {
                 let mut status = match result.outcome {
                     Outcome::Pass => TestCaseStatus::success(),

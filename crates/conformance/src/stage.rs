@@ -2,22 +2,19 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use sandbox_driver_api::{
     AnchorSpec, Capabilities, Capability, ContainerId, ContainerSpec, DeleteOptions, ExecRequest,
-    Exit, GcOptions, Namespace, Phase, SandboxDriver, SandboxDriverExt, SandboxId, SandboxSpec,
+    Exit, GcOptions, Mount, Namespace, Phase, SandboxDriver, SandboxDriverExt, SandboxId, SandboxSpec,
     Status,
 };
 use tokio::task::JoinSet;
 
 use crate::puppet::{self, Act};
 use crate::tape::{Tape, summary};
-use crate::{Behaviour, Fault, Harness, LinkFault, Setup};
-
-/// How long anything that should happen gets to happen. Speed is not what the suite tests.
-pub(crate) const DEADLINE: Duration = Duration::from_secs(45);
+use crate::time::patience;
+use crate::{Behaviour, Fault, Harness, LinkFault, Reach, Setup};
 
 /// The driver declares that it lacks what the scenario needs.
 #[derive(Debug)]
@@ -44,25 +41,38 @@ pub(crate) struct Stage {
     capabilities: Capabilities,
     /// The ends that the scenario has checked. Any other must be one that it requested.
     vetted: HashSet<(SandboxId, u64)>,
+    /// How far the scenario says that it reaches. It is held to that.
+    reach: Reach,
+    /// Sets its volumes apart from any that the runtime has.
+    nonce: u64,
 }
 
 impl Stage {
-    pub(crate) fn new(harness: Arc<dyn Harness>, witness: bool) -> Self {
+    pub(crate) fn new(harness: Arc<dyn Harness>, witness: bool, reach: Reach) -> Self {
         Self {
             harness,
             // A rare relist shows that events and the witness do their work.
-            setup: Setup { witness, relist_interval: Some(DEADLINE * 10), ..Setup::default() },
+            setup: Setup { witness, relist_interval: Some(patience() * 10), ..Setup::default() },
             tape: Tape::new(),
             strangers: Vec::new(),
             driver: None,
             tasks: JoinSet::new(),
             capabilities: Capabilities::default(),
             vetted: HashSet::new(),
+            reach,
+            nonce: fastrand::u64(..),
         }
     }
 
-    pub(crate) fn timeline(&self) -> String {
-        self.tape.timeline()
+    /// A volume that is this scenario's alone.
+    pub(crate) fn volume(&self, target: &str) -> Mount {
+        Mount::volume(format!("conformance-{:016x}", self.nonce), target)
+    }
+
+    /// Fails if the scenario goes further than it declares.
+    pub(crate) fn may(&self, reach: Reach) -> Result<()> {
+        ensure!(reach <= self.reach, "the scenario {}, and does not declare that", reach.verb());
+        Ok(())
     }
 
     /// The driver, which is opened and watched if none is up.
@@ -87,7 +97,7 @@ impl Stage {
                     tokio::task::yield_now().await;
                 }
             };
-            tokio::time::timeout(DEADLINE, released)
+            tokio::time::timeout(patience(), released)
                 .await
                 .context("the scenario still holds the driver")?;
         }
@@ -130,7 +140,13 @@ impl Stage {
     }
 
     pub(crate) async fn inject(&self, fault: Fault) -> Result<()> {
-        self.tape.remark(format!("{fault:?}"));
+        use Fault::{CrashDaemon, PowerLoss, StartDaemon, StopDaemon};
+        match fault {
+            StopDaemon | CrashDaemon | StartDaemon => self.may(Reach::Daemon)?,
+            PowerLoss(_) => self.may(Reach::Host)?,
+            _ => {}
+        }
+        self.tape.fault(&fault);
         self.harness.inject(fault).await
     }
 
@@ -194,7 +210,7 @@ impl Stage {
                 }
             }
         };
-        tokio::time::timeout(DEADLINE, shown).await.unwrap_or_else(|_| {
+        tokio::time::timeout(patience(), shown).await.unwrap_or_else(|_| {
             let found =
                 self.tape.latest(name).map_or("nothing".to_owned(), |status| summary(&status));
             bail!("expected {name} to be {what}, and its watch shows {found}")
@@ -280,7 +296,7 @@ impl Stage {
     ) -> Result<Option<String>> {
         self.require(Capability::Exec).await?;
         let command = [puppet::PATH].into_iter().chain(arguments.split(' '));
-        let request = ExecRequest::new(command).container(container).timeout(DEADLINE);
+        let request = ExecRequest::new(command).container(container).timeout(patience());
         let output = self.driver().await?.exec(name, request).await?;
         Ok(output.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned()))
     }
@@ -339,6 +355,15 @@ impl Stage {
         Ok(())
     }
 
+    /// Audits the recording, and forgets all of it but the present.
+    pub(crate) async fn turn_page(&mut self) -> Result<()> {
+        self.audit().await?;
+        self.tape.trim();
+        let ends = self.tape.audit()?;
+        self.vetted.retain(|run| ends.contains_key(run));
+        Ok(())
+    }
+
     /// Deletes every sandbox, and checks that nothing is left.
     pub(crate) async fn clear(&mut self) -> Result<()> {
         let driver = self.driver().await?;
@@ -346,7 +371,7 @@ impl Stage {
             driver.delete(&status.name, DeleteOptions::default().volumes(true)).await?;
             let mut changes = self.tape.changes();
             while !self.tape.saw_deleted(&status.id) {
-                tokio::time::timeout(DEADLINE, changes.changed())
+                tokio::time::timeout(patience(), changes.changed())
                     .await
                     .context("the watch shows no deletion")??;
             }

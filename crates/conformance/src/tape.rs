@@ -1,13 +1,16 @@
 //! A recording of everything that drivers' watches said, and the rules that hold for all of it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Write;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use futures::StreamExt;
 use sandbox_driver_api::{Cause, Event, EventStream, Exit, Phase, Remedy, SandboxId, Status};
 use tokio::sync::watch;
+use tokio::time::Instant;
+
+use crate::Fault;
 
 #[derive(Clone)]
 pub(crate) struct Tape {
@@ -19,6 +22,7 @@ pub(crate) enum Entry {
     Event(Event),
     /// Something that the scenario did.
     Remark(String),
+    Fault(Fault),
 }
 
 impl Tape {
@@ -32,6 +36,29 @@ impl Tape {
 
     pub(crate) fn remark(&self, remark: String) {
         self.push(Entry::Remark(remark));
+    }
+
+    pub(crate) fn fault(&self, fault: &Fault) {
+        self.push(Entry::Fault(fault.clone()));
+    }
+
+    pub(crate) fn last_fault(&self) -> Option<String> {
+        self.entries.borrow().iter().rev().find_map(|(_, entry)| match entry {
+            Entry::Fault(fault) => Some(format!("{fault:?}")),
+            _ => None,
+        })
+    }
+
+    /// Forgets all but the latest status under each name, so that a long run needs no more memory.
+    pub(crate) fn trim(&self) {
+        self.entries.send_modify(|entries| {
+            let mut names = HashSet::new();
+            entries.reverse();
+            entries.retain(|(_, entry)| {
+                matches!(entry, Entry::Event(Event::Status { status }) if names.insert(status.name.clone()))
+            });
+            entries.reverse();
+        });
     }
 
     /// Records up to `Synced`, and returns the future that records the rest.
@@ -55,7 +82,7 @@ impl Tape {
         let entries = self.entries.borrow();
         let events = entries.iter().filter_map(|(_, entry)| match entry {
             Entry::Event(event) => Some(event.clone()),
-            Entry::Remark(_) => None,
+            Entry::Remark(_) | Entry::Fault(_) => None,
         });
         events.collect()
     }
@@ -125,6 +152,7 @@ impl Tape {
                 Entry::Event(Event::Status { status }) => summary(status),
                 Entry::Event(other) => format!("{other:?}"),
                 Entry::Remark(remark) => format!("-- {remark}"),
+                Entry::Fault(fault) => format!("-- {fault:?}"),
             };
             let _ = writeln!(text, "{:7.3}s {line}", at.as_secs_f64());
         }

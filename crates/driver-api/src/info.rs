@@ -14,6 +14,9 @@ pub struct DriverInfo {
     pub backend: String,
     /// The runtime's version.
     pub version: String,
+    /// The release of the kernel that the runtime runs on, if it says.
+    #[serde(default)]
+    pub kernel: Option<String>,
     /// Where the runtime is reached.
     pub endpoint: String,
     /// The owner of this driver's containers. Keep it: `adopt` needs it if the state folder is lost.
@@ -37,6 +40,7 @@ impl DriverInfo {
         Self {
             backend: backend.into(),
             version: version.into(),
+            kernel: None,
             endpoint: endpoint.into(),
             owner,
             capabilities: Capabilities::default(),

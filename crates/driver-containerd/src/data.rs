@@ -27,7 +27,7 @@ const HELPER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/helper"));
 
 /// The folder of one namespace.
 #[derive(Debug)]
-pub(crate) struct Data(PathBuf);
+pub(crate) struct Data(pub PathBuf);
 
 impl Data {
     /// By default it lies in containerd's own root, so that volumes outlive a lost state folder.

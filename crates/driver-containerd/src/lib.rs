@@ -91,6 +91,11 @@ impl ContainerdBackend {
         Ok(Self { options, client, data: OnceCell::new() })
     }
 
+    /// The folder that has this namespace's logs and volumes. It may have to ask containerd.
+    pub async fn data_dir(&self) -> Result<&Path> {
+        Ok(&self.data().await?.0)
+    }
+
     async fn data(&self) -> Result<&Data> {
         self.data.get_or_try_init(|| Data::locate(&self.client, &self.options)).await
     }
@@ -131,7 +136,7 @@ impl Backend for ContainerdBackend {
         if let Some(file) = id_file
             && tokio::fs::read_to_string(file).await.is_ok_and(|id| id == server.uuid)
         {
-            info.kernel = Some(rustix::system::uname().release().to_string_lossy().into_owned());
+            info = info.on_this_kernel();
         }
         info.capabilities.extend([Capability::Pause, Capability::Exec, Capability::Volumes]);
         info.capabilities.extend([Capability::Logs, Capability::Copy, Capability::Images]);

@@ -1,6 +1,7 @@
 //! The command line's grammar.
 
 use std::net::SocketAddr;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
 use sandbox_driver::{Capability, PullPolicy, Signal, Timestamp};
 
+use crate::suite::Bed;
 use crate::flags::{self, SpecFlags};
 use crate::values::{Place, Tail, duration, moment};
 
@@ -43,6 +45,9 @@ pub(crate) struct Target {
         value_name = "URL"
     )]
     pub runtime: Option<String>,
+    /// Whether the runtime comes from the variable, and not from the command line.
+    #[arg(skip)]
+    pub inherited: bool,
     /// The state folder [default: ~/.local/state/sandbox-driver]
     #[arg(long, global = true, env = "SANDBOX_STATE", value_name = "DIR")]
     pub state: Option<PathBuf>,
@@ -147,7 +152,12 @@ pub(crate) enum Command {
         require: Vec<Capability>,
     },
     /// Inject real faults into private daemons, and check every status (needs root)
+    ///
+    /// With --runtime it uses that daemon instead, and runs only the scenarios that touch nothing
+    /// but their own containers. SANDBOX_RUNTIME does not have that effect.
     Conformance(Conformance),
+    /// Play seeded random operations and faults on a private daemon for a long time (needs root)
+    Soak(Soak),
     /// Print the completion script for a shell
     Completions {
         /// The shell
@@ -346,10 +356,17 @@ pub(crate) enum Document {
 
 #[derive(Args)]
 pub(crate) struct Conformance {
-    /// docker, podman, containerd, docker-live-restore, or memory (a simulation) [default: the first three]
+    /// docker, podman, containerd, docker-live-restore, or memory (a simulation). NAME=FOLDER takes
+    /// the runtime's programs from that folder [default: the first three]
     #[arg(long, num_args = 1.., value_delimiter = ',', value_name = "NAME")]
-    pub backend: Vec<String>,
-    /// Only scenarios whose name contains this, or the group lifecycle, provenance or recovery
+    pub backend: Vec<Bed>,
+    /// How many backends run at once
+    #[arg(long, default_value = "3", value_name = "N")]
+    pub jobs: NonZeroUsize,
+    /// With --runtime, also stop that daemon, by running PROGRAM stop, crash, start or log
+    #[arg(long, value_name = "PROGRAM")]
+    pub daemon_control: Option<PathBuf>,
+    /// Only scenarios whose name contains this, or of the group with this name
     #[arg(long, value_name = "TEXT")]
     pub filter: Vec<String>,
     /// Whether drivers may use the kernel witness
@@ -361,6 +378,25 @@ pub(crate) struct Conformance {
     /// Describe the scenarios and run none
     #[arg(long)]
     pub list: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct Soak {
+    /// As for conformance
+    #[arg(long, value_name = "NAME")]
+    pub backend: Bed,
+    /// End after this many faults [default: 1000, unless --for is given]
+    #[arg(long, value_name = "N")]
+    pub faults: Option<NonZeroU64>,
+    /// End after this time
+    #[arg(long = "for", value_name = "TIME", value_parser = duration)]
+    pub time: Option<Duration>,
+    /// The same seed gives the same faults
+    #[arg(long, default_value_t = 1)]
+    pub seed: u64,
+    /// How many sandboxes run
+    #[arg(long, default_value = "20", value_name = "N")]
+    pub sandboxes: NonZeroUsize,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -14,7 +14,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::args::{Cli, Command, Halt, Image, Remove, Replace, Target};
 use crate::output::{Output, Result};
-use crate::{conformance, copy, describe, doctor, exec, explain, images, spec, streams, tables};
+use crate::{copy, describe, doctor, exec, explain, images, spec, streams, suite, tables};
 
 const LATENCY_BUCKETS: [f64; 10] = [0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0];
 
@@ -54,7 +54,10 @@ pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
         Command::Doctor { require } => return doctor::run(&target, require, output).await,
         Command::Completions { shell } => return done(describe::completions(shell)),
         Command::Schema { of } => return done(describe::schema(of)),
-        Command::Conformance(arguments) => return conformance::run(arguments, output).await,
+        Command::Conformance(arguments) => {
+            return suite::conformance(&target, arguments, output).await;
+        }
+        Command::Soak(arguments) => return suite::soak(&target, arguments, output).await,
         Command::Adopt { owner } => {
             let adopted = target.open(Some(OwnerId::new(owner))).await?.adopt().await?;
             return done(output.print(&adopted[..], tables::list));

@@ -2,7 +2,6 @@
 
 mod args;
 mod commands;
-mod conformance;
 mod copy;
 mod describe;
 mod doctor;
@@ -13,6 +12,7 @@ mod images;
 mod output;
 mod spec;
 mod streams;
+mod suite;
 mod tables;
 mod target;
 mod terminal;
@@ -21,14 +21,22 @@ mod values;
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::parser::ValueSource;
+use clap::{CommandFactory, FromArgMatches};
 use output::{Failure, Output};
 use sandbox_driver::{Error, ErrorKind};
 use tracing_subscriber::EnvFilter;
 
+fn parse() -> Result<args::Cli, clap::Error> {
+    let matches = args::Cli::command().try_get_matches()?;
+    let mut cli = args::Cli::from_arg_matches(&matches)?;
+    cli.target.inherited = matches.value_source("runtime") == Some(ValueSource::EnvVariable);
+    Ok(cli)
+}
+
 fn main() -> ExitCode {
     sandbox_driver_testbed::run_helper_if_asked();
-    let cli = match args::Cli::try_parse() {
+    let cli = match parse() {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() && std::env::args_os().any(|word| word == "--json") => {
             return Output { json: true }.fail(&Error::invalid(error.to_string().trim()).into());

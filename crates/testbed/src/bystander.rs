@@ -71,7 +71,7 @@ impl Testbed {
     }
 
     fn note_bystander(&self, id: ContainerId) -> Result<()> {
-        let task = self.host.task(&id).context("the bystander is not running")?;
+        let task = self.host.processes.task(&id).context("the bystander is not running")?;
         *lock(&self.bystander) = Some(Bystander { id, task });
         Ok(())
     }
@@ -87,7 +87,7 @@ impl Testbed {
         let Some(Bystander { id, task }) = lock(&self.bystander).clone() else { return Ok(()) };
         let state = self.operator.backend().inspect(&id).await?.map(|found| found.task);
         let untouched = state == Some(Task::Running)
-            && self.host.task(&id).is_some_and(|now| now.pid == task.pid);
+            && self.host.processes.task(&id).is_some_and(|now| now.pid == task.pid);
         ensure!(untouched, "the bystander was touched: it is {state:?}");
         Ok(())
     }

@@ -29,7 +29,7 @@ pub(crate) fn programs(runtime: Runtime) -> &'static [&'static str] {
 }
 
 /// The daemons in the order in which they start. Clients talk to the last.
-fn daemons(runtime: Runtime) -> &'static [&'static str] {
+pub(crate) fn daemons(runtime: Runtime) -> &'static [&'static str] {
     match runtime {
         // A dockerd that manages its own containerd does not start again after a SIGKILL.
         Runtime::Docker | Runtime::DockerLiveRestore => &["containerd", "dockerd"],
@@ -38,7 +38,7 @@ fn daemons(runtime: Runtime) -> &'static [&'static str] {
     }
 }
 
-fn front(runtime: Runtime) -> &'static str {
+pub(crate) fn front(runtime: Runtime) -> &'static str {
     daemons(runtime).last().copied().unwrap_or_default()
 }
 
@@ -145,7 +145,7 @@ impl Testbed {
         {
             self.host.spawn(daemon)?;
             let socket = self.host.path(&format!("{daemon}.sock"));
-            let inner = operator::for_runtime(Runtime::Containerd, &socket)?;
+            let inner = operator::for_url(&Runtime::Containerd.url(&socket))?;
             let client = if *daemon == front(self.runtime) { &self.operator } else { &inner };
             let answered = until(daemon, || async {
                 let died = self.host.pid_of(daemon).is_some() && self.host.daemon(daemon).is_none();

@@ -5,19 +5,21 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 use async_trait::async_trait;
+use futures::future::BoxFuture;
 use rustix::process::Signal as HostSignal;
-use sandbox_driver::{ContainerId, DriverConfig, ImageInfo, SandboxDriver, Signal, Supervisor};
-use sandbox_driver_conformance::puppet::{self, Act};
+use sandbox_driver::{ContainerId, DriverConfig, ImageInfo, SandboxDriver, Supervisor};
 use sandbox_driver_conformance::{
-    Access, Behaviour, Fault, FoundContainer, Harness, Host, LinkFault, PushedImage, Setup,
+    Access, Behaviour, Fault, FoundContainer, Harness, Host, LinkFault, PushedImage, Setup, scaled,
 };
-use tokio::io::AsyncWriteExt;
-use tokio::net::unix::pipe;
 
+use crate::faults::Saboteur;
 use crate::registry::Registry;
-use crate::{IMAGE, NETWORK, Runtime, Testbed, daemon, lock, until};
+use crate::{IMAGE, NETWORK, Runtime, Testbed, daemon, lock};
+
+/// What [`Harness::supervise`] returns.
+pub(crate) type Supervising = Option<BoxFuture<'static, Result<()>>>;
 
 /// The driver's settings for a scenario's setup.
 pub(crate) fn configure(mut config: DriverConfig, setup: &Setup) -> DriverConfig {
@@ -25,6 +27,8 @@ pub(crate) fn configure(mut config: DriverConfig, setup: &Setup) -> DriverConfig
     config.owner.clone_from(&setup.owner);
     config.relist_interval = setup.relist_interval.unwrap_or(config.relist_interval);
     config.lease_ttl = setup.lease_ttl.unwrap_or(config.lease_ttl);
+    config.read_timeout = scaled(config.read_timeout);
+    config.operation_timeout = scaled(config.operation_timeout);
     config.credentials.clone_from(&setup.credentials);
     // The defaults would lead to the user's own logins, and to a public registry.
     let absent = || config.state_dir.join("no-docker-config");
@@ -33,27 +37,22 @@ pub(crate) fn configure(mut config: DriverConfig, setup: &Setup) -> DriverConfig
     config
 }
 
-pub(crate) async fn supervise(driver: Arc<dyn SandboxDriver>, first_delay: Duration) -> Result<()> {
-    Ok(Supervisor::new(driver).backoff(first_delay, first_delay * 100).run().await?)
+pub(crate) fn supervise(driver: Arc<dyn SandboxDriver>, first_delay: Duration) -> Supervising {
+    let supervisor = Supervisor::new(driver).backoff(first_delay, first_delay * 100);
+    Some(Box::pin(async { Ok(supervisor.run().await?) }))
+}
+
+/// A host that offers this folder, and says whether it has AppArmor.
+pub(crate) fn host(folder: PathBuf) -> Host {
+    let mut host = Host::new(folder);
+    let apparmor = std::fs::read("/sys/module/apparmor/parameters/enabled");
+    host.apparmor = apparmor.is_ok_and(|enabled| enabled.starts_with(b"Y"));
+    host
 }
 
 impl Testbed {
-    /// Writes to the puppet's FIFO through its root in `/proc`, so that no daemon is needed.
-    async fn tell(&self, container: &ContainerId, act: Act) -> Result<()> {
-        let open = || async {
-            let fifo = format!("/proc/{}/root{}", self.host.task(container)?.pid, puppet::FIFO);
-            pipe::OpenOptions::new().open_sender(fifo).ok()
-        };
-        let mut fifo = until("the puppet to listen", open).await?;
-        Ok(fifo.write_all(format!("{act}\n").as_bytes()).await?)
-    }
-
-    /// Kills the task, unless its runtime has got there first.
-    async fn kill_task(&self, container: &ContainerId) -> Result<()> {
-        match self.host.task(container) {
-            Some(task) => task.end(HostSignal::KILL).await,
-            None => Ok(()),
-        }
+    fn saboteur(&self) -> Saboteur<'_> {
+        Saboteur { operator: &*self.operator, processes: &self.host.processes }
     }
 
     async fn restore_daemons(&self) -> Result<()> {
@@ -69,7 +68,7 @@ impl Testbed {
 #[async_trait]
 impl Harness for Testbed {
     fn name(&self) -> &str {
-        self.runtime.as_str()
+        &self.name
     }
 
     fn behaviour(&self) -> Behaviour {
@@ -92,54 +91,29 @@ impl Harness for Testbed {
         Ok(sandbox_driver::connect(&url, config).await?)
     }
 
-    async fn supervise(&self, driver: Arc<dyn SandboxDriver>, first_delay: Duration) -> Result<()> {
-        supervise(driver, first_delay).await
+    fn supervise(&self, driver: Arc<dyn SandboxDriver>, first_delay: Duration) -> Supervising {
+        supervise(driver, first_delay)
     }
 
     async fn inject(&self, fault: Fault) -> Result<()> {
-        let (operator, backend, host) = (&self.operator, self.operator.backend(), &self.host);
-        match &fault {
-            Fault::Tell(id, act) => self.tell(id, *act).await?,
-            Fault::Start(id) => backend.start(id).await?,
-            Fault::Stop(id, grace) => operator.stop(id, *grace).await?,
-            Fault::Restart(id) => operator.restart(id).await?,
-            Fault::Kill(id) => _ = backend.signal(id, Signal::KILL).await?,
-            Fault::Hangup(id) => _ = backend.signal(id, Signal::HUP).await?,
-            Fault::Pause(id, paused) => backend.set_paused(id, *paused).await?,
-            Fault::Remove(id) => backend.remove(id).await?,
-            Fault::Impostor(id) => operator.impersonate(id).await?,
-            Fault::DeleteTask(id) => {
-                // Docker and Podman delete a dead task by themselves.
-                self.kill_task(id).await?;
-                let noticed = || async {
-                    backend.inspect(id).await.ok()?.filter(|found| !found.task.is_alive())
-                };
-                until("the runtime to notice a death", noticed).await?;
-                backend.release(id).await?;
-            }
-            Fault::KillTask(id) => self.kill_task(id).await?,
-            Fault::KillUnderInit(id) => {
-                host.child_of_task(id)
-                    .context("the task has no child")?
-                    .end(HostSignal::KILL)
-                    .await?
-            }
-            Fault::KillMonitor(id) => {
-                host.monitor(id).context("the task has no monitor")?.end(HostSignal::KILL).await?
-            }
+        match fault {
             Fault::StopDaemon => self.end_daemon(HostSignal::TERM).await?,
             Fault::CrashDaemon => self.end_daemon(HostSignal::KILL).await?,
             Fault::StartDaemon => self.restore_daemons().await?,
             Fault::PowerLoss(id) => {
                 self.kill_all_daemons().await?;
-                host.monitor(id).context("the task has no monitor")?.end(HostSignal::KILL).await?;
-                self.kill_task(id).await?;
+                self.saboteur().inject(&Fault::KillMonitor(id.clone())).await?;
+                self.saboteur().inject(&Fault::KillTask(id)).await?;
             }
             Fault::NewBoot => _ = self.boots.fetch_add(1, Ordering::SeqCst),
-            Fault::Link(fault) => self.proxy.set(fault.clone()),
-            other => bail!("the testbed cannot inject {other:?}"),
+            Fault::Link(fault) => self.proxy.set(fault),
+            fault => self.saboteur().inject(&fault).await?,
         }
         Ok(())
+    }
+
+    async fn daemon_log(&self) -> Option<String> {
+        Some(self.host.log_of(daemon::front(self.runtime)))
     }
 
     fn is_holding(&self) -> bool {
@@ -160,15 +134,7 @@ impl Harness for Testbed {
         self.boots.store(0, Ordering::SeqCst);
         self.resets.fetch_add(1, Ordering::SeqCst);
         self.restore_daemons().await?;
-        // An anchor can go only after the containers that joined it.
-        let mut left = self.containers().await?;
-        left.sort_by_key(|found| {
-            found.labels.get("sandbox-driver.member").is_some_and(|name| name == "anchor")
-        });
-        for container in left {
-            self.operator.backend().remove(&container.id).await?;
-        }
-        self.operator.remove_volumes().await?;
+        self.saboteur().clear(self.containers().await?, |_| true).await?;
         // A store call of a dropped driver may still be running, so the folder is moved, not emptied.
         std::fs::rename(
             self.host.path("scratch"),
@@ -179,12 +145,10 @@ impl Harness for Testbed {
     }
 
     fn host(&self) -> Option<Host> {
-        let mut host = Host::new(self.host.path(daemon::SHARED));
+        let mut host = host(self.host.path(daemon::SHARED));
         host.network = Some(NETWORK.to_owned());
         host.oci_runtime = Some(daemon::other_runtime(&self.host, self.runtime));
         host.device = Some(PathBuf::from("/dev/fuse")).filter(|device| device.exists());
-        let apparmor = std::fs::read("/sys/module/apparmor/parameters/enabled");
-        host.apparmor = apparmor.is_ok_and(|enabled| enabled.starts_with(b"Y"));
         Some(host)
     }
 

@@ -2,13 +2,14 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::lock;
+use crate::process::{Process, Processes};
 
 const KEEPER: &str = include_str!("keeper.sh");
 /// What every testbed runs, beyond a shell and the usual tools.
@@ -17,30 +18,32 @@ const PROGRAMS: [&str; 5] = ["iptables", "unshare", "setsid", "busybox", "tini-s
 const HIDDEN: [&str; 3] = ["/run", "/dev/shm", "/var/lib"];
 
 pub(crate) struct Host {
-    /// The name of the folder, and of the cgroups that hold every process.
-    pub name: String,
+    /// Every process is in cgroups that are named after the folder.
+    pub processes: Processes,
     folder: PathBuf,
     /// A process inside the namespaces.
     inside: u32,
     keeper: Mutex<Child>,
 }
 
-/// The search path, with the folders that daemons are in even if the caller's lacks them.
-fn search_path() -> String {
-    format!(
-        "{}:/usr/local/sbin:/usr/sbin:/sbin:/usr/bin:/bin",
-        std::env::var("PATH").unwrap_or_default()
-    )
+/// The search path: `first`, the caller's, and the folders that daemons are in.
+fn search_path(first: Option<&Path>) -> String {
+    let first = first.map(|folder| format!("{}:", folder.display())).unwrap_or_default();
+    let own = std::env::var("PATH").unwrap_or_default();
+    format!("{first}{own}:/usr/local/sbin:/usr/sbin:/sbin:/usr/bin:/bin")
+}
+
+fn find_in(first: Option<&Path>, name: &str) -> Option<PathBuf> {
+    let folders = search_path(first);
+    std::env::split_paths(&folders).map(|folder| folder.join(name)).find(|path| path.is_file())
 }
 
 pub(crate) fn find_program(name: &str) -> Option<PathBuf> {
-    std::env::split_paths(&search_path())
-        .map(|folder| folder.join(name))
-        .find(|path| path.is_file())
+    find_in(None, name)
 }
 
 /// Fails unless this is root on Linux, with these programs and the keeper's installed.
-pub(crate) fn require(programs: &[&str]) -> Result<()> {
+pub(crate) fn require(programs: &[&str], first: Option<&Path>) -> Result<()> {
     ensure!(
         cfg!(target_os = "linux"),
         "real runtimes need Linux; the backend `memory` runs anywhere"
@@ -53,14 +56,14 @@ pub(crate) fn require(programs: &[&str]) -> Result<()> {
         .iter()
         .chain(programs)
         .copied()
-        .filter(|name| find_program(name).is_none())
+        .filter(|name| find_in(first, name).is_none())
         .collect();
     ensure!(missing.is_empty(), "these programs are not installed: {}", missing.join(", "));
     Ok(())
 }
 
 impl Host {
-    pub(crate) async fn start() -> Result<Self> {
+    pub(crate) async fn start(programs: Option<&Path>) -> Result<Self> {
         let temp = std::env::temp_dir().canonicalize().context("there is no temporary folder")?;
         let plain = temp.to_str().is_some_and(|path| {
             path.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c))
@@ -80,7 +83,7 @@ impl Host {
         command
             .env_clear()
             .env("KEEPER", KEEPER)
-            .env("PATH", search_path())
+            .env("PATH", search_path(programs))
             .env("HOME", &folder)
             .current_dir("/");
         // In a process group of its own, it outlives a Ctrl-C and cleans up after it.
@@ -105,7 +108,7 @@ impl Host {
                 keeper.wait()?;
                 bail!("cannot make the testbed's namespaces: {}", line.trim());
             };
-            Ok(Self { name, folder, inside, keeper: Mutex::new(keeper) })
+            Ok(Self { processes: Processes(name), folder, inside, keeper: Mutex::new(keeper) })
         })
         .await?
     }
@@ -147,6 +150,10 @@ impl Host {
             .strip_suffix('\n')?
             .parse()
             .ok()
+    }
+
+    pub(crate) fn daemon(&self, name: &str) -> Option<Process> {
+        self.processes.daemon(self.pid_of(name)?)
     }
 
     /// The last lines that a daemon has written.

@@ -5,10 +5,14 @@
 //! namespaces of their own, and never meet a daemon that the host already runs. A keeper process
 //! removes all of it when the program ends, however it ends.
 //!
+//! [`Existing`] is a harness on a daemon that is not private, and [`Simulated`] one on no daemon.
+//!
 //! A program that starts a testbed calls [`run_helper_if_asked`] first thing in `main`.
 
 mod bystander;
 mod daemon;
+mod existing;
+mod faults;
 mod footprint;
 mod harness;
 mod host;
@@ -26,8 +30,9 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 pub use bystander::run_helper_if_asked;
+pub use existing::Existing;
 use host::Host;
 pub use image::{CONFIGURED_IMAGE, IMAGE};
 use operator::Operator;
@@ -41,7 +46,9 @@ pub use trials::{LiveTest, run_live_tests};
 pub const NETWORK: &str = "testnet";
 
 /// How long a daemon or a process gets to do what it was told.
-const DEADLINE: Duration = Duration::from_secs(90);
+fn patience() -> Duration {
+    sandbox_driver_conformance::scaled(Duration::from_secs(90))
+}
 
 /// A runtime that a testbed can run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,6 +107,7 @@ impl fmt::Display for Runtime {
 /// One private runtime, with the test images loaded. Dropping it removes every trace of it.
 pub struct Testbed {
     runtime: Runtime,
+    name: String,
     operator: Box<dyn Operator>,
     proxy: Proxy,
     bystander: Mutex<Option<bystander::Bystander>>,
@@ -113,13 +121,29 @@ pub struct Testbed {
 impl Testbed {
     /// Starts the runtime. The error names whatever is missing: root, or a program.
     pub async fn start(runtime: Runtime) -> Result<Self> {
-        host::require(daemon::programs(runtime))?;
-        let host = Host::start().await?;
+        Self::launch(runtime, None).await
+    }
+
+    /// Starts another version of the runtime, whose programs are sought in this folder first. Its
+    /// name in reports has its version.
+    pub async fn start_from(runtime: Runtime, programs: &Path) -> Result<Self> {
+        let daemon = programs.join(daemon::front(runtime));
+        ensure!(daemon.is_file(), "{} does not exist", daemon.display());
+        let mut testbed = Self::launch(runtime, Some(&programs.canonicalize()?)).await?;
+        let version = testbed.operator.backend().info().await?.version;
+        testbed.name = format!("{runtime} {}", version.split(['+', '~']).next().unwrap_or(&version));
+        Ok(testbed)
+    }
+
+    async fn launch(runtime: Runtime, programs: Option<&Path>) -> Result<Self> {
+        host::require(daemon::programs(runtime), programs)?;
+        let host = Host::start(programs).await?;
         daemon::configure(&host, runtime)?;
         let socket = daemon::socket(&host, runtime);
         let testbed = Self {
             runtime,
-            operator: operator::for_runtime(runtime, &socket)?,
+            name: runtime.to_string(),
+            operator: operator::for_url(&runtime.url(&socket))?,
             proxy: Proxy::start(host.path("proxy.sock"), socket, runtime == Runtime::Containerd)?,
             bystander: Mutex::default(),
             boots: AtomicU32::new(0),
@@ -143,6 +167,17 @@ impl Testbed {
     /// The URL at which a driver reaches it.
     pub fn url(&self) -> String {
         self.runtime.url(&daemon::socket(&self.host, self.runtime))
+    }
+
+    /// Its socket.
+    pub fn socket(&self) -> PathBuf {
+        daemon::socket(&self.host, self.runtime)
+    }
+
+    /// The pids of its daemons that are running.
+    pub fn daemon_pids(&self) -> Vec<u32> {
+        let daemons = daemon::daemons(self.runtime).iter();
+        daemons.filter_map(|name| Some(self.host.daemon(name)?.pid)).collect()
     }
 
     /// A path for a test's own files. It is cleared at each reset.
@@ -172,7 +207,7 @@ async fn until<T, F: Future<Output = Option<T>>>(
     what: &str,
     mut probe: impl FnMut() -> F,
 ) -> Result<T> {
-    let deadline = tokio::time::Instant::now() + DEADLINE;
+    let deadline = tokio::time::Instant::now() + patience();
     loop {
         match tokio::time::timeout_at(deadline, probe()).await {
             Ok(Some(found)) => return Ok(found),

@@ -1,6 +1,7 @@
-//! The testbed's processes, found through `/proc` with no help from a daemon.
+//! Containers' and daemons' processes, found through `/proc` with no help from a daemon.
 //!
-//! A [`Process`] is made only for a pid that is in the testbed's cgroups, so no other is signalled.
+//! A [`Process`] is made only for a pid that is in a testbed's cgroups or in those of the container
+//! that was asked for, or for that container's monitor. So no other is signalled.
 
 use std::fs;
 
@@ -8,7 +9,6 @@ use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal};
 use sandbox_driver::ContainerId;
 
-use crate::host::Host;
 use crate::until;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,25 +32,26 @@ fn stat(pid: u32) -> Option<Process> {
     (!ended).then_some(process)
 }
 
-impl Host {
-    /// The process with this pid, if it is the testbed's and its cgroups name `within`.
-    fn own(&self, pid: u32, within: &str) -> Option<Process> {
+/// Finds processes whose cgroups have this text in their names.
+pub(crate) struct Processes(pub String);
+
+impl Processes {
+    /// The process with this pid, if one of its cgroups is in scope and `fits`.
+    fn own(&self, pid: u32, fits: impl Fn(&str) -> bool) -> Option<Process> {
         let cgroups = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
-        let inside = |line: &str| {
-            line.contains(&self.name) && line.contains(within) && !line.contains("conmon-")
-        };
-        cgroups.lines().any(inside).then(|| stat(pid)).flatten()
+        cgroups.lines().any(|line| line.contains(&self.0) && fits(line)).then(|| stat(pid)).flatten()
     }
 
-    pub(crate) fn daemon(&self, name: &str) -> Option<Process> {
-        self.own(self.pid_of(name)?, "")
+    pub(crate) fn daemon(&self, pid: u32) -> Option<Process> {
+        self.own(pid, |_| true)
     }
 
     /// The container's processes, the oldest first.
     fn processes(&self, container: &ContainerId) -> Vec<Process> {
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
         let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        let mut found: Vec<_> = pids.filter_map(|pid| self.own(pid, container.as_str())).collect();
+        let fits = |cgroup: &str| cgroup.contains(container.as_str()) && !cgroup.contains("conmon-");
+        let mut found: Vec<_> = pids.filter_map(|pid| self.own(pid, fits)).collect();
         found.sort_by_key(|process| (process.started, process.pid));
         found
     }
@@ -68,7 +69,7 @@ impl Host {
     }
 
     pub(crate) fn monitor(&self, container: &ContainerId) -> Option<Process> {
-        let parent = self.own(self.task(container)?.parent, "")?;
+        let parent = self.own(self.task(container)?.parent, |_| true)?;
         let command = fs::read(format!("/proc/{}/cmdline", parent.pid)).ok()?;
         String::from_utf8_lossy(&command).contains(container.as_str()).then_some(parent)
     }

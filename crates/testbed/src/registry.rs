@@ -37,7 +37,7 @@ pub(crate) struct Registry {
 
 impl Registry {
     pub(crate) async fn start(host: &Host, access: Access) -> Result<Self> {
-        host::require(&["docker-registry"])?;
+        host::require(&["docker-registry"], None)?;
         let credentials = (access != Access::Open).then(|| Credentials::new(USER, PASSWORD));
         let name = if credentials.is_some() { "locked-registry" } else { "open-registry" };
         let (root, socket) = (host.path(name), host.path(&format!("{name}.sock")));

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use async_trait::async_trait;
-use sandbox_driver::memory::{Flavor, Inside, Link, LinkState, Program, Simulation, Workloads};
-use sandbox_driver::{ContainerId, ContainerSpec, DriverConfig, SandboxDriver, Signal};
+use sandbox_driver::memory::{Flavor, Inside, Link, LinkState, MemoryBackend, Program, Simulation, Workloads};
+use sandbox_driver::{ContainerId, ContainerSpec, Driver, DriverConfig, SandboxDriver, Signal};
 use sandbox_driver_conformance::puppet::{self, Act};
 use sandbox_driver_conformance::{Behaviour, Fault, FoundContainer, Harness, LinkFault, Setup};
 
@@ -72,6 +72,13 @@ impl Simulated {
         }
     }
 
+    /// What [`open`](Harness::open) opens, for a test that wraps the driver or uses its backend.
+    pub async fn driver(&self, setup: &Setup) -> Result<Driver<MemoryBackend>> {
+        let link = if setup.faulty_link { self.link.clone() } else { Link::default() };
+        let config = harness::configure(DriverConfig::new(setup.state.to_string()), setup);
+        Ok(self.simulation().driver_through(&link, config).await?)
+    }
+
     fn simulation(&self) -> Simulation {
         lock(&self.simulation).clone()
     }
@@ -130,13 +137,11 @@ impl Harness for Simulated {
     }
 
     async fn open(&self, setup: &Setup) -> Result<Arc<dyn SandboxDriver>> {
-        let link = if setup.faulty_link { self.link.clone() } else { Link::default() };
-        let config = harness::configure(DriverConfig::new(setup.state.to_string()), setup);
-        Ok(Arc::new(self.simulation().driver_through(&link, config).await?))
+        Ok(Arc::new(self.driver(setup).await?))
     }
 
-    async fn supervise(&self, driver: Arc<dyn SandboxDriver>, first_delay: Duration) -> Result<()> {
-        harness::supervise(driver, first_delay).await
+    fn supervise(&self, driver: Arc<dyn SandboxDriver>, delay: Duration) -> harness::Supervising {
+        harness::supervise(driver, delay)
     }
 
     async fn inject(&self, fault: Fault) -> Result<()> {

@@ -106,7 +106,7 @@ pub(super) async fn round_trip(stage: &mut Stage) -> Result<()> {
     stage.require(Capability::Copy).await?;
     stage.require(Capability::Volumes).await?;
     let (driver, big) = (stage.driver().await?, noise(1 << 20));
-    let main = stage.idle().user("app").volume(Mount::volume("data", "/data"));
+    let main = stage.idle().user("app").volume(stage.volume("/data"));
     driver.create(SandboxSpec::new("web", main)).await?;
     let tree = |top: &str| {
         entries([

@@ -11,7 +11,8 @@ use super::grace;
 use super::lifecycle::{NET_AND_IPC, WAIT_STATUS, shares_with_anchor};
 use crate::Fault;
 use crate::puppet::Act;
-use crate::stage::{DEADLINE, Live, Stage};
+use crate::stage::{Live, Stage};
+use crate::time::patience;
 
 pub(super) const OOM: &[Capability] = &[Capability::KernelOom, Capability::RuntimeOom];
 
@@ -235,7 +236,7 @@ pub(super) async fn slow_consumer(stage: &mut Stage) -> Result<()> {
     let mut revision = 0;
     while revision < truth.revision {
         if let Event::Status { status } =
-            tokio::time::timeout(DEADLINE, stalled.next()).await?.unwrap_or(Event::Synced)
+            tokio::time::timeout(patience(), stalled.next()).await?.unwrap_or(Event::Synced)
         {
             ensure!(
                 status.revision > revision,

@@ -12,7 +12,8 @@ use tokio::io::AsyncWriteExt;
 
 use crate::Fault;
 use crate::inside::{refused, shell};
-use crate::stage::{DEADLINE, Stage};
+use crate::stage::{Stage};
+use crate::time::patience;
 
 /// A command with a child, an orphan, and a child in a session of its own. All ignore SIGTERM.
 const FAMILY: &str =
@@ -30,7 +31,7 @@ pub(super) fn noise(length: usize) -> Vec<u8> {
 pub(super) async fn read_until(output: &mut OutputStream, text: &str) -> Result<String> {
     let mut seen = String::new();
     while !seen.contains(text) {
-        let piece = tokio::time::timeout(DEADLINE, output.try_next()).await.unwrap_or(Ok(None))?;
+        let piece = tokio::time::timeout(patience(), output.try_next()).await.unwrap_or(Ok(None))?;
         let piece = piece.with_context(|| format!("expected {text:?}, and got only {seen:?}"))?;
         ensure!(piece.stream == StreamKind::Stdout, "expected {text:?}, and got {piece:?}");
         seen += &String::from_utf8_lossy(&piece.bytes);
@@ -131,7 +132,7 @@ pub(super) async fn options(stage: &mut Stage) -> Result<()> {
         ("a missing folder", ExecRequest::new(["true"]).workdir("/no/such/folder")),
         ("a missing user", ExecRequest::new(["true"]).user("nobody-here")),
     ] {
-        let ran = driver.exec("web", request.timeout(DEADLINE)).await;
+        let ran = driver.exec("web", request.timeout(patience())).await;
         let failed = match &ran {
             Ok(output) => matches!(output.code, Some(126 | 127)),
             Err(error) => error.kind() == ErrorKind::StartFailed,

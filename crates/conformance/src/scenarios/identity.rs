@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use sandbox_driver_api::{
-    Capability, DeleteOptions, Desired, ErrorKind, GcOptions, KillOptions, Mount, Phase, Presence,
+    Capability, DeleteOptions, Desired, ErrorKind, GcOptions, KillOptions, Phase, Presence,
     RecoverOptions, SandboxSpec,
 };
 
@@ -11,9 +11,9 @@ use super::lifecycle::NET_AND_IPC;
 use crate::Fault;
 use crate::stage::{Live, Stage};
 
-/// The sandbox `web`, with the volume `work` at `/work`.
+/// The sandbox `web`, with a volume at `/work`.
 pub(super) fn with_volume(stage: &Stage, arguments: &str) -> SandboxSpec {
-    SandboxSpec::new("web", stage.puppet(arguments).volume(Mount::volume("work", "/work")))
+    SandboxSpec::new("web", stage.puppet(arguments).volume(stage.volume("/work")))
 }
 
 /// Runs it, and marks both the volume and the container's own files.
@@ -112,7 +112,7 @@ pub(super) async fn volumes(stage: &mut Stage) -> Result<()> {
     let driver = stage.driver().await?;
     driver.delete("web", DeleteOptions::default()).await?;
 
-    let read_only = stage.puppet("graceful").volume(Mount::volume("work", "/work").read_only(true));
+    let read_only = stage.puppet("graceful").volume(stage.volume("/work").read_only(true));
     stage.run(SandboxSpec::new("reader", read_only)).await?;
     ensure!(stage.has_mark("reader", "/work/mark").await?, "delete removed a volume unasked");
     ensure!(

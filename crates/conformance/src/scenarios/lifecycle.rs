@@ -1,12 +1,14 @@
 //! Starting, stopping, and the deaths that gateways meet every day.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use sandbox_driver_api::{
     Capability, ConditionKind, ContainerSpec, DeleteOptions, Desired, ErrorKind, KillOptions,
     Namespace, Operation, Phase, Presence, RecoverOptions, SandboxSpec, Signal, TaskState,
 };
+
+use tokio::time::Instant;
 
 use super::grace;
 use crate::Fault;

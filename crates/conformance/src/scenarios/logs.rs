@@ -10,7 +10,8 @@ use sandbox_driver_api::{
 use super::exec::read_until;
 use crate::inside::eventually;
 use crate::puppet::Act;
-use crate::stage::{DEADLINE, Stage};
+use crate::stage::{Stage};
+use crate::time::patience;
 
 /// Says when each run begins, and when its puppet has ended.
 const NARRATOR: &str = "echo >>/runs; run=$(wc -l </runs); echo out $run; echo err $run >&2
@@ -34,7 +35,7 @@ async fn collect(mut output: OutputStream) -> Result<Streams> {
         }
         anyhow::Ok(())
     };
-    tokio::time::timeout(DEADLINE, read).await.context("the log did not end")??;
+    tokio::time::timeout(patience(), read).await.context("the log did not end")??;
     Ok(streams)
 }
 

@@ -37,7 +37,40 @@ pub struct Scenario {
     pub description: &'static str,
     /// Whether the kernel witness bears on it, so that it is worth running both with and without.
     pub involves_witness: bool,
+    /// How much it disturbs.
+    pub reach: Reach,
     pub(crate) play: for<'a> fn(&'a mut Stage) -> BoxFuture<'a, Result<()>>,
+}
+
+/// How much a scenario disturbs, from the least to the most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Reach {
+    /// Only its own containers and volumes.
+    Containers,
+    /// It also stops or kills the daemon.
+    Daemon,
+    /// It also uses the host's networks, ports or devices, adds images, or kills every daemon.
+    Host,
+}
+
+impl Reach {
+    /// Its name in lists.
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Containers => "containers",
+            Self::Daemon => "daemon",
+            Self::Host => "host",
+        }
+    }
+
+    pub(crate) const fn verb(self) -> &'static str {
+        match self {
+            Self::Containers => "runs containers",
+            Self::Daemon => "stops the daemon",
+            Self::Host => "needs a host of its own",
+        }
+    }
 }
 
 /// What a scenario is about.
@@ -80,12 +113,15 @@ fn grace(milliseconds: u64) -> StopOptions {
 }
 
 macro_rules! list {
-    ($($group:ident(witness: $witness:literal) { $($name:literal => $play:path: $description:literal,)+ })+) => {
+    (@reach) => { Reach::Containers };
+    (@reach $reach:ident) => { Reach::$reach };
+    ($($group:ident(witness: $witness:literal) { $($name:literal $(reaches $reach:ident)? => $play:path: $description:literal,)+ })+) => {
         &[$($(Scenario {
             name: $name,
             group: Group::$group,
             description: $description,
             involves_witness: $witness,
+            reach: list!(@reach $($reach)?),
             play: |stage| Box::pin($play(stage)),
         },)+)+]
     };
@@ -112,7 +148,7 @@ pub fn scenarios() -> &'static [Scenario] {
             "pause-death" => lifecycle::pause_death: "The anchor is killed: degraded, and recover gives new namespaces",
             "pause-death-shared-pid" => lifecycle::pause_death_shared_pid: "The same with pid shared: anchor_died",
             "stop-start-after-failure" => lifecycle::stop_start_after_failure: "stop and start from exited and degraded: files and causes kept",
-            "runtime-restart" => outages::runtime_restart: "SIGTERM to the daemon: runtime_restart, or the same run",
+            "runtime-restart" reaches Daemon => outages::runtime_restart: "SIGTERM to the daemon: runtime_restart, or the same run",
             "bad-input" => lifecycle::bad_input: "A missing image, a taken name, a command that cannot start: typed errors",
             "ready-condition" => conditions::ready: "The Kubernetes-style condition follows each phase with a stable reason",
         }
@@ -123,7 +159,7 @@ pub fn scenarios() -> &'static [Scenario] {
             "kill-under-init" => evidence::kill_under_init: "SIGKILL beneath an init: never exited",
             "harmless-signal" => evidence::harmless_signal: "Signals that the task outlives explain no later death",
             "stop-external" => evidence::stop_external: "The runtime's own stop, graceful and forced: external_request",
-            "stop-external-then-runtime-restart" => outages::stop_then_runtime_restart: "The same just before a shutdown: never runtime_restart",
+            "stop-external-then-runtime-restart" reaches Daemon => outages::stop_then_runtime_restart: "The same just before a shutdown: never runtime_restart",
             "oom-main" => evidence::oom_main: "The task outgrows its memory limit: oom_killed",
             "oom-child" => evidence::oom_child: "A child does: running with oom_event, which explains no later kill",
             "oom-child-exit-zero" => evidence::oom_child_exit_zero: "A child does, and the task exits 0: exited",
@@ -131,11 +167,11 @@ pub fn scenarios() -> &'static [Scenario] {
             "monitor-then-task-death" => evidence::monitor_then_task_death: "Then SIGKILL to the task: never running, and recover works",
             "pause-restarted" => evidence::pause_restarted: "The anchor alone is restarted: degraded, anchor_replaced",
             "freeze" => evidence::freeze: "The runtime's own pause and unpause: paused, then the same run",
-            "runtime-restart-slow" => outages::runtime_restart_slow: "A shutdown that waits on a stubborn task: runtime_restart for all",
-            "runtime-restart-hanging-socket" => outages::runtime_restart_hanging: "A shutdown behind a socket that hangs: the same answer",
-            "runtime-crash" => outages::runtime_crash: "SIGKILL to the daemon: not ended while the task lives",
-            "exit-while-runtime-down" => outages::exit_while_runtime_down: "The workload exits 7 meanwhile: exited",
-            "power-loss" => outages::power_loss: "Daemon, monitor and task are lost: no code, and host_restart after a reboot",
+            "runtime-restart-slow" reaches Daemon => outages::runtime_restart_slow: "A shutdown that waits on a stubborn task: runtime_restart for all",
+            "runtime-restart-hanging-socket" reaches Daemon => outages::runtime_restart_hanging: "A shutdown behind a socket that hangs: the same answer",
+            "runtime-crash" reaches Daemon => outages::runtime_crash: "SIGKILL to the daemon: not ended while the task lives",
+            "exit-while-runtime-down" reaches Daemon => outages::exit_while_runtime_down: "The workload exits 7 meanwhile: exited",
+            "power-loss" reaches Host => outages::power_loss: "Daemon, monitor and task are lost: no code, and host_restart after a reboot",
             "driver-restart" => outages::driver_restart: "The driver is opened again: the same id and run",
             "exit-while-driver-down" => outages::exit_while_driver_down: "Exit 7, or SIGKILL, with no driver up: exited, or unknown",
             "driver-killed-mid-stop" => outages::driver_killed_mid_stop: "The driver dies in the grace period: stopping, then requested",
@@ -149,7 +185,7 @@ pub fn scenarios() -> &'static [Scenario] {
         }
         Recovery(witness: true) {
             "impostor" => identity::impostor: "A stranger's container takes the name: gone, and nothing touches it",
-            "delete-unreachable" => identity::delete_unreachable: "delete with the daemon down: an error, and the record stays",
+            "delete-unreachable" reaches Daemon => identity::delete_unreachable: "delete with the daemon down: an error, and the record stays",
             "recover-gone" => identity::recover_gone: "recover after a removal: the same id, with its volumes",
             "volumes" => identity::volumes: "Volumes outlive delete unless asked, and may be read-only",
             "adopt" => identity::adopt: "The state is lost: adopt takes the sandboxes back",
@@ -157,7 +193,7 @@ pub fn scenarios() -> &'static [Scenario] {
             "replace-rollback" => replace::rollback: "The new container cannot work: the old one runs, with its files",
             "replace-interrupted" => replace::interrupted: "The driver dies at each step in turn: exactly one container",
             "replace-contended" => replace::contended: "One of two replacers is frozen past its lease: it commits nothing",
-            "readiness" => recovery::readiness: "ready follows exec, TCP and HTTP probes, and an outage is no failure",
+            "readiness" reaches Daemon => recovery::readiness: "ready follows exec, TCP and HTTP probes, and an outage is no failure",
             "liveness" => recovery::liveness: "The port stops answering: degraded, liveness_failed",
             "policy" => recovery::policy: "Each restart policy against each cause: just what it names",
             "backoff" => recovery::backoff: "A crash loop under two supervisors: one restart each time, ever later",
@@ -172,40 +208,40 @@ pub fn scenarios() -> &'static [Scenario] {
             "resources" => process::resources: "Limits on memory, CPU and pids",
             "default-confinement" => confinement::defaults: "The same capabilities, filter and masks by default, for exec too",
             "capabilities" => confinement::capabilities: "Capabilities added and dropped, and no-new-privileges",
-            "privileged" => confinement::privileged: "A privileged container has the host's devices and no filter",
+            "privileged" reaches Host => confinement::privileged: "A privileged container has the host's devices and no filter",
             "seccomp" => confinement::seccomp: "The default filter, none, and a profile of one's own",
             "apparmor" => confinement::apparmor: "An AppArmor profile that cannot be enforced is refused",
-            "devices" => confinement::devices: "A device with its access and name, and no other",
-            "oci-runtime" => process::oci_runtime: "Another OCI runtime runs every container, and an unknown one is refused",
+            "devices" reaches Host => confinement::devices: "A device with its access and name, and no other",
+            "oci-runtime" reaches Host => process::oci_runtime: "Another OCI runtime runs every container, and an unknown one is refused",
         }
         Network(witness: false) {
-            "network-modes" => network::modes: "None, host, the bridge and a named network, with addresses in the status",
-            "network-names" => network::names: "Extra hosts, name servers and search domains",
-            "ports" => network::ports: "Fixed and free ports, TCP and UDP, on loopback unless asked otherwise",
-            "ports-taken" => network::port_taken: "A port that is taken: start fails, and works once it is free",
-            "ports-anchored" => network::anchored: "Two workloads behind an anchor's address and ports, after recover too",
+            "network-modes" reaches Host => network::modes: "None, host, the bridge and a named network, with addresses in the status",
+            "network-names" reaches Host => network::names: "Extra hosts, name servers and search domains",
+            "ports" reaches Host => network::ports: "Fixed and free ports, TCP and UDP, on loopback unless asked otherwise",
+            "ports-taken" reaches Host => network::port_taken: "A port that is taken: start fails, and works once it is free",
+            "ports-anchored" reaches Host => network::anchored: "Two workloads behind an anchor's address and ports, after recover too",
         }
         Network(witness: true) {
-            "network-release" => network::release: "Each kind of death: the address and the port are released",
+            "network-release" reaches Host => network::release: "Each kind of death: the address and the port are released",
         }
         Streams(witness: false) {
             "exec-streams" => exec::streams: "Binary input and its end, two streams apart, and the cap on captured output",
             "exec-terminal" => exec::terminal: "A terminal with its size, a resize, and raw bytes",
             "exec-options" => exec::options: "User, env and working directory, and commands that cannot start",
             "exec-timeout" => exec::timeout: "A timeout or a kill ends the command and its children, and nothing else",
-            "exec-cut-short" => exec::cut_short: "The container, monitor or daemon dies under a command: never code 0",
+            "exec-cut-short" reaches Daemon => exec::cut_short: "The container, monitor or daemon dies under a command: never code 0",
             "logs" => logs::history: "Two streams across runs and drivers, with tail and since",
             "logs-follow" => logs::follow: "Following a log up to the end of the task",
             "logs-bytes" => logs::bytes: "Binary, long and unfinished lines, a terminal, and a second workload",
-            "logs-bounded" => logs::bounded: "A flood of output: the end is kept, and the disk is not filled",
+            "logs-bounded" reaches Host => logs::bounded: "A flood of output: the end is kept, and the disk is not filled",
             "copy" => copy::round_trip: "Files, folders and links in and out, whether it runs or not",
             "copy-mounts" => copy::mounts: "Copies reach bind mounts, and never what is read-only or hidden",
             "copy-confined" => copy::confined: "No path or link leads a copy out of its folder or to the host",
         }
         Images(witness: false) {
-            "image-pull" => images::pull: "A pull by tag and by digest, with progress, and inspect",
-            "image-policy" => images::policies: "Each pull policy, and a container keeps its image when the tag moves",
-            "image-credentials" => images::credentials: "A login that is given, in Docker's config, missing or wrong",
+            "image-pull" reaches Host => images::pull: "A pull by tag and by digest, with progress, and inspect",
+            "image-policy" reaches Host => images::policies: "Each pull policy, and a container keeps its image when the tag moves",
+            "image-credentials" reaches Host => images::credentials: "A login that is given, in Docker's config, missing or wrong",
         }
     }
 }

@@ -22,8 +22,9 @@ fn brisk(probe: Probe) -> Probe {
 }
 
 async fn supervise(stage: &mut Stage) -> Result<()> {
-    let (harness, driver) = (stage.harness.clone(), stage.driver().await?);
-    stage.tasks.spawn(async move { drop(harness.supervise(driver, FIRST_DELAY).await) });
+    let driver = stage.driver().await?;
+    let supervising = crate::inside::offered(stage.harness.supervise(driver, FIRST_DELAY), "supervisor")?;
+    stage.tasks.spawn(async move { drop(supervising.await) });
     Ok(())
 }
 

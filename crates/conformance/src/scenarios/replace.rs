@@ -10,7 +10,8 @@ use sandbox_driver_api::{
 use tokio::sync::oneshot;
 
 use super::identity::{run_marked, with_volume};
-use crate::stage::{DEADLINE, Live, Stage};
+use crate::stage::{Live, Stage};
+use crate::time::patience;
 use crate::{Harness, LinkFault};
 
 const POLL: Duration = Duration::from_millis(10);
@@ -145,7 +146,7 @@ pub(super) async fn contended(stage: &mut Stage) -> Result<()> {
     for skip in 0..4 {
         stage.link(LinkFault::HoldChange { skip, applied: false }).await?;
         let mut loser = Replacer::start(stage, version(stage, 100 + skip));
-        tokio::time::timeout(DEADLINE, held(&*stage.harness))
+        tokio::time::timeout(patience(), held(&*stage.harness))
             .await
             .context("the first replace never got that far")?;
         let frozen = loser.freeze().await?;
@@ -153,7 +154,7 @@ pub(super) async fn contended(stage: &mut Stage) -> Result<()> {
         stage.link(LinkFault::None).await?;
         drop(frozen);
 
-        let lost = tokio::time::timeout(DEADLINE, loser.result).await??;
+        let lost = tokio::time::timeout(patience(), loser.result).await??;
         ensure!(lost.is_err(), "the replace that lost its lease claimed success");
         let status = driver.status("web").await?;
         ensure!(status.ready && status.labels == won.labels, "the loser had its way: {status:#?}");

@@ -86,6 +86,27 @@ pub struct Networking {
 }
 
 impl ContainerConfig {
+    /// A container on its own with no network, to test a backend without a driver.
+    pub fn new(name: impl Into<String>, spec: ContainerSpec) -> Self {
+        let networking = Networking {
+            network: Network::None,
+            ports: Vec::new(),
+            extra_hosts: BTreeMap::new(),
+            dns: Vec::new(),
+            dns_search: Vec::new(),
+        };
+        Self {
+            name: name.into(),
+            hostname: None,
+            labels: Labels::new(),
+            spec,
+            networking: Some(networking),
+            runtime: None,
+            join: None,
+            is_anchor: false,
+        }
+    }
+
     /// About how many bytes of its output to keep.
     pub fn log_bytes(&self) -> u64 {
         self.spec.log_size.unwrap_or(DEFAULT_LOG_SIZE).bytes()

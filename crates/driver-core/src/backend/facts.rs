@@ -27,6 +27,13 @@ pub struct RuntimeInfo {
 }
 
 impl RuntimeInfo {
+    /// Says that it runs on this process's kernel, so that the driver can trust its pids and stamps.
+    #[must_use]
+    pub fn on_this_kernel(self) -> Self {
+        let release = rustix::system::uname().release().to_string_lossy().into_owned();
+        Self { kernel: Some(release), ..self }
+    }
+
     /// A runtime with no optional capability and no trait.
     pub fn new(version: impl Into<String>, identity: impl Into<String>) -> Self {
         Self {

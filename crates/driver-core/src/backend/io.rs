@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use sandbox_driver_api::{OutputStream, Result, TerminalSize, Writer};
+use sandbox_driver_api::{Error, OutputStream, Result, TerminalSize, Writer};
 
 /// A command that a backend has started.
 #[non_exhaustive]
@@ -36,8 +36,13 @@ pub trait CommandProcess: Send + Sync + 'static {
     async fn wait(&self) -> Result<Option<i32>>;
 
     /// Its pid on the runtime's host, if the runtime says.
-    async fn pid(&self) -> Result<Option<u32>>;
+    async fn pid(&self) -> Result<Option<u32>> {
+        Ok(None)
+    }
 
     /// Changes the size of its terminal.
-    async fn resize(&self, size: TerminalSize) -> Result<()>;
+    async fn resize(&self, size: TerminalSize) -> Result<()> {
+        let _ = size;
+        Err(Error::unsupported("a terminal"))
+    }
 }

@@ -57,7 +57,10 @@ pub trait Backend: Send + Sync + 'static {
 
     /// Asks the daemon something cheap **on a new connection**. A daemon that is shutting down
     /// still serves old connections, and the refusal of a new one is how the driver knows.
-    async fn ping(&self) -> Result<Pong>;
+    /// The default suits a runtime that has no daemon.
+    async fn ping(&self) -> Result<Pong> {
+        Ok(Pong::default())
+    }
 
     /// Makes a container, with the runtime's own restart policy and auto-remove off.
     ///

@@ -9,10 +9,9 @@ use containerd_client::services::v1::{
     Container, GetContainerRequest, ListContainersRequest, UpdateContainerRequest,
 };
 use containerd_client::tonic::Request;
-use containerd_client::with_namespace;
 use prost::Message;
 use sandbox_driver::backend::{Backend, Task};
-use sandbox_driver::{ContainerId, ContainerdBackend, ContainerdOptions, Signal};
+use sandbox_driver::{ContainerId, ContainerdBackend, ContainerdOptions, Endpoint, Signal};
 use sandbox_driver_conformance::FoundContainer;
 
 use super::Operator;
@@ -22,14 +21,24 @@ pub(crate) const NAMESPACE: &str = "testbed";
 
 pub(super) struct Containerd {
     socket: PathBuf,
+    namespace: String,
     backend: ContainerdBackend,
 }
 
 impl Containerd {
-    pub(super) fn new(socket: &Path) -> Result<Self> {
+    pub(super) fn new(socket: &Path, endpoint: &Endpoint) -> Result<Self> {
         let mut options = ContainerdOptions::new(socket);
-        options.namespace = NAMESPACE.to_owned();
-        Ok(Self { socket: socket.to_owned(), backend: ContainerdBackend::new(options)? })
+        options.namespace = endpoint.option("namespace").map_or(options.namespace, Into::into);
+        options.data_dir = endpoint.option("data").map(Into::into);
+        options.snapshotter = endpoint.option("snapshotter").map_or(options.snapshotter, Into::into);
+        let (socket, namespace) = (socket.to_owned(), options.namespace.clone());
+        Ok(Self { socket, namespace, backend: ContainerdBackend::new(options)? })
+    }
+
+    fn request<T>(&self, body: T) -> Result<Request<T>> {
+        let mut request = Request::new(body);
+        request.metadata_mut().insert("containerd-namespace", self.namespace.parse()?);
+        Ok(request)
     }
 
     async fn client(&self) -> Result<containerd_client::Client> {
@@ -69,24 +78,25 @@ impl Operator for Containerd {
 
     /// A container's name is its id here, so the stranger's gets that. The record is rewritten
     /// without its labels, which a client cannot tell from a new one.
-    async fn impersonate(&self, id: &ContainerId) -> Result<()> {
+    async fn impersonate(&self, id: &ContainerId) -> Result<ContainerId> {
         self.stop(id, 0).await?;
         self.backend.release(id).await?;
         let mut containers = self.client().await?.containers();
         let found = containers
-            .get(with_namespace!(GetContainerRequest { id: id.to_string() }, NAMESPACE))
+            .get(self.request(GetContainerRequest { id: id.to_string() })?)
             .await?;
         let container = Container {
             labels: Default::default(),
             ..found.into_inner().container.context("it is gone")?
         };
         let request = UpdateContainerRequest { container: Some(container), update_mask: None };
-        containers.update(with_namespace!(request, NAMESPACE)).await?;
-        Ok(self.backend.start(id).await?)
+        containers.update(self.request(request)?).await?;
+        self.backend.start(id).await?;
+        Ok(id.clone())
     }
 
     async fn containers(&self) -> Result<Vec<FoundContainer>> {
-        let request = with_namespace!(ListContainersRequest::default(), NAMESPACE);
+        let request = self.request(ListContainersRequest::default())?;
         let mut found = Vec::new();
         for container in
             self.client().await?.containers().list(request).await?.into_inner().containers
@@ -103,21 +113,14 @@ impl Operator for Containerd {
     }
 
     async fn describe(&self, id: &ContainerId) -> Result<String> {
-        let request = with_namespace!(GetContainerRequest { id: id.to_string() }, NAMESPACE);
+        let request = self.request(GetContainerRequest { id: id.to_string() })?;
         let found = self.client().await?.containers().get(request).await?.into_inner();
         Ok(String::from_utf8_lossy(&found.encode_to_vec()).into_owned())
     }
 
-    async fn remove_volumes(&self) -> Result<()> {
-        let volumes = self
-            .socket
-            .with_file_name("containerd")
-            .join("sandbox-driver")
-            .join(NAMESPACE)
-            .join("volumes");
-        for volume in std::fs::read_dir(volumes).into_iter().flatten() {
-            self.backend.remove_volume(&volume?.file_name().to_string_lossy()).await?;
-        }
-        Ok(())
+    async fn volumes(&self) -> Result<Vec<String>> {
+        let folder = self.backend.data_dir().await?.join("volumes");
+        let entries = std::fs::read_dir(folder).into_iter().flatten();
+        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
     }
 }

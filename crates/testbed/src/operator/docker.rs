@@ -30,7 +30,7 @@ impl Docker {
     fn client(&self) -> Result<bollard::Docker> {
         Ok(bollard::Docker::connect_with_unix(
             &self.socket,
-            crate::DEADLINE.as_secs(),
+            crate::patience().as_secs(),
             bollard::API_DEFAULT_VERSION,
         )?)
     }
@@ -51,7 +51,7 @@ impl Operator for Docker {
         Ok(self.client()?.restart_container(id.as_str(), None).await?)
     }
 
-    async fn impersonate(&self, id: &ContainerId) -> Result<()> {
+    async fn impersonate(&self, id: &ContainerId) -> Result<ContainerId> {
         let name = self
             .client()?
             .inspect_container(id.as_str(), None)
@@ -68,7 +68,9 @@ impl Operator for Docker {
             ..Default::default()
         };
         let created = self.client()?.create_container(Some(options), body).await?;
-        Ok(self.backend.start(&ContainerId::new(created.id)).await?)
+        let stranger = ContainerId::new(created.id);
+        self.backend.start(&stranger).await?;
+        Ok(stranger)
     }
 
     async fn containers(&self) -> Result<Vec<FoundContainer>> {
@@ -106,17 +108,8 @@ impl Operator for Docker {
         Ok(addresses)
     }
 
-    async fn remove_volumes(&self) -> Result<()> {
-        for volume in self
-            .client()?
-            .list_volumes(None::<ListVolumesOptions>)
-            .await?
-            .volumes
-            .into_iter()
-            .flatten()
-        {
-            self.backend.remove_volume(&volume.name).await?;
-        }
-        Ok(())
+    async fn volumes(&self) -> Result<Vec<String>> {
+        let listed = self.client()?.list_volumes(None::<ListVolumesOptions>).await?;
+        Ok(listed.volumes.into_iter().flatten().map(|volume| volume.name).collect())
     }
 }

@@ -5,16 +5,14 @@ mod docker;
 mod podman;
 
 use std::net::IpAddr;
-use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 pub(crate) use containerd::NAMESPACE;
-use sandbox_driver::ContainerId;
+use sandbox_driver::{ContainerId, Endpoint};
 use sandbox_driver::backend::Backend;
 use sandbox_driver_conformance::FoundContainer;
 
-use crate::Runtime;
 
 #[async_trait]
 pub(crate) trait Operator: Send + Sync {
@@ -27,15 +25,16 @@ pub(crate) trait Operator: Send + Sync {
     /// The runtime's own restart.
     async fn restart(&self, id: &ContainerId) -> Result<()>;
 
-    /// Removes the container, and runs an unlabelled one under its name.
-    async fn impersonate(&self, id: &ContainerId) -> Result<()>;
+    /// Removes the container, and runs an unlabelled one under its name, whose id it returns.
+    async fn impersonate(&self, id: &ContainerId) -> Result<ContainerId>;
 
     async fn containers(&self) -> Result<Vec<FoundContainer>>;
 
     /// Everything that the runtime's own inspect shows.
     async fn describe(&self, id: &ContainerId) -> Result<String>;
 
-    async fn remove_volumes(&self) -> Result<()>;
+    /// The names of all its volumes.
+    async fn volumes(&self) -> Result<Vec<String>>;
 
     /// Makes a bridged network, if the daemon keeps networks.
     async fn create_network(&self, _name: &str) -> Result<()> {
@@ -48,10 +47,14 @@ pub(crate) trait Operator: Send + Sync {
     }
 }
 
-pub(crate) fn for_runtime(runtime: Runtime, socket: &Path) -> Result<Box<dyn Operator>> {
-    Ok(match runtime {
-        Runtime::Docker | Runtime::DockerLiveRestore => Box::new(docker::Docker::new(socket)),
-        Runtime::Podman => Box::new(podman::Podman::new(socket)),
-        Runtime::Containerd => Box::new(containerd::Containerd::new(socket)?),
+/// An operator at a URL that names its socket.
+pub(crate) fn for_url(url: &str) -> Result<Box<dyn Operator>> {
+    let endpoint: Endpoint = url.parse()?;
+    let socket = endpoint.socket().context("the URL names no socket")?;
+    Ok(match endpoint.scheme() {
+        "docker" => Box::new(docker::Docker::new(socket)),
+        "podman" => Box::new(podman::Podman::new(socket)),
+        "containerd" => Box::new(containerd::Containerd::new(socket, &endpoint)?),
+        other => bail!("the suite has no harness for {other}"),
     })
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use podman_api::models::Namespace;
-use podman_api::opts::{ContainerCreateOpts, ContainerListOpts, VolumeListOpts};
+use podman_api::opts::{ContainerCreateOpts, ContainerListOpts};
 use sandbox_driver::backend::Backend;
 use sandbox_driver::{ContainerId, PodmanBackend};
 use sandbox_driver_conformance::FoundContainer;
@@ -44,7 +44,7 @@ impl Operator for Podman {
         Ok(self.client.containers().get(id.as_str()).restart_with_timeout(10).await?)
     }
 
-    async fn impersonate(&self, id: &ContainerId) -> Result<()> {
+    async fn impersonate(&self, id: &ContainerId) -> Result<ContainerId> {
         let name = self
             .client
             .containers()
@@ -58,7 +58,9 @@ impl Operator for Podman {
         let options =
             ContainerCreateOpts::builder().name(name).image(crate::IMAGE).net_namespace(network);
         let created = self.client.containers().create(&options.build()).await?;
-        Ok(self.backend.start(&ContainerId::new(created.id)).await?)
+        let stranger = ContainerId::new(created.id);
+        self.backend.start(&stranger).await?;
+        Ok(stranger)
     }
 
     async fn containers(&self) -> Result<Vec<FoundContainer>> {
@@ -81,10 +83,7 @@ impl Operator for Podman {
         self.compatible.create_network(name).await
     }
 
-    async fn remove_volumes(&self) -> Result<()> {
-        for volume in self.client.volumes().list(&VolumeListOpts::builder().build()).await? {
-            self.backend.remove_volume(&volume.name).await?;
-        }
-        Ok(())
+    async fn volumes(&self) -> Result<Vec<String>> {
+        self.compatible.volumes().await
     }
 }

@@ -1,0 +1,88 @@
+//! Playing one scenario, and judging it.
+
+use std::fmt::Write;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use tokio::time::Instant;
+
+use crate::stage::{Stage, Unsupported};
+use crate::{
+    Group, Harness, NotApplicable, Outcome, Scenario, ScenarioResult, Setup, Subject, scaled,
+    time_scale,
+};
+
+/// Longer than any scenario takes, even when each of its waits nearly runs out.
+const SCENARIO_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// Describes the driver and the runtime that a harness tests, for a report.
+pub async fn subject(harness: &dyn Harness, witness: bool) -> Result<Subject> {
+    let info = harness.open(&Setup { witness, ..Setup::default() }).await?.info().await;
+    harness.reset().await?;
+    Ok(Subject::new(harness.name(), witness, info?))
+}
+
+/// Runs one scenario, with the driver's kernel witness on or off.
+///
+/// Scenarios stop the runtime, so run only one at a time on each harness.
+pub async fn run(harness: &Arc<dyn Harness>, scenario: &Scenario, witness: bool) -> ScenarioResult {
+    let began = Instant::now();
+    let (outcome, detail) = judge(harness, scenario, witness).await;
+    let mut result = ScenarioResult::new(harness.name(), scenario, witness, outcome, detail);
+    result.seconds = began.elapsed().as_secs_f64();
+    result
+}
+
+async fn judge(harness: &Arc<dyn Harness>, scenario: &Scenario, witness: bool) -> (Outcome, String) {
+    if let Err(error) = time_scale() {
+        return (Outcome::Fail, error.to_string());
+    }
+    if scenario.reach > harness.reach() {
+        return (Outcome::NotApplicable, format!("left out, since it {}", scenario.reach.verb()));
+    }
+    let mut stage = Stage::new(harness.clone(), witness, scenario.reach);
+    let played = tokio::time::timeout(scaled(SCENARIO_TIMEOUT), play(&mut stage, scenario)).await;
+    let verdict = match played.unwrap_or_else(|_| Err(anyhow!("the scenario did not end"))) {
+        Ok(()) => (Outcome::Pass, String::new()),
+        Err(error) if error.is::<NotApplicable>() => (Outcome::NotApplicable, error.to_string()),
+        Err(error) if !error.is::<Unsupported>() => (Outcome::Fail, format!("{error:#}")),
+        // Or a driver could conform by declaring that it can do nothing.
+        Err(error) if scenario.group == Group::Lifecycle => {
+            (Outcome::Fail, format!("{error}, and no Lifecycle scenario is optional"))
+        }
+        Err(error) => (Outcome::Unsupported, error.to_string()),
+    };
+    let circumstances = circumstances(&stage, scenario.description).await;
+    drop(stage);
+    match (verdict, harness.reset().await) {
+        ((Outcome::Fail, why), Ok(())) => (Outcome::Fail, why + &circumstances),
+        (verdict, Ok(())) => verdict,
+        ((Outcome::Fail, why), Err(error)) => {
+            (Outcome::Fail, format!("{why}\nand then: {error:#}{circumstances}"))
+        }
+        (_, Err(error)) => (Outcome::Fail, format!("{error:#}{circumstances}")),
+    }
+}
+
+async fn play(stage: &mut Stage, scenario: &Scenario) -> Result<()> {
+    let played = (scenario.play)(stage).await;
+    if played.as_ref().is_err_and(|error| error.is::<Unsupported>() || error.is::<NotApplicable>())
+    {
+        stage.clear().await?;
+    }
+    played?;
+    stage.audit().await?;
+    stage.clear().await
+}
+
+/// What to show after a wrong answer: the right one, the fault, the timeline and the daemon's log.
+pub(crate) async fn circumstances(stage: &Stage, right_answer: &str) -> String {
+    let mut text = format!("\n\nscenario: {right_answer}\n");
+    let fault = stage.tape.last_fault().unwrap_or_else(|| "none".to_owned());
+    let _ = write!(text, "last fault: {fault}\ntimeline:\n{}", stage.tape.timeline());
+    if let Some(log) = stage.harness.daemon_log().await {
+        let _ = writeln!(text, "the end of the daemon's log:\n{}", log.trim_end());
+    }
+    text
+}

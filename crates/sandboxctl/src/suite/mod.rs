@@ -1,0 +1,61 @@
+//! The commands that test drivers, and the runtimes that they test on.
+
+mod conformance;
+mod soak;
+
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::Arc;
+
+pub(crate) use conformance::conformance;
+use sandbox_driver::memory::Flavor;
+use sandbox_driver_conformance::Harness;
+use sandbox_driver_testbed::{Runtime, Simulated, Testbed};
+pub(crate) use soak::soak;
+
+/// The usual exit status after SIGINT.
+const INTERRUPTED: u8 = 130;
+
+/// A runtime that a command starts for itself.
+#[derive(Clone)]
+pub(crate) enum Bed {
+    /// A private daemon, and the folder of its programs if they are not the installed ones.
+    Private(Runtime, Option<PathBuf>),
+    Simulation,
+}
+
+impl Bed {
+    fn name(&self) -> String {
+        match self {
+            Self::Private(runtime, None) => runtime.to_string(),
+            Self::Private(runtime, Some(folder)) => format!("{runtime}={}", folder.display()),
+            Self::Simulation => Simulated::NAME.to_owned(),
+        }
+    }
+
+    async fn start(&self) -> anyhow::Result<Arc<dyn Harness>> {
+        Ok(match self {
+            Self::Private(runtime, None) => Arc::new(Testbed::start(*runtime).await?),
+            Self::Private(runtime, Some(folder)) => {
+                Arc::new(Testbed::start_from(*runtime, folder).await?)
+            }
+            Self::Simulation => Arc::new(Simulated::new(Flavor::Docker)),
+        })
+    }
+}
+
+impl FromStr for Bed {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (name, folder) = text.split_once('=').map_or((text, None), |(a, b)| (a, Some(b.into())));
+        match Runtime::ALL.iter().find(|runtime| runtime.as_str() == name) {
+            Some(runtime) => Ok(Self::Private(*runtime, folder)),
+            None if text == "memory" => Ok(Self::Simulation),
+            None => {
+                let known: Vec<_> = Runtime::ALL.iter().map(|runtime| runtime.as_str()).collect();
+                Err(format!("there is no backend {text:?}: use {} or memory", known.join(", ")))
+            }
+        }
+    }
+}

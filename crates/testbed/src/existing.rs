@@ -1,0 +1,210 @@
+//! A harness on a daemon that has other work to do.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use async_trait::async_trait;
+use sandbox_driver::backend::socket;
+use sandbox_driver::{ContainerId, Detector, DriverConfig, Endpoint, OwnerId, SandboxDriver};
+use sandbox_driver_conformance::{
+    Behaviour, Fault, FoundContainer, Harness, Host, LinkFault, NotApplicable, Reach, Setup,
+};
+use tempfile::TempDir;
+
+use crate::faults::{OWNER, Saboteur};
+use crate::operator::{self, Operator};
+use crate::process::Processes;
+use crate::proxy::Proxy;
+use crate::{IMAGE, harness, image, lock, until};
+
+/// A harness on a daemon that is already running on this host.
+///
+/// It touches only the containers and volumes of its own drivers, and adds the two test images,
+/// which stay. It signals its own containers' processes, so it needs root or a rootless runtime.
+/// Call [`reset`](Harness::reset) if a scenario is cut short.
+pub struct Existing {
+    name: String,
+    url: String,
+    /// The same URL, with the proxy's socket.
+    faulty_url: String,
+    behaviour: Behaviour,
+    operator: Box<dyn Operator>,
+    processes: Processes,
+    proxy: Proxy,
+    /// Every owner of its drivers begins with this.
+    prefix: String,
+    /// The containers without labels that it has made.
+    strangers: Mutex<Vec<ContainerId>>,
+    resets: AtomicU32,
+    control: Option<PathBuf>,
+    folder: TempDir,
+}
+
+impl Existing {
+    /// Reaches the runtime at a URL, and loads the test images.
+    pub async fn connect(url: &str) -> Result<Self> {
+        let url = Detector::new([url]).detect().await?;
+        let endpoint: Endpoint = url.parse()?;
+        let (name, upstream) = (endpoint.scheme(), endpoint.socket().context("it has no socket")?);
+        let own = rustix::process::geteuid();
+        let peer = socket::connect(upstream).await?.peer_cred()?;
+        ensure!(
+            own.is_root() || own.as_raw() == peer.uid(),
+            "the suite signals its containers' processes, which needs root or a rootless runtime"
+        );
+        ensure!(peer.pid() != Some(0), "the runtime's processes cannot be seen from here");
+
+        let (operator, folder) = (operator::for_url(&url)?, tempfile::tempdir()?);
+        let (archive, relay) = (folder.path().join("images.tar"), folder.path().join("proxy.sock"));
+        image::write_archive(&archive).context("cannot build the test images")?;
+        operator.backend().load_image(&archive).await?;
+        let (traits, mut behaviour) = (operator.backend().info().await?.traits, Behaviour::default());
+        behaviour.restart_ends_tasks = traits.restart_ends_tasks;
+        behaviour.kills_orphans = traits.kills_orphans;
+        let options = url.find('?').map_or("", |at| &url[at..]);
+        let existing = Self {
+            name: name.to_owned(),
+            faulty_url: socket::url(name, &relay) + options,
+            behaviour,
+            operator,
+            processes: Processes(String::new()),
+            proxy: Proxy::start(relay, upstream.to_owned(), name == "containerd")?,
+            prefix: format!("conformance-{:016x}-", fastrand::u64(..)),
+            strangers: Mutex::default(),
+            resets: AtomicU32::new(0),
+            control: None,
+            folder,
+            url,
+        };
+        std::fs::create_dir_all(existing.scratch("shared"))?;
+        Ok(existing)
+    }
+
+    /// Also runs the scenarios that stop the daemon, **which disturbs its other containers**.
+    ///
+    /// `program` gets one argument. After `stop` (SIGTERM) and `crash` (SIGKILL) the daemon must be
+    /// gone, and stay away until `start`. `log` prints the end of its log.
+    #[must_use]
+    pub fn daemon_control(self, program: impl Into<PathBuf>) -> Self {
+        Self { control: Some(program.into()), ..self }
+    }
+
+    /// A path that no earlier scenario has used.
+    fn scratch(&self, name: &str) -> PathBuf {
+        self.folder.path().join(self.resets.load(Ordering::SeqCst).to_string()).join(name)
+    }
+
+    fn saboteur(&self) -> Saboteur<'_> {
+        Saboteur { operator: &*self.operator, processes: &self.processes }
+    }
+
+    async fn control(&self, verb: &str) -> Result<String> {
+        let barred = || NotApplicable("the harness may not stop the daemon".to_owned());
+        let program = self.control.as_ref().ok_or_else(barred)?;
+        let output = tokio::process::Command::new(program).arg(verb).kill_on_drop(true).output();
+        let output = output.await.with_context(|| format!("cannot run {}", program.display()))?;
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "{} {verb} failed: {complaint}", program.display());
+        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    }
+
+    async fn start_daemon(&self) -> Result<()> {
+        self.control("start").await?;
+        until("the daemon to answer", || async { self.operator.backend().ping().await.ok() })
+            .await
+            .map(drop)
+    }
+}
+
+#[async_trait]
+impl Harness for Existing {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn behaviour(&self) -> Behaviour {
+        self.behaviour
+    }
+
+    fn reach(&self) -> Reach {
+        if self.control.is_some() { Reach::Daemon } else { Reach::Containers }
+    }
+
+    fn image(&self) -> &str {
+        IMAGE
+    }
+
+    async fn open(&self, setup: &Setup) -> Result<Arc<dyn SandboxDriver>> {
+        let state = DriverConfig::new(self.scratch(&format!("state-{}", setup.state)));
+        let mut config = harness::configure(state, setup);
+        let resets = self.resets.load(Ordering::SeqCst);
+        config.owner.get_or_insert(OwnerId::new(format!("{}{resets}-{}", self.prefix, setup.state)));
+        let url = if setup.faulty_link { &self.faulty_url } else { &self.url };
+        Ok(sandbox_driver::connect(url, config).await?)
+    }
+
+    fn supervise(&self, driver: Arc<dyn SandboxDriver>, delay: Duration) -> harness::Supervising {
+        harness::supervise(driver, delay)
+    }
+
+    async fn inject(&self, fault: Fault) -> Result<()> {
+        match fault {
+            Fault::StopDaemon => _ = self.control("stop").await?,
+            Fault::CrashDaemon => _ = self.control("crash").await?,
+            Fault::StartDaemon => self.start_daemon().await?,
+            Fault::Link(fault) => self.proxy.set(fault),
+            Fault::Impostor(id) => {
+                let stranger = self.operator.impersonate(&id).await?;
+                lock(&self.strangers).push(stranger);
+            }
+            fault => self.saboteur().inject(&fault).await?,
+        }
+        Ok(())
+    }
+
+    fn is_holding(&self) -> bool {
+        self.proxy.is_holding()
+    }
+
+    async fn daemon_log(&self) -> Option<String> {
+        self.control("log").await.ok()
+    }
+
+    async fn containers(&self) -> Result<Vec<FoundContainer>> {
+        let mut found = self.operator.containers().await?;
+        found.retain(|container| {
+            container.labels.get(OWNER).is_some_and(|owner| owner.starts_with(&self.prefix))
+                || lock(&self.strangers).contains(&container.id)
+        });
+        Ok(found)
+    }
+
+    async fn reset(&self) -> Result<()> {
+        self.proxy.set(LinkFault::None);
+        if self.control.is_some() {
+            self.start_daemon().await?;
+        }
+        let is_own = |owner: &str| owner.starts_with(&self.prefix);
+        self.saboteur().clear(self.containers().await?, is_own).await?;
+        lock(&self.strangers).clear();
+        self.resets.fetch_add(1, Ordering::SeqCst);
+        Ok(std::fs::create_dir_all(self.scratch("shared"))?)
+    }
+
+    fn host(&self) -> Option<Host> {
+        Some(harness::host(self.scratch("shared")))
+    }
+
+    async fn describe(&self, container: &ContainerId) -> Result<String> {
+        self.operator.describe(container).await
+    }
+}
+
+impl std::fmt::Debug for Existing {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Existing").field("url", &self.url).finish_non_exhaustive()
+    }
+}
