@@ -2,6 +2,7 @@
 
 mod create;
 mod facts;
+mod logs;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -309,7 +310,10 @@ impl Backend for DockerBackend {
 
     async fn logs(&self, id: &ContainerId, options: &LogOptions) -> Result<OutputStream> {
         let tty = self.describe(id).await?.and_then(|container| container.config?.tty);
-        self.api.logs(id, options, tty != Some(true)).await
+        let server = self.client().await?.version().await.map_err(|e| self.error(e))?.version;
+        let log = self.api.logs(id, options, tty != Some(true)).await?;
+        let is_old = server.is_some_and(|version| version.starts_with("20."));
+        Ok(if is_old && tty != Some(true) { logs::end_long_lines(log) } else { log })
     }
 
     async fn is_folder(&self, id: &ContainerId, path: &str) -> Result<bool> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use sandbox_driver_api::{Phase, Status};
+use sandbox_driver_api::{Error, Phase, Status};
 
 use super::grace;
 use super::lifecycle::WAIT_STATUS;
@@ -78,7 +78,13 @@ pub(super) async fn inspect_hangs(stage: &mut Stage) -> Result<()> {
         stage.exited("web", &["exited"]).await?;
         anyhow::Ok(driver.start("web").await?)
     };
-    let (listed, started) = tokio::join!(driver.list(), others);
+    // A driver need not ask the runtime for a status, but must before it acts.
+    let asked = async {
+        let again = driver.start("stuck").await;
+        ensure!(again.as_ref().map_or_else(Error::is_retryable, |status| status.run == 1));
+        anyhow::Ok(driver.list().await?)
+    };
+    let (listed, started) = tokio::join!(asked, others);
     ensure!(listed?.len() == 2 && started?.ready, "one stuck container affected another");
     stage.link(LinkFault::None).await?;
     stage
@@ -94,6 +100,8 @@ pub(super) async fn strange_reply(stage: &mut Stage) -> Result<()> {
     stage.web().await?;
     for fault in [LinkFault::UnknownState, LinkFault::NullState] {
         stage.link(fault(odd.main()?)).await?;
+        // A driver that has just opened cannot answer from memory.
+        stage.close().await?;
         let listed = stage.driver().await?.list().await?;
         let [first, second] = &listed[..] else { anyhow::bail!("list gave {listed:#?}") };
         ensure!(

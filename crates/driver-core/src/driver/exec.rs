@@ -69,7 +69,7 @@ impl Engine {
     pub(super) async fn exec(self: &Arc<Self>, name: &str, request: ExecRequest) -> Result<Exec> {
         self.require(Capability::Exec, "exec")?;
         request.validate()?;
-        let record = self.current(&self.find(name).await?.id).await?;
+        let record = self.current(name).await?;
         require_answer(&record)?;
         let member = member_named(&record, request.container.as_deref())?;
         if member.alive().is_none_or(|life| life.paused) {

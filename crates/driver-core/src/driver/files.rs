@@ -69,7 +69,7 @@ impl Engine {
         name: &str,
         container: Option<&str>,
     ) -> Result<(ContainerId, Option<ContainerSpec>)> {
-        let record = self.current(&self.find(name).await?.id).await?;
+        let record = self.current(name).await?;
         require_answer(&record)?;
         let member = member_named(&record, container)?;
         let gone =

@@ -1,13 +1,13 @@
 //! The tasks that this driver has a kernel hold on.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use sandbox_driver_api::{ContainerId, SandboxId};
 
 use super::engine::Engine;
 use crate::clock::{Moment, ms};
-use crate::lock;
+use crate::{lock, telemetry};
 use crate::model::{Life, Member, Record, Sighting};
 use crate::witness::{Candidate, Hold, Refusal};
 
@@ -19,7 +19,8 @@ pub(super) struct Holds {
     /// The last pid that could not be, and since when.
     unproven: Option<(u32, Moment)>,
     distrust: Option<String>,
-    lapse: Option<String>,
+    /// The live tasks that could not be held: their sandbox's name, and why.
+    lapses: BTreeMap<SandboxId, HashMap<ContainerId, (String, String)>>,
 }
 
 #[derive(Clone)]
@@ -29,10 +30,31 @@ struct Held {
     hold: Arc<dyn Hold>,
 }
 
+impl Drop for Holds {
+    fn drop(&mut self) {
+        self.lapses.keys().for_each(|_| telemetry::unwitnessed(-1));
+    }
+}
+
 impl Holds {
-    /// Why the runtime's pids cannot be trusted, and why the last task went unwitnessed.
+    /// Why the runtime's pids cannot be trusted, and which sandboxes go unwitnessed.
     pub(super) fn doubts(&self) -> (Option<String>, Option<String>) {
-        (self.distrust.clone().filter(|_| !self.proven), self.lapse.clone())
+        let mut lapses = self.lapses.values().filter_map(|tasks| tasks.values().next());
+        let lapse = lapses.next().map(|(name, why)| match lapses.count() {
+            0 => format!("{name} is not witnessed: {why}"),
+            more => format!("{name} and {more} more sandboxes are not witnessed: {why}"),
+        });
+        (self.distrust.clone().filter(|_| !self.proven), lapse)
+    }
+
+    /// Forgets the lapses of a sandbox's containers that are not `still` unwitnessed.
+    fn review_lapses(&mut self, id: &SandboxId, still: impl Fn(&ContainerId) -> bool) {
+        let Some(tasks) = self.lapses.get_mut(id) else { return };
+        tasks.retain(|container, _| still(container));
+        if tasks.is_empty() {
+            self.lapses.remove(id);
+            telemetry::unwitnessed(-1);
+        }
     }
 
     fn of<'a>(&'a self, id: &SandboxId, member: &'a Member) -> impl Iterator<Item = &'a Held> {
@@ -100,11 +122,16 @@ impl Engine {
         let now = self.clock.now();
         let hold = match kernel.attach(&task) {
             Ok(hold) => {
-                (holds.proven, holds.lapse) = (true, None);
+                holds.proven = true;
                 hold
             }
             Err(Refusal::Failed(why)) => {
-                holds.lapse = Some(format!("a task of {} is not witnessed: {why}", record.name()));
+                let tasks = holds.lapses.entry(record.id.clone()).or_insert_with(|| {
+                    tracing::warn!(sandbox = record.name(), why, "a task is not witnessed");
+                    telemetry::unwitnessed(1);
+                    HashMap::new()
+                });
+                tasks.insert(task.container.clone(), (record.name().to_owned(), why));
                 return;
             }
             Err(_) if is_of_a_settled_life => return,
@@ -133,6 +160,7 @@ impl Engine {
     ) {
         let held = Held { container: task.container.clone(), pid: task.pid, hold: hold.clone() };
         holds.held.entry(id.clone()).or_default().push(held);
+        holds.review_lapses(id, |container| container != task.container);
         let (engine, id) = (self.clone(), id.clone());
         let mut last = Sighting::new(hold.read().proof);
         self.spawn(async move {
@@ -166,6 +194,10 @@ impl Engine {
     /// Lets go of dead tasks that have nothing more to tell. `None` lets go of a deleted sandbox.
     pub(super) fn prune_holds(&self, id: &SandboxId, record: Option<&Record>) {
         let mut holds = lock(&self.holds);
+        holds.review_lapses(id, |container| {
+            let mut members = record.into_iter().flat_map(Record::members);
+            members.any(|m| m.alive().is_some() && m.container.as_ref() == Some(container))
+        });
         let (Some(record), Some(held)) = (record, holds.held.get_mut(id)) else {
             holds.held.remove(id);
             return;

@@ -107,9 +107,37 @@ impl Engine {
         absent.map_or_else(|error| Reply::Failed(error.to_string()), |()| Reply::Absent)
     }
 
-    /// The record as it is now.
-    pub(super) async fn current(self: &Arc<Self>, id: &SandboxId) -> Result<Arc<Record>> {
-        self.look(id).await
+    /// Whether the kernel shows every task of the record alive at this instant.
+    pub(super) fn is_vouched_for(&self, record: &Record) -> bool {
+        record.members().iter().all(|member| {
+            member.outage.is_none()
+                && member.alive().is_some_and(|life| !life.paused)
+                && self.hold_on(&record.id, member).is_some_and(|hold| hold.is_sound())
+        })
+    }
+
+    /// Whether the runtime need not be asked: the kernel rules out a death, and an event would
+    /// have told of anything else.
+    fn is_current(&self, record: &Record) -> bool {
+        self.continuous.load(Ordering::Relaxed)
+            && record.lease.is_none()
+            && !lock(&self.tenders).contains_key(&record.id)
+            && self.is_vouched_for(record)
+    }
+
+    /// The named record as it is now.
+    pub(super) async fn current(self: &Arc<Self>, name: &str) -> Result<Arc<Record>> {
+        match self.store.named(name).filter(|record| self.is_current(record)) {
+            Some(record) => Ok(record),
+            None => self.look(&self.find(name).await?.id).await,
+        }
+    }
+
+    pub(super) async fn status(self: &Arc<Self>, name: &str) -> Result<Status> {
+        match self.store.named(name).filter(|record| self.is_current(record)) {
+            Some(record) => published(&record),
+            None => published(&*self.refresh(&self.find(name).await?.id).await?),
+        }
     }
 
     /// Looks for a caller who wants the status. Without a watch loop to follow up, that includes
@@ -137,7 +165,14 @@ impl Engine {
         self.store.sync().await?;
         let looks = self.store.all().into_iter().map(|record| {
             let engine = self.clone();
-            async move { if_found(engine.refresh(&record.id).await.and_then(|r| published(&r))) }
+            async move {
+                let id = &record.id;
+                let found = match engine.store.get(id) {
+                    Ok(record) if engine.is_current(&record) => Ok(record),
+                    _ => engine.refresh(id).await,
+                };
+                if_found(found.and_then(|record| published(&record)))
+            }
         });
         let looks: Vec<_> = looks.collect();
         let found: Vec<_> =

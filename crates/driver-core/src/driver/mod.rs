@@ -192,8 +192,7 @@ impl<B: Backend> SandboxDriver for Driver<B> {
     }
 
     async fn status(&self, name: &str) -> Result<Status> {
-        let id = self.engine.find(name).await?.id.clone();
-        engine::published(&*self.engine.refresh(&id).await?)
+        self.engine.status(name).await
     }
 
     async fn list(&self) -> Result<Vec<Status>> {

@@ -18,6 +18,9 @@ use crate::{labels, telemetry};
 
 const FIRST_RETRY: Duration = Duration::from_millis(25);
 const LAST_RETRY: Duration = Duration::from_millis(1000);
+/// While the kernel vouches for every task, only one relist in this many is made. All that it
+/// could find is a pause whose event was lost.
+const QUIET_ROUNDS: u32 = 6;
 
 type Events = BoxStream<'static, Result<RuntimeEvent>>;
 
@@ -171,22 +174,23 @@ impl Engine {
     }
 
     async fn relist_slowly(self: Arc<Self>, stalled: Arc<Notify>) {
-        loop {
+        for round in (1..=QUIET_ROUNDS).cycle() {
             tokio::time::sleep(self.config.relist_interval).await;
+            let calm = self.continuous.load(Ordering::Relaxed)
+                && self.store.all().iter().all(|record| self.is_vouched_for(record));
+            if calm && round < QUIET_ROUNDS {
+                continue;
+            }
             let owner = (labels::OWNER, self.store.owner().as_str());
             let listed = self.ask(self.backend.list(owner)).await.unwrap_or_default();
             let running: HashSet<_> =
                 listed.into_iter().filter(|c| c.running).map(|c| c.id).collect();
             // A list cannot show a restart, so it is enough only where the kernel would have.
-            let confirmed = |record: &Record, member: &Member| {
-                member.container.as_ref().is_some_and(|container| running.contains(container))
-                    && member.outage.is_none()
-                    && member.alive().is_some_and(|life| !life.paused)
-                    && self.hold_on(&record.id, member).is_some()
-            };
+            let listed = |member: &Member| member.container.iter().any(|id| running.contains(id));
             let mut records = self.store.all();
-            records
-                .retain(|record| !record.members().iter().all(|member| confirmed(record, member)));
+            records.retain(|record| {
+                !(record.members().iter().all(listed) && self.is_vouched_for(record))
+            });
             if self.look_at(records).await {
                 stalled.notify_waiters();
             }

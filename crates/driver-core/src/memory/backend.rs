@@ -222,7 +222,7 @@ impl Backend for MemoryBackend {
             return Ok(Vec::new());
         }
         Self::events_flow(&self.link).await?;
-        self.ask(|state| state.log.iter().filter(|event| event.container == *id).cloned().collect())
+        self.ask(|state| state.log.get(id).cloned().unwrap_or_default())
             .await
     }
 

@@ -154,7 +154,9 @@ impl Hold for Held {
 
     async fn changed(&self) -> bool {
         let last = lock(&self.last).unwrap_or(Sighting::new(self.proof));
-        let differs = self.world.until(|state| self.sighting(state) != last);
+        let pid = self.proof.task.pid;
+        let mut touched = self.world.read(|state| process(state, pid).touched.subscribe());
+        let differs = async { while self.read() == last && touched.changed().await.is_ok() {} };
         match last.death {
             Some(death)
                 if death.monitor_lingered

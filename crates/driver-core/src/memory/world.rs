@@ -1,6 +1,6 @@
 //! The simulated host: what is true, and what its runtime believes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -46,7 +46,7 @@ pub(super) struct State {
     pub serial: u64,
     pub daemon: Daemon,
     pub instance: u64,
-    pub log: Vec<RuntimeEvent>,
+    pub log: HashMap<ContainerId, Vec<RuntimeEvent>>,
     pub stream: Option<broadcast::Sender<RuntimeEvent>>,
     pub images: BTreeMap<String, Files>,
 }
@@ -83,6 +83,10 @@ pub(super) struct Process {
     pub stopping: bool,
     /// A SIGTERM that it will act on once it is thawed.
     pub frozen: Option<Option<Option<Cause>>>,
+    /// The other processes in its pid namespace.
+    pub guests: Vec<u32>,
+    /// Wakes its witnesses whenever it may have changed.
+    pub touched: watch::Sender<()>,
 }
 
 #[derive(Clone, Copy)]
@@ -126,7 +130,9 @@ impl Clock for World {
 
 impl State {
     pub(super) fn process(&mut self, pid: u32) -> &mut Process {
-        &mut self.processes[pid as usize - 1]
+        let process = &mut self.processes[pid as usize - 1];
+        process.touched.send_replace(());
+        process
     }
 
     /// The pid of the container's task, if it really is alive.
@@ -204,7 +210,7 @@ impl World {
                 .and_then(|container| container.pid)
                 .map(|pid| pid.to_string());
         }
-        state.log.push(event.clone());
+        state.log.entry(id.clone()).or_default().push(event.clone());
         if let Some(stream) = &state.stream {
             // Having no listener is no error.
             let _ = stream.send(event);
@@ -239,6 +245,9 @@ impl World {
                 world.end(state, pid, WaitStatus::Exited(code), Some(Cause::Exited))
             });
         }
+        if let Some(host) = Some(namespaces[&Namespace::Pid]).filter(|host| *host != pid) {
+            state.process(host).guests.push(pid);
+        }
         state.processes.push(Process {
             truth: TrueLife { container: id.clone(), pid, incidents: Vec::new(), end: None },
             boot: self.now().boot,
@@ -250,6 +259,8 @@ impl World {
             survived_ooms: 0,
             stopping: false,
             frozen: None,
+            guests: Vec::new(),
+            touched: watch::Sender::new(()),
         });
         state
             .containers
@@ -317,21 +328,10 @@ impl World {
         }
         process.end = Some(End { at: self.now(), status, oom: by == Some(Cause::OomKilled) });
         process.truth.end = Some(Incident { at: Instant::now(), cause: by.clone() });
-        let holder = process.namespaces[&Namespace::Pid];
-        for other in state.live_pids() {
-            if state.process(other).namespaces[&Namespace::Pid] == pid {
-                self.end(state, other, WaitStatus::Signaled(Signal::KILL), Some(Cause::AnchorDied));
-            }
-        }
-        let joined = state
-            .processes
-            .iter_mut()
-            .filter(|other| other.namespaces[&Namespace::Pid] == pid && holder == pid);
-        for other in joined.filter(|other| other.truth.pid != pid) {
-            other
-                .truth
-                .incidents
-                .push(Incident { at: Instant::now(), cause: Some(Cause::AnchorDied) });
+        for guest in process.guests.clone() {
+            self.end(state, guest, WaitStatus::Signaled(Signal::KILL), Some(Cause::AnchorDied));
+            let incident = Incident { at: Instant::now(), cause: Some(Cause::AnchorDied) };
+            state.process(guest).truth.incidents.push(incident);
         }
         self.after(LAG, move |world, state| world.notice(state, pid));
     }

@@ -83,6 +83,12 @@ pub(crate) trait Hold: Send + Sync {
     /// Everything seen so far, brought up to this instant.
     fn read(&self) -> Sighting;
 
+    /// Whether the task and its monitor are alive at this instant. It costs far less than `read`.
+    fn is_sound(&self) -> bool {
+        let seen = self.read();
+        seen.death.is_none() && seen.monitor_death.is_none()
+    }
+
     /// Waits until `read` may have more to say. Returns false once it never will.
     async fn changed(&self) -> bool;
 

@@ -19,6 +19,9 @@ use crate::backend::{Command, CommandProcess};
 const FIRST_POLL: Duration = Duration::from_millis(2);
 const LAST_POLL: Duration = Duration::from_millis(200);
 
+/// Docker cuts a terminal off at its detach keys, Ctrl-P Ctrl-Q by default, and must have some.
+const NEVER_TYPED: &str = "ctrl-^,ctrl-@,ctrl-_,ctrl-],ctrl-^,ctrl-_,ctrl-@,ctrl-]";
+
 struct Process {
     api: Api,
     id: String,
@@ -35,6 +38,7 @@ impl Api {
             "WorkingDir": request.workdir,
             "Tty": size.is_some(),
             "ConsoleSize": size,
+            "DetachKeys": NEVER_TYPED,
             "AttachStdin": request.stdin,
             "AttachStdout": true,
             "AttachStderr": true,

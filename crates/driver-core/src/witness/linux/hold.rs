@@ -140,6 +140,10 @@ impl Hold for TaskHold {
         state.seen
     }
 
+    fn is_sound(&self) -> bool {
+        !self.parts.task.is_dead() && self.parts.monitor.as_ref().is_some_and(|m| !m.is_dead())
+    }
+
     async fn changed(&self) -> bool {
         let Parts { task, monitor, oom, clock, gives_wait_status, .. } = &self.parts;
         let (State { seen, suspect, stirred }, now) = (*lock(&self.state), clock.now());

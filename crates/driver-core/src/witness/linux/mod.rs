@@ -9,7 +9,7 @@ mod tests;
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
@@ -19,6 +19,7 @@ use hold::TaskHold;
 use pidfd::PidFd;
 use pulse::Pulse;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::process::Resource;
 use rustix::thread::{CapabilitySet, ThreadNameSpaceType};
 use sandbox_driver_api::Signal;
 use tokio::net::TcpSocket;
@@ -26,6 +27,8 @@ use tokio::net::TcpSocket;
 use super::{Abilities, Candidate, Connection, Gone, Hold, Kernel, Refusal, Stat};
 use crate::clock::Clock;
 use crate::model::{Process, Proof, Sighting};
+
+const SPARE_DESCRIPTORS: u64 = 128;
 
 pub(super) struct Linux {
     abilities: Abilities,
@@ -114,6 +117,17 @@ fn prove(candidate: &Candidate<'_>) -> Result<(PidFd, Stat), Refusal> {
     }
 }
 
+/// Keeps holds out of the last descriptors, which the store and the runtime's connections need.
+///
+/// The kernel gives out the lowest free number, so a high one means that all below are taken.
+fn leave_room(fresh: &PidFd) -> Result<(), Refusal> {
+    let limit = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    match (fresh.as_fd().as_raw_fd() as u64) < limit - SPARE_DESCRIPTORS.min(limit / 2) {
+        true => Ok(()),
+        false => Err(Refusal::Failed(format!("the limit of {limit} open files is nearly reached"))),
+    }
+}
+
 fn refusal(error: io::Error) -> Refusal {
     match error.raw_os_error() {
         // The last two mean that the number now belongs to a thread.
@@ -148,6 +162,7 @@ impl Kernel for Linux {
 
     fn attach(&self, candidate: &Candidate<'_>) -> Result<Arc<dyn Hold>, Refusal> {
         let (task, stat) = prove(candidate)?;
+        leave_room(&task)?;
         let (monitor, monitor_fd) = monitor_of(&stat, candidate).unzip();
         let proof = self.proof(Process { pid: stat.pid, started: stat.started }, monitor);
         Ok(self.hold(proof, candidate, task, monitor_fd))
@@ -165,7 +180,9 @@ impl Kernel for Linux {
             found => found.and_then(Result::ok),
         };
         match reopen(proof.task) {
-            Ok(task) if !task.is_dead() => Some(self.hold(*proof, candidate, task, monitor)),
+            Ok(task) if !task.is_dead() => {
+                leave_room(&task).ok().map(|()| self.hold(*proof, candidate, task, monitor))
+            }
             Err(Refusal::Failed(_)) => None,
             _ => {
                 let orphaned = monitor.is_none_or(|monitor| monitor.is_dead());

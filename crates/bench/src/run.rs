@@ -1,0 +1,67 @@
+//! The command line.
+
+use anyhow::{Context, Result};
+use clap::{Parser, ValueEnum};
+use sandbox_driver_testbed::Runtime;
+
+use crate::rig::Rig;
+use crate::{calls, death, figures, fleet, scale};
+
+/// Measures the driver beside its baselines. It needs root, and `sandboxctl` in its own folder.
+#[derive(Parser)]
+struct Cli {
+    /// The runtimes to measure on
+    #[arg(long, value_delimiter = ',', default_value = "docker,podman,containerd")]
+    backend: Vec<String>,
+    /// The figures to measure
+    #[arg(long, value_delimiter = ',', default_value = "death,calls,fleet,scale")]
+    only: Vec<Part>,
+    /// How many samples each figure of `death` and `calls` gets at least
+    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+    /// How many real sandboxes `fleet` runs
+    #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u16).range(1..))]
+    sandboxes: u16,
+    /// For how many seconds `fleet` measures an idle driver
+    #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u64).range(4..))]
+    idle: u64,
+    /// The part of `scale` that runs in a process of its own
+    #[arg(long, hide = true)]
+    simulate: Option<usize>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    Death,
+    Calls,
+    Fleet,
+    Scale,
+}
+
+pub(crate) fn main() -> Result<()> {
+    sandbox_driver_testbed::run_helper_if_asked();
+    let cli = Cli::parse();
+    if let Some(count) = cli.simulate {
+        return scale::simulate(count);
+    }
+    crate::process::raise_descriptor_limit()?;
+    figures::header();
+    for name in &cli.backend {
+        let runtime = Runtime::ALL.iter().find(|runtime| runtime.as_str() == name);
+        let runtime = *runtime.with_context(|| format!("there is no backend {name:?}"))?;
+        for part in cli.only.iter().filter(|part| **part != Part::Scale) {
+            tokio::runtime::Runtime::new()?.block_on(async {
+                let rig = Rig::start(runtime).await?;
+                match part {
+                    Part::Death => death::measure(&rig, cli.rounds.into()).await,
+                    Part::Calls => calls::measure(&rig, cli.rounds.into()).await,
+                    _ => fleet::measure(&rig, cli.sandboxes.into(), cli.idle).await,
+                }
+            })?;
+        }
+    }
+    if cli.only.contains(&Part::Scale) {
+        scale::measure()?;
+    }
+    Ok(())
+}
