@@ -1,17 +1,21 @@
 # `make conformance` and `make test` install what is missing, and need root or sudo for the daemons.
 
 CARGO ?= cargo
-SANDBOXCTL = $(or $(CARGO_TARGET_DIR),target)/debug/sandboxctl
+TARGET = $(or $(CARGO_TARGET_DIR),target)
+SANDBOXCTL = $(TARGET)/debug/sandboxctl
+RELEASE = $(TARGET)/release
+RUNTIMES = $(TARGET)/runtimes
 AS_ROOT = scripts/as-root
-# Options for `sandboxctl conformance`, such as ARGS="--backend podman --filter oom".
-ARGS ?= --filter lifecycle
+# Options for the command behind conformance, matrix, soak or bench, such as
+# ARGS="--backend podman --filter oom".
+ARGS ?=
 
-.PHONY: conformance test setup build lint unit live suite histories
+.PHONY: conformance test setup build lint unit live suite histories release matrix vm-test soak bench
 .NOTPARALLEL:
 
 ## The Lifecycle scenarios on Docker, Podman and containerd.
 conformance: setup build
-	$(AS_ROOT) $(SANDBOXCTL) conformance $(ARGS)
+	$(AS_ROOT) $(SANDBOXCTL) conformance $(or $(ARGS),--filter lifecycle)
 
 ## Everything.
 test: setup lint unit live suite
@@ -32,7 +36,7 @@ lint:
 unit:
 	$(CARGO) test --locked --workspace --all-features
 
-## The command line and the example gateway on real runtimes. Only the tests run as root.
+## The command line and the examples on real runtimes. Only the tests run as root.
 live:
 	$(CARGO) test --locked --workspace --all-features --test live \
 		--config "target.'cfg(all())'.runner = '$(CURDIR)/$(AS_ROOT)'" -- --ignored
@@ -43,5 +47,32 @@ suite: build
 
 ## A long run of the property tests.
 histories:
-	HISTORIES=100000 $(CARGO) test --locked --release -p sandbox-driver-core --all-features \
+	HISTORIES=100000 $(CARGO) test --locked --release --workspace --all-features \
 		--test histories -- --nocapture
+
+release:
+	$(CARGO) build --locked --release --workspace --all-features
+
+## Every scenario on the installed runtimes and on newer ones. It rewrites docs/matrix.md.
+matrix: setup release
+	scripts/fetch-runtimes $(RUNTIMES)
+	$(AS_ROOT) $(RELEASE)/sandboxctl conformance $(ARGS) --report $(TARGET)/matrix.md --backend \
+		docker docker=$(RUNTIMES)/debian/bin docker-live-restore podman podman=$(RUNTIMES)/conda/bin \
+		containerd containerd=$(RUNTIMES)/debian/bin
+	sed -i '/^| backend |/,$$d' docs/matrix.md
+	cat $(TARGET)/matrix.md >>docs/matrix.md
+
+## The restart, OOM and pause-death scenarios and a real reboot, in Debian 12 under QEMU.
+vm-test: release
+	$(AS_ROOT) env ACCEL=$(ACCEL) CONFORMANCE_TIME_SCALE=$(CONFORMANCE_TIME_SCALE) \
+		scripts/vm-test $(RELEASE)/sandboxctl $(TARGET)/vm
+
+## Random operations and faults on 20 sandboxes of each runtime: 1,000 faults, or ARGS="--for 1h".
+soak: setup release
+	for backend in docker podman containerd; do \
+		$(AS_ROOT) $(RELEASE)/sandboxctl soak --backend $$backend $(ARGS) || exit; \
+	done
+
+## Each figure of docs/performance.md beside its baseline.
+bench: setup release
+	$(AS_ROOT) $(RELEASE)/sandbox-driver-bench $(ARGS)

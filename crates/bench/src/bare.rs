@@ -31,7 +31,11 @@ pub(crate) trait Bare {
 pub(crate) fn client(rig: &Rig) -> Result<Box<dyn Bare>> {
     let socket = rig.bed.socket();
     let docker = || {
-        bollard::Docker::connect_with_unix(&socket.to_string_lossy(), 120, bollard::API_DEFAULT_VERSION)
+        bollard::Docker::connect_with_unix(
+            &socket.to_string_lossy(),
+            120,
+            bollard::API_DEFAULT_VERSION,
+        )
     };
     Ok(match rig.bed.runtime() {
         Runtime::Podman => Box::new(Podman(podman_api::Podman::unix(&socket), docker()?)),
@@ -46,7 +50,10 @@ impl Bare for bollard::Docker {
         let body = ContainerCreateBody {
             image: Some(IMAGE.to_owned()),
             cmd: Some(COMMAND.map(String::from).into()),
-            host_config: Some(HostConfig { network_mode: Some("none".into()), ..Default::default() }),
+            host_config: Some(HostConfig {
+                network_mode: Some("none".into()),
+                ..Default::default()
+            }),
             ..Default::default()
         };
         let id = self.create_container(None, body).await?.id;
@@ -110,7 +117,8 @@ struct Containerd(Arc<dyn Backend>);
 #[async_trait]
 impl Bare for Containerd {
     async fn run(&self, name: &str) -> Result<ContainerId> {
-        let id = self.0.create(&ContainerConfig::new(name, spec(name).containers.remove(0))).await?;
+        let id =
+            self.0.create(&ContainerConfig::new(name, spec(name).containers.remove(0))).await?;
         self.0.start(&id).await?;
         Ok(id)
     }
@@ -123,7 +131,8 @@ impl Bare for Containerd {
 
     async fn exec(&self, id: &ContainerId, command: &[&str]) -> Result<usize> {
         let started = self.0.exec(id, &ExecRequest::new(command.iter().copied())).await?;
-        let bytes = started.output.try_fold(0, async |sum, piece| Ok(sum + piece.bytes.len())).await?;
+        let bytes =
+            started.output.try_fold(0, async |sum, piece| Ok(sum + piece.bytes.len())).await?;
         ensure!(started.process.wait().await? == Some(0), "{command:?} failed");
         Ok(bytes)
     }

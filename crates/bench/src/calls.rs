@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures::TryStreamExt;
-use sandbox_driver::{DeleteOptions, ExecRequest, Mode, SandboxDriver, SandboxDriverExt, StopOptions};
+use sandbox_driver::{
+    DeleteOptions, ExecRequest, Mode, SandboxDriver, SandboxDriverExt, StopOptions,
+};
 
 use crate::bare;
 use crate::figures::{Samples, Target, row, timed};
@@ -41,7 +43,8 @@ pub(crate) async fn measure(rig: &Rig, rounds: usize) -> Result<()> {
         driver.stop("brief", StopOptions::default().grace(Duration::ZERO)).await?;
         Ok(driver.delete("brief", DeleteOptions::default()).await.map(drop)?)
     };
-    let (own, base) = race(rounds, own, async || client.end(&client.run("bare").await?).await).await?;
+    let (own, base) =
+        race(rounds, own, async || client.end(&client.run("bare").await?).await).await?;
     row(rig.name, "Create, start, stop and delete", &own, &base, Target::AtMostTimes(1.15));
 
     let id = driver.run(spec("web")).await?.containers.remove(0).id.context("it has no id")?;
@@ -56,7 +59,8 @@ pub(crate) async fn measure(rig: &Rig, rounds: usize) -> Result<()> {
     ] {
         let whole = |got: usize| (got == bytes).then_some(()).context("output is missing");
         let own = async || whole(exec(&*driver, command).await?);
-        let (own, base) = race(rounds, own, async || whole(client.exec(&id, command).await?)).await?;
+        let (own, base) =
+            race(rounds, own, async || whole(client.exec(&id, command).await?)).await?;
         row(rig.name, figure, &own, &base, Target::AtMostTimes(1.1));
     }
     Ok(())

@@ -35,7 +35,11 @@ pub(crate) async fn measure(rig: &Rig, rounds: usize) -> Result<()> {
     let (_child, mut events) = rig.watch_elsewhere().await?;
     // This driver is gone by the time of the kill, so only `sandboxctl` witnesses it.
     let start = async || Ok(rig.driver(Mode::OnDemand).await?.start("web").await?);
-    report(rig, "`sandboxctl watch`", &kill_again_and_again(rig, rounds, &mut events, start).await?);
+    report(
+        rig,
+        "`sandboxctl watch`",
+        &kill_again_and_again(rig, rounds, &mut events, start).await?,
+    );
     Ok(())
 }
 
@@ -78,7 +82,8 @@ async fn kill_again_and_again(
         let (settled, event) = (settled.await?, deaths.until(|event| event.at > since).await?);
         ensure!(matches!(cause, Some("signaled" | "unknown")), "the cause is {cause:?}");
         let pidfd = floor.join().map_err(|_| anyhow!("the thread panicked"))??;
-        let [pidfd, event, not_ready, settled] = [pidfd, event, not_ready, settled].map(|at| at - began);
+        let [pidfd, event, not_ready, settled] =
+            [pidfd, event, not_ready, settled].map(|at| at - began);
         times.push(Times { pidfd, event, not_ready, settled });
     }
     Ok(times)

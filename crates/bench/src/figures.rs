@@ -53,7 +53,13 @@ pub(crate) fn header() {
     println!("|---|---|---|---|---|---|---|");
 }
 
-pub(crate) fn row(runtime: &str, figure: &str, driver: &Samples, baseline: &Samples, target: Target) {
+pub(crate) fn row(
+    runtime: &str,
+    figure: &str,
+    driver: &Samples,
+    baseline: &Samples,
+    target: Target,
+) {
     let (own, base) = (driver.percentile(50), baseline.percentile(50));
     let (result, target, met) = match target {
         Target::AtMostTimes(limit) => {

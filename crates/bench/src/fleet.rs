@@ -86,13 +86,15 @@ async fn massacre(rig: &Rig, fleet: &[Status]) -> Result<()> {
 
     let (mut reported, mut announced) = (HashSet::new(), HashSet::new());
     let own = events.until(|event| {
-        shows(event, |now| !now.ready && reported.insert(now.id.clone())) && reported.len() == fleet.len()
+        shows(event, |now| !now.ready && reported.insert(now.id.clone()))
+            && reported.len() == fleet.len()
     });
     let own = own.await?;
     let base = deaths
         .until(|event| announced.insert(event.container.clone()) && announced.len() == fleet.len());
     let [own, base] = [own, base.await?].map(|at| Samples::times([at - began]));
-    let figure = format!("All {} killed, until the last is reported, against the last event", fleet.len());
+    let figure =
+        format!("All {} killed, until the last is reported, against the last event", fleet.len());
     row(rig.name, &figure, &own, &base, Target::AtMostTimes(1.0));
     Ok(())
 }

@@ -50,7 +50,8 @@ pub(crate) fn cpu_time(pids: &[u32]) -> Result<Duration> {
 /// The most memory that a process has had resident, in KiB.
 pub(crate) fn peak_kib(pid: u32) -> Result<f64> {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
+    let peak =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
     Ok(peak.context("the status has no VmHWM")?.parse()?)
 }
 

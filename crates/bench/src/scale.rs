@@ -27,7 +27,8 @@ pub(crate) fn measure() -> Result<()> {
     let samples = |count| (0..REPEATS).map(|_| sample(count)).collect::<Result<Vec<_>>>();
     let (many, few) = (samples(10_000)?, samples(1000)?);
     for (index, (what, unit)) in [("Time", "ms"), ("Memory", "KiB")].into_iter().enumerate() {
-        let [many, few] = [&many, &few].map(|all| Samples::of(unit, all.iter().map(|one| one[index])));
+        let [many, few] =
+            [&many, &few].map(|all| Samples::of(unit, all.iter().map(|one| one[index])));
         let figure = format!("{what} for each of 10,000 sandboxes, against each of 1,000");
         row("simulated", &figure, &many, &few, Target::AtMostTimes(1.3));
     }
@@ -43,14 +44,19 @@ pub(crate) fn simulate(count: usize) -> Result<()> {
         let mut watchers = JoinSet::new();
         for _ in 0..WATCHERS {
             let ends = driver.watch().await?.filter(|event| {
-                std::future::ready(matches!(event, Event::Status { status } if status.exit.is_some()))
+                std::future::ready(
+                    matches!(event, Event::Status { status } if status.exit.is_some()),
+                )
             });
             watchers.spawn(ends.take(count).count());
         }
         let (began, before) = (Instant::now(), peak_kib(std::process::id())?);
         let runs = stream::iter(0..count).map(|number| driver.run(spec(&format!("s-{number}"))));
-        let containers: Vec<_> =
-            runs.buffer_unordered(AT_ONCE).map_ok(|mut s| s.containers.remove(0).id).try_collect().await?;
+        let containers: Vec<_> = runs
+            .buffer_unordered(AT_ONCE)
+            .map_ok(|mut s| s.containers.remove(0).id)
+            .try_collect()
+            .await?;
         for batch in containers.chunks(AT_ONCE) {
             for container in batch {
                 simulation.signal_task(container.as_ref().context("it has no id")?, Signal::KILL);

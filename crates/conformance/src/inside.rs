@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use sandbox_driver_api::{
-    AnchorSpec, Capability, ContainerSpec, ErrorKind, ExecOutput, ExecRequest, Network, SandboxDriverExt,
-    SandboxSpec,
+    AnchorSpec, Capability, ContainerSpec, ErrorKind, ExecOutput, ExecRequest, Network,
+    SandboxDriverExt, SandboxSpec,
 };
 
 use crate::stage::{Live, Stage, Unsupported};

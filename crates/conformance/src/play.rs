@@ -34,7 +34,11 @@ pub async fn run(harness: &Arc<dyn Harness>, scenario: &Scenario, witness: bool)
     result
 }
 
-async fn judge(harness: &Arc<dyn Harness>, scenario: &Scenario, witness: bool) -> (Outcome, String) {
+async fn judge(
+    harness: &Arc<dyn Harness>,
+    scenario: &Scenario,
+    witness: bool,
+) -> (Outcome, String) {
     if let Err(error) = time_scale() {
         return (Outcome::Fail, error.to_string());
     }

@@ -166,7 +166,8 @@ impl Report {
 
     /// Markdown: what was tested, the matrix, and the reason for everything that did not pass.
     pub fn to_markdown(&self) -> String {
-        let mut rows = vec![["backend", "version", "kernel", "capabilities"].map(String::from).into()];
+        let mut rows =
+            vec![["backend", "version", "kernel", "capabilities"].map(String::from).into()];
         rows.extend(self.subjects.iter().map(|subject| {
             let values = subject.properties().map(|(_, value)| value);
             [column(&subject.backend, subject.witness)].into_iter().chain(values).collect()
@@ -184,7 +185,8 @@ impl Report {
         for result in self.with(Outcome::Fail) {
             let detail: String =
                 result.detail.lines().map(|line| format!("    {line}\n")).collect();
-            let _ = write!(text, "\n`{}` fails on {}:\n\n{detail}", result.scenario, result.column());
+            let _ =
+                write!(text, "\n`{}` fails on {}:\n\n{detail}", result.scenario, result.column());
         }
         text
     }

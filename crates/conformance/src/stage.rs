@@ -6,8 +6,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use sandbox_driver_api::{
     AnchorSpec, Capabilities, Capability, ContainerId, ContainerSpec, DeleteOptions, ExecRequest,
-    Exit, GcOptions, Mount, Namespace, Phase, SandboxDriver, SandboxDriverExt, SandboxId, SandboxSpec,
-    Status,
+    Exit, GcOptions, Mount, Namespace, Phase, SandboxDriver, SandboxDriverExt, SandboxId,
+    SandboxSpec, Status,
 };
 use tokio::task::JoinSet;
 

@@ -8,6 +8,7 @@ use metrics::{
 use sandbox_driver_api::{ConditionKind, ErrorKind, Operation, Phase, Status};
 
 const SANDBOXES: &str = "sandbox_driver_sandboxes";
+const UNWITNESSED: &str = "sandbox_driver_unwitnessed_sandboxes";
 const EXITS: &str = "sandbox_driver_exits_total";
 const MISMATCHES: &str = "sandbox_driver_state_mismatches_total";
 const RELIST_CHANGES: &str = "sandbox_driver_relist_changes_total";
@@ -18,6 +19,10 @@ const OPERATIONS: &str = "sandbox_driver_operation_duration_seconds";
 /// Describes the metrics and starts them at zero, so that a first increase shows as a rate.
 pub(crate) fn describe() {
     describe_gauge!(SANDBOXES, "Sandboxes, by phase");
+    describe_gauge!(
+        UNWITNESSED,
+        "Sandboxes with a live task that the witness could not take hold of"
+    );
     describe_counter!(EXITS, "Runs that ended, by cause");
     describe_counter!(MISMATCHES, "Times that the runtime and the kernel came to disagree");
     describe_counter!(RELIST_CHANGES, "Changes that a relist found and no event announced");
@@ -27,6 +32,7 @@ pub(crate) fn describe() {
     for phase in Phase::ALL {
         gauge!(SANDBOXES, "phase" => phase.as_str()).increment(0);
     }
+    unwitnessed(0);
     for name in [MISMATCHES, RELIST_CHANGES, RECONNECTS] {
         counter!(name).increment(0);
     }
@@ -47,6 +53,10 @@ pub(crate) fn status_changed(before: Option<&Status>, after: Option<&Status>) {
     if after.has(ConditionKind::StateMismatch) && !before.has(ConditionKind::StateMismatch) {
         counter!(MISMATCHES).increment(1);
     }
+}
+
+pub(crate) fn unwitnessed(change: i32) {
+    gauge!(UNWITNESSED).increment(change);
 }
 
 pub(crate) fn found_by_relist() {

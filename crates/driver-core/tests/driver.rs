@@ -200,3 +200,31 @@ async fn every_operation_can_be_cut_short_at_every_call_and_still_be_finished() 
     }
     Ok(())
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_operation_delays_no_other_sandbox() -> Result<()> {
+    let (_, driver, _) = running(web("stubborn")).await?;
+    let stop = driver.stop("web", StopOptions::default().grace(60 * MINUTE));
+    assert!(tokio::time::timeout(MINUTE, stop).await.is_err());
+    let began = Instant::now();
+    driver.run(SandboxSpec::new("other", ContainerSpec::new("any"))).await?;
+    driver.restart("other", StopOptions::default()).await?;
+    assert_eq!(driver.list().await?[1].phase, Phase::Stopping);
+    driver.delete("other", DeleteOptions::default()).await?;
+    assert!(began.elapsed() < Duration::from_secs(1));
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn status_asks_no_runtime_while_the_kernel_vouches_and_is_never_stale() -> Result<()> {
+    let (simulation, driver, id) = running(web("any")).await?;
+    sleep(MINUTE).await;
+    // Every call to the simulated runtime takes time.
+    let began = Instant::now();
+    assert!(driver.status("web").await?.ready && driver.list().await?[0].ready);
+    assert_eq!(began.elapsed(), Duration::ZERO);
+    // No other task of the driver's gets to run between these two lines.
+    simulation.signal_task(&id, Signal::KILL);
+    assert!(!driver.status("web").await?.ready);
+    Ok(())
+}

@@ -9,8 +9,8 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
 use sandbox_driver::{Capability, PullPolicy, Signal, Timestamp};
 
-use crate::suite::Bed;
 use crate::flags::{self, SpecFlags};
+use crate::suite::Bed;
 use crate::values::{Place, Tail, duration, moment};
 
 /// Runs sandboxes on Docker, Podman or containerd, and says truly whether each is alive, why it
@@ -61,6 +61,7 @@ impl Cli {
     pub(crate) fn default_log(&self) -> &'static str {
         match self.command {
             Command::Supervise { .. } if !self.json => "sandbox_driver_core=info",
+            Command::Watch { .. } if !self.json => "sandbox_driver_core=warn",
             _ => "off",
         }
     }

@@ -61,7 +61,8 @@ impl Existing {
         let (archive, relay) = (folder.path().join("images.tar"), folder.path().join("proxy.sock"));
         image::write_archive(&archive).context("cannot build the test images")?;
         operator.backend().load_image(&archive).await?;
-        let (traits, mut behaviour) = (operator.backend().info().await?.traits, Behaviour::default());
+        let (traits, mut behaviour) =
+            (operator.backend().info().await?.traits, Behaviour::default());
         behaviour.restart_ends_tasks = traits.restart_ends_tasks;
         behaviour.kills_orphans = traits.kills_orphans;
         let options = url.find('?').map_or("", |at| &url[at..]);
@@ -141,7 +142,9 @@ impl Harness for Existing {
         let state = DriverConfig::new(self.scratch(&format!("state-{}", setup.state)));
         let mut config = harness::configure(state, setup);
         let resets = self.resets.load(Ordering::SeqCst);
-        config.owner.get_or_insert(OwnerId::new(format!("{}{resets}-{}", self.prefix, setup.state)));
+        config
+            .owner
+            .get_or_insert(OwnerId::new(format!("{}{resets}-{}", self.prefix, setup.state)));
         let url = if setup.faulty_link { &self.faulty_url } else { &self.url };
         Ok(sandbox_driver::connect(url, config).await?)
     }

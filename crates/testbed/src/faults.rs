@@ -57,7 +57,8 @@ impl Saboteur<'_> {
     /// Writes to the puppet's FIFO through its root in `/proc`, so that no daemon is needed.
     async fn tell(&self, container: &ContainerId, act: Act) -> Result<()> {
         let open = || async {
-            let fifo = format!("/proc/{}/root{}", self.processes.task(container)?.pid, puppet::FIFO);
+            let fifo =
+                format!("/proc/{}/root{}", self.processes.task(container)?.pid, puppet::FIFO);
             pipe::OpenOptions::new().open_sender(fifo).ok()
         };
         let mut fifo = until("the puppet to listen", open).await?;

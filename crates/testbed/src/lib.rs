@@ -131,7 +131,8 @@ impl Testbed {
         ensure!(daemon.is_file(), "{} does not exist", daemon.display());
         let mut testbed = Self::launch(runtime, Some(&programs.canonicalize()?)).await?;
         let version = testbed.operator.backend().info().await?.version;
-        testbed.name = format!("{runtime} {}", version.split(['+', '~']).next().unwrap_or(&version));
+        testbed.name =
+            format!("{runtime} {}", version.split(['+', '~']).next().unwrap_or(&version));
         Ok(testbed)
     }
 

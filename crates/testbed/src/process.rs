@@ -39,7 +39,11 @@ impl Processes {
     /// The process with this pid, if one of its cgroups is in scope and `fits`.
     fn own(&self, pid: u32, fits: impl Fn(&str) -> bool) -> Option<Process> {
         let cgroups = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
-        cgroups.lines().any(|line| line.contains(&self.0) && fits(line)).then(|| stat(pid)).flatten()
+        cgroups
+            .lines()
+            .any(|line| line.contains(&self.0) && fits(line))
+            .then(|| stat(pid))
+            .flatten()
     }
 
     pub(crate) fn daemon(&self, pid: u32) -> Option<Process> {
@@ -50,7 +54,8 @@ impl Processes {
     fn processes(&self, container: &ContainerId) -> Vec<Process> {
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
         let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        let fits = |cgroup: &str| cgroup.contains(container.as_str()) && !cgroup.contains("conmon-");
+        let fits =
+            |cgroup: &str| cgroup.contains(container.as_str()) && !cgroup.contains("conmon-");
         let mut found: Vec<_> = pids.filter_map(|pid| self.own(pid, fits)).collect();
         found.sort_by_key(|process| (process.started, process.pid));
         found

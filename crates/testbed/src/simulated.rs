@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use async_trait::async_trait;
-use sandbox_driver::memory::{Flavor, Inside, Link, LinkState, MemoryBackend, Program, Simulation, Workloads};
+use sandbox_driver::memory::{
+    Flavor, Inside, Link, LinkState, MemoryBackend, Program, Simulation, Workloads,
+};
 use sandbox_driver::{ContainerId, ContainerSpec, Driver, DriverConfig, SandboxDriver, Signal};
 use sandbox_driver_conformance::puppet::{self, Act};
 use sandbox_driver_conformance::{Behaviour, Fault, FoundContainer, Harness, LinkFault, Setup};

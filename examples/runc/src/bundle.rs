@@ -56,7 +56,9 @@ pub(crate) async fn create(images: &Path, to: &Container, config: &ContainerConf
     }
     let on_host = config.networking.as_ref().is_some_and(|own| own.network == Network::Host);
     let mut namespaces = vec![json!({"type": "mount"}), json!({"type": "uts"})];
-    for (kind, name) in [(Namespace::Pid, "pid"), (Namespace::Ipc, "ipc"), (Namespace::Net, "network")] {
+    for (kind, name) in
+        [(Namespace::Pid, "pid"), (Namespace::Ipc, "ipc"), (Namespace::Net, "network")]
+    {
         if !(on_host && kind == Namespace::Net) {
             namespaces.push(json!({"type": name, "path": config.joins(kind).map(|_| kind)}));
         }

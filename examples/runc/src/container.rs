@@ -49,7 +49,10 @@ impl Container {
         output_of(self.command().args(arguments)).await.map(drop)
     }
 
-    async fn blocking<T: Send + 'static>(&self, work: impl FnOnce(&Self) -> io::Result<T> + Send + 'static) -> Result<T> {
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> io::Result<T> + Send + 'static,
+    ) -> Result<T> {
         let container = self.clone();
         let done = tokio::task::spawn_blocking(move || work(&container)).await;
         done.map_err(io::Error::other).flatten().map_err(failed)
@@ -77,7 +80,8 @@ impl Container {
             let (monitored, _lock) = this.is_monitored()?;
             let mut snapshot = Snapshot::new(Task::NotStarted, record.labels);
             let Some((pid, started)) = this.number("pid")? else { return Ok(snapshot) };
-            (snapshot.life, snapshot.started_at) = (Some(format!("{pid} {started}")), Some(started));
+            (snapshot.life, snapshot.started_at) =
+                (Some(format!("{pid} {started}")), Some(started));
             if monitored {
                 (snapshot.task, snapshot.pid) = (Task::Running, Some(pid));
             } else {
@@ -99,7 +103,8 @@ impl Container {
             if_found(fs::remove_file(this.folder.join("pid")))?;
             let lock = File::open(&this.folder)?;
             lock.lock()?;
-            fs::write(this.folder.join("code"), "").and(fs::write(this.folder.join("errors"), ""))?;
+            fs::write(this.folder.join("code"), "")
+                .and(fs::write(this.folder.join("errors"), ""))?;
             Ok(lock)
         });
         let mut monitor = Command::new("setsid");

@@ -121,7 +121,9 @@ impl Backend for Runc {
 
     async fn signal(&self, id: &ContainerId, signal: Signal) -> Result<Delivery> {
         match self.container(id).runc(&["kill", id.as_str(), &signal.number().to_string()]).await {
-            Err(error) if ["not running", "not exist"].iter().any(|w| error.message().contains(w)) => {
+            Err(error)
+                if ["not running", "not exist"].iter().any(|w| error.message().contains(w)) =>
+            {
                 Ok(Delivery::NotRunning)
             }
             sent => sent.map(|()| Delivery::Sent),
@@ -139,20 +141,27 @@ impl Backend for Runc {
     async fn list(&self, (key, value): Label<'_>) -> Result<Vec<Listed>> {
         let mut found = self.containers().await?;
         found.retain(|(_, found)| found.labels.get(key).is_some_and(|has| has == value));
-        let listed = |(id, found): (_, Snapshot)| Listed::new(id, found.labels, found.task.is_alive());
+        let listed =
+            |(id, found): (_, Snapshot)| Listed::new(id, found.labels, found.task.is_alive());
         Ok(found.into_iter().map(listed).collect())
     }
 
     /// An event is only a hint to look again, so `Changed` is all that it needs to say.
     async fn events(&self, _: Label<'_>) -> Result<BoxStream<'static, Result<RuntimeEvent>>> {
-        let rounds = stream::try_unfold((self.clone(), self.outline().await?), |(runc, before)| async move {
-            tokio::time::sleep(POLL).await;
-            let now = runc.outline().await?;
-            let changed = before.keys().chain(now.keys()).filter(|id| before.get(id) != now.get(id));
-            let event = |id: &ContainerId| Ok(RuntimeEvent::new(id.clone(), EventKind::Changed, Timestamp::now()));
-            let events: Vec<_> = changed.map(event).collect();
-            Result::Ok(Some((stream::iter(events), (runc, now))))
-        });
+        let rounds = stream::try_unfold(
+            (self.clone(), self.outline().await?),
+            |(runc, before)| async move {
+                tokio::time::sleep(POLL).await;
+                let now = runc.outline().await?;
+                let changed =
+                    before.keys().chain(now.keys()).filter(|id| before.get(id) != now.get(id));
+                let event = |id: &ContainerId| {
+                    Ok(RuntimeEvent::new(id.clone(), EventKind::Changed, Timestamp::now()))
+                };
+                let events: Vec<_> = changed.map(event).collect();
+                Result::Ok(Some((stream::iter(events), (runc, now))))
+            },
+        );
         Ok(rounds.try_flatten().boxed())
     }
 

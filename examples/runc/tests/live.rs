@@ -36,7 +36,8 @@ impl RuncHarness {
         let root = tempfile::tempdir()?;
         let image = root.path().join("images").join(IMAGE);
         let install = r#"mkdir -p "$0/bin" && cd "$0/bin" && cp "$(command -v busybox)" . && ./busybox --install ."#;
-        let installed = Command::new("sh").args(["-c", install]).arg(image.join("rootfs")).status()?;
+        let installed =
+            Command::new("sh").args(["-c", install]).arg(image.join("rootfs")).status()?;
         ensure!(installed.success(), "cannot make an image from busybox");
         let script = image.join(format!("rootfs{}", puppet::PATH));
         fs::write(&script, puppet::SCRIPT)?;
@@ -47,7 +48,11 @@ impl RuncHarness {
     }
 
     /// Waits until `found` makes something of the task's pid, which is `None` once it has ended.
-    async fn until<T>(&self, id: &ContainerId, found: impl Fn(Option<u32>) -> Option<T>) -> Result<T> {
+    async fn until<T>(
+        &self,
+        id: &ContainerId,
+        found: impl Fn(Option<u32>) -> Option<T>,
+    ) -> Result<T> {
         let deadline = tokio::time::Instant::now() + scaled(Duration::from_secs(45));
         while tokio::time::Instant::now() < deadline {
             if let Some(found) = found(self.runc.inspect(id).await?.and_then(|found| found.pid)) {
@@ -108,7 +113,9 @@ impl Harness for RuncHarness {
 
     async fn containers(&self) -> Result<Vec<FoundContainer>> {
         let found = self.runc.containers().await?.into_iter();
-        Ok(found.map(|(id, found)| FoundContainer::new(id, found.labels, found.task.is_alive())).collect())
+        Ok(found
+            .map(|(id, found)| FoundContainer::new(id, found.labels, found.task.is_alive()))
+            .collect())
     }
 
     async fn reset(&self) -> Result<()> {

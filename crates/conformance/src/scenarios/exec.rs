@@ -12,7 +12,7 @@ use tokio::io::AsyncWriteExt;
 
 use crate::Fault;
 use crate::inside::{refused, shell};
-use crate::stage::{Stage};
+use crate::stage::Stage;
 use crate::time::patience;
 
 /// A command with a child, an orphan, and a child in a session of its own. All ignore SIGTERM.
@@ -31,7 +31,8 @@ pub(super) fn noise(length: usize) -> Vec<u8> {
 pub(super) async fn read_until(output: &mut OutputStream, text: &str) -> Result<String> {
     let mut seen = String::new();
     while !seen.contains(text) {
-        let piece = tokio::time::timeout(patience(), output.try_next()).await.unwrap_or(Ok(None))?;
+        let piece =
+            tokio::time::timeout(patience(), output.try_next()).await.unwrap_or(Ok(None))?;
         let piece = piece.with_context(|| format!("expected {text:?}, and got only {seen:?}"))?;
         ensure!(piece.stream == StreamKind::Stdout, "expected {text:?}, and got {piece:?}");
         seen += &String::from_utf8_lossy(&piece.bytes);

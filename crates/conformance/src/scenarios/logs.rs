@@ -10,7 +10,7 @@ use sandbox_driver_api::{
 use super::exec::read_until;
 use crate::inside::eventually;
 use crate::puppet::Act;
-use crate::stage::{Stage};
+use crate::stage::Stage;
 use crate::time::patience;
 
 /// Says when each run begins, and when its puppet has ended.

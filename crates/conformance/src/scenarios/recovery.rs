@@ -12,6 +12,7 @@ use super::evidence::OOM;
 use super::grace;
 use super::lifecycle::WAIT_STATUS;
 use crate::Fault;
+use crate::inside::offered;
 use crate::puppet::{self, Act};
 use crate::stage::{Live, Stage};
 
@@ -23,7 +24,7 @@ fn brisk(probe: Probe) -> Probe {
 
 async fn supervise(stage: &mut Stage) -> Result<()> {
     let driver = stage.driver().await?;
-    let supervising = crate::inside::offered(stage.harness.supervise(driver, FIRST_DELAY), "supervisor")?;
+    let supervising = offered(stage.harness.supervise(driver, FIRST_DELAY), "supervisor")?;
     stage.tasks.spawn(async move { drop(supervising.await) });
     Ok(())
 }
@@ -198,7 +199,8 @@ pub(super) async fn backoff(stage: &mut Stage) -> Result<()> {
     let second = stage.harness.open(&stage.setup).await?;
     let harness = stage.harness.clone();
     supervise(stage).await?;
-    stage.tasks.spawn(async move { drop(harness.supervise(second, FIRST_DELAY).await) });
+    let rival = offered(harness.supervise(second, FIRST_DELAY), "supervisor")?;
+    stage.tasks.spawn(async move { drop(rival.await) });
     stage.run(stage.spec("web", "graceful").restart(RestartPolicy::OnFailure)).await?;
 
     for run in 1..=4 {

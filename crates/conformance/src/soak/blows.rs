@@ -78,7 +78,8 @@ impl Patient {
         blows.extend([OutsideStop, OutsideRestart, OutsideRemove]);
         blows.push([Stop, Restart, Kill, Replace, Recreate][dice.usize(..5)]);
         blows.extend(stage.has(Capability::Pause).then_some(OutsidePause));
-        let shows_monitors = stage.behaviour().kills_orphans || stage.has(Capability::KernelLiveness);
+        let shows_monitors =
+            stage.behaviour().kills_orphans || stage.has(Capability::KernelLiveness);
         blows.extend(shows_monitors.then_some(KillMonitor));
         blows.extend(self.spec.containers[0].memory.iter().flat_map(|_| [Hog; 3]));
         blows.extend(self.spec.anchor.iter().flat_map(|_| [KillAnchor; 2]));
@@ -108,7 +109,9 @@ impl Patient {
             Blow::Stop => _ = driver.stop(name, gently).await?,
             Blow::Restart => _ = driver.restart(name, gently).await?,
             Blow::Kill => _ = driver.kill(name, KillOptions::default()).await?,
-            Blow::Replace => _ = driver.replace(self.spec.clone(), ReplaceOptions::default()).await?,
+            Blow::Replace => {
+                _ = driver.replace(self.spec.clone(), ReplaceOptions::default()).await?
+            }
             Blow::Recreate => {
                 driver.delete(name, DeleteOptions::default()).await?;
                 driver.run(self.spec.clone()).await?;
@@ -123,7 +126,10 @@ impl Patient {
         let mut causes = match blow {
             Blow::OutsidePause => return stage.phase(name, Phase::Paused).await.map(|_| None),
             Blow::Recreate => {
-                return stage.shows(name, "made anew", |now| now.id != self.live.id).await.map(|_| None);
+                return stage
+                    .shows(name, "made anew", |now| now.id != self.live.id)
+                    .await
+                    .map(|_| None);
             }
             Blow::Exit(_) => vec!["exited"],
             Blow::Crash | Blow::KillTask => vec!["signaled"],

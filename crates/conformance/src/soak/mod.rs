@@ -153,7 +153,8 @@ impl Ward {
         for (index, blow) in blows.iter().enumerate() {
             let patient = &self.patients[index];
             let ended = patient.verify(*blow, &mut self.stage).await;
-            let cause = ended.with_context(|| format!("after {blow:?} on {}", patient.live.name))?;
+            let cause =
+                ended.with_context(|| format!("after {blow:?} on {}", patient.live.name))?;
             self.count(cause);
             self.report.faults += u64::from(blow.is_fault());
             self.report.operations += u64::from(!blow.is_fault());

@@ -34,7 +34,10 @@ impl Usage {
             values.sort_unstable();
             values.get(values.len() / 2).copied()
         };
-        Some(Self { memory_kib: median(|s| s.memory_kib)?, descriptors: median(|s| s.descriptors)? })
+        Some(Self {
+            memory_kib: median(|s| s.memory_kib)?,
+            descriptors: median(|s| s.descriptors)?,
+        })
     }
 
     /// Fails if this has grown from `earlier`.

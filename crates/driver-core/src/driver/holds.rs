@@ -7,9 +7,9 @@ use sandbox_driver_api::{ContainerId, SandboxId};
 
 use super::engine::Engine;
 use crate::clock::{Moment, ms};
-use crate::{lock, telemetry};
 use crate::model::{Life, Member, Record, Sighting};
 use crate::witness::{Candidate, Hold, Refusal};
+use crate::{lock, telemetry};
 
 #[derive(Default)]
 pub(super) struct Holds {

@@ -158,7 +158,8 @@ impl Engine {
 
     pub(super) async fn info(&self) -> Result<DriverInfo> {
         let runtime = self.verify_runtime().await?;
-        let RuntimeInfo { version, capabilities, traits, simulated, kernel, .. } = runtime.info.clone();
+        let RuntimeInfo { version, capabilities, traits, simulated, kernel, .. } =
+            runtime.info.clone();
         let owner = self.store.owner().clone();
         let mut info = DriverInfo::new(&runtime.backend, version, &runtime.endpoint, owner);
         (info.capabilities, info.simulated, info.kernel) = (capabilities, simulated, kernel);

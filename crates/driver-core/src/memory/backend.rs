@@ -222,8 +222,7 @@ impl Backend for MemoryBackend {
             return Ok(Vec::new());
         }
         Self::events_flow(&self.link).await?;
-        self.ask(|state| state.log.get(id).cloned().unwrap_or_default())
-            .await
+        self.ask(|state| state.log.get(id).cloned().unwrap_or_default()).await
     }
 
     async fn set_paused(&self, id: &ContainerId, paused: bool) -> Result<()> {

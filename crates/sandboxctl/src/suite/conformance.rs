@@ -62,7 +62,8 @@ pub(crate) async fn conformance(
 }
 
 fn list(scenarios: &[Scenario], output: Output) -> Result<()> {
-    let rows = scenarios.iter().map(|s| [s.name, s.group.as_str(), s.reach.as_str(), s.description]);
+    let rows =
+        scenarios.iter().map(|s| [s.name, s.group.as_str(), s.reach.as_str(), s.description]);
     let json = rows.clone().map(|[name, group, reach, description]| {
         serde_json::json!({"name": name, "group": group, "reach": reach, "description": description})
     });

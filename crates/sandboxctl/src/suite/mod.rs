@@ -48,7 +48,8 @@ impl FromStr for Bed {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (name, folder) = text.split_once('=').map_or((text, None), |(a, b)| (a, Some(b.into())));
+        let (name, folder) =
+            text.split_once('=').map_or((text, None), |(a, b)| (a, Some(b.into())));
         match Runtime::ALL.iter().find(|runtime| runtime.as_str() == name) {
             Some(runtime) => Ok(Self::Private(*runtime, folder)),
             None if text == "memory" => Ok(Self::Simulation),

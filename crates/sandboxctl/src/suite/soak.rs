@@ -24,7 +24,10 @@ pub(crate) async fn soak(target: &Target, given: args::Soak, output: Output) -> 
     let progress = |report: &SoakReport| {
         if !output.json && report.faults / PROGRESS_EVERY > shown {
             shown = report.faults / PROGRESS_EVERY;
-            note(&format!("{}: {} faults in {:.0}s", report.backend, report.faults, report.seconds));
+            note(&format!(
+                "{}: {} faults in {:.0}s",
+                report.backend, report.faults, report.seconds
+            ));
         }
     };
     let played = async { anyhow::Ok(soak.run(&given.backend.start().await?, progress).await) };

@@ -115,11 +115,7 @@ impl Ctl {
     }
 
     pub(crate) async fn follow(&self, arguments: &str) -> Result<Follower> {
-        let mut child = self.command(arguments).stdout(Stdio::piped()).spawn()?;
-        let lines = BufReader::new(child.stdout.take().context("no output")?).lines();
-        let mut follower = Follower { lines, _child: child };
-        while follower.next().await? != Event::Synced {}
-        Ok(follower)
+        Follower::of(self.command(arguments).stdout(Stdio::piped()).spawn()?).await
     }
 }
 
@@ -130,6 +126,14 @@ pub(crate) struct Follower {
 }
 
 impl Follower {
+    /// Reads its output up to `synced`.
+    pub(crate) async fn of(mut child: Child) -> Result<Self> {
+        let lines = BufReader::new(child.stdout.take().context("no output")?).lines();
+        let mut follower = Self { lines, _child: child };
+        while follower.next().await? != Event::Synced {}
+        Ok(follower)
+    }
+
     pub(crate) async fn next(&mut self) -> Result<Event> {
         let line = tokio::time::timeout(DEADLINE, self.lines.next_line()).await??;
         Ok(serde_json::from_str(&line.context("the watch ended")?)?)

@@ -17,7 +17,11 @@ async fn prescribes(ctl: &Ctl, arguments: &str, status: i32, fix: &str) -> Resul
 }
 
 pub(crate) async fn finds(bed: &Testbed) -> Result<()> {
-    let (ctl, endpoint) = (Ctl::new(bed), bed.url().parse::<Endpoint>()?);
+    let (mut ctl, endpoint) = (Ctl::new(bed), bed.url().parse::<Endpoint>()?);
+    // No variable stands for this option, so a URL that is detected would lack it.
+    if let Some(folder) = endpoint.option("cni-config") {
+        ctl.url = ctl.url.replace(&format!("cni-config={folder}&"), "");
+    }
     let socket = endpoint.socket().context("no socket")?.display();
     let report: Value = ctl.json("doctor").await?;
     ensure!(report["ok"] == true && !ctl.state.exists(), "{report:#}");

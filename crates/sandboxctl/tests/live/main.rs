@@ -2,7 +2,9 @@
 
 mod crashes;
 mod ctl;
+mod descriptors;
 mod doctor;
+mod existing;
 mod images;
 mod memory;
 #[path = "../common/schemas.rs"]
@@ -34,6 +36,8 @@ fn main() -> std::process::ExitCode {
         ("a_gibibyte_streams_in_constant_memory", |bed| Box::pin(memory::streaming(bed))),
         ("the_doctor_and_detection_find_the_runtime", |bed| Box::pin(doctor::finds(bed))),
         ("an_interrupted_suite_leaves_no_trace", |bed| Box::pin(traces::interrupted_suite(bed))),
+        ("the_safe_mode_touches_only_its_own", |bed| Box::pin(existing::safe_mode(bed))),
+        ("few_descriptors_cost_only_the_witness", |bed| Box::pin(descriptors::too_few(bed))),
         ("sigkills_of_the_driver_lose_nothing", |bed| Box::pin(crashes::sigkills(bed))),
     ])
 }

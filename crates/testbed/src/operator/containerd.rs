@@ -30,7 +30,8 @@ impl Containerd {
         let mut options = ContainerdOptions::new(socket);
         options.namespace = endpoint.option("namespace").map_or(options.namespace, Into::into);
         options.data_dir = endpoint.option("data").map(Into::into);
-        options.snapshotter = endpoint.option("snapshotter").map_or(options.snapshotter, Into::into);
+        options.snapshotter =
+            endpoint.option("snapshotter").map_or(options.snapshotter, Into::into);
         let (socket, namespace) = (socket.to_owned(), options.namespace.clone());
         Ok(Self { socket, namespace, backend: ContainerdBackend::new(options)? })
     }
@@ -82,9 +83,8 @@ impl Operator for Containerd {
         self.stop(id, 0).await?;
         self.backend.release(id).await?;
         let mut containers = self.client().await?.containers();
-        let found = containers
-            .get(self.request(GetContainerRequest { id: id.to_string() })?)
-            .await?;
+        let found =
+            containers.get(self.request(GetContainerRequest { id: id.to_string() })?).await?;
         let container = Container {
             labels: Default::default(),
             ..found.into_inner().container.context("it is gone")?

@@ -9,10 +9,9 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 pub(crate) use containerd::NAMESPACE;
-use sandbox_driver::{ContainerId, Endpoint};
 use sandbox_driver::backend::Backend;
+use sandbox_driver::{ContainerId, Endpoint};
 use sandbox_driver_conformance::FoundContainer;
-
 
 #[async_trait]
 pub(crate) trait Operator: Send + Sync {

@@ -83,5 +83,7 @@ async fn a_soak_passes_a_right_driver_and_catches_a_wrong_cause() {
         assert!(report.faults >= 200 && report.causes.len() >= 5, "{:?}", report.causes);
     }
     let wrong = harness(Flavor::Docker, mistakes::codes_137_and_143_mean_a_runtime_restart());
-    assert!(soak.run(&wrong, |_| {}).await.failure.is_some_and(|why| why.contains("RuntimeRestart")));
+    assert!(
+        soak.run(&wrong, |_| {}).await.failure.is_some_and(|why| why.contains("RuntimeRestart"))
+    );
 }

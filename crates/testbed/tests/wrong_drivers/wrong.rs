@@ -54,7 +54,10 @@ pub(crate) struct WrongHarness {
 
 impl WrongHarness {
     pub(crate) fn new(flavor: Flavor, mistake: Mistake) -> Self {
-        Self { right: Arc::new(Simulated::new(flavor)), mind: Mind { mistake, memory: Arc::default() } }
+        Self {
+            right: Arc::new(Simulated::new(flavor)),
+            mind: Mind { mistake, memory: Arc::default() },
+        }
     }
 }
 
@@ -203,7 +206,10 @@ impl SandboxDriver for Wrong {
     async fn history(&self, name: &str) -> Result<Vec<Exit>> {
         let (mut history, status) = (self.right.history(name).await?, self.status(name).await?);
         for shown in status.exit.iter().chain(&status.last_exit) {
-            history.iter_mut().filter(|exit| exit.run == shown.run).for_each(|e| e.clone_from(shown));
+            history
+                .iter_mut()
+                .filter(|exit| exit.run == shown.run)
+                .for_each(|e| e.clone_from(shown));
         }
         Ok(history)
     }
