@@ -10,6 +10,8 @@ use serde_json::{Value, json};
 
 use crate::direct;
 
+const SHM: &str = "/dev/shm";
+
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct Created {
@@ -153,7 +155,14 @@ fn mounts(config: &ContainerConfig) -> Result<(Vec<Value>, Vec<Value>)> {
         json!({"type": "tmpfs", "source": "tmpfs", "destination": at, "options": options})
     });
     let (mut mounts, mut volumes) = (tmpfs.collect::<Vec<_>>(), Vec::new());
-    for mount in &config.spec.volumes {
+    // Podman 5 makes its own `/dev/shm` read-only along with the root.
+    let spec = &config.spec;
+    let mut targets = spec.tmpfs.iter().map(|t| &t.target).chain(spec.volumes.iter().map(|v| &v.target));
+    if spec.read_only && config.joins(Namespace::Ipc).is_none() && targets.all(|at| at != SHM) {
+        let options = ["rw", "nosuid", "nodev", "noexec", "mode=1777", "size=64m", "notmpcopyup"];
+        mounts.push(json!({"type": "tmpfs", "source": "shm", "destination": SHM, "options": options}));
+    }
+    for mount in &spec.volumes {
         let mut options = vec![if mount.read_only { "ro" } else { "rw" }];
         options.extend(mount.relabel.map(|who| if who == Relabel::Private { "Z" } else { "z" }));
         let at = &mount.target;

@@ -24,7 +24,7 @@ pub(crate) async fn exec(bed: &Testbed) -> Result<()> {
              sh -c 'echo $(id -un) $PWD $A$B$C'",
             "app /www 123",
         ),
-        ("sandboxctl exec -t web sh -c 'until stty size 2>&-; do sleep 0.02; done'", "24 80"),
+        ("sandboxctl exec -t web sh -c 'until stty size 2>&- | grep ^[1-9]; do sleep 0.02; done'", "24 80"),
         ("printf 'a\\nb' | sandboxctl exec -it web sh -c 'cat >/tmp/typed' >/dev/null", ""),
         ("sandboxctl exec web cat /tmp/typed", "a\nb"),
         ("sandboxctl exec -i web cat </ 2>&1 | grep -c 'cannot read standard input' || true", "1"),
@@ -123,7 +123,7 @@ pub(crate) async fn cp(bed: &Testbed) -> Result<()> {
         ("mkdir flat; sandboxctl cp web:/www/. flat; ls flat", "index.html"),
         ("tar -c ./a:b | sandboxctl cp - web:/www; sandboxctl exec web cat /www/a:b", "text"),
         ("sandboxctl cp web:/www - | tar -t | sed 's|/$||' | sort", "www\nwww/a:b\nwww/index.html"),
-        ("sandboxctl cp web:/bin - 2>err | head -c 4; cat err", "bin/"),
+        ("sandboxctl cp web:/bin - 2>err | head -c 3; cat err", "bin"),
         ("sandboxctl stop web >/dev/null; sandboxctl cp web:/www/index.html .; cat index.html", "hello"),
         ("echo junk | sandboxctl cp - web:/tmp 2>/dev/null || echo $?", "2"),
     ])

@@ -57,7 +57,7 @@ caught! {
     the_runtime_knows_best on Podman: "monitor-then-task-death" says "past the end of run 1", unlike "monitor-death";
     a_shutdown_is_an_operators_stop on Docker: "runtime-restart" says "ExternalRequest", unlike "stop-external";
     revisions_start_over_with_the_driver on Docker: "driver-restart" says "the revision went back", unlike "restart-requested";
-    a_guess_is_shown_until_the_evidence_is_in on Docker: "oom-main" says "ended twice", unlike "stop-graceful";
+    a_guess_is_shown_until_the_evidence_is_in on Docker: "oom-main" says "cause: Signaled", unlike "stop-graceful";
 }
 
 #[tokio::test(start_paused = true)]

@@ -6,6 +6,7 @@
 mod exec;
 mod streams;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -158,14 +159,21 @@ impl Call<'_> {
             self.head =
                 self.head.header("X-Registry-Auth", BASE64_URL_SAFE.encode(login.to_string()));
         }
-        let api = self.api;
+        let (api, mut totals) = (self.api, BTreeMap::new());
         let mut lines = self.accepted().await?.lines();
         while let Some(line) = lines.try_next().await? {
             let line: Value = serde_json::from_str(&line).unwrap_or_default();
             if let Some(words) = line["error"].as_str() {
                 return Err(api.says(words));
             }
-            progress(&line).into_iter().for_each(|step| options.report(step));
+            if let Some(step) = progress(&line) {
+                totals.insert(step.layer.clone(), step.total.filter(|total| *total > step.done));
+                options.report(step);
+            }
+        }
+        // Docker limits the rate of its reports, and may leave out a layer's last one.
+        for (layer, total) in totals {
+            total.into_iter().for_each(|all| options.report(PullProgress::new(&layer, all, total)));
         }
         Ok(())
     }
