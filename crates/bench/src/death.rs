@@ -1,9 +1,9 @@
 //! How soon a death is known, and how soon its cause.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
-use sandbox_driver::{Event, Mode, Status};
+use sandbox_driver::{Event, Mode, Status, Timestamp};
 
 use crate::figures::{Samples, Target, row};
 use crate::process::Task;
@@ -12,79 +12,77 @@ use crate::rig::{Rig, Stamped, shows, spec, watch};
 /// Lets the runtime finish what a start has left it to do.
 const CALM: Duration = Duration::from_millis(60);
 
-/// The times from one SIGKILL.
-struct Times {
-    pidfd: Duration,
-    event: Duration,
-    not_ready: Duration,
-    settled: Duration,
-}
-
 pub(crate) async fn measure(rig: &Rig, rounds: usize) -> Result<()> {
+    rig.driver(Mode::OnDemand).await?.create(spec("web")).await?;
+    // This driver is gone by the time of the kill.
+    let start_and_leave = async || Ok(rig.driver(Mode::OnDemand).await?.start("web").await?);
+    let (pidfd, event) = baselines(rig, rounds, start_and_leave).await?;
+    let report = |through: &str, own: &Samples| {
+        let figure =
+            |against| format!("SIGKILL until {through} gives not ready, against {against}");
+        row(rig.name, &figure("a pidfd"), own, &pidfd, Target::AtMostTimes(3.0));
+        row(rig.name, &figure("the runtime's event"), own, &event, Target::AtMostTimes(1.0));
+    };
+
     let driver = rig.driver(Mode::Watching).await?;
-    driver.create(spec("web")).await?;
-    let mut events = watch(&*driver).await?;
     let start = async || Ok(driver.start("web").await?);
-    let times = kill_again_and_again(rig, rounds, &mut events, start).await?;
-    report(rig, "`watch`", &times);
-    let (settled, event) = (column(&times, |t| t.settled), column(&times, |t| t.event));
+    let (not_ready, settled) = watched(rounds, watch(&*driver).await?, start).await?;
+    report("`watch`", &not_ready);
     let figure = "SIGKILL until the cause is settled, against the runtime's event";
     row(rig.name, figure, &settled, &event, Target::AtMostMore(50.0));
     drop(driver);
 
-    let (_child, mut events) = rig.watch_elsewhere().await?;
-    // This driver is gone by the time of the kill, so only `sandboxctl` witnesses it.
-    let start = async || Ok(rig.driver(Mode::OnDemand).await?.start("web").await?);
-    report(
-        rig,
-        "`sandboxctl watch`",
-        &kill_again_and_again(rig, rounds, &mut events, start).await?,
-    );
+    let (_child, events) = rig.watch_elsewhere().await?;
+    report("`sandboxctl watch`", &watched(rounds, events, start_and_leave).await?.0);
     Ok(())
 }
 
-fn column(times: &[Times], of: fn(&Times) -> Duration) -> Samples {
-    Samples::times(times.iter().map(of))
+/// The jitter keeps the kills from falling in step with a runtime that polls.
+async fn kill(task: &Task) -> Result<Instant> {
+    tokio::time::sleep(CALM.mul_f64(1.0 + fastrand::f64())).await;
+    let began = Instant::now();
+    task.kill()?;
+    Ok(began)
 }
 
-fn report(rig: &Rig, through: &str, times: &[Times]) {
-    let own = column(times, |t| t.not_ready);
-    let figure = |against| format!("SIGKILL until {through} gives not ready, against {against}");
-    row(rig.name, &figure("a pidfd"), &own, &column(times, |t| t.pidfd), Target::AtMostTimes(3.0));
-    let event = column(times, |t| t.event);
-    row(rig.name, &figure("the runtime's event"), &own, &event, Target::AtMostTimes(1.0));
-}
-
-async fn kill_again_and_again(
+/// The times until a pidfd wakes and until the runtime's event, with no driver to slow either.
+async fn baselines(
     rig: &Rig,
     rounds: usize,
-    events: &mut Stamped<Event>,
     start: impl AsyncFn() -> Result<Status>,
-) -> Result<Vec<Times>> {
-    let (mut deaths, mut times) = (rig.deaths().await?, Vec::new());
+) -> Result<(Samples, Samples)> {
+    let (mut deaths, mut pidfds, mut events) = (rig.deaths().await?, Vec::new(), Vec::new());
+    for _ in 0..rounds {
+        let (task, since) = (Task::of(&start().await?)?, Timestamp::now());
+        let floor = task.await_death()?;
+        let began = kill(&task).await?;
+        events.push(deaths.until(|event| event.at > since).await? - began);
+        pidfds.push(floor.join().map_err(|_| anyhow!("the thread panicked"))?? - began);
+    }
+    Ok((Samples::times(pidfds), Samples::times(events)))
+}
+
+/// The times until a watch gives not ready, and until it gives the cause.
+async fn watched(
+    rounds: usize,
+    mut events: Stamped<Event>,
+    start: impl AsyncFn() -> Result<Status>,
+) -> Result<(Samples, Samples)> {
+    let (mut not_ready, mut settled) = (Vec::new(), Vec::new());
     for _ in 0..rounds {
         let started = start().await?;
         events.until(|event| shows(event, |now| now.ready && now.run == started.run)).await?;
-        let (task, since) = (Task::of(&started)?, sandbox_driver::Timestamp::now());
-        let floor = task.await_death()?;
-        // The jitter keeps the kills from falling in step with a runtime that polls.
-        tokio::time::sleep(CALM.mul_f64(1.0 + fastrand::f64())).await;
-        let began = std::time::Instant::now();
-        task.kill()?;
-        let not_ready = events.until(|event| shows(event, |now| !now.ready)).await?;
+        let began = kill(&Task::of(&started)?).await?;
+        not_ready.push(events.until(|event| shows(event, |now| !now.ready)).await? - began);
         let mut cause = None;
-        let settled = events.until(|event| {
+        let ended = events.until(|event| {
             shows(event, |now| {
                 cause = now.exit.as_ref().map(|exit| exit.cause.as_str());
                 cause.is_some()
             })
         });
-        let (settled, event) = (settled.await?, deaths.until(|event| event.at > since).await?);
+        settled.push(ended.await? - began);
         ensure!(matches!(cause, Some("signaled" | "unknown")), "the cause is {cause:?}");
-        let pidfd = floor.join().map_err(|_| anyhow!("the thread panicked"))??;
-        let [pidfd, event, not_ready, settled] =
-            [pidfd, event, not_ready, settled].map(|at| at - began);
-        times.push(Times { pidfd, event, not_ready, settled });
     }
-    Ok(times)
+    Ok((Samples::times(not_ready), Samples::times(settled)))
 }

@@ -12,6 +12,8 @@ use crate::process::{Task, cpu_time, peak_kib};
 use crate::rig::{OWNER, Rig, shows, spec, watch};
 
 const OPENINGS: usize = 5;
+/// As many as the driver makes.
+const INSPECTS_AT_ONCE: usize = 32;
 /// Lets the daemon finish collecting what the last step left.
 const CALM: Duration = Duration::from_secs(3);
 
@@ -30,10 +32,9 @@ async fn opening(rig: &Rig, count: usize) -> Result<()> {
     for _ in 0..OPENINGS {
         own.push(timed(async { watch(&*rig.driver(Mode::Watching).await?).await }).await?);
         let inspected = timed(async {
-            for listed in rig.backend.list(OWNER).await? {
-                rig.backend.inspect(&listed.id).await?;
-            }
-            anyhow::Ok(())
+            let listed = rig.backend.list(OWNER).await?;
+            let inspects = stream::iter(&listed).map(|listed| rig.backend.inspect(&listed.id));
+            anyhow::Ok(inspects.buffer_unordered(INSPECTS_AT_ONCE).try_collect::<Vec<_>>().await?)
         });
         base.push(inspected.await?);
     }

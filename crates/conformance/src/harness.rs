@@ -148,8 +148,8 @@ pub enum Fault {
     Tell(ContainerId, Act),
     /// The runtime's own start.
     Start(ContainerId),
-    /// The runtime's own stop, with this grace period in seconds.
-    Stop(ContainerId, u32),
+    /// The runtime's own stop, with this grace period.
+    Stop(ContainerId, Duration),
     /// The runtime's own restart.
     Restart(ContainerId),
     /// The runtime's own kill, with SIGKILL.
@@ -222,7 +222,7 @@ pub struct FoundContainer {
     pub id: ContainerId,
     /// Its labels.
     pub labels: BTreeMap<String, String>,
-    /// Whether its task is alive.
+    /// Whether its task is running or paused.
     pub running: bool,
 }
 

@@ -119,7 +119,7 @@ impl Stage {
         let command = request.command.join(" ");
         let output = self.driver().await?.exec(name, request).await;
         let output = output.with_context(|| format!("cannot run `{command}` in {name}"))?;
-        ensure!(output.success(), "`{command}` failed in {name}: {output:?}");
+        ensure!(output.is_success(), "`{command}` failed in {name}: {output:?}");
         Ok(output)
     }
 

@@ -1,10 +1,12 @@
 //! Playing one scenario, and judging it.
 
 use std::fmt::Write;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use futures::FutureExt;
 use tokio::time::Instant;
 
 use crate::stage::{Stage, Unsupported};
@@ -70,7 +72,8 @@ async fn judge(
 }
 
 async fn play(stage: &mut Stage, scenario: &Scenario) -> Result<()> {
-    let played = (scenario.play)(stage).await;
+    let played = AssertUnwindSafe((scenario.play)(stage)).catch_unwind().await;
+    let played = played.unwrap_or_else(|_| Err(anyhow!("the driver or the harness panicked")));
     if played.as_ref().is_err_and(|error| error.is::<Unsupported>() || error.is::<NotApplicable>())
     {
         stage.clear().await?;

@@ -298,7 +298,7 @@ impl Stage {
         let command = [puppet::PATH].into_iter().chain(arguments.split(' '));
         let request = ExecRequest::new(command).container(container).timeout(patience());
         let output = self.driver().await?.exec(name, request).await?;
-        Ok(output.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned()))
+        Ok(output.is_success().then(|| String::from_utf8_lossy(&output.stdout).into_owned()))
     }
 
     /// Writes a file that `has_mark` looks for.

@@ -199,6 +199,9 @@ pub enum Event {
     Synced,
     /// A sandbox was deleted.
     Deleted(Deleted),
+    /// An event from a later release.
+    #[serde(other)]
+    Other,
 }
 
 impl From<Status> for Event {

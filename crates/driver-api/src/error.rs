@@ -40,6 +40,9 @@ words! {
         Store = "store",
         /// The runtime answered with an error, or with something that makes no sense.
         Runtime = "runtime",
+        /// One from a later release.
+        #[serde(other)]
+        Other = "other",
     }
 }
 

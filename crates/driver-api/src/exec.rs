@@ -179,7 +179,7 @@ pub struct ExecOutput {
 
 impl ExecOutput {
     /// Whether the command is known to have exited 0.
-    pub fn success(&self) -> bool {
+    pub fn is_success(&self) -> bool {
         self.code == Some(0)
     }
 }

@@ -190,6 +190,9 @@ words! {
         Replace = "replace",
         /// `delete`.
         Delete = "delete",
+        /// One from a later release.
+        #[serde(other)]
+        Other = "other",
     }
 }
 
@@ -221,5 +224,8 @@ words! {
         Runtime = "runtime",
         /// The driver's own observation, such as a refused connection or a gap in the evidence.
         Driver = "driver",
+        /// One from a later release.
+        #[serde(other)]
+        Other = "other",
     }
 }

@@ -85,9 +85,17 @@ words! {
 }
 
 /// A set of [`Capability`] values.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(transparent)]
 pub struct Capabilities(BTreeSet<Capability>);
+
+/// Leaves out the capabilities of a later release.
+impl<'de> Deserialize<'de> for Capabilities {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let words = Vec::<String>::deserialize(deserializer)?;
+        Ok(words.iter().filter_map(|word| word.parse().ok()).collect())
+    }
+}
 
 impl Capabilities {
     /// Whether the set holds `capability`.

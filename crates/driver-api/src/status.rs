@@ -262,6 +262,9 @@ words! {
         Workload = "workload",
         /// The pause container, which holds the shared namespaces.
         Anchor = "anchor",
+        /// One from a later release.
+        #[serde(other)]
+        Other = "other",
     }
 }
 

@@ -80,15 +80,19 @@ fn lock(path: &Path) -> io::Result<File> {
     File::create(path).and_then(|file| file.lock().map(|()| file))
 }
 
-/// Every plugin is asked to let go, whatever the others do.
+/// Every plugin is asked to let go, whatever the others do. If one fails the holder, which gives a
+/// `namespace`, they are all asked once more at the next start or release.
 fn undo(folder: &Path, namespace: &str) -> io::Result<()> {
     let plan = match Plan::read(&folder.join("attached")) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         plan => plan?,
     };
     let result = fs::read_to_string(folder.join("result")).ok().filter(|text| !text.is_empty());
-    for plugin in plan.items("plugin").rev() {
-        let _ = plan.call(plugin, "DEL", namespace, result.as_deref());
+    let plugins = plan.items("plugin").rev();
+    let failures =
+        plugins.filter(|plugin| plan.call(plugin, "DEL", namespace, result.as_deref()).is_err());
+    if failures.count() > 0 && !namespace.is_empty() {
+        return Ok(());
     }
     fs::write(folder.join("result"), "")?;
     fs::remove_file(folder.join("attached"))

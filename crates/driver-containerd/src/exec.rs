@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use async_trait::async_trait;
@@ -19,12 +20,17 @@ use sandbox_driver_api::{
 use sandbox_driver_core::backend::{Command, CommandProcess, start_failed};
 use tokio::io::AsyncWrite;
 use tokio::net::unix::pipe;
+use tokio::sync::{Semaphore, mpsc};
 use tokio_util::io::ReaderStream;
 
 use crate::client::Client;
 use crate::data::file_error;
 use crate::files::User;
 use crate::{ContainerdBackend, oci};
+
+const PIECE_BYTES: usize = 1 << 16;
+/// More than the pipes between a command and the driver can hold.
+const TAIL_BYTES: usize = 4 << 20;
 
 /// How containerd names a command.
 #[derive(Clone)]
@@ -69,6 +75,8 @@ impl ContainerdBackend {
         let outputs =
             outputs.into_iter().filter_map(|(path, kind)| Some(read(path.as_ref()?, kind)));
         let output = futures::stream::select_all(outputs.collect::<Result<Vec<_>>>()?).boxed();
+        let room = Arc::new(Semaphore::new(4 * PIECE_BYTES));
+        let output = read_ahead(output, room.clone());
         // The shim opens its ends while the command starts, and waits for these.
         let opening = stdin.as_deref().map(Opening::new).transpose()?;
 
@@ -99,6 +107,8 @@ impl ContainerdBackend {
         // Deleting the process closes its output, which its children might otherwise keep open.
         let exit = tokio::spawn(async move {
             let code = reaped.wait().await?;
+            // The shim drops what is unread by then, however slow the caller is.
+            room.add_permits(TAIL_BYTES);
             reaped.delete().await?;
             drop(folder);
             Ok(code)
@@ -118,9 +128,30 @@ fn read(path: &Path, kind: StreamKind) -> Result<OutputStream> {
     let path = path.to_owned();
     let receiver = pipe::OpenOptions::new().open_receiver(&path);
     let receiver = receiver.map_err(|error| file_error(&path, &error))?;
-    let pieces = ReaderStream::with_capacity(receiver, 1 << 16);
+    let pieces = ReaderStream::with_capacity(receiver, PIECE_BYTES);
     let pieces = pieces.map_ok(move |bytes| Output::new(kind, bytes));
     Ok(pieces.map_err(move |error| file_error(&path, &error)).boxed())
+}
+
+/// Reads ahead of the caller by as many bytes as there is `room` for.
+fn read_ahead(mut output: OutputStream, room: Arc<Semaphore>) -> OutputStream {
+    let (sender, mut received) = mpsc::unbounded_channel();
+    tokio::spawn(async move {
+        let pump = async {
+            while let Some(piece) = output.next().await {
+                let size = piece.as_ref().map_or(0, |piece| piece.bytes.len().min(PIECE_BYTES));
+                let _ = sender.send((piece, room.clone().acquire_many_owned(size as u32).await));
+            }
+        };
+        tokio::select! {
+            () = pump => {}
+            () = sender.closed() => {}
+        }
+    });
+    futures::stream::poll_fn(move |cx| received.poll_recv(cx))
+        .map(|(piece, _)| piece)
+        .fuse()
+        .boxed()
 }
 
 /// A FIFO's writing end, which can only be opened while it has a reader.

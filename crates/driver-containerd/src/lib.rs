@@ -201,7 +201,7 @@ impl Backend for ContainerdBackend {
     }
 
     async fn is_folder(&self, id: &ContainerId, path: &str) -> Result<bool> {
-        self.root(id).await?.is_folder(path).await
+        self.root(id).await?.has_folder(path).await
     }
 
     async fn copy_in(&self, id: &ContainerId, folder: &str, archive: Reader) -> Result<()> {

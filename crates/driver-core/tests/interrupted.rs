@@ -57,7 +57,7 @@ impl Scene {
     }
 
     async fn file(&self, verb: &str, path: &str) -> Result<bool> {
-        Ok(self.driver.exec("web", ExecRequest::new([verb, path])).await?.success())
+        Ok(self.driver.exec("web", ExecRequest::new([verb, path])).await?.is_success())
     }
 
     fn running(&self) -> Vec<ContainerId> {

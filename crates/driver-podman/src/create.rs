@@ -157,10 +157,13 @@ fn mounts(config: &ContainerConfig) -> Result<(Vec<Value>, Vec<Value>)> {
     let (mut mounts, mut volumes) = (tmpfs.collect::<Vec<_>>(), Vec::new());
     // Podman 5 makes its own `/dev/shm` read-only along with the root.
     let spec = &config.spec;
-    let mut targets = spec.tmpfs.iter().map(|t| &t.target).chain(spec.volumes.iter().map(|v| &v.target));
+    let mut targets =
+        spec.tmpfs.iter().map(|t| &t.target).chain(spec.volumes.iter().map(|v| &v.target));
     if spec.read_only && config.joins(Namespace::Ipc).is_none() && targets.all(|at| at != SHM) {
         let options = ["rw", "nosuid", "nodev", "noexec", "mode=1777", "size=64m", "notmpcopyup"];
-        mounts.push(json!({"type": "tmpfs", "source": "shm", "destination": SHM, "options": options}));
+        mounts.push(
+            json!({"type": "tmpfs", "source": "shm", "destination": SHM, "options": options}),
+        );
     }
     for mount in &spec.volumes {
         let mut options = vec![if mount.read_only { "ro" } else { "rw" }];

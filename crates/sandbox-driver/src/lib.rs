@@ -31,7 +31,8 @@ pub use sandbox_driver_podman::PodmanBackend;
 ///
 /// A bare `docker`, `podman` or `containerd` means the socket in that runtime's usual variable
 /// (`DOCKER_HOST`, `CONTAINER_HOST`, `CONTAINERD_ADDRESS`), or else its usual socket. A
-/// `containerd` URL takes the options `namespace`, `snapshotter`, `data` and `init`.
+/// `containerd` URL takes the options `namespace`, `snapshotter`, `data`, `init`, `cni-config`,
+/// `cni-bin` and `subnet`.
 pub async fn connect(url: &str, config: DriverConfig) -> Result<Arc<dyn SandboxDriver>> {
     Registry::default().connect(url, config).await
 }

@@ -1,24 +1,26 @@
 //! A harness on a daemon that has other work to do.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
-use sandbox_driver::backend::socket;
+use sandbox_driver::backend::{Labels, socket};
 use sandbox_driver::{ContainerId, Detector, DriverConfig, Endpoint, OwnerId, SandboxDriver};
 use sandbox_driver_conformance::{
-    Behaviour, Fault, FoundContainer, Harness, Host, LinkFault, NotApplicable, Reach, Setup,
+    Behaviour, Fault, FoundContainer, Harness, Host, LinkFault, NotApplicable, Reach, Setup, scaled,
 };
 use tempfile::TempDir;
 
 use crate::faults::{OWNER, Saboteur};
-use crate::operator::{self, Operator};
+use crate::operator::{self, Operator, STRANGER};
 use crate::process::Processes;
 use crate::proxy::Proxy;
-use crate::{IMAGE, harness, image, lock, until};
+use crate::{IMAGE, harness, image, until};
+
+const CLEARING: Duration = Duration::from_secs(120);
 
 /// A harness on a daemon that is already running on this host.
 ///
@@ -34,10 +36,9 @@ pub struct Existing {
     operator: Box<dyn Operator>,
     processes: Processes,
     proxy: Proxy,
-    /// Every owner of its drivers begins with this.
+    /// Every owner of its drivers begins with this, and it is its impostors' mark.
     prefix: String,
-    /// The containers without labels that it has made.
-    strangers: Mutex<Vec<ContainerId>>,
+
     resets: AtomicU32,
     control: Option<PathBuf>,
     folder: TempDir,
@@ -74,7 +75,7 @@ impl Existing {
             processes: Processes(String::new()),
             proxy: Proxy::start(relay, upstream.to_owned(), name == "containerd")?,
             prefix: format!("conformance-{:016x}-", fastrand::u64(..)),
-            strangers: Mutex::default(),
+
             resets: AtomicU32::new(0),
             control: None,
             folder,
@@ -159,10 +160,7 @@ impl Harness for Existing {
             Fault::CrashDaemon => _ = self.control("crash").await?,
             Fault::StartDaemon => self.start_daemon().await?,
             Fault::Link(fault) => self.proxy.set(fault),
-            Fault::Impostor(id) => {
-                let stranger = self.operator.impersonate(&id).await?;
-                lock(&self.strangers).push(stranger);
-            }
+            Fault::Impostor(id) => self.operator.impersonate(&id, &self.prefix).await?,
             fault => self.saboteur().inject(&fault).await?,
         }
         Ok(())
@@ -177,24 +175,34 @@ impl Harness for Existing {
     }
 
     async fn containers(&self) -> Result<Vec<FoundContainer>> {
-        let mut found = self.operator.containers().await?;
-        found.retain(|container| {
-            container.labels.get(OWNER).is_some_and(|owner| owner.starts_with(&self.prefix))
-                || lock(&self.strangers).contains(&container.id)
-        });
-        Ok(found)
+        let is_own = |labels: &Labels| {
+            let mut marks = [OWNER, STRANGER].into_iter().filter_map(|key| labels.get(key));
+            marks.any(|mark| mark.starts_with(&self.prefix))
+        };
+        self.operator.containers_with(&is_own).await
     }
 
     async fn reset(&self) -> Result<()> {
         self.proxy.set(LinkFault::None);
+        self.resets.fetch_add(1, Ordering::SeqCst);
+        std::fs::create_dir_all(self.scratch("shared"))?;
         if self.control.is_some() {
             self.start_daemon().await?;
         }
         let is_own = |owner: &str| owner.starts_with(&self.prefix);
-        self.saboteur().clear(self.containers().await?, is_own).await?;
-        lock(&self.strangers).clear();
-        self.resets.fetch_add(1, Ordering::SeqCst);
-        Ok(std::fs::create_dir_all(self.scratch("shared"))?)
+        // A call that was under way when a scenario was cut short may still make a container.
+        let clear = async {
+            loop {
+                let found = self.containers().await?;
+                let is_last = found.is_empty();
+                self.saboteur().clear(found, is_own).await?;
+                if is_last {
+                    return Ok(());
+                }
+            }
+        };
+        let cleared = tokio::time::timeout(scaled(CLEARING), clear).await;
+        cleared.with_context(|| format!("containers of the owners {}* may be left", self.prefix))?
     }
 
     fn host(&self) -> Option<Host> {

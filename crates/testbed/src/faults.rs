@@ -24,13 +24,13 @@ impl Saboteur<'_> {
         match fault {
             Fault::Tell(id, act) => self.tell(id, *act).await?,
             Fault::Start(id) => backend.start(id).await?,
-            Fault::Stop(id, grace) => operator.stop(id, *grace).await?,
+            Fault::Stop(id, grace) => operator.stop(id, grace.as_secs().try_into()?).await?,
             Fault::Restart(id) => operator.restart(id).await?,
             Fault::Kill(id) => _ = backend.signal(id, Signal::KILL).await?,
             Fault::Hangup(id) => _ = backend.signal(id, Signal::HUP).await?,
             Fault::Pause(id, paused) => backend.set_paused(id, *paused).await?,
             Fault::Remove(id) => backend.remove(id).await?,
-            Fault::Impostor(id) => _ = operator.impersonate(id).await?,
+            Fault::Impostor(id) => operator.impersonate(id, "testbed").await?,
             Fault::DeleteTask(id) => {
                 // Docker and Podman delete a dead task by themselves.
                 self.kill_task(id).await?;

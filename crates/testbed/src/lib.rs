@@ -40,6 +40,7 @@ use proxy::Proxy;
 use registry::Registry;
 pub use simulated::Simulated;
 use tokio::sync::OnceCell;
+#[doc(hidden)]
 pub use trials::{LiveTest, run_live_tests};
 
 /// A bridged network that every testbed has, beside its runtime's default one.

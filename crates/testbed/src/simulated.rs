@@ -151,7 +151,7 @@ impl Harness for Simulated {
         match fault {
             Fault::Tell(id, act) => self.tell(&id, act)?,
             Fault::Start(id) => simulation.start(&id)?,
-            Fault::Stop(id, grace) => simulation.stop(&id, Duration::from_secs(grace.into())).await,
+            Fault::Stop(id, grace) => simulation.stop(&id, grace).await,
             Fault::Restart(id) => simulation.restart(&id, Duration::from_secs(10)).await?,
             Fault::Kill(id) => simulation.kill(&id, Signal::KILL),
             Fault::Hangup(id) => simulation.kill(&id, Signal::HUP),

@@ -92,7 +92,23 @@ impl Container {
             }
             Ok(snapshot)
         };
-        self.blocking(move |this| if_found(read(this))).await
+        let mut found = self.blocking(move |this| if_found(read(this))).await?;
+        // The task outlives a runc that is killed, and the code is then runc's own.
+        if let Some(ended) = found.as_mut().filter(|found| found.task == Task::Exited)
+            && let Some(pid) = self.live_pid().await?
+        {
+            (ended.task, ended.pid) = (Task::Running, Some(pid));
+            (ended.code, ended.finished_at) = (None, None);
+        }
+        Ok(found)
+    }
+
+    async fn live_pid(&self) -> Result<Option<u32>> {
+        let state =
+            self.command().args(["state", self.id.as_str()]).output().await.map_err(failed)?;
+        // It prints nothing for a container that it has deleted.
+        let state: serde_json::Value = serde_json::from_slice(&state.stdout).unwrap_or_default();
+        Ok(state["pid"].as_u64().and_then(|pid| pid.try_into().ok()).filter(|pid| *pid > 0))
     }
 
     /// Starts the task under a monitor, in a session of its own.

@@ -1,5 +1,7 @@
 //! Deaths that runtimes report alike, or wrongly.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use futures::StreamExt;
 use sandbox_driver_api::{
@@ -74,7 +76,7 @@ pub(super) async fn harmless_signal(stage: &mut Stage) -> Result<()> {
 pub(super) async fn stop_external(stage: &mut Stage) -> Result<()> {
     for (name, seconds, looks_like) in [("graceful", 30, "exited"), ("stubborn", 1, "signaled")] {
         let sandbox = stage.run(stage.spec(name, name)).await?;
-        stage.inject(Fault::Stop(sandbox.main()?, seconds)).await?;
+        stage.inject(Fault::Stop(sandbox.main()?, Duration::from_secs(seconds))).await?;
         stage.exited(name, &stage.external(Capability::StopRecords, looks_like)).await?;
     }
     Ok(())

@@ -78,6 +78,12 @@ pub(super) async fn streams(stage: &mut Stage) -> Result<()> {
     read_until(&mut output, "over\n").await?;
     ensure!(process.wait().await? == Some(0), "it did not end with its input");
 
+    // More than one pipe holds, and read only after the command has ended.
+    let Exec { output, process, .. } = driver.spawn("web", shell("head -c 100000 /in")).await?;
+    ensure!(process.wait().await? == Some(0), "a command whose output waited failed");
+    let late = output.try_fold(0, async |sum, piece| Ok(sum + piece.bytes.len())).await?;
+    ensure!(late == 100_000, "a late reader got {late} of 100000 bytes");
+
     let cap = limits::EXEC_OUTPUT_BYTES;
     let flood = format!("dd if=/dev/zero bs=64k count={} 2>&-; echo whole >&2", (cap >> 16) + 16);
     let output = stage.output("web", shell(&flood)).await?;
@@ -153,7 +159,7 @@ pub(super) async fn times_out(stage: &mut Stage, name: &str) -> Result<()> {
     refused(late, ErrorKind::Timeout, "1s")?;
     stage.sees(name, &[(SURVIVORS, "")]).await.context("after a timeout")?;
     let output = neighbour.communicate(b"alive").await?;
-    ensure!(output.success() && output.stdout == "alive", "another command gave {output:?}");
+    ensure!(output.is_success() && output.stdout == "alive", "another command gave {output:?}");
     Ok(())
 }
 

@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use sandbox_driver_api::{
     Capability, ConditionKind, ContainerSpec, DeleteOptions, Desired, ErrorKind, KillOptions,
-    Namespace, Operation, Phase, Presence, RecoverOptions, SandboxSpec, Signal, TaskState,
+    Namespace, Operation, Phase, Presence, PullPolicy, RecoverOptions, SandboxSpec, Signal,
+    TaskState,
 };
 
 use tokio::time::Instant;
@@ -282,7 +283,9 @@ pub(super) async fn bad_input(stage: &mut Stage) -> Result<()> {
     // The anchor and the first workload are made before the second turns out to be impossible.
     let missing = ContainerSpec::new("localhost/no-such-image:1").name("side");
     refused(
-        driver.create(stage.anchored("web", NET_AND_IPC).container(missing)).await,
+        driver
+            .create(stage.anchored("web", NET_AND_IPC).container(missing).pull(PullPolicy::Never))
+            .await,
         ErrorKind::ImageNotFound,
         "no-such-image",
     )?;

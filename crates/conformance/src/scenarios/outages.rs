@@ -1,5 +1,7 @@
 //! The daemon, the driver or the whole host goes away.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use sandbox_driver_api::{Capability, ConditionKind, Phase, Status};
 
@@ -67,7 +69,7 @@ pub(super) async fn runtime_restart_hanging(stage: &mut Stage) -> Result<()> {
 
 pub(super) async fn stop_then_runtime_restart(stage: &mut Stage) -> Result<()> {
     let web = stage.web().await?;
-    stage.inject(Fault::Stop(web.main()?, 30)).await?;
+    stage.inject(Fault::Stop(web.main()?, Duration::from_secs(30))).await?;
     stage.inject(Fault::StopDaemon).await?;
     stage.inject(Fault::StartDaemon).await?;
     stage.exited("web", &stage.external(Capability::StopRecords, "exited")).await.map(drop)

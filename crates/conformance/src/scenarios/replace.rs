@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use sandbox_driver_api::{
-    ErrorKind, Event, Phase, RecoverOptions, ReplaceOptions, SandboxSpec, Status,
+    ErrorKind, Event, Phase, PullPolicy, RecoverOptions, ReplaceOptions, SandboxSpec, Status,
 };
 use tokio::sync::oneshot;
 
@@ -69,6 +69,7 @@ pub(super) async fn rollback(stage: &mut Stage) -> Result<()> {
     let driver = stage.driver().await?;
     let (mut missing, mut broken) = (version(stage, 2), version(stage, 2));
     missing.containers[0].image = "localhost/no-such-image:1".to_owned();
+    missing.pull = PullPolicy::Never;
     broken.containers[0].command = Some(vec!["/no/such/program".to_owned()]);
     let brief = with_volume(stage, "exit 7");
     let failures = [

@@ -102,7 +102,7 @@ impl Patient {
             Blow::KillMonitor => stage.inject(Fault::KillMonitor(main)).await?,
             Blow::KillAnchor => stage.inject(Fault::KillTask(self.live.anchor()?)).await?,
             Blow::OutsideKill => stage.inject(Fault::Kill(main)).await?,
-            Blow::OutsideStop => stage.inject(Fault::Stop(main, 30)).await?,
+            Blow::OutsideStop => stage.inject(Fault::Stop(main, Duration::from_secs(30))).await?,
             Blow::OutsideRestart => stage.inject(Fault::Restart(main)).await?,
             Blow::OutsideRemove => stage.inject(Fault::Remove(main)).await?,
             Blow::OutsidePause => stage.inject(Fault::Pause(main, true)).await?,
@@ -123,7 +123,8 @@ impl Patient {
     /// Waits for the watch to show what the blow did, and returns the cause if it ended the run.
     pub(super) async fn verify(&self, blow: Blow, stage: &mut Stage) -> Result<Option<Cause>> {
         let (name, run) = (&self.live.name, self.live.run);
-        let mut causes = match blow {
+        let status = [Capability::KernelWaitStatus];
+        let causes = match blow {
             Blow::OutsidePause => return stage.phase(name, Phase::Paused).await.map(|_| None),
             Blow::Recreate => {
                 return stage
@@ -131,10 +132,13 @@ impl Patient {
                     .await
                     .map(|_| None);
             }
-            Blow::Exit(_) => vec!["exited"],
-            Blow::Crash | Blow::KillTask => vec!["signaled"],
-            Blow::Hog => vec!["oom_killed"],
-            Blow::KillMonitor if stage.behaviour().kills_orphans => vec!["monitor_died"],
+            Blow::Exit(..=128) => vec!["exited"],
+            Blow::Exit(_) => stage.given("exited", &status),
+            Blow::Crash | Blow::KillTask => stage.given("signaled", &status),
+            Blow::Hog => stage.given("oom_killed", &[Capability::KernelOom]),
+            Blow::KillMonitor if stage.behaviour().kills_orphans => {
+                stage.given("monitor_died", &[Capability::KernelLiveness])
+            }
             Blow::KillAnchor if self.shares_pids() => vec!["anchor_died"],
             Blow::KillMonitor | Blow::KillAnchor => {
                 stage.phase(name, Phase::Degraded).await?;
@@ -150,7 +154,7 @@ impl Patient {
                 .concat(),
             Blow::Stop | Blow::Restart | Blow::Kill | Blow::Replace => vec!["requested"],
         };
-        causes.push("unknown");
+
         let exit = stage.ended(name, run, &causes).await?;
         match blow {
             Blow::Exit(code) => {

@@ -57,7 +57,7 @@ impl Root {
         })
     }
 
-    pub(crate) async fn is_folder(self, path: &str) -> Result<bool> {
+    pub(crate) async fn has_folder(self, path: &str) -> Result<bool> {
         let path = PathBuf::from(path);
         self.run(move || Ok(path.is_dir())).await
     }
@@ -141,7 +141,7 @@ impl ContainerdBackend {
             let (Some(home), Some(top)) = (volume.parent(), volume.file_name()) else { continue };
             if volume.read_dir().is_ok_and(|mut entries| entries.next().is_none()) {
                 let image = self.stored_root(container, false).await?;
-                if image.clone().is_folder(&mount.target).await? {
+                if image.clone().has_folder(&mount.target).await? {
                     let files = image.pack_as(Path::new(&mount.target).join("."), top.into());
                     Root::Folder(home.into()).unpack("/", files).await?;
                 }

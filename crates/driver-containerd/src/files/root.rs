@@ -94,7 +94,8 @@ fn furnish(root: &Path, binds: &[Bind], read_only: bool) -> io::Result<()> {
         if target.symlink_metadata().is_err() {
             File::create_new(target)?;
         }
-        move_mount(tree, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+        move_mount(tree, "", CWD, target, flags)?;
         sealed.extend(read_only.then(|| target.clone()));
     }
     let flags = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY;

@@ -17,6 +17,8 @@ use tokio_util::io::ReaderStream;
 use crate::client::Client;
 
 const CHUNK_BYTES: usize = 1 << 20;
+/// A manifest or config is read no further, and so does not parse if it is larger.
+const JSON_BYTES: i64 = 16 << 20;
 
 pub(super) async fn has(client: &Client, digest: &str) -> Result<bool> {
     let request = client.request(InfoRequest { digest: digest.to_owned() });
@@ -24,8 +26,11 @@ pub(super) async fn has(client: &Client, digest: &str) -> Result<bool> {
 }
 
 pub(super) async fn read_json<T: DeserializeOwned>(client: &Client, digest: &str) -> Result<T> {
-    let request =
-        client.request(ReadContentRequest { digest: digest.to_owned(), ..Default::default() });
+    let request = client.request(ReadContentRequest {
+        digest: digest.to_owned(),
+        offset: 0,
+        size: JSON_BYTES,
+    });
     let chunks = client.answer(client.api.content().read(request).await)?;
     let json = chunks.map_ok(|chunk| chunk.data).try_concat().await;
     serde_json::from_slice(&json.map_err(|status| client.error(&status))?)

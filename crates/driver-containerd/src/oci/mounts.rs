@@ -35,7 +35,12 @@ impl Draft<'_> {
             special("cgroup", "/sys/fs/cgroup", system),
         ];
         mounts.push(match config.joins(Namespace::Ipc) {
-            Some(anchor) => bind(&self.data.container(anchor).join("shm"), "/dev/shm", false),
+            Some(anchor) => json!({
+                "type": "bind",
+                "source": self.data.container(anchor).join("shm"),
+                "destination": "/dev/shm",
+                "options": ["rbind", "rprivate", "rw", "nosuid", "noexec", "nodev"],
+            }),
             None => special("tmpfs", "/dev/shm", "nosuid,noexec,nodev,mode=1777,size=65536k"),
         });
         let names = self.data.container(config.joins(Namespace::Net).unwrap_or(self.id));

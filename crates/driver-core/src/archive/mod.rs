@@ -1,5 +1,6 @@
 //! Copying between the host's files and a sandbox, and the tar streams that carry them.
 
+mod folder;
 mod pack;
 mod pipe;
 mod unpack;
@@ -8,7 +9,9 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
+#[doc(hidden)]
 pub use pack::{Owners, pack};
+#[doc(hidden)]
 pub use pipe::produce;
 use sandbox_driver_api::{CopyOptions, Error, ErrorKind, Result, SandboxDriver};
 use tokio_util::io::SyncIoBridge;
@@ -46,7 +49,8 @@ pub async fn upload(
 /// Copies a file or folder out of a sandbox, with the same rules for names as [`upload`].
 ///
 /// Nothing is written outside `to`, whatever the workload has made: a link is copied as a link and
-/// never followed, devices and FIFOs are left out, and setuid bits are dropped.
+/// never followed, devices and FIFOs are left out, and setuid bits are dropped. An earlier copy may
+/// have left a link at `to`, so one there is followed only if `to` ends in `/`.
 pub async fn download(
     driver: &dyn SandboxDriver,
     name: &str,
@@ -56,7 +60,7 @@ pub async fn download(
 ) -> Result<()> {
     let archive = SyncIoBridge::new(driver.copy_out(name, from, options).await?);
     let top = match top_name(Path::new(from)) {
-        Some(top) if to.is_dir() => to.join(top),
+        Some(top) if to.symlink_metadata().is_ok_and(|found| found.is_dir()) => to.join(top),
         _ => to.to_owned(),
     };
     let unpacked = tokio::task::spawn_blocking(move || unpack::unpack(archive, &top)).await;

@@ -1,11 +1,15 @@
 //! Packing files that somebody else may be changing.
 
-use std::fs::{self, OpenOptions};
+use std::ffi::OsStr;
+use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
-use tar::{Builder, Header};
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, openat, readlinkat, statat};
+use tar::{Builder, EntryType, Header};
+
+use super::folder::{self, Tree};
 
 /// Whom the files of an archive belong to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,43 +27,63 @@ pub enum Owners {
 pub fn pack(path: &Path, top: &Path, owners: Owners, out: &mut dyn Write) -> io::Result<()> {
     // A builder that is dropped ends its archive, which would make a broken one look whole.
     let mut archive = std::mem::ManuallyDrop::new(Builder::new(out));
-    let mut pending = vec![(path.to_owned(), top.to_owned())];
-    while let Some((path, name)) = pending.pop() {
+    let (mut tree, mut pending) = (Tree::new(path), vec![PathBuf::new()]);
+    while let Some(below) = pending.pop() {
         let mut add = || {
-            let found = fs::symlink_metadata(&path)?;
+            let (place, name) =
+                (tree.place(&below)?, top.iter().chain(&below).collect::<PathBuf>());
+            let found = statat(place.within(), place.name, AtFlags::SYMLINK_NOFOLLOW)?;
             let mut header = Header::new_gnu();
-            header.set_metadata(&found);
-            if owners == Owners::Root {
-                header.set_uid(0);
-                header.set_gid(0);
-            }
-            if found.is_dir() {
-                for entry in fs::read_dir(&path)? {
-                    let child = entry?.file_name();
-                    pending.push((path.join(&child), name.join(child)));
+            let (uid, gid) =
+                if owners == Owners::Root { (0, 0) } else { (found.st_uid, found.st_gid) };
+            header.set_uid(uid.into());
+            header.set_gid(gid.into());
+            header.set_mode(Mode::from_raw_mode(found.st_mode).bits() as _);
+            header.set_mtime(found.st_mtime.try_into().unwrap_or(0));
+            header.set_size(0);
+            match FileType::from_raw_mode(found.st_mode) {
+                FileType::Directory => {
+                    for entry in Dir::new(folder::open(place.within(), place.name)?)? {
+                        match entry?.file_name().to_bytes() {
+                            b"." | b".." => {}
+                            child => pending.push(below.join(OsStr::from_bytes(child))),
+                        }
+                    }
+                    header.set_entry_type(EntryType::Directory);
+                    if !name.as_os_str().is_empty() {
+                        archive.append_data(&mut header, &name, io::empty())?;
+                    }
                 }
-                if !name.as_os_str().is_empty() {
-                    archive.append_data(&mut header, &name, io::empty())?;
+                FileType::Symlink => {
+                    let target = readlinkat(place.within(), place.name, Vec::new())?;
+                    header.set_entry_type(EntryType::Symlink);
+                    archive.append_link(
+                        &mut header,
+                        &name,
+                        OsStr::from_bytes(target.as_bytes()),
+                    )?;
                 }
-            } else if found.is_symlink() {
-                archive.append_link(&mut header, &name, fs::read_link(&path)?)?;
-            } else if found.is_file() {
-                let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY;
-                let file = OpenOptions::new().read(true).custom_flags(flags).open(&path)?;
-                let opened = file.metadata()?;
-                if !opened.is_file() || opened.ino() != found.ino() {
-                    return Err(io::Error::other("it was replaced while it was being copied"));
+                FileType::RegularFile => {
+                    let flags =
+                        OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+                    let file =
+                        File::from(openat(place.within(), place.name, flags, Mode::empty())?);
+                    let opened = file.metadata()?;
+                    if !opened.is_file() {
+                        return Err(io::Error::other("it was replaced while it was being copied"));
+                    }
+                    header.set_entry_type(EntryType::Regular);
+                    header.set_size(opened.len());
+                    // The size is in the header already, so a file that shrinks is filled with zeros.
+                    let content = file.chain(io::repeat(0)).take(opened.len());
+                    archive.append_data(&mut header, &name, content)?;
                 }
-                // The size is in the header already, so a file that shrinks is filled with zeros.
-                archive.append_data(
-                    &mut header,
-                    &name,
-                    file.chain(io::repeat(0)).take(found.len()),
-                )?;
+                _ => {}
             }
             Ok(())
         };
         add().map_err(|error| {
+            let path: PathBuf = path.iter().chain(&below).collect();
             io::Error::new(error.kind(), format!("{}: {error}", path.display()))
         })?;
     }

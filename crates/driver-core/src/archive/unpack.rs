@@ -1,12 +1,16 @@
 //! Reading archives that cannot be trusted.
 
 use std::collections::HashSet;
-use std::fs::{self, Permissions};
+use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
-use tar::{Archive, Builder, EntryType};
+use rustix::fs::{AtFlags, Mode, OFlags, fchmod, linkat, mkdirat, openat, symlinkat, unlinkat};
+use rustix::io::Errno;
+use tar::{Archive, Builder, EntryType, Header};
+
+use super::folder::{self, Place, Tree};
 
 fn escapes(name: &Path) -> io::Error {
     io::Error::new(
@@ -25,6 +29,19 @@ fn confined(name: &Path) -> io::Result<PathBuf> {
         .collect()
 }
 
+/// A header with nothing in it that another reader of tar could take differently.
+fn plain(given: &Header) -> io::Result<Header> {
+    let mut header = Header::new_gnu();
+    header.set_entry_type(given.entry_type());
+    header.set_mode(given.mode()?);
+    // Archives that are built by hand often leave these blank.
+    header.set_uid(given.uid().unwrap_or(0));
+    header.set_gid(given.gid().unwrap_or(0));
+    header.set_mtime(given.mtime().unwrap_or(0));
+    header.set_size(0);
+    Ok(header)
+}
+
 /// Passes an archive on, up to the first entry that goes up or through one of its own links.
 /// Only files, folders and links get through, and only under names that `admit` accepts.
 pub(crate) fn relay(
@@ -36,7 +53,7 @@ pub(crate) fn relay(
     let (mut out, mut links) = (std::mem::ManuallyDrop::new(Builder::new(to)), HashSet::new());
     for entry in Archive::new(from).entries()? {
         let mut entry = entry?;
-        let (name, mut header) = (confined(&entry.path()?)?, entry.header().clone());
+        let (name, mut header) = (confined(&entry.path()?)?, plain(entry.header())?);
         let through_link = |name: &Path| name.ancestors().any(|part| links.contains(part));
         if through_link(&name) {
             return Err(escapes(&name));
@@ -51,8 +68,10 @@ pub(crate) fn relay(
                 return Err(escapes(&name));
             }
             (EntryType::Link, Some(target)) => out.append_link(&mut header, &name, target)?,
-            (EntryType::Regular | EntryType::Directory, _) if !name.as_os_str().is_empty() => {
-                let size = entry.size();
+            (kind @ (EntryType::Regular | EntryType::Directory), _)
+                if !name.as_os_str().is_empty() =>
+            {
+                let size = if kind.is_file() { entry.size() } else { 0 };
                 header.set_size(size);
                 let mut content = (&mut entry).take(size);
                 out.append_data(&mut header, &name, &mut content)?;
@@ -72,51 +91,72 @@ pub(crate) fn relay(
 
 /// Unpacks an archive of one path, whose top entry becomes `top`.
 pub(super) fn unpack(archive: impl Read, top: &Path) -> io::Result<()> {
-    let (mut folders, mut made_link) = (Vec::new(), false);
+    let (mut tree, mut folders) = (Tree::new(top), Vec::new());
+    let below = |name: &Path| confined(name).map(|name| name.iter().skip(1).collect::<PathBuf>());
     for entry in Archive::new(archive).entries()? {
         let mut entry = entry?;
         let name = entry.path()?.into_owned();
-        // The caller may name a link to a folder as `top`, but the archive may not make one there.
-        let place = |name: &Path| {
-            let below: PathBuf = confined(name)?.components().skip(1).collect();
-            let mut parents = below.ancestors().skip(1).filter(|part| *part != Path::new(""));
-            if made_link || parents.any(|parent| top.join(parent).is_symlink()) {
-                return Err(escapes(name));
-            }
-            Ok(if below.as_os_str().is_empty() { top.to_owned() } else { top.join(below) })
+        let blocked = |error: io::Error| match Errno::from_io_error(&error) {
+            Some(Errno::LOOP | Errno::NOTDIR) => escapes(&name),
+            _ => error,
         };
-        let path = place(&name)?;
+        let path = below(&name)?;
+        let place = tree.place(&path).map_err(blocked)?;
+        let mode = Mode::from_raw_mode((entry.header().mode()? & 0o777) as _);
         match (entry.header().entry_type(), entry.link_name()?) {
-            (EntryType::Directory, _) if path.is_symlink() => return Err(escapes(&name)),
-            (EntryType::Directory, _) if path.is_dir() => {}
-            (EntryType::Directory, _) => {
-                fs::create_dir(&path)?;
-                folders.push((path, entry.header().mode()? & 0o777));
-            }
-            (EntryType::Link, Some(target)) => {
-                let target = place(&target)?;
-                if path.symlink_metadata().is_ok() {
-                    fs::remove_file(&path)?;
+            (EntryType::Directory, _) => match mkdirat(place.within(), place.name, Mode::RWXU) {
+                Ok(()) => folders.push((path.clone(), mode)),
+                Err(Errno::EXIST) => {
+                    _ = folder::open(place.within(), place.name).map_err(blocked)?
                 }
-                fs::hard_link(target, &path)?;
+                Err(error) => return Err(error.into()),
+            },
+            (EntryType::Link, Some(target)) => {
+                let target = below(&target)?;
+                let target = tree.place(&target).map_err(blocked)?;
+                vacate(&place)?;
+                linkat(target.within(), target.name, place.within(), place.name, AtFlags::empty())?;
             }
-            (kind @ (EntryType::Regular | EntryType::Symlink), _) => {
-                // It removes what is in the way, so it never writes through a link.
-                entry.unpack(&path)?;
-                made_link = kind == EntryType::Symlink && path == top;
+            (EntryType::Symlink, Some(target)) => {
+                vacate(&place)?;
+                symlinkat(&*target, place.within(), place.name)?;
+            }
+            (EntryType::Regular, _) => {
+                vacate(&place)?;
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                let mut file = File::from(openat(place.within(), place.name, flags, Mode::RUSR)?);
+                if io::copy(&mut entry, &mut file)? != entry.size() {
+                    return Err(io::ErrorKind::UnexpectedEof.into());
+                }
+                fchmod(&file, mode)?;
+                let age = Duration::from_secs(entry.header().mtime().unwrap_or(0));
+                SystemTime::UNIX_EPOCH
+                    .checked_add(age)
+                    .map_or(Ok(()), |at| file.set_modified(at))?;
             }
             _ => {}
         }
     }
     // A folder that may not be written gets its mode only once it is full.
-    folders
-        .into_iter()
-        .rev()
-        .try_for_each(|(path, mode)| fs::set_permissions(path, Permissions::from_mode(mode)))
+    folders.iter().rev().try_for_each(|(path, mode)| {
+        let place = tree.place(path)?;
+        Ok(fchmod(folder::open(place.within(), place.name)?, *mode)?)
+    })
+}
+
+/// Removes the file or link that is in the way, so that nothing is written through it.
+fn vacate(place: &Place<'_>) -> io::Result<()> {
+    match unlinkat(place.within(), place.name, AtFlags::empty()) {
+        Err(Errno::NOENT) => Ok(()),
+        removed => Ok(removed?),
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+    use std::os::unix::fs::PermissionsExt;
+
     use super::*;
 
     /// Entries of a kind, a name and a link's target, with names that the builder would refuse.
@@ -160,6 +200,18 @@ mod tests {
             }
             assert_eq!(fs::read_dir(outside).unwrap().count(), 1, "{entries:?}");
         }
+    }
+
+    #[test]
+    fn a_link_that_an_earlier_copy_left_is_followed_only_with_a_slash() {
+        let (folder, outside) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        std::os::unix::fs::symlink(outside.path(), folder.path().join("link")).unwrap();
+        let bytes =
+            archive(&[(EntryType::Directory, "top", ""), (EntryType::Regular, "top/file", "")]);
+        assert!(unpack(&bytes[..], &folder.path().join("link")).is_err());
+        assert!(!outside.path().join("file").exists());
+        unpack(&bytes[..], &folder.path().join("link/")).unwrap();
+        assert!(outside.path().join("file").exists());
     }
 
     #[test]

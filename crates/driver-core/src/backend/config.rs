@@ -129,6 +129,7 @@ impl ContainerConfig {
     }
 
     /// The first limit that it has and a daemon says it dropped, which the daemon only warns of.
+    #[doc(hidden)]
     pub fn dropped_limit(&self, warnings: &[String]) -> Option<&'static str> {
         let limits = [
             ("memory", "memory limit", self.spec.memory.is_some()),

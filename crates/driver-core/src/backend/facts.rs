@@ -190,6 +190,7 @@ impl Listed {
 
 /// What became of a signal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Delivery {
     /// The runtime sent it.
     Sent,

@@ -5,6 +5,7 @@ mod common;
 mod config;
 mod facts;
 #[cfg(feature = "http")]
+#[doc(hidden)]
 pub mod http;
 mod io;
 mod reference;
@@ -13,9 +14,11 @@ pub mod socket;
 use std::path::Path;
 
 use async_trait::async_trait;
+#[doc(hidden)]
+pub use common::{PRESERVED_IMAGES, is_preserved};
 pub use common::{
-    PRESERVED_IMAGES, image_info, image_not_found, is_preserved, network_not_found,
-    not_on_this_host, open_archive, parse_time, path_not_found, start_failed,
+    image_info, image_not_found, network_not_found, not_on_this_host, open_archive, parse_time,
+    path_not_found, start_failed,
 };
 pub use config::{ALL_FIELDS, ContainerConfig, Join, Launch, Networking};
 pub use facts::{

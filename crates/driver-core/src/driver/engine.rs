@@ -44,6 +44,8 @@ pub(super) struct Engine {
     pub watching: AtomicBool,
     /// Whether the event stream is connected, and nothing has been missed.
     pub continuous: AtomicBool,
+    /// Whether the event stream is open at this instant.
+    pub listening: AtomicBool,
     closed: CancellationToken,
 }
 
@@ -75,6 +77,7 @@ impl Engine {
             started: OnceCell::new(),
             watching: AtomicBool::new(false),
             continuous: AtomicBool::new(false),
+            listening: AtomicBool::new(false),
             closed: CancellationToken::new(),
         }))
     }

@@ -29,6 +29,9 @@ done; exit 0"#;
 /// the shim died first.
 const LAST_WORDS: Duration = Duration::from_secs(5);
 
+/// How long a runtime gets to say that a command has ended, once its time has run out.
+const LAST_CHECK: Duration = Duration::from_millis(100);
+
 /// The member that a call names, or else the first workload.
 pub(super) fn member_named<'a>(record: &'a Record, name: Option<&str>) -> Result<&'a Member> {
     let found = name.map_or(record.current.workloads().next(), |name| record.current.member(name));
@@ -157,6 +160,10 @@ impl Process {
     async fn enforce(self: Arc<Self>, limit: Duration) {
         let mut expiry = self.expiry.subscribe();
         if tokio::time::timeout(limit, expiry.changed()).await.is_ok() {
+            return;
+        }
+        // A caller who is still reading has not asked whether it ended.
+        if let Ok(Ok(_)) = tokio::time::timeout(LAST_CHECK, self.command.wait()).await {
             return;
         }
         let pending = |expiry: &mut Expiry| {

@@ -256,7 +256,11 @@ impl Engine {
 
 fn first_entry(archive: &[u8]) -> io::Result<Vec<u8>> {
     let (mut archive, mut content) = (tar::Archive::new(archive), Vec::new());
-    archive.entries()?.next().ok_or(io::ErrorKind::UnexpectedEof)??.read_to_end(&mut content)?;
+    let mut entry = archive.entries()?.next().ok_or(io::ErrorKind::UnexpectedEof)??;
+    entry.read_to_end(&mut content)?;
+    if !entry.header().entry_type().is_file() || entry.size() != content.len() as u64 {
+        return Err(io::Error::other("it is no longer a file, or has grown too large"));
+    }
     Ok(content)
 }
 

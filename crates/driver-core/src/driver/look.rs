@@ -120,6 +120,7 @@ impl Engine {
     /// have told of anything else.
     fn is_current(&self, record: &Record) -> bool {
         self.continuous.load(Ordering::Relaxed)
+            && self.listening.load(Ordering::Relaxed)
             && record.lease.is_none()
             && !lock(&self.tenders).contains_key(&record.id)
             && self.is_vouched_for(record)

@@ -156,7 +156,7 @@ impl Engine {
                     self.start_command(record, member, request).await?.communicate(&[]).await
                 };
                 return match ran.await {
-                    Ok(output) if output.success() => Some(Ok(())),
+                    Ok(output) if output.is_success() => Some(Ok(())),
                     Ok(output) => output.code.map(|code| Err(format!("the command exited {code}"))),
                     Err(error) if error.kind() == ErrorKind::StartFailed => {
                         Some(Err(error.to_string()))

@@ -64,9 +64,14 @@ impl Engine {
                         stalled.notified().await;
                     };
                     self.continuous.store(false, Ordering::Relaxed);
-                    tokio::select! {
-                        () = catch_up => {}
-                        () = self.drain(events, instance) => self.stream_ended().await,
+                    self.listening.store(true, Ordering::Relaxed);
+                    let ended = tokio::select! {
+                        () = catch_up => false,
+                        () = self.drain(events, instance) => true,
+                    };
+                    self.listening.store(false, Ordering::Relaxed);
+                    if ended {
+                        self.stream_ended().await;
                     }
                     was_up = true;
                     if began.elapsed() > LAST_RETRY {

@@ -132,8 +132,10 @@ impl Plan {
             existing = existing.daemon_control(program);
         }
         let harness: Arc<dyn Harness> = Arc::new(existing);
+        let mut hangup = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup())?;
         let report = tokio::select! {
             report = self.on(&harness) => Some(report),
+            _ = hangup.recv() => None,
             () = interrupted()? => None,
         };
         // No keeper clears up on a daemon that is not ours.

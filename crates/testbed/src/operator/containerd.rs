@@ -14,7 +14,7 @@ use sandbox_driver::backend::{Backend, Task};
 use sandbox_driver::{ContainerId, ContainerdBackend, ContainerdOptions, Endpoint, Signal};
 use sandbox_driver_conformance::FoundContainer;
 
-use super::Operator;
+use super::{Operator, STRANGER, Wanted};
 use crate::until;
 
 pub(crate) const NAMESPACE: &str = "testbed";
@@ -79,35 +79,38 @@ impl Operator for Containerd {
 
     /// A container's name is its id here, so the stranger's gets that. The record is rewritten
     /// without its labels, which a client cannot tell from a new one.
-    async fn impersonate(&self, id: &ContainerId) -> Result<ContainerId> {
+    async fn impersonate(&self, id: &ContainerId, mark: &str) -> Result<()> {
         self.stop(id, 0).await?;
         self.backend.release(id).await?;
         let mut containers = self.client().await?.containers();
         let found =
             containers.get(self.request(GetContainerRequest { id: id.to_string() })?).await?;
         let container = Container {
-            labels: Default::default(),
+            labels: [(STRANGER.to_owned(), mark.to_owned())].into(),
             ..found.into_inner().container.context("it is gone")?
         };
         let request = UpdateContainerRequest { container: Some(container), update_mask: None };
         containers.update(self.request(request)?).await?;
-        self.backend.start(id).await?;
-        Ok(id.clone())
+        Ok(self.backend.start(id).await?)
     }
 
     async fn containers(&self) -> Result<Vec<FoundContainer>> {
+        self.containers_with(&|_| true).await
+    }
+
+    async fn containers_with(&self, wanted: Wanted<'_>) -> Result<Vec<FoundContainer>> {
         let request = self.request(ListContainersRequest::default())?;
         let mut found = Vec::new();
         for container in
             self.client().await?.containers().list(request).await?.into_inner().containers
         {
-            let id = ContainerId::new(container.id);
-            let task = self.backend.inspect(&id).await?.map_or(Task::Missing, |found| found.task);
-            found.push(FoundContainer::new(
-                id,
-                container.labels.into_iter().collect(),
-                task.is_alive(),
-            ));
+            let (id, labels) =
+                (ContainerId::new(container.id), container.labels.into_iter().collect());
+            if wanted(&labels) {
+                let task =
+                    self.backend.inspect(&id).await?.map_or(Task::Missing, |found| found.task);
+                found.push(FoundContainer::new(id, labels, task.is_alive()));
+            }
         }
         Ok(found)
     }

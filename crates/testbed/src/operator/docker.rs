@@ -15,7 +15,7 @@ use sandbox_driver::backend::Backend;
 use sandbox_driver::{ContainerId, DockerBackend};
 use sandbox_driver_conformance::FoundContainer;
 
-use super::Operator;
+use super::{Operator, STRANGER};
 
 pub(super) struct Docker {
     socket: String,
@@ -51,7 +51,7 @@ impl Operator for Docker {
         Ok(self.client()?.restart_container(id.as_str(), None).await?)
     }
 
-    async fn impersonate(&self, id: &ContainerId) -> Result<ContainerId> {
+    async fn impersonate(&self, id: &ContainerId, mark: &str) -> Result<()> {
         let name = self
             .client()?
             .inspect_container(id.as_str(), None)
@@ -64,13 +64,12 @@ impl Operator for Docker {
             Some(HostConfig { network_mode: Some("none".to_owned()), ..Default::default() });
         let body = ContainerCreateBody {
             image: Some(crate::IMAGE.to_owned()),
+            labels: Some([(STRANGER.to_owned(), mark.to_owned())].into()),
             host_config,
             ..Default::default()
         };
         let created = self.client()?.create_container(Some(options), body).await?;
-        let stranger = ContainerId::new(created.id);
-        self.backend.start(&stranger).await?;
-        Ok(stranger)
+        Ok(self.backend.start(&ContainerId::new(created.id)).await?)
     }
 
     async fn containers(&self) -> Result<Vec<FoundContainer>> {

@@ -9,9 +9,14 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 pub(crate) use containerd::NAMESPACE;
-use sandbox_driver::backend::Backend;
+use sandbox_driver::backend::{Backend, Labels};
 use sandbox_driver::{ContainerId, Endpoint};
 use sandbox_driver_conformance::FoundContainer;
+
+/// The key of an impostor's label.
+pub(crate) const STRANGER: &str = "conformance.stranger";
+
+type Wanted<'a> = &'a (dyn Fn(&Labels) -> bool + Sync);
 
 #[async_trait]
 pub(crate) trait Operator: Send + Sync {
@@ -24,10 +29,17 @@ pub(crate) trait Operator: Send + Sync {
     /// The runtime's own restart.
     async fn restart(&self, id: &ContainerId) -> Result<()>;
 
-    /// Removes the container, and runs an unlabelled one under its name, whose id it returns.
-    async fn impersonate(&self, id: &ContainerId) -> Result<ContainerId>;
+    /// Removes the container, and runs another under its name, with `mark` as its only label.
+    async fn impersonate(&self, id: &ContainerId, mark: &str) -> Result<()>;
 
     async fn containers(&self) -> Result<Vec<FoundContainer>>;
+
+    /// The containers with the `wanted` labels. No other is asked anything.
+    async fn containers_with(&self, wanted: Wanted<'_>) -> Result<Vec<FoundContainer>> {
+        let mut found = self.containers().await?;
+        found.retain(|container| wanted(&container.labels));
+        Ok(found)
+    }
 
     /// Everything that the runtime's own inspect shows.
     async fn describe(&self, id: &ContainerId) -> Result<String>;

@@ -10,8 +10,8 @@ use sandbox_driver::backend::Backend;
 use sandbox_driver::{ContainerId, PodmanBackend};
 use sandbox_driver_conformance::FoundContainer;
 
-use super::Operator;
 use super::docker::Docker;
+use super::{Operator, STRANGER};
 
 pub(super) struct Podman {
     client: podman_api::Podman,
@@ -44,7 +44,7 @@ impl Operator for Podman {
         Ok(self.client.containers().get(id.as_str()).restart_with_timeout(10).await?)
     }
 
-    async fn impersonate(&self, id: &ContainerId) -> Result<ContainerId> {
+    async fn impersonate(&self, id: &ContainerId, mark: &str) -> Result<()> {
         let name = self
             .client
             .containers()
@@ -55,12 +55,13 @@ impl Operator for Podman {
             .context("it has no name")?;
         self.backend.remove(id).await?;
         let network = Namespace { nsmode: Some("none".to_owned()), value: None };
-        let options =
-            ContainerCreateOpts::builder().name(name).image(crate::IMAGE).net_namespace(network);
+        let options = ContainerCreateOpts::builder()
+            .name(name)
+            .image(crate::IMAGE)
+            .net_namespace(network)
+            .labels([(STRANGER, mark)]);
         let created = self.client.containers().create(&options.build()).await?;
-        let stranger = ContainerId::new(created.id);
-        self.backend.start(&stranger).await?;
-        Ok(stranger)
+        Ok(self.backend.start(&ContainerId::new(created.id)).await?)
     }
 
     async fn containers(&self) -> Result<Vec<FoundContainer>> {
