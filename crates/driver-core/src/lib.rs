@@ -15,6 +15,8 @@ mod config;
 mod driver;
 mod labels;
 mod model;
+#[cfg(target_os = "linux")]
+mod reactor;
 mod store;
 mod supervisor;
 mod telemetry;

@@ -244,7 +244,8 @@ impl Death {
             Self::Orphaned => vec![Fault::KillMonitor(main.clone()), Fault::KillTask(main)],
             Self::PowerLoss => vec![Fault::PowerLoss(main), Fault::StartDaemon],
             Self::Delete => {
-                return Ok(drop(stage.driver().await?.delete("web", Default::default()).await?));
+                stage.driver().await?.delete("web", Default::default()).await?;
+                return Ok(());
             }
         };
         if matches!(self, Self::Unwatched | Self::PowerLoss) {

@@ -3,6 +3,7 @@
 //! A writer reads a record from the mirror, changes a copy, and commits it only if nobody else has
 //! written that record since. Watchers hear of a change as it enters the mirror.
 
+mod bell;
 mod cache;
 mod db;
 mod hub;
@@ -12,7 +13,6 @@ mod tests;
 
 use std::path::Path;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use cache::Cache;
 use db::Db;
@@ -27,9 +27,6 @@ use tokio::sync::watch;
 
 use crate::lock;
 use crate::model::Record;
-
-/// How often to look for other processes' writes.
-const POLL: Duration = Duration::from_millis(50);
 
 #[derive(Clone)]
 pub(crate) struct Store(Arc<Shared>);
@@ -48,7 +45,7 @@ impl Store {
         let folder = folder.to_owned();
         off_thread(move || {
             let db = Db::open(&folder, owner.as_ref())?;
-            Self::over(Arc::new(Mutex::new(db)), Peers::in_folder(folder))
+            Self::over(Arc::new(Mutex::new(db)), Peers::in_folder(folder)?)
         })
         .await
     }
@@ -113,9 +110,9 @@ impl Store {
         self.run(|shared| shared.catch_up(&lock(&shared.db))).await
     }
 
-    /// Waits a moment for other processes to write, and returns the records that they changed.
+    /// Waits until other processes may have written, and returns the records that they changed.
     pub(crate) async fn foreign_changes(&self) -> Result<Vec<SandboxId>> {
-        self.0.peers.pause(POLL).await;
+        self.0.peers.pause().await;
         self.sync().await?;
         Ok(lock(&self.0.cache).take_foreign())
     }
@@ -249,6 +246,7 @@ impl Shared {
         let mut cache = lock(&self.cache);
         cache.seq = seq;
         mirror(&mut cache);
+        drop(cache);
         self.peers.wrote();
         Ok(true)
     }

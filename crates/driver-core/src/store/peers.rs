@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 #[cfg(feature = "memory")]
 use std::sync::Arc;
 use std::sync::Mutex;
-use std::time::Duration;
 
 use sandbox_driver_api::Result;
 
+use super::bell::Bell;
 use super::db::{folder_error, private_file};
 use crate::lock;
 
@@ -29,12 +29,10 @@ enum Place {
         folder: PathBuf,
         holding: Mutex<Option<File>>,
         watching: Mutex<Option<File>>,
+        bell: Bell,
     },
     #[cfg(feature = "memory")]
-    Memory {
-        state: Arc<Volatile>,
-        written: tokio::sync::Mutex<tokio::sync::watch::Receiver<()>>,
-    },
+    Memory { state: Arc<Volatile>, written: tokio::sync::Mutex<tokio::sync::watch::Receiver<()>> },
 }
 
 /// What stands in for the state folder in a simulation.
@@ -59,8 +57,10 @@ impl Peers {
         Self { id: uuid::Uuid::new_v4().simple().to_string(), place }
     }
 
-    pub(super) fn in_folder(folder: PathBuf) -> Self {
-        Self::new(Place::Folder { folder, holding: Mutex::default(), watching: Mutex::default() })
+    pub(super) fn in_folder(folder: PathBuf) -> Result<Self> {
+        let bell = Bell::in_folder(&folder).map_err(|e| folder_error(&folder, &e))?;
+        let (holding, watching) = Default::default();
+        Ok(Self::new(Place::Folder { folder, holding, watching, bell }))
     }
 
     #[cfg(feature = "memory")]
@@ -76,18 +76,19 @@ impl Peers {
     }
 
     /// Waits until another driver may have written.
-    pub(super) async fn pause(&self, poll: Duration) {
+    pub(super) async fn pause(&self) {
         match &self.place {
-            Place::Folder { .. } => tokio::time::sleep(poll).await,
+            Place::Folder { bell, .. } => bell.rung().await,
             #[cfg(feature = "memory")]
             Place::Memory { written, .. } => drop(written.lock().await.changed().await),
         }
     }
 
     pub(super) fn wrote(&self) {
-        #[cfg(feature = "memory")]
-        if let Place::Memory { state, .. } = &self.place {
-            state.written.send_replace(());
+        match &self.place {
+            Place::Folder { bell, .. } => bell.ring(),
+            #[cfg(feature = "memory")]
+            Place::Memory { state, .. } => state.written.send_replace(()),
         }
     }
 
@@ -143,7 +144,7 @@ impl Peers {
 
     pub(super) fn leave(&self) {
         match &self.place {
-            Place::Folder { folder, holding, watching } => {
+            Place::Folder { folder, holding, watching, .. } => {
                 lock(watching).take();
                 if lock(holding).take().is_some() {
                     // If this fails, the next driver to enlist sweeps the file up.

@@ -75,7 +75,7 @@ impl Hierarchy {
             fs::write(folder.join("cgroup.event_control"), request)?;
             (control, event, Interest::READABLE)
         };
-        Ok(OomWatch { counter, signal: super::pidfd::register(signal, interest)?, interest })
+        Ok(OomWatch { counter, signal: crate::reactor::register(signal, interest)?, interest })
     }
 }
 

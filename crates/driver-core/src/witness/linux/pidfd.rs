@@ -10,14 +10,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use crate::model::WaitStatus;
-
-/// Puts a descriptor on the reactor.
-#[allow(unsafe_code)]
-pub(super) fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
-    // SAFETY: an `OwnedFd` stays open and unchanged until it is dropped, and no code here takes
-    // it out of the `AsyncFd` or replaces it.
-    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
-}
+use crate::reactor::register;
 
 pub(super) struct PidFd(AsyncFd<OwnedFd>);
 
