@@ -130,7 +130,7 @@ impl Bare for Containerd {
     }
 
     async fn exec(&self, id: &ContainerId, command: &[&str]) -> Result<usize> {
-        let started = self.0.exec(id, &ExecRequest::new(command.iter().copied())).await?;
+        let started = self.0.spawn(id, &ExecRequest::new(command.iter().copied())).await?;
         let bytes =
             started.output.try_fold(0, async |sum, piece| Ok(sum + piece.bytes.len())).await?;
         ensure!(started.process.wait().await? == Some(0), "{command:?} failed");

@@ -57,7 +57,7 @@ impl<T: Send + 'static> Stamped<T> {
 
 /// Whether an event is a status that `holds`.
 pub(crate) fn shows(event: &Event, holds: impl FnOnce(&Status) -> bool) -> bool {
-    matches!(event, Event::Status { status } if holds(status))
+    matches!(event, Event::Status { status, .. } if holds(status))
 }
 
 pub(crate) fn spec(name: &str) -> SandboxSpec {

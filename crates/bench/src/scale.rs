@@ -45,7 +45,7 @@ pub(crate) fn simulate(count: usize) -> Result<()> {
         for _ in 0..WATCHERS {
             let ends = driver.watch().await?.filter(|event| {
                 std::future::ready(
-                    matches!(event, Event::Status { status } if status.exit.is_some()),
+                    matches!(event, Event::Status { status, .. } if status.exit.is_some()),
                 )
             });
             watchers.spawn(ends.take(count).count());

@@ -223,13 +223,13 @@ pub struct FoundContainer {
     /// Its labels.
     pub labels: BTreeMap<String, String>,
     /// Whether its task is running or paused.
-    pub running: bool,
+    pub alive: bool,
 }
 
 impl FoundContainer {
     /// Describes a container.
-    pub fn new(id: ContainerId, labels: BTreeMap<String, String>, running: bool) -> Self {
-        Self { id, labels, running }
+    pub fn new(id: ContainerId, labels: BTreeMap<String, String>, alive: bool) -> Self {
+        Self { id, labels, alive }
     }
 }
 

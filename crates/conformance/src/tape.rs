@@ -55,7 +55,7 @@ impl Tape {
             let mut names = HashSet::new();
             entries.reverse();
             entries.retain(|(_, entry)| {
-                matches!(entry, Entry::Event(Event::Status { status }) if names.insert(status.name.clone()))
+                matches!(entry, Entry::Event(Event::Status { status, .. }) if names.insert(status.name.clone()))
             });
             entries.reverse();
         });
@@ -90,7 +90,7 @@ impl Tape {
     /// Every status that was shown, oldest first.
     pub(crate) fn statuses(&self) -> Vec<Status> {
         let statuses = self.events().into_iter().filter_map(|event| match event {
-            Event::Status { status } => Some(*status),
+            Event::Status { status, .. } => Some(*status),
             _ => None,
         });
         statuses.collect()
@@ -98,7 +98,7 @@ impl Tape {
 
     pub(crate) fn latest(&self, name: &str) -> Option<Status> {
         self.entries.borrow().iter().rev().find_map(|(_, entry)| match entry {
-            Entry::Event(Event::Status { status }) if status.name == name => {
+            Entry::Event(Event::Status { status, .. }) if status.name == name => {
                 Some(Status::clone(status))
             }
             _ => None,
@@ -149,7 +149,7 @@ impl Tape {
         let mut text = String::new();
         for (at, entry) in entries.iter().skip(entries.len().saturating_sub(40)) {
             let line = match entry {
-                Entry::Event(Event::Status { status }) => summary(status),
+                Entry::Event(Event::Status { status, .. }) => summary(status),
                 Entry::Event(other) => format!("{other:?}"),
                 Entry::Remark(remark) => format!("-- {remark}"),
                 Entry::Fault(fault) => format!("-- {fault:?}"),

@@ -19,7 +19,8 @@ use crate::{
 /// - A name that this owner does not have gives [`NotFound`](crate::ErrorKind::NotFound). A runtime
 ///   that cannot be asked gives [`Unreachable`](crate::ErrorKind::Unreachable), never `NotFound`.
 /// - A call that changes a sandbox has a deadline. It runs to its end even if its future is
-///   dropped, and first finishes any operation that a dead driver left behind.
+///   dropped. Except for `kill`, it first finishes or supersedes any operation that a dead
+///   driver left behind.
 /// - `status`, `list`, `watch` and `history` never signal, start or remove a container.
 ///
 /// [`SandboxDriverExt`](crate::SandboxDriverExt) adds what can be built from these.
@@ -191,6 +192,7 @@ pub type EventStream = BoxStream<'static, Event>;
 #[non_exhaustive]
 pub enum Event {
     /// A sandbox's status, first or changed.
+    #[non_exhaustive]
     Status {
         /// The whole status.
         status: Box<Status>,

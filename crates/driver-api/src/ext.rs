@@ -46,7 +46,7 @@ pub trait SandboxDriverExt: SandboxDriver {
             let mut events = self.watch().await?;
             while let Some(event) = events.next().await {
                 match event {
-                    Event::Status { status } if status.name == name => {
+                    Event::Status { status, .. } if status.name == name => {
                         phase = Some(status.phase);
                         if let Some(found) = verdict(&status) {
                             return Ok(found);

@@ -34,8 +34,8 @@ pub struct ImageInfo {
     pub entrypoint: Vec<String>,
     /// Its command.
     pub command: Vec<String>,
-    /// Its environment, as `KEY=value` entries.
-    pub env: Vec<String>,
+    /// Its environment.
+    pub env: crate::Env,
     /// Its labels.
     pub labels: BTreeMap<String, String>,
 }

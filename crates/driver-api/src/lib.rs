@@ -18,6 +18,7 @@ mod id;
 mod image;
 mod info;
 mod kubernetes;
+mod lenient;
 mod options;
 mod signal;
 mod spec;

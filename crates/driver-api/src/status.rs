@@ -49,7 +49,7 @@ pub struct Status {
     #[serde(default)]
     pub operation: Option<InFlight>,
     /// The spec's restart policy.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "crate::lenient::policy")]
     pub restart: RestartPolicy,
     /// A supervisor's count of restarts in a row, and the time of the next.
     #[serde(default)]
@@ -61,7 +61,7 @@ pub struct Status {
     #[serde(default)]
     pub addresses: Vec<IpAddr>,
     /// Its published ports, each with the host port that it got, while it lives.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "crate::lenient::ports")]
     pub ports: Vec<Port>,
 }
 
@@ -120,6 +120,9 @@ words! {
         Running = "running",
         /// It was never started, or was stopped or killed since.
         Stopped = "stopped",
+        /// A state from a later release.
+        #[serde(other)]
+        Unknown = "unknown",
     }
 }
 
@@ -184,7 +187,7 @@ impl Condition {
 
     /// Names the container that the condition is about.
     #[must_use]
-    pub fn of(mut self, container: impl Into<String>) -> Self {
+    pub fn container(mut self, container: impl Into<String>) -> Self {
         self.container = Some(container.into());
         self
     }

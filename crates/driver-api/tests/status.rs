@@ -43,7 +43,12 @@ fn words_from_a_later_release_read_as_unknown() {
     let mut status = json!(ended(Cause::Exited, 0));
     status["phase"] = json!("hibernating");
     status["exit"]["cause"] = json!("evicted");
+    (status["desired"], status["restart"]) = (json!("asleep"), json!("on-demand"));
+    let port = |protocol| json!({"port": 80, "host_ip": "127.0.0.1", "host_port": 0, "protocol": protocol, "tls": true});
+    status["ports"] = json!([port("sctp"), port("tcp")]);
     let status: Status = serde_json::from_value(status).unwrap();
+    assert_eq!((status.desired, status.restart), (Desired::Unknown, RestartPolicy::Never));
+    assert_eq!(status.ports, [sandbox_driver_api::Port::new(80)]);
     assert_eq!((status.phase, status.exit.unwrap().cause), (Phase::Unknown, Cause::Unknown));
 }
 

@@ -21,6 +21,7 @@ use crate::settings::Settings;
 use crate::{ContainerdBackend, oci, programs};
 
 /// The label under which containerd's own tools look for a container's stop signal.
+const FEW: usize = 16;
 const STOP_SIGNAL: &str = "io.containerd.image.config.stop-signal";
 /// The container whose namespaces this one enters.
 pub(crate) const ANCHOR: &str = "sandbox-driver.containerd.anchor";
@@ -103,9 +104,7 @@ impl ContainerdBackend {
     }
 
     pub(crate) async fn existing(&self, id: &ContainerId) -> Result<Container> {
-        self.container(id)
-            .await?
-            .ok_or_else(|| Error::runtime(format!("the container {id} is gone")))
+        self.container(id).await?.ok_or_else(|| sandbox_driver_core::backend::container_gone(id))
     }
 
     pub(crate) async fn snapshot(&self, id: &ContainerId) -> Result<Option<Snapshot>> {
@@ -152,9 +151,16 @@ impl ContainerdBackend {
     pub(crate) async fn list_containers(&self, (key, value): Label<'_>) -> Result<Vec<Listed>> {
         let client = &self.client;
         let containers = self.containers(vec![format!("labels.{key:?}=={value:?}")]).await?;
-        let tasks = client
-            .answer(client.api.tasks().list(client.request(ListTasksRequest::default())).await)?
-            .tasks;
+        // containerd asks every shim for a list of tasks, so one sandbox's are asked for by name.
+        let tasks = if containers.len() <= FEW {
+            let ids: Vec<_> =
+                containers.iter().map(|container| ContainerId::new(&container.id)).collect();
+            let tasks = futures::future::join_all(ids.iter().map(|id| self.task(id))).await;
+            tasks.into_iter().flatten().flatten().collect()
+        } else {
+            let request = client.request(ListTasksRequest::default());
+            client.answer(client.api.tasks().list(request).await)?.tasks
+        };
         let running: HashSet<_> =
             tasks.into_iter().filter(|t| t.status() == Status::Running).map(|t| t.id).collect();
         let entries = containers.into_iter().map(|container| {

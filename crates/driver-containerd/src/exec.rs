@@ -17,7 +17,7 @@ use nix::sys::stat::Mode;
 use sandbox_driver_api::{
     ContainerId, Error, ExecRequest, Output, OutputStream, Result, StreamKind, TerminalSize, Writer,
 };
-use sandbox_driver_core::backend::{Command, CommandProcess, start_failed};
+use sandbox_driver_core::backend::{Spawned, SpawnedProcess, start_failed};
 use tokio::io::AsyncWrite;
 use tokio::net::unix::pipe;
 use tokio::sync::{Semaphore, mpsc};
@@ -54,7 +54,7 @@ impl ContainerdBackend {
         &self,
         id: &ContainerId,
         request: &ExecRequest,
-    ) -> Result<Command> {
+    ) -> Result<Spawned> {
         let client = &self.client;
         let user = match &request.user {
             Some(named) => Some(User::find(named, self.root(id)).await?),
@@ -120,7 +120,7 @@ impl ContainerdBackend {
             handle.release_input().await?;
         }
         let stdin = opening.map(|opening| Box::pin(Input(Some(opening.sender))) as Writer);
-        Ok(Command::new(stdin, output, Process { handle, pid, exit }))
+        Ok(Spawned::new(stdin, output, Process { handle, pid, exit }))
     }
 }
 
@@ -213,7 +213,7 @@ impl Handle {
 }
 
 #[async_trait]
-impl CommandProcess for Process {
+impl SpawnedProcess for Process {
     async fn wait(&self) -> Result<Option<i32>> {
         self.exit.clone().await
     }

@@ -30,8 +30,8 @@ use sandbox_driver_api::{
     Result, Signal,
 };
 use sandbox_driver_core::backend::{
-    self, Backend, Command, ContainerConfig, Delivery, Label, Labels, Launch, Listed, Pong,
-    Reference, RuntimeEvent, RuntimeInfo, Snapshot, socket,
+    self, Backend, ContainerConfig, Delivery, Label, Labels, Launch, Listed, Pong, Reference,
+    RuntimeEvent, RuntimeInfo, Snapshot, Spawned, socket,
 };
 use tokio::sync::OnceCell;
 
@@ -107,7 +107,7 @@ impl ContainerdBackend {
 
 #[async_trait]
 impl Backend for ContainerdBackend {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         "containerd"
     }
 
@@ -120,7 +120,7 @@ impl Backend for ContainerdBackend {
     }
 
     fn fields(&self) -> &[&str] {
-        backend::ALL_FIELDS
+        backend::FIELDS_0_1
     }
 
     async fn info(&self) -> Result<RuntimeInfo> {
@@ -192,7 +192,7 @@ impl Backend for ContainerdBackend {
         self.pause_task(id, paused).await
     }
 
-    async fn exec(&self, id: &ContainerId, request: &ExecRequest) -> Result<Command> {
+    async fn spawn(&self, id: &ContainerId, request: &ExecRequest) -> Result<Spawned> {
         self.start_command(id, request).await
     }
 
@@ -238,7 +238,7 @@ impl Backend for ContainerdBackend {
         image::import(&self.client, &self.options.snapshotter, archive).await
     }
 
-    async fn launch(&self, id: &ContainerId) -> Result<Launch> {
+    async fn inspect_launch(&self, id: &ContainerId) -> Result<Launch> {
         let mut spec = oci::decode(&self.existing(id).await?)?;
         let process = oci::process(&mut spec)?;
         Ok(Launch::new(

@@ -21,6 +21,14 @@ use crate::{ContainerdBackend, oci};
 
 const CLEARING_POLL: std::time::Duration = std::time::Duration::from_millis(20);
 
+/// Whether a new task's folder was removed under it. containerd clears up twice after a create
+/// whose client died, and the second time may come after the next create has begun.
+fn lost_its_bundle(message: &str, id: &ContainerId) -> bool {
+    let in_bundle =
+        message.contains("failed to start shim") || message.contains(&format!("/{id}/"));
+    in_bundle && message.contains("no such file or directory")
+}
+
 impl ContainerdBackend {
     pub(crate) async fn task(&self, id: &ContainerId) -> Result<Option<Process>> {
         let (client, request) =
@@ -64,6 +72,7 @@ impl ContainerdBackend {
             terminal,
             ..Default::default()
         };
+        let mut swept = 0;
         let pid = loop {
             match client.api.tasks().create(client.request(request.clone())).await {
                 Err(status)
@@ -76,6 +85,7 @@ impl ContainerdBackend {
                     self.clear_remains(id).await;
                     tokio::time::sleep(CLEARING_POLL).await;
                 }
+                Err(status) if swept < 2 && lost_its_bundle(status.message(), id) => swept += 1,
                 created => break client.answer(created).map_err(start_failed)?.pid,
             }
         };
@@ -201,5 +211,17 @@ impl ContainerdBackend {
     async fn delete_task(&self, id: &ContainerId) -> Result<()> {
         let request = self.client.request(DeleteTaskRequest { container_id: id.to_string() });
         self.client.unless(Code::NotFound, self.client.api.tasks().delete(request).await).map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_program_is_not_a_lost_bundle() {
+        let lost = |message| lost_its_bundle(message, &ContainerId::new("c1"));
+        assert!(lost("error creating fifo /run/task/default/c1/log: no such file or directory"));
+        assert!(!lost(r#"exec: "/bin/app": stat /bin/app: no such file or directory"#));
     }
 }

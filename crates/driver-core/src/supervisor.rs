@@ -74,7 +74,7 @@ impl Supervisor {
         while let Some(event) = events.next().await {
             while tasks.try_join_next().is_some() {}
             match event {
-                Event::Status { status } => match plans.get(&status.name) {
+                Event::Status { status, .. } => match plans.get(&status.name) {
                     Some((_, latest)) => _ = latest.send_replace(*status),
                     None => {
                         let name = status.name.clone();

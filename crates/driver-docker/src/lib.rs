@@ -27,8 +27,8 @@ use sandbox_driver_api::{
 };
 use sandbox_driver_core::backend::http::Api;
 use sandbox_driver_core::backend::{
-    self, Backend, Command, ContainerConfig, Delivery, Label, Labels, Launch, Listed, Pong,
-    Reference, RuntimeEvent, RuntimeInfo, Snapshot, socket,
+    self, Backend, ContainerConfig, Delivery, Label, Labels, Launch, Listed, Pong, Reference,
+    RuntimeEvent, RuntimeInfo, Snapshot, Spawned, socket,
 };
 use tokio_util::io::ReaderStream;
 
@@ -139,7 +139,7 @@ fn unix_time(at: Timestamp) -> Option<String> {
 
 #[async_trait]
 impl Backend for DockerBackend {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         "docker"
     }
 
@@ -148,7 +148,7 @@ impl Backend for DockerBackend {
     }
 
     fn fields(&self) -> &[&str] {
-        backend::ALL_FIELDS
+        backend::FIELDS_0_1
     }
 
     async fn info(&self) -> Result<RuntimeInfo> {
@@ -304,7 +304,7 @@ impl Backend for DockerBackend {
         changed.map_err(|e| self.error(e))
     }
 
-    async fn exec(&self, id: &ContainerId, request: &ExecRequest) -> Result<Command> {
+    async fn spawn(&self, id: &ContainerId, request: &ExecRequest) -> Result<Spawned> {
         self.api.exec(id, request).await
     }
 
@@ -379,12 +379,12 @@ impl Backend for DockerBackend {
         let committed =
             self.client().await?.commit_container(options, CommitConfig::default()).await;
         committed.map_err(|e| self.error(e))?;
-        Ok(Some(format!("{}:{id}", backend::PRESERVED_IMAGES)))
+        Ok(Some(backend::preserved_image(id)))
     }
 
-    async fn launch(&self, id: &ContainerId) -> Result<Launch> {
+    async fn inspect_launch(&self, id: &ContainerId) -> Result<Launch> {
         let config = self.describe(id).await?.and_then(|container| container.config);
-        let config = config.ok_or_else(|| Error::runtime(format!("the container {id} is gone")))?;
+        let config = config.ok_or_else(|| backend::container_gone(id))?;
         let argv = config.entrypoint.into_iter().chain(config.cmd).flatten().collect();
         Ok(Launch::new(argv, config.env.unwrap_or_default()))
     }

@@ -18,7 +18,7 @@ use crate::facts;
 pub(crate) const PREFIX: &str = "/v4.0.0/libpod";
 
 /// Returns the pid behind the socket.
-pub(crate) async fn ping(api: &Api) -> Result<Option<i32>> {
+pub(crate) async fn ping(api: &Api) -> Result<Option<u32>> {
     let reply = api.get("/_ping").send().await?;
     if reply.header("Libpod-Api-Version").is_none() {
         let socket = api.socket().display();

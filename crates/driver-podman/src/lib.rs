@@ -22,8 +22,8 @@ use sandbox_driver_api::{
 };
 use sandbox_driver_core::backend::http::Api;
 use sandbox_driver_core::backend::{
-    self, Backend, Command, ContainerConfig, Delivery, Label, Labels, Launch, Listed, Pong,
-    Reference, RuntimeEvent, RuntimeInfo, Snapshot, socket,
+    self, Backend, ContainerConfig, Delivery, Label, Labels, Launch, Listed, Pong, Reference,
+    RuntimeEvent, RuntimeInfo, Snapshot, Spawned, socket,
 };
 
 /// The [`Backend`] for a Podman API service on a Unix socket.
@@ -96,7 +96,7 @@ fn says(failure: &Failure, words: &str) -> bool {
 
 #[async_trait]
 impl Backend for PodmanBackend {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         "podman"
     }
 
@@ -105,7 +105,7 @@ impl Backend for PodmanBackend {
     }
 
     fn fields(&self) -> &[&str] {
-        backend::ALL_FIELDS
+        backend::FIELDS_0_1
     }
 
     async fn info(&self) -> Result<RuntimeInfo> {
@@ -228,7 +228,7 @@ impl Backend for PodmanBackend {
         changed.map_err(|e| self.error(e))
     }
 
-    async fn exec(&self, id: &ContainerId, request: &ExecRequest) -> Result<Command> {
+    async fn spawn(&self, id: &ContainerId, request: &ExecRequest) -> Result<Spawned> {
         self.api.exec(id, request).await
     }
 
@@ -301,11 +301,11 @@ impl Backend for PodmanBackend {
             .tag(id.as_str())
             .pause(false);
         self.container(id).commit(&options.build()).await.map_err(|e| self.error(e))?;
-        Ok(Some(format!("{}:{id}", backend::PRESERVED_IMAGES)))
+        Ok(Some(backend::preserved_image(id)))
     }
 
-    async fn launch(&self, id: &ContainerId) -> Result<Launch> {
+    async fn inspect_launch(&self, id: &ContainerId) -> Result<Launch> {
         let container = self.describe(id).await?;
-        Ok(container.ok_or_else(|| Error::runtime(format!("the container {id} is gone")))?.launch())
+        Ok(container.ok_or_else(|| backend::container_gone(id))?.launch())
     }
 }

@@ -178,7 +178,7 @@ async fn watch(
     let mut events = driver.watch().await?;
     while let Some(event) = events.next().await {
         let name = match &event {
-            Event::Status { status } => Some(&status.name),
+            Event::Status { status, .. } => Some(&status.name),
             Event::Deleted(deleted) => Some(&deleted.name),
             _ => None,
         };

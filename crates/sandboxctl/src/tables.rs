@@ -136,7 +136,7 @@ pub(crate) fn history(exits: &[Exit]) -> String {
 
 pub(crate) fn event(event: &Event) -> String {
     let line = match event {
-        Event::Status { status } => {
+        Event::Status { status, .. } => {
             format!(
                 "{}  run {}  {}  remedy {}  {}",
                 status.name,
@@ -185,7 +185,7 @@ pub(crate) fn image(image: &ImageInfo) -> String {
         ("entrypoint", words(&image.entrypoint)),
         ("command", words(&image.command)),
     ];
-    let env = image.env.iter().map(|entry| ("env", entry.clone()));
+    let env = image.env.entries().into_iter().map(|entry| ("env", entry));
     let labels = image.labels.iter().map(|(key, value)| ("label", format!("{key}={value}")));
     table(single.into_iter().chain(env).chain(labels).map(|(key, value)| [key.to_owned(), value]))
 }

@@ -44,7 +44,7 @@ use tokio::sync::OnceCell;
 pub use trials::{LiveTest, run_live_tests};
 
 /// A bridged network that every testbed has, beside its runtime's default one.
-pub const NETWORK: &str = "testnet";
+pub(crate) const NETWORK: &str = "testnet";
 
 /// How long a daemon or a process gets to do what it was told.
 fn patience() -> Duration {

@@ -48,7 +48,7 @@ pub(crate) async fn create(images: &Path, to: &Container, config: &ContainerConf
     let command = spec.command.clone().or(spec.entrypoint.is_none().then_some(defaults.command));
     let entrypoint = spec.entrypoint.clone().unwrap_or(defaults.entrypoint);
     oci["process"]["args"] = json!([entrypoint, command.unwrap_or_default()].concat());
-    oci["process"]["env"] = json!([defaults.env, spec.env.entries()].concat());
+    oci["process"]["env"] = json!([defaults.env.entries(), spec.env.entries()].concat());
     (oci["process"]["terminal"], oci["root"]["readonly"]) = (json!(false), json!(false));
     oci["hostname"] = json!(config.hostname);
     if let Some(limit) = spec.memory.map(|limit| limit.bytes()) {

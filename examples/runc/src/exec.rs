@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use sandbox_driver_api::{
     Error, ErrorKind, ExecRequest, Output, OutputStream, Result, StreamKind, Writer,
 };
-use sandbox_driver_core::backend::{Command, CommandProcess};
+use sandbox_driver_core::backend::{Spawned, SpawnedProcess};
 use tokio::io::AsyncRead;
 use tokio::process::Child;
 use tokio::sync::Mutex;
@@ -26,7 +26,7 @@ fn pieces(pipe: Option<impl AsyncRead + Send + 'static>, kind: StreamKind) -> Ou
     bytes.map_ok(move |bytes| Output::new(kind, bytes)).map_err(failed).boxed()
 }
 
-pub(crate) async fn start(container: &Container, request: &ExecRequest) -> Result<Command> {
+pub(crate) async fn start(container: &Container, request: &ExecRequest) -> Result<Spawned> {
     if request.tty.is_some() || request.user.is_some() {
         return Err(Error::unsupported("`tty` or `user` in an exec"));
     }
@@ -56,11 +56,11 @@ pub(crate) async fn start(container: &Container, request: &ExecRequest) -> Resul
         pieces(runc.stdout.take(), StreamKind::Stdout),
         pieces(runc.stderr.take(), StreamKind::Stderr),
     );
-    Ok(Command::new(stdin, output.boxed(), Process { runc: Mutex::new(runc), pid }))
+    Ok(Spawned::new(stdin, output.boxed(), Process { runc: Mutex::new(runc), pid }))
 }
 
 #[async_trait]
-impl CommandProcess for Process {
+impl SpawnedProcess for Process {
     async fn wait(&self) -> Result<Option<i32>> {
         Ok(self.runc.lock().await.wait().await.map_err(failed)?.code())
     }

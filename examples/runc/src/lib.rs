@@ -22,8 +22,8 @@ use container::Container;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use sandbox_driver_api::{Capability, ContainerId, Error, ExecRequest, Result, Signal, Timestamp};
 use sandbox_driver_core::backend::{
-    Backend, Command, ContainerConfig, Delivery, EventKind, Label, Listed, RuntimeEvent,
-    RuntimeInfo, Snapshot, Task,
+    Backend, ContainerConfig, Delivery, EventKind, Label, Listed, RuntimeEvent, RuntimeInfo,
+    Snapshot, Spawned, Task,
 };
 
 /// runc announces nothing, so changes are looked for this often. A witness sees deaths at once.
@@ -79,7 +79,7 @@ async fn output_of(command: &mut tokio::process::Command) -> Result<String> {
 
 #[async_trait]
 impl Backend for Runc {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         "runc"
     }
 
@@ -142,7 +142,7 @@ impl Backend for Runc {
         let mut found = self.containers().await?;
         found.retain(|(_, found)| found.labels.get(key).is_some_and(|has| has == value));
         let listed =
-            |(id, found): (_, Snapshot)| Listed::new(id, found.labels, found.task.is_alive());
+            |(id, found): (_, Snapshot)| Listed::new(id, found.labels, found.task == Task::Running);
         Ok(found.into_iter().map(listed).collect())
     }
 
@@ -165,7 +165,7 @@ impl Backend for Runc {
         Ok(rounds.try_flatten().boxed())
     }
 
-    async fn exec(&self, id: &ContainerId, request: &ExecRequest) -> Result<Command> {
+    async fn spawn(&self, id: &ContainerId, request: &ExecRequest) -> Result<Spawned> {
         exec::start(&self.container(id), request).await
     }
 }

@@ -134,7 +134,7 @@ pub(super) async fn monitor_death(stage: &mut Stage) -> Result<()> {
             "stop gave {stopped:#?}"
         );
         ensure!(
-            stage.harness.containers().await?.iter().all(|found| !found.running),
+            stage.harness.containers().await?.iter().all(|found| !found.alive),
             "the runtime is left stuck"
         );
     }
@@ -163,7 +163,7 @@ pub(super) async fn monitor_then_task_death(stage: &mut Stage) -> Result<()> {
     ensure!(status.phase == Phase::Exited, "the runtime's word won over the kernel's: {status:#?}");
     // A runtime that kills orphans is only slow to admit the death. Any other may never do so.
     let (main, found) = (web.main()?, stage.harness.containers().await?);
-    if !stage.behaviour().kills_orphans && found.iter().any(|c| c.running && c.id == main) {
+    if !stage.behaviour().kills_orphans && found.iter().any(|c| c.alive && c.id == main) {
         stage
             .shows("web", "at odds with its runtime", |status| {
                 status.has(ConditionKind::StateMismatch)
@@ -237,7 +237,7 @@ pub(super) async fn slow_consumer(stage: &mut Stage) -> Result<()> {
     let truth = stage.running("web", 7).await?;
     let mut revision = 0;
     while revision < truth.revision {
-        if let Event::Status { status } =
+        if let Event::Status { status, .. } =
             tokio::time::timeout(patience(), stalled.next()).await?.unwrap_or(Event::Synced)
         {
             ensure!(

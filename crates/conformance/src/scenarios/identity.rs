@@ -50,7 +50,7 @@ pub(super) async fn impostor(stage: &mut Stage) -> Result<()> {
     let web = stage.web().await?;
     stage.inject(Fault::Impostor(web.main()?)).await?;
     let strangers = stage.harness.containers().await?;
-    ensure!(strangers.len() == 1 && strangers[0].running, "the harness made {strangers:?}");
+    ensure!(strangers.len() == 1 && strangers[0].alive, "the harness made {strangers:?}");
     stage.strangers.push(strangers[0].id.clone());
     gone(stage).await?;
 

@@ -25,7 +25,7 @@ fn config() -> ImageInfo {
     let mut config = ImageInfo::default();
     (config.user, config.workdir) = (Some("app".to_owned()), Some("/www".to_owned()));
     (config.entrypoint, config.command) = (vec![puppet::PATH.to_owned()], vec!["hang".to_owned()]);
-    config.env = vec!["PATH=/bin".to_owned(), "FROM_IMAGE=yes".to_owned()];
+    config.env.extend([("PATH".into(), "/bin".into()), ("FROM_IMAGE".into(), "yes".into())]);
     config.labels.insert("maker".to_owned(), "the suite".to_owned());
     config
 }

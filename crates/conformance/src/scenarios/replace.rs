@@ -26,9 +26,8 @@ async fn settled(stage: &mut Stage, status: &Status) -> Result<Live> {
 
 /// Ends only with an error: when two containers are alive at once.
 async fn never_two_alive(harness: &dyn Harness) -> Result<std::convert::Infallible> {
-    let alive = async || {
-        anyhow::Ok(harness.containers().await?.iter().filter(|found| found.running).count())
-    };
+    let alive =
+        async || anyhow::Ok(harness.containers().await?.iter().filter(|found| found.alive).count());
     loop {
         // A list is not taken in one instant, so only two in a row count.
         ensure!(

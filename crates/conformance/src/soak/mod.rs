@@ -186,7 +186,7 @@ impl Ward {
             expected.extend(live.containers.iter().flat_map(|c| c.id.clone()));
         }
         let found = self.stage.harness.containers().await?;
-        ensure!(found.iter().all(|found| found.running), "a death was missed: {found:#?}");
+        ensure!(found.iter().all(|found| found.alive), "a death was missed: {found:#?}");
         let mut found: Vec<_> = found.into_iter().map(|found| found.id).collect();
         found.sort();
         expected.sort();

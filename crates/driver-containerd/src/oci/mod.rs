@@ -126,7 +126,7 @@ impl Draft<'_> {
         let workdir = spec.workdir.as_ref().or(image.workdir.as_ref());
         Ok(json!({
             "args": init.chain(words).collect::<Vec<_>>(),
-            "env": environment(defaults, &image.env, &spec.env),
+            "env": environment(defaults, &image.env.entries(), &spec.env),
             "cwd": Path::new("/").join(workdir.map_or("", String::as_str)),
             "terminal": spec.tty,
             "user": {"uid": 0, "gid": 0, "additionalGids": []},

@@ -1,21 +1,26 @@
 //! Copying between the host's files and a sandbox, and the tar streams that carry them.
 
+mod entries;
 mod folder;
 mod pack;
 mod pipe;
+mod relay;
+#[cfg(test)]
+mod tests;
 mod unpack;
 
 use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use futures::StreamExt;
 #[doc(hidden)]
 pub use pack::{Owners, pack};
 #[doc(hidden)]
 pub use pipe::produce;
+pub(crate) use relay::relay;
 use sandbox_driver_api::{CopyOptions, Error, ErrorKind, Result, SandboxDriver};
-use tokio_util::io::SyncIoBridge;
-pub(crate) use unpack::relay;
+use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
 /// Copies a file or folder of the host into a sandbox, as `docker cp` does: into `to` if that is a
 /// folder, and else under that name. A `from` that ends in `/.` means a folder's content. The
@@ -58,7 +63,11 @@ pub async fn download(
     to: &Path,
     options: CopyOptions,
 ) -> Result<()> {
-    let archive = SyncIoBridge::new(driver.copy_out(name, from, options).await?);
+    // The thread that unpacks finds the archive cut short once this call is dropped.
+    let (_wanted, dropped) = tokio::sync::oneshot::channel::<()>();
+    let chunks =
+        ReaderStream::with_capacity(driver.copy_out(name, from, options).await?, pipe::CHUNK_BYTES);
+    let archive = SyncIoBridge::new(StreamReader::new(chunks.take_until(dropped)));
     let top = match top_name(Path::new(from)) {
         Some(top) if to.symlink_metadata().is_ok_and(|found| found.is_dir()) => to.join(top),
         _ => to.to_owned(),

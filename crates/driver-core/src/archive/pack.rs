@@ -82,10 +82,13 @@ pub fn pack(path: &Path, top: &Path, owners: Owners, out: &mut dyn Write) -> io:
             }
             Ok(())
         };
-        add().map_err(|error| {
+        // Each entry is opened before its header is written, so one that is gone leaves no trace.
+        let vanished =
+            |error: &io::Error| error.kind() == io::ErrorKind::NotFound && below.parent().is_some();
+        if let Some(error) = add().err().filter(|error| !vanished(error)) {
             let path: PathBuf = path.iter().chain(&below).collect();
-            io::Error::new(error.kind(), format!("{}: {error}", path.display()))
-        })?;
+            return Err(io::Error::new(error.kind(), format!("{}: {error}", path.display())));
+        }
     }
     archive.finish()
 }

@@ -1,13 +1,14 @@
 //! A blocking writer's bytes as an async reader.
 
 use std::io::{self, BufWriter, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use bytes::Bytes;
 use sandbox_driver_api::Reader;
 use tokio::sync::mpsc;
 use tokio_util::io::StreamReader;
 
-const CHUNK_BYTES: usize = 1 << 16;
+pub(super) const CHUNK_BYTES: usize = 1 << 16;
 const CHUNKS_AHEAD: usize = 4;
 
 struct Chunks(mpsc::Sender<io::Result<Bytes>>);
@@ -34,7 +35,9 @@ pub fn produce(write: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'st
     let failed = sender.clone();
     let spawned = std::thread::Builder::new().name("archive".into()).spawn(move || {
         let mut out = BufWriter::with_capacity(CHUNK_BYTES, Chunks(sender));
-        if let Err(error) = write(&mut out).and_then(|()| out.flush()) {
+        let written = catch_unwind(AssertUnwindSafe(|| write(&mut out)));
+        let written = written.unwrap_or_else(|_| Err(io::Error::other("the writer panicked")));
+        if let Err(error) = written.and_then(|()| out.flush()) {
             // Without a reader there is nobody to tell.
             let _ = out.into_parts().0.0.blocking_send(Err(error));
         }

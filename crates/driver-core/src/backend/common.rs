@@ -3,11 +3,16 @@
 use std::path::Path;
 
 use jiff::Timestamp;
-use sandbox_driver_api::{Error, ErrorKind, ImageInfo, Result};
+use sandbox_driver_api::{ContainerId, Env, Error, ErrorKind, ImageInfo, Result};
 use serde_json::Value;
 
 /// The repository of the images that [`Backend::preserve`](super::Backend::preserve) makes.
 pub const PRESERVED_IMAGES: &str = "localhost/sandbox-driver-preserved";
+
+/// The name of the image that holds this container's preserved files.
+pub fn preserved_image(id: &ContainerId) -> String {
+    format!("{PRESERVED_IMAGES}:{id}")
+}
 
 /// Whether an image holds a container's preserved files, and goes with the container made from it.
 pub fn is_preserved(image: &str) -> bool {
@@ -37,6 +42,20 @@ pub fn path_not_found(path: &str) -> Error {
     Error::new(ErrorKind::PathNotFound, format!("the container has no {path:?}"))
 }
 
+/// The error for a container that was there a moment ago.
+pub fn container_gone(id: &ContainerId) -> Error {
+    Error::runtime(format!("the container {id} is gone"))
+}
+
+/// Reads `KEY=value` entries.
+pub(super) fn env_of(entries: impl IntoIterator<Item = String>) -> Env {
+    let mut env = Env::default();
+    for entry in entries {
+        env.extend(entry.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())));
+    }
+    env
+}
+
 /// Describes an image from its id and the `config` object of its OCI configuration.
 pub fn image_info(id: &str, config: &Value) -> ImageInfo {
     fn field<T: serde::de::DeserializeOwned + Default>(config: &Value, key: &str) -> T {
@@ -47,7 +66,7 @@ pub fn image_info(id: &str, config: &Value) -> ImageInfo {
     image.id = format!("sha256:{}", id.trim_start_matches("sha256:"));
     (image.user, image.workdir) = (named("User"), named("WorkingDir"));
     (image.entrypoint, image.command) = (field(config, "Entrypoint"), field(config, "Cmd"));
-    (image.env, image.labels) = (field(config, "Env"), field(config, "Labels"));
+    (image.env, image.labels) = (env_of(field::<Vec<_>>(config, "Env")), field(config, "Labels"));
     image
 }
 

@@ -14,7 +14,7 @@ use super::Labels;
 const DEFAULT_LOG_SIZE: ByteSize = ByteSize::mib(100);
 
 /// Every field that release 0.1 asks a backend to honour. The list never grows.
-pub const ALL_FIELDS: &[&str] = &[
+pub const FIELDS_0_1: &[&str] = &[
     "anchor",
     "apparmor",
     "cap_add",
@@ -201,12 +201,6 @@ pub struct Launch {
 impl Launch {
     /// A command line, and an environment of `KEY=value` entries.
     pub fn new(argv: Vec<String>, entries: impl IntoIterator<Item = String>) -> Self {
-        let mut env = Env::default();
-        for entry in entries {
-            if let Some((key, value)) = entry.split_once('=') {
-                env.insert(key.to_owned(), value.to_owned());
-            }
-        }
-        Self { argv, env }
+        Self { argv, env: super::common::env_of(entries) }
     }
 }

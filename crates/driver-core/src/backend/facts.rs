@@ -74,12 +74,12 @@ pub struct Pong {
     /// Differs after each restart of the daemon. `None` if there is no way to tell.
     pub instance: Option<String>,
     /// The pid behind the socket, which is 0 if it is in another pid namespace.
-    pub peer_pid: Option<i32>,
+    pub peer_pid: Option<u32>,
 }
 
 impl Pong {
     /// An answer from this daemon instance, through a socket with this peer.
-    pub fn new(instance: Option<String>, peer_pid: Option<i32>) -> Self {
+    pub fn new(instance: Option<String>, peer_pid: Option<u32>) -> Self {
         Self { instance, peer_pid }
     }
 }

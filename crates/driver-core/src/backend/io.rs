@@ -7,31 +7,31 @@ use sandbox_driver_api::{Error, OutputStream, Result, TerminalSize, Writer};
 
 /// A command that a backend has started.
 #[non_exhaustive]
-pub struct Command {
+pub struct Spawned {
     /// Its input, if the request asked for one.
     pub stdin: Option<Writer>,
     /// Its output.
     pub output: OutputStream,
     /// Its process.
-    pub process: Arc<dyn CommandProcess>,
+    pub process: Arc<dyn SpawnedProcess>,
 }
 
-impl Command {
+impl Spawned {
     /// Puts the parts of a command together.
-    pub fn new(stdin: Option<Writer>, output: OutputStream, process: impl CommandProcess) -> Self {
+    pub fn new(stdin: Option<Writer>, output: OutputStream, process: impl SpawnedProcess) -> Self {
         Self { stdin, output, process: Arc::new(process) }
     }
 }
 
-impl std::fmt::Debug for Command {
+impl std::fmt::Debug for Spawned {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Command").finish_non_exhaustive()
+        f.debug_struct("Spawned").finish_non_exhaustive()
     }
 }
 
-/// The process of a [`Command`]. Few runtimes can kill one, so the driver does that itself.
+/// The process of a [`Spawned`]. Few runtimes can kill one, so the driver does that itself.
 #[async_trait]
-pub trait CommandProcess: Send + Sync + 'static {
+pub trait SpawnedProcess: Send + Sync + 'static {
     /// Waits for its end, and gives its exit code. `None` if the runtime does not know it.
     async fn wait(&self) -> Result<Option<i32>>;
 

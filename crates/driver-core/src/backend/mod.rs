@@ -15,18 +15,19 @@ use std::path::Path;
 
 use async_trait::async_trait;
 #[doc(hidden)]
-pub use common::{PRESERVED_IMAGES, is_preserved};
 pub use common::{
-    image_info, image_not_found, network_not_found, not_on_this_host, open_archive, parse_time,
-    path_not_found, start_failed,
+    PRESERVED_IMAGES, container_gone, is_preserved, open_archive, parse_time, preserved_image,
 };
-pub use config::{ALL_FIELDS, ContainerConfig, Join, Launch, Networking};
+pub use common::{
+    image_info, image_not_found, network_not_found, not_on_this_host, path_not_found, start_failed,
+};
+pub use config::{ContainerConfig, FIELDS_0_1, Join, Launch, Networking};
 pub use facts::{
     Delivery, Endpoints, EventKind, Listed, Pong, RuntimeEvent, RuntimeInfo, RuntimeTraits,
     Snapshot, Task,
 };
 use futures::stream::BoxStream;
-pub use io::{Command, CommandProcess};
+pub use io::{Spawned, SpawnedProcess};
 pub use reference::Reference;
 use sandbox_driver_api::{
     ContainerId, Error, ExecRequest, ImageInfo, LogOptions, OutputStream, PullOptions, Reader,
@@ -45,7 +46,7 @@ pub type Label<'a> = (&'a str, &'a str);
 #[async_trait]
 pub trait Backend: Send + Sync + 'static {
     /// The backend's name, such as `docker`.
-    fn name(&self) -> &'static str;
+    fn name(&self) -> &str;
 
     /// Where the runtime is reached, as a URL.
     fn endpoint(&self) -> String;
@@ -117,7 +118,7 @@ pub trait Backend: Send + Sync + 'static {
     }
 
     /// Starts a command in a live container. Fails with `StartFailed` if it cannot start.
-    async fn exec(&self, id: &ContainerId, request: &ExecRequest) -> Result<Command> {
+    async fn spawn(&self, id: &ContainerId, request: &ExecRequest) -> Result<Spawned> {
         let _ = (id, request);
         Err(Error::unsupported("exec"))
     }
@@ -192,7 +193,7 @@ pub trait Backend: Send + Sync + 'static {
 
     /// The command line and environment that the container was made with. Labels hold neither,
     /// so `adopt` reads them back here.
-    async fn launch(&self, id: &ContainerId) -> Result<Launch> {
+    async fn inspect_launch(&self, id: &ContainerId) -> Result<Launch> {
         let _ = id;
         Err(Error::unsupported("adopt"))
     }

@@ -19,14 +19,18 @@ pub async fn connect(path: &Path) -> Result<UnixStream> {
 }
 
 /// The pid of the process that listens on the socket: the daemon, a proxy, or systemd.
-pub async fn peer_pid(path: &Path) -> Result<Option<i32>> {
-    Ok(connect(path).await?.peer_cred().ok().and_then(|peer| peer.pid()))
+pub async fn peer_pid(path: &Path) -> Result<Option<u32>> {
+    Ok(peer_of(&connect(path).await?))
+}
+
+pub(super) fn peer_of(stream: &UnixStream) -> Option<u32> {
+    stream.peer_cred().ok()?.pid()?.try_into().ok()
 }
 
 /// Names the process `pid` if its program's name starts with `program`, and so is the daemon
 /// itself. Two processes never get the same name, whatever pids they have.
-pub fn daemon_instance(pid: Option<i32>, program: &str) -> Option<String> {
-    let stat = crate::witness::Stat::read(u32::try_from(pid?).ok()?).ok()?;
+pub fn daemon_instance(pid: Option<u32>, program: &str) -> Option<String> {
+    let stat = crate::witness::Stat::read(pid?).ok()?;
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
     let name = format!("pid {} from tick {} of boot {}", stat.pid, stat.started, boot.trim());
     stat.program.starts_with(program).then_some(name)

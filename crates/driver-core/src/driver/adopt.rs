@@ -87,7 +87,7 @@ impl Engine {
         let mut parts = BTreeMap::new();
         for container in kept.iter().filter(|container| member(container) != AnchorSpec::NAME) {
             let blueprint = Blueprint::read(&container.labels)?;
-            let launch = self.ask(self.backend.launch(&container.id)).await?;
+            let launch = self.ask(self.backend.inspect_launch(&container.id)).await?;
             let (index, mut part) = (blueprint.index, blueprint.complete(launch)?);
             for spec in &mut part.containers {
                 self.read_back_files(&container.id, spec).await?;

@@ -6,13 +6,14 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use sandbox_driver_api::{Error, ErrorKind, Result, SandboxId, Status};
-use tokio::sync::{Notify, OnceCell};
+use tokio::sync::OnceCell;
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::holds::Holds;
 use super::runtime::Runtime;
+use super::tend::Tender;
 use crate::backend::Backend;
 use crate::clock::Clock;
 use crate::model::Record;
@@ -35,8 +36,8 @@ pub(super) struct Engine {
     pub kernel: Option<Arc<dyn Kernel>>,
     pub runtime: Mutex<Arc<Runtime>>,
     pub holds: Mutex<Holds>,
-    /// The sandboxes that a task is looking after, and how to make it look again.
-    pub tenders: Mutex<HashMap<SandboxId, Arc<Notify>>>,
+    /// The sandboxes that a task is looking after.
+    pub tenders: Mutex<HashMap<SandboxId, Tender>>,
     /// The sandboxes whose probes a task is running.
     pub probers: Mutex<HashSet<SandboxId>>,
     /// Set once the watch loop has looked at every sandbox.

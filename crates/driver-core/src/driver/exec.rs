@@ -13,7 +13,7 @@ use sandbox_driver_api::{
 use tokio::sync::watch;
 
 use super::engine::{Engine, in_time, published, require_answer};
-use crate::backend::{Command, CommandProcess};
+use crate::backend::{Spawned, SpawnedProcess};
 use crate::model::{Member, Record};
 use crate::witness::Candidate;
 
@@ -50,7 +50,7 @@ struct Process {
     container: ContainerId,
     /// Whether its pid is a process of the host's kernel.
     on_host: bool,
-    command: Arc<dyn CommandProcess>,
+    command: Arc<dyn SpawnedProcess>,
     mark: String,
     user: Option<String>,
     /// Set when its time has run out, and then to the outcome of killing it.
@@ -112,8 +112,8 @@ impl Engine {
         let container = member.existing()?;
         let mark = uuid::Uuid::new_v4().simple().to_string();
         let request = request.env(MARK, &mark);
-        let starting = self.backend.exec(container, &request);
-        let Command { stdin, output, process } =
+        let starting = self.backend.spawn(container, &request);
+        let Spawned { stdin, output, process } =
             in_time(self.config.operation_timeout, starting).await?;
         let process = Arc::new(Process {
             engine: self.clone(),
@@ -201,8 +201,8 @@ impl Process {
     async fn kill_from_inside(&self) -> Result<()> {
         let mut request = ExecRequest::new(["sh", "-c", KILL_MARKED, &self.mark]);
         request.user.clone_from(&self.user);
-        let Command { output, process, .. } =
-            self.engine.backend.exec(&self.container, &request).await?;
+        let Spawned { output, process, .. } =
+            self.engine.backend.spawn(&self.container, &request).await?;
         output.count().await;
         match process.wait().await? {
             Some(0) => Ok(()),

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt, stream};
-use sandbox_driver_api::{ErrorKind, Result, SandboxId, Status};
-use tokio::sync::Notify;
+use sandbox_driver_api::{Result, SandboxId, Status};
 
-use super::engine::{Engine, if_found, in_time, log_failure, published};
-use crate::clock::ms;
+use super::engine::{Engine, if_found, in_time, published};
+use super::tend::patience;
+
 use crate::labels::Identity;
-use crate::lock;
+
 use crate::model::{Answer, Context, Look, Member, MemberLook, Record, Reply};
 use crate::store::Durability;
 
@@ -122,7 +122,7 @@ impl Engine {
         self.continuous.load(Ordering::Relaxed)
             && self.listening.load(Ordering::Relaxed)
             && record.lease.is_none()
-            && !lock(&self.tenders).contains_key(&record.id)
+            && !self.is_behind(&record.id)
             && self.is_vouched_for(record)
     }
 
@@ -182,67 +182,4 @@ impl Engine {
         statuses.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(statuses)
     }
-
-    /// Has the sandbox looked at soon, and again for as long as something about it is open.
-    pub(super) fn nudge(self: &Arc<Self>, id: &SandboxId) {
-        self.tend(id, true);
-    }
-
-    /// Makes sure that a task is looking after the sandbox.
-    pub(super) fn tend(self: &Arc<Self>, id: &SandboxId, at_once: bool) {
-        let mut tenders = lock(&self.tenders);
-        if let Some(nudged) = tenders.get(id) {
-            if at_once {
-                nudged.notify_one();
-            }
-            return;
-        }
-        let nudged = Arc::new(Notify::new());
-        tenders.insert(id.clone(), nudged.clone());
-        let (engine, id) = (self.clone(), id.clone());
-        self.spawn(async move {
-            loop {
-                let pause = match engine.look(&id).await {
-                    Ok(record) => patience(&engine, &record),
-                    Err(error) if error.kind() == ErrorKind::NotFound => {
-                        engine.prune_holds(&id, None);
-                        None
-                    }
-                    failed => {
-                        log_failure(&id, failed).map_or(Some(Duration::from_secs(1)), |_| None)
-                    }
-                };
-                if let Some(pause) = pause {
-                    let _ = tokio::time::timeout(pause, nudged.notified()).await;
-                    continue;
-                }
-                // Under the lock, no nudge can fall between this check and the task's end.
-                let mut tenders = lock(&engine.tenders);
-                if !std::pin::pin!(nudged.notified()).enable() {
-                    tenders.remove(&id);
-                    return;
-                }
-            }
-        });
-    }
-}
-
-/// How soon the sandbox needs another look even if nothing announces a change.
-pub(super) fn patience(engine: &Engine, record: &Record) -> Option<Duration> {
-    let now = engine.clock.now();
-    let lives = record.members().iter().filter_map(|member| member.life.as_ref());
-    let open_since = lives.filter_map(|life| {
-        let death = life.death.as_ref().filter(|_| life.is_unsettled() || life.awaits_report());
-        let age = now.since(death.map(|death| death.seen).or(life.denied)?);
-        (life.is_unsettled() || age < ms(20_000)).then(|| age.unsigned_abs())
-    });
-    let settling = open_since
-        .min()
-        .map(|age| (age / 4).clamp(Duration::from_millis(15), Duration::from_millis(500)));
-    let watching = engine.watching.load(Ordering::Relaxed);
-    // Nothing announces that a lease's holder has died, or that one container answers again.
-    let leased = (watching && record.lease.is_some()).then_some(Duration::from_millis(500));
-    let connected = engine.continuous.load(Ordering::Relaxed);
-    let blind = (connected && record.outage().is_some()).then_some(Duration::from_secs(1));
-    [settling, leased, blind].into_iter().flatten().min()
 }

@@ -13,10 +13,12 @@ mod launch;
 mod lease;
 mod lifecycle;
 mod look;
+mod placed;
 mod probes;
 mod remove;
 mod replace;
 mod runtime;
+mod tend;
 mod watch;
 
 use std::fmt;

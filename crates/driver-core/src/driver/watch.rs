@@ -11,7 +11,8 @@ use sandbox_driver_api::{Result, SandboxId};
 use tokio::sync::{Notify, watch};
 
 use super::engine::{Engine, log_failure};
-use super::look::{PARALLEL_LOOKS, patience};
+use super::look::PARALLEL_LOOKS;
+use super::tend::patience;
 use crate::backend::{EventKind, RuntimeEvent};
 use crate::model::{Answer, Member, Record};
 use crate::{labels, telemetry};
@@ -57,7 +58,7 @@ impl Engine {
                         telemetry::reconnected();
                     }
                     let catch_up = async {
-                        self.look_at(self.store.all()).await;
+                        self.catch_up().await;
                         self.continuous.store(true, Ordering::Relaxed);
                         self.follow_up_all();
                         synced.send_replace(());
@@ -186,20 +187,44 @@ impl Engine {
             if calm && round < QUIET_ROUNDS {
                 continue;
             }
-            let owner = (labels::OWNER, self.store.owner().as_str());
-            let listed = self.ask(self.backend.list(owner)).await.unwrap_or_default();
-            let running: HashSet<_> =
-                listed.into_iter().filter(|c| c.running).map(|c| c.id).collect();
-            // A list cannot show a restart, so it is enough only where the kernel would have.
-            let listed = |member: &Member| member.container.iter().any(|id| running.contains(id));
-            let mut records = self.store.all();
-            records.retain(|record| {
-                !(record.members().iter().all(listed) && self.is_vouched_for(record))
-            });
-            if self.look_at(records).await {
+            if self.relist(|record| self.is_vouched_for(record)).await {
                 stalled.notify_waiters();
             }
         }
+    }
+
+    /// Finds what happened while no event could be heard.
+    async fn catch_up(self: &Arc<Self>) {
+        for record in self.store.all() {
+            self.rehold(&record);
+        }
+        let uneventful = |record: &Record| {
+            let mut seen = record.members().iter().flat_map(|m| self.sightings(&record.id, m));
+            self.is_vouched_for(record) && seen.all(|seen| seen.survived_ooms == Some(0))
+        };
+        self.relist(uneventful).await;
+        self.store.all().iter().for_each(|record| self.start_probing(record));
+    }
+
+    /// Looks at every record that is not both `quiet` and listed as running, and returns whether
+    /// there was news. A list cannot show a restart, so it is enough only where the kernel would have.
+    async fn relist(self: &Arc<Self>, quiet: impl Fn(&Record) -> bool) -> bool {
+        let (mut quiet, others): (Vec<_>, _) =
+            self.store.all().into_iter().partition(|record| quiet(record));
+        let unlisted = async {
+            if !quiet.is_empty() {
+                let owner = (labels::OWNER, self.store.owner().as_str());
+                let listed = self.ask(self.backend.list(owner)).await.unwrap_or_default();
+                let running: HashSet<_> =
+                    listed.into_iter().filter(|c| c.running).map(|c| c.id).collect();
+                let listed =
+                    |member: &Member| member.container.iter().any(|id| running.contains(id));
+                quiet.retain(|record| !record.members().iter().all(listed));
+            }
+            self.look_at(quiet).await
+        };
+        let news = tokio::join!(self.look_at(others), unlisted);
+        news.0 || news.1
     }
 
     /// Takes hold of what other processes start, and follows up what they leave open.

@@ -15,8 +15,8 @@ use tokio::sync::broadcast;
 use super::world::{Container, Daemon, State, World};
 use super::{Flavor, Inside, Link, LinkState, kernel};
 use crate::backend::{
-    self, Backend, Command, CommandProcess, ContainerConfig, Delivery, Label, Labels, Launch,
-    Listed, Pong, RuntimeEvent, RuntimeInfo, Snapshot, Task,
+    self, Backend, ContainerConfig, Delivery, Label, Labels, Launch, Listed, Pong, RuntimeEvent,
+    RuntimeInfo, Snapshot, Spawned, SpawnedProcess, Task,
 };
 
 /// How long a request, and then its reply, is on its way.
@@ -89,7 +89,7 @@ impl MemoryBackend {
 
 #[async_trait]
 impl Backend for MemoryBackend {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         "memory"
     }
 
@@ -98,7 +98,7 @@ impl Backend for MemoryBackend {
     }
 
     fn fields(&self) -> &[&str] {
-        backend::ALL_FIELDS
+        backend::FIELDS_0_1
     }
 
     async fn info(&self) -> Result<RuntimeInfo> {
@@ -229,7 +229,7 @@ impl Backend for MemoryBackend {
         self.act(|state| self.world.set_paused(state, id, paused)).await
     }
 
-    async fn exec(&self, id: &ContainerId, request: &ExecRequest) -> Result<Command> {
+    async fn spawn(&self, id: &ContainerId, request: &ExecRequest) -> Result<Spawned> {
         self.connect().await?;
         self.world.change(|state| {
             let found = state.live_pid(id).zip(state.containers.get_mut(id));
@@ -247,7 +247,7 @@ impl Backend for MemoryBackend {
                 None => stream::pending().boxed(),
             };
             let stdin = request.stdin.then(|| Box::pin(tokio::io::sink()) as Writer);
-            Ok(Command::new(stdin, output, Finished(code)))
+            Ok(Spawned::new(stdin, output, Finished(code)))
         })
     }
 
@@ -292,7 +292,7 @@ impl Backend for MemoryBackend {
         .await
     }
 
-    async fn launch(&self, id: &ContainerId) -> Result<Launch> {
+    async fn inspect_launch(&self, id: &ContainerId) -> Result<Launch> {
         let spec = self
             .ask(|state| state.containers.get(id).map(|container| container.config.spec.clone()))
             .await?;
@@ -308,7 +308,7 @@ impl Backend for MemoryBackend {
 struct Finished(Option<i32>);
 
 #[async_trait]
-impl CommandProcess for Finished {
+impl SpawnedProcess for Finished {
     async fn wait(&self) -> Result<Option<i32>> {
         if self.0.is_none() {
             std::future::pending::<()>().await;

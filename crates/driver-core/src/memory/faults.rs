@@ -41,6 +41,7 @@ impl Simulation {
     }
 
     /// What really happened to every task so far, in the order of their starts.
+    #[doc(hidden)]
     pub fn lives(&self) -> Vec<TrueLife> {
         self.world
             .read(|state| state.processes.iter().map(|process| process.truth.clone()).collect())

@@ -37,6 +37,7 @@ pub use link::{Link, LinkState};
 use sandbox_driver_api::Result;
 pub use workload::{Inside, Program, Workloads};
 use world::World;
+#[doc(hidden)]
 pub use world::{Incident, TrueLife};
 
 use crate::backend::RuntimeTraits;

@@ -139,7 +139,7 @@ impl Record {
         for member in self.members() {
             let name = &member.name;
             let mut add =
-                |kind, message: String| faults.push(Condition::new(kind, message).of(name));
+                |kind, message: String| faults.push(Condition::new(kind, message).container(name));
             let Some(life) = member.alive() else {
                 match member.role {
                     Role::Anchor => add(ConditionKind::AnchorDead, "the anchor is dead".to_owned()),
@@ -180,11 +180,11 @@ impl Record {
             let (name, Some(life)) = (&member.name, &member.life) else { continue };
             if life.contradicted_for() >= Some(MISMATCH_AFTER) {
                 let message = format!("the runtime says that {name} is running, but it is dead");
-                remarks.push(Condition::new(ConditionKind::StateMismatch, message).of(name));
+                remarks.push(Condition::new(ConditionKind::StateMismatch, message).container(name));
             }
             if survived_an_oom(member, life) {
                 let message = format!("a process in {name} was killed for lack of memory");
-                remarks.push(Condition::new(ConditionKind::OomEvent, message).of(name));
+                remarks.push(Condition::new(ConditionKind::OomEvent, message).container(name));
             }
         }
         remarks

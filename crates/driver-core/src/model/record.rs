@@ -196,9 +196,11 @@ impl Generation {
     /// Whether a spec's tasks are processes of the host. Under gVisor or Kata the runtime's pid is
     /// the sandbox's own kernel, whose end says nothing of how the workload ended.
     pub(crate) fn is_host_runtime(spec: &SandboxSpec) -> bool {
+        // As in `crun`, `/usr/bin/runc` and `io.containerd.runc.v2`, but not `crun-vm`.
+        let known = |word: &str| ["runc", "crun", "youki"].contains(&word);
         spec.runtime
             .as_ref()
-            .is_none_or(|name| ["runc", "crun", "youki"].iter().any(|known| name.contains(known)))
+            .is_none_or(|name| name.rsplit('/').take(1).flat_map(|file| file.split('.')).any(known))
     }
 
     pub(crate) fn runs_on_host_kernel(&self) -> bool {

@@ -262,3 +262,14 @@ fn a_one_shot_call_leaves_the_cause_to_a_watcher() {
     bench.deferring = true;
     assert_eq!(bench.dies(1000, KILLED, false), "unsettled");
 }
+
+#[test]
+fn only_a_runtime_of_host_processes_is_witnessed() {
+    let spec = sandbox_driver_api::SandboxSpec::new(
+        "web",
+        sandbox_driver_api::ContainerSpec::new("image"),
+    );
+    let on_host = |name| Generation::is_host_runtime(&spec.clone().runtime(name));
+    assert_eq!(["crun", "/usr/bin/runc", "io.containerd.runc.v2"].map(on_host), [true; 3]);
+    assert_eq!(["crun-vm", "io.containerd.urunc.v2", "/opt/runc/kata"].map(on_host), [false; 3]);
+}

@@ -143,7 +143,7 @@ mod tests {
         let revisions: Vec<u64> = rest
             .iter()
             .filter_map(|event| match event {
-                Event::Status { status } if status.name == "web" => Some(status.revision),
+                Event::Status { status, .. } if status.name == "web" => Some(status.revision),
                 _ => None,
             })
             .collect();

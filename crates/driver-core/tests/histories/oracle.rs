@@ -80,7 +80,7 @@ impl Oracle {
     }
 
     pub(crate) fn see(&mut self, event: Event) {
-        let Event::Status { status } = event else { return };
+        let Event::Status { status, .. } = event else { return };
         let members = status.containers.iter().map(|container| {
             let cause = container.exit.as_ref().map(|exit| exit.cause.as_str());
             format!(

@@ -142,7 +142,7 @@ impl Follower {
     pub(crate) async fn until(&mut self, holds: impl Fn(&Status) -> bool) -> Result<Status> {
         loop {
             match self.next().await? {
-                Event::Status { status } if holds(&status) => return Ok(*status),
+                Event::Status { status, .. } if holds(&status) => return Ok(*status),
                 _ => {}
             }
         }

@@ -29,7 +29,7 @@ pub(crate) async fn too_few(bed: &Testbed) -> Result<()> {
     }
     let mut ended = HashSet::new();
     while ended.len() < SANDBOXES {
-        let Event::Status { status } = watch.next().await? else { continue };
+        let Event::Status { status, .. } = watch.next().await? else { continue };
         ensure!(status.conditions.is_empty(), "{status:#?}");
         if let Some(exit) = status.exit.filter(|_| status.phase == Phase::Exited) {
             ensure!(["signaled", "unknown"].contains(&exit.cause.as_str()), "{exit:#?}");

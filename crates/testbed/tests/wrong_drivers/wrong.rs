@@ -193,7 +193,7 @@ impl SandboxDriver for Wrong {
         let shown = self.right.watch().await?.then(move |event| {
             let mind = mind.clone();
             async move {
-                let Event::Status { status } = event else { return event };
+                let Event::Status { status, .. } = event else { return event };
                 if status.phase == Phase::Exited {
                     tokio::time::sleep(EVENT_LAG).await;
                 }

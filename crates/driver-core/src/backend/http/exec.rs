@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::Api;
-use crate::backend::{Command, CommandProcess};
+use crate::backend::{Spawned, SpawnedProcess};
 
 /// No call waits for a command, and its output closes just before the daemon has its code.
 const FIRST_POLL: Duration = Duration::from_millis(2);
@@ -29,7 +29,7 @@ struct Process {
 
 impl Api {
     /// Starts a command, attached to its streams.
-    pub async fn exec(&self, container: &ContainerId, request: &ExecRequest) -> Result<Command> {
+    pub async fn exec(&self, container: &ContainerId, request: &ExecRequest) -> Result<Spawned> {
         let size = request.tty.map(|size| [size.rows, size.columns]);
         let config = json!({
             "Cmd": request.command,
@@ -71,7 +71,7 @@ impl Api {
         };
         let pieces = ReaderStream::with_capacity(reader, super::CHUNK_BYTES).take_while(is_open);
         let output = self.output(Box::pin(StreamReader::new(pieces)), size.is_none());
-        Ok(Command::new(stdin, output, process))
+        Ok(Spawned::new(stdin, output, process))
     }
 }
 
@@ -102,7 +102,7 @@ fn ended(exec: &Value) -> Option<Option<i32>> {
 }
 
 #[async_trait]
-impl CommandProcess for Process {
+impl SpawnedProcess for Process {
     async fn wait(&self) -> Result<Option<i32>> {
         self.poll(ended).await
     }

@@ -56,7 +56,7 @@ pub struct Reply {
     api: Api,
     response: Response<Incoming>,
     /// The pid behind the socket.
-    pub peer_pid: Option<i32>,
+    pub peer_pid: Option<u32>,
 }
 
 /// The body of a reply that refuses a request.
@@ -199,7 +199,7 @@ impl Call<'_> {
         let request =
             head.uri(target).body(body).map_err(|error| Error::invalid(error.to_string()))?;
         let stream = socket::connect(&api.socket).await?;
-        let peer_pid = stream.peer_cred().ok().and_then(|peer| peer.pid());
+        let peer_pid = socket::peer_of(&stream);
         let handshake = hyper::client::conn::http1::handshake(TokioIo::new(stream));
         let (mut sender, connection) = handshake.await.map_err(|error| api.broken(&error))?;
         // It ends when the response is dropped, and its errors show up there.

@@ -1,0 +1,165 @@
+//! The files that a spec places in its containers.
+//!
+//! A file is copied into its container, which works wherever the runtime is. Where a mount would
+//! hide the copy, or the root is read-only, it is mounted from the state folder instead.
+
+use std::fs::{DirBuilder, Permissions};
+use std::io::{self, Read};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use sandbox_driver_api::{
+    ContainerId, ContainerSpec, Error, ErrorKind, File, Mount, Result, SandboxId, limits,
+};
+use tokio::io::AsyncReadExt;
+
+use super::engine::{Engine, in_time};
+use crate::archive;
+
+const DEFAULT_MODE: u32 = 0o644;
+
+fn is_mounted(spec: &ContainerSpec, file: &File) -> bool {
+    let mounts = spec.volumes.iter().map(|mount| &*mount.target);
+    let mut covers = mounts.chain(spec.tmpfs.iter().map(|tmpfs| &*tmpfs.target));
+    let by_runtime = ["/dev", "/etc/hostname", "/etc/hosts", "/etc/resolv.conf"];
+    let covered = |mount| Path::new(&file.target).starts_with(mount);
+    spec.read_only || covers.any(covered) || by_runtime.into_iter().any(covered)
+}
+
+fn content(file: &File) -> &[u8] {
+    file.content.as_ref().map_or(&[], |content| content.bytes())
+}
+
+impl Engine {
+    fn files_folder(&self, sandbox: &SandboxId) -> PathBuf {
+        self.config.state_dir.join("files").join(sandbox.as_str())
+    }
+
+    /// Takes the files out of a container's spec. Those to be mounted become bind mounts, and
+    /// the others are returned.
+    pub(super) async fn stage_files(
+        &self,
+        sandbox: &SandboxId,
+        tag: &str,
+        spec: &mut ContainerSpec,
+    ) -> Result<Vec<File>> {
+        let files = std::mem::take(&mut spec.files);
+        let (mounted, copied): (Vec<_>, _) =
+            files.into_iter().partition(|file| is_mounted(spec, file));
+        for (number, file) in mounted.into_iter().enumerate() {
+            let path = self.files_folder(sandbox).join(tag).join(number.to_string());
+            let target = file.target.clone();
+            let written =
+                tokio::task::spawn_blocking(move || write(&std::path::absolute(path)?, &file))
+                    .await;
+            let path = written.map_err(io::Error::other).flatten().map_err(|error| {
+                Error::new(
+                    ErrorKind::Store,
+                    format!("cannot keep the file {target} in the state folder: {error}"),
+                )
+            })?;
+            spec.volumes.push(Mount::bind(path, target).read_only(true));
+        }
+        Ok(copied)
+    }
+
+    /// Copies files into a container that has not been started.
+    pub(super) async fn place_files(
+        &self,
+        container: &ContainerId,
+        files: Vec<File>,
+    ) -> Result<()> {
+        if files.is_empty() {
+            return Ok(());
+        }
+        let now = self.clock.now().wall.as_second().unsigned_abs();
+        let archive = archive::produce(move |out| {
+            let mut archive = tar::Builder::new(out);
+            for file in &files {
+                let mut header = tar::Header::new_gnu();
+                header.set_mode(file.mode.unwrap_or(DEFAULT_MODE));
+                header.set_uid(file.uid.into());
+                header.set_gid(file.gid.into());
+                header.set_mtime(now);
+                header.set_size(content(file).len() as u64);
+                archive.append_data(
+                    &mut header,
+                    file.target.trim_start_matches('/'),
+                    content(file),
+                )?;
+            }
+            archive.finish()
+        });
+        let placed = self.backend.copy_in(container, "/", archive).await;
+        placed.map_err(|error| error.context("cannot place the spec's files"))
+    }
+
+    /// Removes the mounted files of one container, or with no tag those of the whole sandbox.
+    pub(super) async fn remove_files(&self, sandbox: &SandboxId, tag: Option<&str>) -> Result<()> {
+        let folder = self
+            .files_folder(sandbox)
+            .join(tag.and_then(|tag| Path::new(tag).file_name()).unwrap_or_default());
+        if self.runtime().info.simulated || !folder.exists() {
+            return Ok(());
+        }
+        let removed = tokio::fs::remove_dir_all(&folder).await;
+        removed.map_err(|error| {
+            Error::new(ErrorKind::Store, format!("cannot remove {}: {error}", folder.display()))
+        })
+    }
+
+    /// Fills in the files of an adopted spec from its container, since labels hold no content.
+    pub(super) async fn read_back_files(
+        &self,
+        container: &ContainerId,
+        spec: &mut ContainerSpec,
+    ) -> Result<()> {
+        for mut file in std::mem::take(&mut spec.files) {
+            let read = async {
+                let (archive, mut bytes) =
+                    (self.backend.copy_out(container, &file.target).await?, Vec::new());
+                let read =
+                    archive.take(2 * limits::SPEC_BYTES as u64).read_to_end(&mut bytes).await;
+                read.and_then(|_| first_entry(&bytes))
+                    .map_err(|error| Error::runtime(error.to_string()))
+            };
+            match in_time(self.config.operation_timeout, read).await {
+                Ok(content) => {
+                    file.content = Some(content.into());
+                    spec.files.push(file);
+                }
+                Err(error) if error.is_retryable() => return Err(error),
+                Err(error) => {
+                    tracing::warn!(file = file.target, %error, "a file of the spec is lost")
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn first_entry(archive: &[u8]) -> io::Result<Vec<u8>> {
+    let (mut archive, mut content) = (tar::Archive::new(archive), Vec::new());
+    let mut entry = archive.entries()?.next().ok_or(io::ErrorKind::UnexpectedEof)??;
+    entry.read_to_end(&mut content)?;
+    if !entry.header().entry_type().is_file() || entry.size() != content.len() as u64 {
+        return Err(io::Error::other("it is no longer a file, or has grown too large"));
+    }
+    Ok(content)
+}
+
+fn write(path: &Path, file: &File) -> io::Result<PathBuf> {
+    path.parent()
+        .into_iter()
+        .try_for_each(|folder| DirBuilder::new().recursive(true).mode(0o700).create(folder))?;
+    if path.exists() {
+        std::fs::remove_file(path)?;
+    }
+    std::fs::write(path, content(file))?;
+    // Root of a rootless runtime is this user, who could not give the file away.
+    if (file.uid, file.gid) != (0, 0) || path.metadata()?.uid() == 0 {
+        std::os::unix::fs::chown(path, Some(file.uid), Some(file.gid))?;
+    }
+    std::fs::set_permissions(path, Permissions::from_mode(file.mode.unwrap_or(DEFAULT_MODE)))?;
+    Ok(path.to_owned())
+}
