@@ -228,3 +228,42 @@ async fn status_asks_no_runtime_while_the_kernel_vouches_and_is_never_stale() ->
     assert!(!driver.status("web").await?.ready);
     Ok(())
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_driver_that_opens_on_many_finds_all_that_happened_while_none_ran() -> Result<()> {
+    let simulation = Simulation::new(Flavor::Docker);
+    let (first, mut ids) = (open(&simulation, &Link::default()).await?, Vec::new());
+    for number in 0..40 {
+        let spec = SandboxSpec::new(format!("s-{number:02}"), ContainerSpec::new("any"));
+        ids.extend(first.run(spec).await?.containers.remove(0).id);
+    }
+    drop(first);
+    simulation.exit(&ids[0], 7);
+    simulation.set_paused(&ids[1], true)?;
+    simulation.restart(&ids[2], MINUTE).await?;
+    simulation.remove(&ids[3]);
+    simulation.oom(&ids[4], true);
+    sleep(MINUTE).await;
+
+    let found = open(&simulation, &Link::default()).await?.list().await?;
+    let outline: Vec<_> = found.iter().map(|status| (status.phase, status.run)).collect();
+    let changed = [(Phase::Exited, 1), (Phase::Paused, 1), (Phase::Running, 2), (Phase::Gone, 1)];
+    assert_eq!(outline, [&changed[..], &[(Phase::Running, 1); 36]].concat());
+    assert!(found[4].has(ConditionKind::OomEvent) && !found[5].has(ConditionKind::OomEvent));
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn status_does_not_ask_the_runtime_while_the_kernel_vouches() -> Result<()> {
+    let (simulation, link) = (Simulation::new(Flavor::Docker), Link::default());
+    let driver = open(&simulation, &link).await?;
+    let id = driver.run(web("any")).await?.containers.remove(0).id.expect("an id");
+    sleep(Duration::from_millis(100)).await;
+    link.set(LinkState::RepliesHeld(id.clone()));
+    let began = Instant::now();
+    assert!(driver.status("web").await?.ready && began.elapsed().is_zero());
+    link.set(LinkState::Sound);
+    simulation.signal_task(&id, Signal::KILL);
+    assert!(!driver.status("web").await?.ready);
+    Ok(())
+}

@@ -195,9 +195,13 @@ impl Engine {
 
     /// Finds what happened while no event could be heard.
     async fn catch_up(self: &Arc<Self>) {
-        for record in self.store.all() {
-            self.rehold(&record);
+        let records = self.store.all();
+        // One round of looks is as quick as a list, and tells more.
+        if records.len() <= PARALLEL_LOOKS {
+            self.look_at(records).await;
+            return;
         }
+        records.iter().for_each(|record| self.rehold(record));
         let uneventful = |record: &Record| {
             let mut seen = record.members().iter().flat_map(|m| self.sightings(&record.id, m));
             self.is_vouched_for(record) && seen.all(|seen| seen.survived_ooms == Some(0))

@@ -6,11 +6,12 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::future::OptionFuture;
 use jiff::SignedDuration;
-use sandbox_driver_api::Signal;
+use sandbox_driver_api::{ContainerId, Signal};
 
 use super::cgroup::OomWatch;
 use super::pidfd::PidFd;
 use super::pulse::Pulse;
+use super::victims::{Killed, Victims};
 use crate::clock::{Clock, Moment, ms};
 use crate::lock;
 use crate::model::{KernelDeath, MonitorDeath, Order, Proof, Sighting, WaitStatus};
@@ -30,6 +31,8 @@ pub(super) struct Parts {
     /// `None` if there is none, or if the one in the proof is gone.
     pub monitor: Option<PidFd>,
     pub oom: Option<OomWatch>,
+    pub victims: Option<Arc<Victims>>,
+    pub container: ContainerId,
     pub is_init: bool,
     pub gives_wait_status: bool,
     pub clock: Arc<dyn Clock>,
@@ -47,13 +50,17 @@ struct State {
     /// A count of OOM kills that the task has not yet been shown to survive, and when it was read.
     suspect: Option<(u64, Moment)>,
     stirred: Option<Moment>,
+    /// The place in the kernel's log before which the task has survived every OOM kill.
+    mark: usize,
 }
 
 impl TaskHold {
     pub(super) fn new(proof: Proof, parts: Parts) -> Self {
         let survived_ooms = parts.oom.as_ref().map(|_| 0);
         let seen = Sighting { survived_ooms, ..Sighting::new(proof) };
-        let hold = Self { parts, state: Mutex::new(State { seen, suspect: None, stirred: None }) };
+        let mark = parts.victims.as_deref().map_or(0, Victims::mark);
+        let hold =
+            Self { parts, state: Mutex::new(State { seen, suspect: None, stirred: None, mark }) };
         let kills = hold.parts.oom.as_ref().and_then(OomWatch::kills);
         if kills > Some(0) && !is_doomed(proof.task.pid) {
             lock(&hold.state).seen.survived_ooms = kills;
@@ -65,22 +72,37 @@ impl TaskHold {
         let Some(kills) = kills.filter(|_| kills > state.seen.survived_ooms) else { return };
         let survival = if self.parts.is_init { INIT_SURVIVAL } else { SURVIVAL };
         let (count, since) = *state.suspect.get_or_insert((kills, now));
+        let mark = self.parts.victims.as_deref().map_or(0, Victims::mark);
         if now.since(since) >= survival && !is_doomed(state.seen.proof.task.pid) {
             state.seen.survived_ooms = Some(count);
+            state.mark = mark;
             state.suspect = None;
         }
     }
 
     fn read_dead(&self, state: &mut State, monitor_is_dead: bool, now: Moment) {
-        let Parts { task, oom, pulse, gives_wait_status, .. } = &self.parts;
-        let (survived, suspect) = (state.seen.survived_ooms, state.suspect);
+        let Parts { task, oom, victims, container, pulse, gives_wait_status, .. } = &self.parts;
+        let (survived, suspect, pid) =
+            (state.seen.survived_ooms, state.suspect, state.seen.proof.task.pid);
+        let mark = state.mark;
         let death = state.seen.death.get_or_insert_with(|| {
             let prompt = pulse.beat();
-            let oom = match oom.as_ref().and_then(OomWatch::kills) {
-                Some(kills) if Some(kills) == survived => Some(false),
-                None if suspect.is_none() => None,
+            let logged = || {
+                victims
+                    .as_ref()
+                    .map_or(Killed::Unknown, |log| log.since(mark, pid, container.as_str()))
+            };
+            let killed = match oom.as_ref().and_then(OomWatch::kills) {
+                Some(kills) if Some(kills) == survived => Killed::Nobody,
+                None if suspect.is_none() => logged(),
+                _ => logged().max(Killed::Another),
+            };
+            let oom = match killed {
+                Killed::Nobody => Some(false),
+                Killed::Unknown => None,
                 // After a freeze, the victim may have been a child, long before the task died.
-                _ => prompt.then_some(true),
+                Killed::Another => prompt.then_some(true),
+                Killed::Task => Some(true),
             };
             KernelDeath {
                 prompt,
@@ -146,7 +168,7 @@ impl Hold for TaskHold {
 
     async fn changed(&self) -> bool {
         let Parts { task, monitor, oom, clock, gives_wait_status, .. } = &self.parts;
-        let (State { seen, suspect, stirred }, now) = (*lock(&self.state), clock.now());
+        let (State { seen, suspect, stirred, .. }, now) = (*lock(&self.state), clock.now());
         if let Some(death) = seen.death {
             // Nothing signals that a parent has reaped its child, on every kernel that says how.
             let since = now.since(death.at);

@@ -6,6 +6,7 @@ mod pidfd;
 mod pulse;
 #[cfg(test)]
 mod tests;
+mod victims;
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -23,6 +24,7 @@ use rustix::process::Resource;
 use rustix::thread::{CapabilitySet, ThreadNameSpaceType};
 use sandbox_driver_api::Signal;
 use tokio::net::TcpSocket;
+use victims::Victims;
 
 use super::{Abilities, Candidate, Connection, Gone, Hold, Kernel, Refusal, Stat};
 use crate::clock::Clock;
@@ -36,6 +38,7 @@ pub(super) struct Linux {
     pid_namespace: u64,
     clock: Arc<dyn Clock>,
     pulse: Arc<Pulse>,
+    victims: Option<Arc<Victims>>,
 }
 
 impl Linux {
@@ -63,7 +66,8 @@ impl Linux {
             release: Some(release),
         };
         let pid_namespace = std::fs::metadata("/proc/self/ns/pid").map_or(0, |file| file.ino());
-        Self { abilities, hierarchy, pid_namespace, pulse: Pulse::start(), clock }
+        let victims = Victims::open(pid_namespace).map(Arc::new);
+        Self { abilities, hierarchy, pid_namespace, pulse: Pulse::start(), clock, victims }
     }
 
     fn proof(&self, task: Process, monitor: Option<Process>) -> Proof {
@@ -81,7 +85,9 @@ impl Linux {
         let parts = hold::Parts {
             task,
             monitor,
+            victims: self.victims.clone().filter(|_| oom.is_some()),
             oom,
+            container: candidate.container.clone(),
             is_init: candidate.is_init,
             gives_wait_status: self.abilities.no_wait_status.is_none(),
             clock: self.clock.clone(),

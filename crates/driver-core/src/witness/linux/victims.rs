@@ -1,0 +1,159 @@
+//! The OOM killer's victims, from the kernel's log. It outlasts a cgroup, which systemd removes
+//! as soon as it is empty.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::OpenOptionsExt;
+use std::sync::Mutex;
+
+use crate::lock;
+
+/// The inode of the first pid namespace, whose pids are in the log.
+const FIRST_NAMESPACE: u64 = 0xEFFF_FFFC;
+const KEPT: usize = 256;
+/// A smaller buffer cannot take every record.
+const RECORD_BYTES: usize = 8192;
+
+pub(super) struct Victims(Mutex<(File, Ledger)>);
+
+/// Whom the OOM killer has killed in one container.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Killed {
+    Nobody,
+    /// The log has a gap, or a victim whose cgroup it leaves out.
+    Unknown,
+    Another,
+    Task,
+}
+
+#[derive(Default)]
+struct Ledger {
+    /// Each one's pid and cgroup. A gap counts as a victim with neither.
+    victims: VecDeque<(u32, Option<String>)>,
+    forgotten: usize,
+    /// The summary that comes just before a kill, unless the kernel's rate limit drops it.
+    summary: Option<String>,
+}
+
+impl Victims {
+    /// Follows the log from now on. `None` without the right to, or in another pid namespace.
+    pub(super) fn open(pid_namespace: u64) -> Option<Self> {
+        if pid_namespace != FIRST_NAMESPACE {
+            return None;
+        }
+        let mut log =
+            File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg").ok()?;
+        log.seek(SeekFrom::End(0)).ok()?;
+        Some(Self(Mutex::new((log, Ledger::default()))))
+    }
+
+    /// The present place in the log.
+    pub(super) fn mark(&self) -> usize {
+        self.read(|ledger| ledger.forgotten + ledger.victims.len())
+    }
+
+    pub(super) fn since(&self, mark: usize, task: u32, container: &str) -> Killed {
+        self.read(|ledger| ledger.since(mark, task, container))
+    }
+
+    fn read<T>(&self, answer: impl FnOnce(&Ledger) -> T) -> T {
+        let ((log, ledger), mut record) = (&mut *lock(&self.0), [0; RECORD_BYTES]);
+        loop {
+            match log.read(&mut record) {
+                Ok(length @ 1..) => ledger.take(&String::from_utf8_lossy(&record[..length])),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                // Records were overwritten, and the next read gives the oldest that is left.
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => ledger.add(0, None),
+                _ => {
+                    ledger.add(0, None);
+                    break;
+                }
+            }
+        }
+        answer(ledger)
+    }
+}
+
+impl Ledger {
+    fn take(&mut self, record: &str) {
+        let Some((head, text)) = record.lines().next().and_then(|line| line.split_once(';')) else {
+            return;
+        };
+        // What a program writes to the log has a priority of 8 or more.
+        if head.split(',').next().is_none_or(|priority| !matches!(priority.parse(), Ok(0..8u32))) {
+            return;
+        }
+        if text.starts_with("oom-kill:constraint=") {
+            self.summary = Some(text.to_owned());
+        } else if let Some((why, rest)) = text.split_once(": Killed process ")
+            && (why == "Memory cgroup out of memory" || why.starts_with("Out of memory"))
+            && let Some(Ok(pid)) = rest.split(' ').next().map(str::parse)
+        {
+            let summary = self.summary.take().filter(|text| text.contains(&format!(",pid={pid},")));
+            self.add(
+                pid,
+                summary.and_then(|text| Some(text.split_once(",task_memcg=")?.1.to_owned())),
+            );
+        }
+    }
+
+    fn add(&mut self, pid: u32, cgroup: Option<String>) {
+        if self.victims.len() == KEPT {
+            self.victims.pop_front();
+            self.forgotten += 1;
+        }
+        self.victims.push_back((pid, cgroup));
+    }
+
+    fn since(&self, mark: usize, task: u32, container: &str) -> Killed {
+        let victims = self.victims.iter().skip(mark.saturating_sub(self.forgotten));
+        let killed = victims.map(|(pid, cgroup)| match cgroup {
+            _ if *pid == task => Killed::Task,
+            Some(cgroup) if cgroup.contains(container) => Killed::Another,
+            Some(_) => Killed::Nobody,
+            None => Killed::Unknown,
+        });
+        killed.fold(if mark < self.forgotten { Killed::Unknown } else { Killed::Nobody }, Ord::max)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SUMMARY: &str = "6,901,5000,-;oom-kill:constraint=CONSTRAINT_MEMCG,nodemask=(null),\
+        oom_memcg=/machine.slice,task_memcg=/machine.slice/libpod-c1.scope,task=app,pid=70,uid=0\n";
+    const KILL: &str =
+        "3,902,5001,-;Memory cgroup out of memory: Killed process 70 (app) total-vm:43228kB\n";
+
+    fn ledger(records: &[&str]) -> Ledger {
+        let mut ledger = Ledger::default();
+        records.iter().for_each(|record| ledger.take(record));
+        ledger
+    }
+
+    #[test]
+    fn a_victim_is_known_by_its_pid_or_its_cgroup() {
+        let both = ledger(&[SUMMARY, KILL]);
+        assert_eq!(both.since(0, 70, "c1"), Killed::Task);
+        assert_eq!(both.since(0, 60, "c1"), Killed::Another);
+        assert_eq!(both.since(0, 60, "c2"), Killed::Nobody);
+        assert_eq!(both.since(1, 70, "c1"), Killed::Nobody);
+    }
+
+    #[test]
+    fn what_the_log_leaves_out_is_not_ruled_out() {
+        assert_eq!(ledger(&[KILL]).since(0, 60, "c1"), Killed::Unknown);
+        let long = ledger(&[SUMMARY, KILL].repeat(KEPT + 1));
+        assert_eq!(
+            [0, 1].map(|mark| long.since(mark, 60, "c2")),
+            [Killed::Unknown, Killed::Nobody]
+        );
+    }
+
+    #[test]
+    fn a_line_that_a_program_wrote_is_no_evidence() {
+        assert_eq!(ledger(&[&format!("1{KILL}")]).since(0, 70, "c1"), Killed::Nobody);
+    }
+}
