@@ -6,7 +6,7 @@ SANDBOXCTL = $(TARGET)/debug/sandboxctl
 RELEASE = $(TARGET)/release
 RUNTIMES = $(TARGET)/runtimes
 AS_ROOT = scripts/as-root
-# Options for the command behind conformance, matrix, soak or bench, such as
+# Options for the command behind conformance, matrix, vm-test, soak or bench, such as
 # ARGS="--backend podman --filter oom".
 ARGS ?=
 
@@ -65,7 +65,7 @@ matrix: setup release
 ## The restart, OOM and pause-death scenarios and a real reboot, in Debian 12 under QEMU.
 vm-test: release
 	$(AS_ROOT) env ACCEL=$(ACCEL) CONFORMANCE_TIME_SCALE=$(CONFORMANCE_TIME_SCALE) \
-		scripts/vm-test $(RELEASE)/sandboxctl $(TARGET)/vm
+		scripts/vm-test $(RELEASE)/sandboxctl $(TARGET)/vm $(ARGS)
 
 ## Random operations and faults on 20 sandboxes of each runtime: 1,000 faults, or ARGS="--for 1h".
 soak: setup release

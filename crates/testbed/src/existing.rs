@@ -47,7 +47,10 @@ pub struct Existing {
 impl Existing {
     /// Reaches the runtime at a URL, and loads the test images.
     pub async fn connect(url: &str) -> Result<Self> {
-        let url = Detector::new([url]).detect().await?;
+        let url = Detector::new([url])
+            .timeout(scaled(std::time::Duration::from_secs(10)))
+            .detect()
+            .await?;
         let endpoint: Endpoint = url.parse()?;
         let (name, upstream) = (endpoint.scheme(), endpoint.socket().context("it has no socket")?);
         let own = rustix::process::geteuid();
