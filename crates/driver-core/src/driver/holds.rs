@@ -28,6 +28,8 @@ struct Held {
     container: ContainerId,
     pid: u32,
     hold: Arc<dyn Hold>,
+    /// Whether the record has had its task as a life.
+    taken_on: bool,
 }
 
 impl Drop for Holds {
@@ -158,7 +160,12 @@ impl Engine {
         task: &Candidate<'_>,
         hold: Arc<dyn Hold>,
     ) {
-        let held = Held { container: task.container.clone(), pid: task.pid, hold: hold.clone() };
+        let held = Held {
+            container: task.container.clone(),
+            pid: task.pid,
+            hold: hold.clone(),
+            taken_on: false,
+        };
         holds.held.entry(id.clone()).or_default().push(held);
         holds.review_lapses(id, |container| container != task.container);
         let (engine, id) = (self.clone(), id.clone());
@@ -202,17 +209,19 @@ impl Engine {
             holds.held.remove(id);
             return;
         };
-        held.retain(|held| {
+        held.retain_mut(|held| {
             let mut members = record.members().iter();
             let Some(member) = members.find(|m| m.container.as_ref() == Some(&held.container))
             else {
                 return false;
             };
-            match member.life.as_ref().filter(|life| life.pid == Some(held.pid)) {
+            let life = member.life.as_ref().filter(|life| life.pid == Some(held.pid));
+            held.taken_on |= life.is_some();
+            match life {
                 Some(life) if Life::is_alive(life) || life.is_open() => true,
-                Some(_) => held.hold.read().death.is_none(),
+                _ if held.taken_on => held.hold.read().death.is_none(),
                 // It may be the next life, which is taken on once the last one is settled.
-                None => {
+                _ => {
                     let recent = |at| self.clock.now().since(at) < ms(60_000);
                     held.hold.read().death.is_none_or(|death| recent(death.at))
                 }
