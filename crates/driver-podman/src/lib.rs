@@ -26,6 +26,8 @@ use sandbox_driver_core::backend::{
     RuntimeEvent, RuntimeInfo, Snapshot, Spawned, socket,
 };
 
+const LONGEST_TAIL: u64 = 4_000_000;
+
 /// The [`Backend`] for a Podman API service on a Unix socket.
 #[derive(Clone, Debug)]
 pub struct PodmanBackend {
@@ -233,7 +235,10 @@ impl Backend for PodmanBackend {
     }
 
     async fn logs(&self, id: &ContainerId, options: &LogOptions) -> Result<OutputStream> {
-        self.api.logs(id, options, true).await
+        // Podman reserves memory for every line of a tail, and stalls on billions.
+        let mut options = options.clone();
+        options.tail.take_if(|lines| *lines > LONGEST_TAIL);
+        self.api.logs(id, &options, true).await
     }
 
     async fn is_folder(&self, id: &ContainerId, path: &str) -> Result<bool> {

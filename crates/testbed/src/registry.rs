@@ -83,7 +83,7 @@ impl Registry {
             "WorkingDir": config.workdir,
             "Entrypoint": config.entrypoint,
             "Cmd": config.command,
-            "Env": config.env,
+            "Env": config.env.entries(),
             "Labels": config.labels,
         });
 
