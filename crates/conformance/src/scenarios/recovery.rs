@@ -142,7 +142,13 @@ pub(super) async fn policy(stage: &mut Stage) -> Result<()> {
         sandboxes.push(stage.run(spec).await?);
     }
     let driver = stage.driver().await?;
+    // On containerd a removal takes several calls, between which a supervisor could start it again.
+    let removed =
+        stage.run(stage.spec("removed", "graceful").restart(RestartPolicy::Always)).await?;
+    Blow::Removal.strike(stage, &removed).await?;
+    stage.ended("removed", 1, &["external_request", "signaled", "exited", "unknown"]).await?;
     supervise(stage).await?;
+    stage.running("removed", 2).await?;
     for blow in
         [Blow::Exit(0), Blow::Exit(7), Blow::Signal, Blow::Oom, Blow::External, Blow::Anchor]
     {
@@ -181,11 +187,6 @@ pub(super) async fn policy(stage: &mut Stage) -> Result<()> {
     }
     let always = sandboxes.pop().context("there is no policy")?;
     driver.stop(&always.name, grace(0)).await?;
-    let removed =
-        stage.run(stage.spec("removed", "graceful").restart(RestartPolicy::Always)).await?;
-    Blow::Removal.strike(stage, &removed).await?;
-    stage.ended("removed", 1, &["external_request", "signaled", "exited", "unknown"]).await?;
-    stage.running("removed", 2).await?;
     for status in driver.list().await?.iter().filter(|status| status.name != "removed") {
         ensure!(
             status.phase == Phase::Stopped,
