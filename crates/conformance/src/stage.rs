@@ -119,6 +119,14 @@ impl Stage {
         if self.has(capability) { Ok(()) } else { Err(lacks.into()) }
     }
 
+    /// Where a task outlives its monitor, only the kernel shows its later death.
+    pub(crate) async fn require_sight_of_orphans(&mut self) -> Result<()> {
+        if self.behaviour().kills_orphans {
+            return Ok(());
+        }
+        self.require(Capability::KernelLiveness).await
+    }
+
     /// `cause`, and `unknown` too unless the driver has one of these kinds of evidence.
     pub(crate) fn given(&self, cause: &'static str, evidence: &[Capability]) -> Vec<&'static str> {
         let able = evidence.iter().any(|capability| self.has(*capability));

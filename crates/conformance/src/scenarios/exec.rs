@@ -180,6 +180,9 @@ pub(super) async fn cut_short(stage: &mut Stage) -> Result<()> {
     stage.host().await?;
     let driver = stage.driver().await?;
     for name in ["killed", "removed", "orphaned", "crashed"] {
+        if name == "orphaned" {
+            stage.require_sight_of_orphans().await?;
+        }
         let main = stage.run(stage.spec(name, "graceful")).await?.main()?;
         let mut exec = driver.spawn(name, shell("echo started; sleep 86400")).await?;
         read_until(&mut exec.output, "started").await?;

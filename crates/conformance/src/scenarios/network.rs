@@ -271,6 +271,9 @@ pub(super) async fn release(stage: &mut Stage) -> Result<()> {
     stage.driver().await?.create(bridged(stage, "web").port(port.clone())).await?;
     let deaths = [Stop, Exit, Kill, Removal, Orphaned, Unwatched, PowerLoss, Delete];
     for (run, death) in (1..).zip(deaths) {
+        if matches!(death, Orphaned) {
+            stage.require_sight_of_orphans().await?;
+        }
         stage.driver().await?.start("web").await?;
         let web = stage.running("web", run).await?;
         ensure!(web.ports == [port.clone()], "run {run} has the ports {:?}", web.ports);
