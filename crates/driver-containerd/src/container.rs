@@ -20,8 +20,9 @@ use crate::image::Image;
 use crate::settings::Settings;
 use crate::{ContainerdBackend, oci, programs};
 
-/// The label under which containerd's own tools look for a container's stop signal.
+/// The most containers whose tasks a list asks for one by one.
 const FEW: usize = 16;
+/// The label under which containerd's own tools look for a container's stop signal.
 const STOP_SIGNAL: &str = "io.containerd.image.config.stop-signal";
 /// The container whose namespaces this one enters.
 pub(crate) const ANCHOR: &str = "sandbox-driver.containerd.anchor";
