@@ -59,6 +59,9 @@ pub struct ContainerConfig {
     /// What it runs, and how. Named volumes exist already. Probes and `files` are not the
     /// backend's concern.
     pub spec: ContainerSpec,
+    /// The [id](super::Snapshot::image_id) of the image to make it from, whatever `spec.image` has
+    /// come to name. It is set when a container is made again.
+    pub image_id: Option<String>,
     /// Its network. `None` if it joins its anchor's.
     pub networking: Option<Networking>,
     /// The OCI runtime, if not the daemon's default.
@@ -100,6 +103,7 @@ impl ContainerConfig {
             hostname: None,
             labels: Labels::new(),
             spec,
+            image_id: None,
             networking: Some(networking),
             runtime: None,
             join: None,

@@ -172,6 +172,7 @@ impl Op {
             hostname: sandbox.hostname.clone().or(named),
             labels: identity.labels(sandbox, &member.name, plan.number),
             spec,
+            image_id: None,
             networking,
             runtime: sandbox.runtime.clone(),
             join,

@@ -6,6 +6,7 @@ mod create;
 mod engine;
 mod exec;
 mod files;
+mod gc;
 mod halt;
 mod holds;
 mod images;
