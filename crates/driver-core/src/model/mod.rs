@@ -7,6 +7,7 @@ mod classify;
 mod journal;
 mod life;
 mod look;
+mod probe;
 mod project;
 mod record;
 mod reduce;
@@ -18,8 +19,9 @@ mod tests;
 
 pub(crate) use classify::KILL_WINDOW;
 pub(crate) use journal::{Answer, Ping};
-pub(crate) use life::{Ask, Life, ProbeKind};
+pub(crate) use life::{Ask, Life};
 pub(crate) use look::{Look, MemberLook, Reply};
+pub(crate) use probe::ProbeKind;
 pub(crate) use record::{Generation, Launched, Lease, Member, Pending, Record, Stage, Swap};
 pub(crate) use sighting::{KernelDeath, MonitorDeath, Order, Process, Proof, Sighting, WaitStatus};
 
