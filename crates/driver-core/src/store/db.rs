@@ -65,6 +65,7 @@ impl Db {
         let db = Self { connection, path };
         db.sql(|c| c.busy_timeout(BUSY_TIMEOUT))?;
         db.set_up(owner)?;
+        db.sql(|c| c.pragma_update(None, "secure_delete", "ON"))?;
         let found = db.owner()?;
         match owner {
             Some(wanted) if *wanted != found => Err(db.error(format!(
@@ -94,6 +95,7 @@ impl Db {
             ))),
             (0, 0) if tables == 0 => {
                 let fresh = uuid::Uuid::new_v4().simple().to_string();
+                self.sql(|c| c.pragma_update(None, "auto_vacuum", "FULL"))?;
                 self.sql(|c| c.pragma_update(None, "journal_mode", "WAL"))?;
                 let transaction = self.begin(Durability::Intent)?;
                 self.sql(|c| {
@@ -226,6 +228,20 @@ impl Db {
         let oldest = "SELECT seq FROM deleted ORDER BY seq DESC LIMIT 1 OFFSET ?";
         self.execute(&format!("DELETE FROM deleted WHERE seq <= ({oldest})"), [TOMBSTONES])
             .map(drop)
+    }
+
+    /// Leaves no copy of what has been deleted or overwritten. `secure_delete` blanks it in each
+    /// page, but the write-ahead log still has the pages as they were.
+    pub(super) fn scrub(&self) -> Result<()> {
+        let number = |sql| self.sql(|c| c.query_row(sql, [], |row| row.get::<_, i32>(0)));
+        // A database of release 0.1 has free pages that were never blanked.
+        if number("PRAGMA auto_vacuum")? == 0 {
+            self.sql(|c| c.execute_batch("PRAGMA auto_vacuum = FULL; VACUUM"))?;
+        }
+        match number("PRAGMA wal_checkpoint(TRUNCATE)")? {
+            0 => Ok(()),
+            _ => Err(self.error("is being read by another process")),
+        }
     }
 
     pub(super) fn was_deleted(&self, id: &SandboxId) -> Result<bool> {

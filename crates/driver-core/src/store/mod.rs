@@ -162,14 +162,18 @@ impl Store {
     pub(crate) async fn remove(&self, id: &SandboxId, token: u64) -> Result<bool> {
         let id = id.clone();
         self.run(move |shared| {
-            shared.commit(Durability::Intent, |db, seq| {
+            let removed = shared.commit(Durability::Intent, |db, seq| {
                 let lease = lock(&shared.cache).row(&id).and_then(|row| row.record.lease.clone());
                 if lease.is_none_or(|lease| lease.token != token) {
                     return Ok(None);
                 }
                 db.remove(seq, &id)?;
                 Ok(Some(|cache: &mut Cache| cache.remove(&id)))
-            })
+            })?;
+            if removed {
+                shared.scrub();
+            }
+            Ok(removed)
         })
         .await
     }
@@ -251,6 +255,13 @@ impl Shared {
         Ok(true)
     }
 
+    /// Wipes the secrets of a spec that is gone. The change itself stands, whatever comes of this.
+    fn scrub(&self) {
+        if let Err(error) = lock(&self.db).scrub() {
+            tracing::warn!(%error, "a deleted spec stays on disk until the next deletion");
+        }
+    }
+
     fn replace(
         &self,
         before: &cache::Row,
@@ -270,6 +281,11 @@ impl Shared {
             let after = after.clone();
             Ok(Some(move |cache: &mut Cache| cache.put(seq, after, true)))
         });
+        // The end of a replace drops one of two specs.
+        if matches!(committed, Ok(true)) && before.record.swap().is_some() && after.swap().is_none()
+        {
+            self.scrub();
+        }
         let mut cache = lock(&self.cache);
         if committed.is_err() && durability == Durability::Observation && unchanged(&cache) {
             cache.put(before.seq, after, false);

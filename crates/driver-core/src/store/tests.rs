@@ -189,3 +189,36 @@ async fn a_store_of_schema_1_opens_whole() {
         record.exit.as_ref().or(record.last_exit.as_ref())
     );
 }
+
+#[tokio::test]
+async fn a_deleted_spec_leaves_no_secret_on_disk() {
+    for made_by_release_0_1 in [false, true] {
+        let folder = tempfile::tempdir().unwrap();
+        let secret = "hunter2".repeat(5000);
+        if made_by_release_0_1 {
+            let old = rusqlite::Connection::open(folder.path().join(db::FILE)).unwrap();
+            old.execute_batch(include_str!("../../tests/formats/store-1.sql")).unwrap();
+            old.execute_batch("PRAGMA journal_mode = WAL; PRAGMA secure_delete = OFF").unwrap();
+            old.execute("INSERT INTO exits VALUES ('gone', 1, ?)", [secret.repeat(9)]).unwrap();
+            old.execute("DELETE FROM exits WHERE sandbox = 'gone'", []).unwrap();
+        }
+        let store = Store::open(folder.path(), None).await.unwrap();
+        let _other_driver = Store::open(folder.path(), None).await.unwrap();
+        let mut doomed = record("doomed");
+        let spec = SandboxSpec::new("doomed", ContainerSpec::new("image").env("KEY", secret));
+        doomed.current = Generation::plan(1, spec);
+        let (holder, renewed, ttl) = (String::new(), doomed.clock, Default::default());
+        doomed.lease = Some(crate::model::Lease { holder, token: 7, renewed, ttl });
+        store.insert(doomed.clone()).await.unwrap();
+        store.update(&doomed.id, Durability::Intent, |r| Ok(r.next_serial())).await.unwrap();
+        let on_disk = || {
+            ["state.db", "state.db-wal"].iter().any(|name| {
+                let bytes = fs::read(folder.path().join(name)).unwrap();
+                bytes.windows(7).any(|window| window == b"hunter2")
+            })
+        };
+        assert!(on_disk());
+        assert!(store.remove(&doomed.id, 7).await.unwrap());
+        assert!(!on_disk(), "made by release 0.1: {made_by_release_0_1}");
+    }
+}
