@@ -6,7 +6,12 @@ use std::time::Duration;
 
 use sandbox_driver_api::{Credentials, OwnerId};
 
+/// Stands for any longer time, which could not be added to a clock.
+pub(crate) const FOREVER: Duration = Duration::from_secs(180 * 24 * 3600);
+
 /// The settings of a [`Driver`](crate::Driver). Start from [`new`](Self::new) and set fields.
+///
+/// A time of more than 180 days, such as [`Duration::MAX`], counts as 180 days.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DriverConfig {
@@ -31,7 +36,8 @@ pub struct DriverConfig {
     pub relist_interval: Duration,
     /// How long the runtime gets to answer a question. The default is 5 s.
     pub read_timeout: Duration,
-    /// How long an operation may take on top of its grace period. The default is 60 s.
+    /// How long an operation may take on top of its grace period. The default is 60 s. It is also
+    /// how long a copy into a container may make no progress.
     pub operation_timeout: Duration,
     /// How long a frozen process keeps its hold on a sandbox. The default is 10 s.
     pub lease_ttl: Duration,
@@ -57,6 +63,19 @@ impl DriverConfig {
             lease_ttl: Duration::from_secs(10),
             boot_id: None,
         }
+    }
+
+    pub(crate) fn bounded(mut self) -> Self {
+        for time in [
+            &mut self.pull_timeout,
+            &mut self.relist_interval,
+            &mut self.read_timeout,
+            &mut self.operation_timeout,
+            &mut self.lease_ttl,
+        ] {
+            *time = FOREVER.min(*time);
+        }
+        self
     }
 }
 

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use sandbox_driver_api::{
-    Backoff, ErrorKind, Event, RecoverOptions, Result, SandboxDriver, Status, Timestamp,
+    Backoff, ErrorKind, Event, RecoverOptions, Result, SandboxDriver, Status, Timestamp, limits,
 };
 use tokio::task::{AbortHandle, JoinSet};
 
+use crate::config::FOREVER;
 use crate::telemetry;
 
 /// How long to wait before trying again after the driver itself failed.
@@ -47,7 +48,7 @@ impl Supervisor {
     /// Sets the first and the longest delay. Each delay is cut by up to a quarter, at random.
     #[must_use]
     pub fn backoff(mut self, first: Duration, max: Duration) -> Self {
-        (self.first_delay, self.max_delay) = (first, max);
+        (self.first_delay, self.max_delay) = (first, max.min(FOREVER));
         self
     }
 
@@ -58,10 +59,10 @@ impl Supervisor {
         self
     }
 
-    /// Sets the grace period for what is still alive in a degraded sandbox.
+    /// Sets the grace period for what is still alive in a degraded sandbox, up to 7 days.
     #[must_use]
     pub fn grace(mut self, grace: Duration) -> Self {
-        self.grace = Some(grace);
+        self.grace = Some(grace.min(limits::LONGEST_WAIT));
         self
     }
 

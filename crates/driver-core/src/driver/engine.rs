@@ -62,6 +62,7 @@ impl Engine {
                 "relist_interval, read_timeout and lease_ttl must not be 0",
             ));
         }
+        let config = config.bounded();
         telemetry::describe();
         let Host { store, clock, kernel } = host;
         let runtime = Runtime::open(&*backend, &store, &config).await?;
