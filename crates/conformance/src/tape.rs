@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use futures::StreamExt;
-use sandbox_driver_api::{Cause, Event, EventStream, Exit, Phase, Remedy, SandboxId, Status};
+use sandbox_driver_api::{
+    Cause, ConditionKind, Desired, Event, EventStream, Exit, Phase, Remedy, SandboxId, Status,
+};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -160,18 +162,35 @@ impl Tape {
     }
 }
 
+/// The remedies that fit a status.
+fn remedies(status: &Status) -> &'static [Remedy] {
+    let (wanted, failed) =
+        (status.desired == Desired::Running, status.has(ConditionKind::StartFailed));
+    match status.phase {
+        Phase::Unknown => &[Remedy::Wait],
+        _ if status.has(ConditionKind::RemovalFailed) => &[Remedy::Delete],
+        Phase::Running if status.ready => &[Remedy::None],
+        Phase::Stopped if wanted && status.operation.is_some_and(|op| !op.abandoned) => {
+            &[Remedy::Wait, Remedy::None]
+        }
+        Phase::Created | Phase::Stopped | Phase::Exited if failed => {
+            &[Remedy::Start, Remedy::Recover, Remedy::Replace]
+        }
+        Phase::Gone if failed => &[Remedy::Recover, Remedy::Replace],
+        Phase::Stopped if wanted => &[Remedy::Start],
+        Phase::Paused | Phase::Stopped => &[Remedy::None],
+        Phase::Exited if status.exit.as_ref().is_some_and(Exit::is_success) => &[Remedy::None],
+        Phase::Created | Phase::Exited => &[Remedy::Start],
+        Phase::Degraded | Phase::Gone => &[Remedy::Recover],
+        _ => &[Remedy::Wait],
+    }
+}
+
 /// Checks that the fields of one status agree with each other.
 fn coherent(status: &Status) -> Result<()> {
     let exit = status.exit.as_ref();
-    let remedy = match status.phase {
-        Phase::Running if status.ready => Remedy::None,
-        Phase::Paused | Phase::Stopped => Remedy::None,
-        Phase::Exited if exit.is_some_and(Exit::is_success) => Remedy::None,
-        Phase::Created | Phase::Exited => Remedy::Start,
-        Phase::Degraded | Phase::Gone => Remedy::Recover,
-        _ => Remedy::Wait,
-    };
-    ensure!(status.remedy == remedy, "the remedy should be {remedy}");
+    let remedies = remedies(status);
+    ensure!(remedies.contains(&status.remedy), "the remedy should be one of {remedies:?}");
     ensure!(!status.ready || status.phase == Phase::Running, "it is ready and not running");
     ensure!(exit.is_none_or(|exit| exit.run == status.run), "its exit is another run's");
     ensure!(

@@ -41,13 +41,13 @@ pub trait SandboxDriverExt: SandboxDriver {
         T: Send,
         F: for<'s> FnMut(&'s Status) -> Option<T> + Send,
     {
-        let mut phase = None;
+        let (mut phase, mut why) = (None, String::new());
         let wait = async {
             let mut events = self.watch().await?;
             while let Some(event) = events.next().await {
                 match event {
                     Event::Status { status, .. } if status.name == name => {
-                        phase = Some(status.phase);
+                        (phase, why) = (Some(status.phase), conditions(&status));
                         if let Some(found) = verdict(&status) {
                             return Ok(found);
                         }
@@ -63,7 +63,7 @@ pub trait SandboxDriverExt: SandboxDriver {
         outcome.unwrap_or_else(|_| {
             let waited = humantime::format_duration(timeout);
             let phase = phase.unwrap_or(Phase::Unknown);
-            let message = format!("gave up waiting for {name} after {waited}: it is {phase}");
+            let message = format!("gave up waiting for {name} after {waited}: it is {phase}{why}");
             Err(Error::new(ErrorKind::Timeout, message))
         })
     }
@@ -81,7 +81,12 @@ pub trait SandboxDriverExt: SandboxDriver {
             let hopeless = ended && status.operation.is_none() && !status.restart.applies(status);
             hopeless.then(|| {
                 let cause = status.exit.as_ref().map(|exit| format!(" ({})", exit.cause));
-                let message = format!("{name} is {}{}", status.phase, cause.unwrap_or_default());
+                let message = format!(
+                    "{name} is {}{}{}",
+                    status.phase,
+                    cause.unwrap_or_default(),
+                    conditions(status)
+                );
                 Err(Error::new(ErrorKind::WrongPhase, message))
             })
         })
@@ -100,6 +105,11 @@ pub trait SandboxDriverExt: SandboxDriver {
         let exit = self.history(name).await?.into_iter().find(|exit| exit.run == run);
         exit.ok_or_else(|| Error::runtime(format!("run {run} of {name} is not in its history")))
     }
+}
+
+/// A status's conditions, to end a message with.
+fn conditions(status: &Status) -> String {
+    status.conditions.iter().map(|condition| format!("; {}", condition.message)).collect()
 }
 
 impl<D: SandboxDriver + ?Sized> SandboxDriverExt for D {}

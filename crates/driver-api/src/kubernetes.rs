@@ -43,8 +43,8 @@ impl Status {
     /// the phase, in camel case. A sandbox that runs is `Running` or `ReadinessPending`, and one
     /// that ended by itself is `Completed` or `Failed`.
     pub fn ready_condition(&self) -> KubeCondition {
-        let harmless = [ConditionKind::OomEvent, ConditionKind::RuntimeUnreachable];
-        let fault = self.conditions.iter().find(|condition| !harmless.contains(&condition.kind));
+        let may_degrade = |kind: ConditionKind| kind.degrades() || kind == ConditionKind::Other;
+        let fault = self.conditions.iter().find(|condition| may_degrade(condition.kind));
         let (reason, message) = match (self.phase, &self.exit, fault) {
             (Phase::Running, ..) if !self.ready => {
                 ("readiness_pending", "a readiness probe does not pass".to_owned())

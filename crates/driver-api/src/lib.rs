@@ -9,6 +9,7 @@ mod macros;
 #[macro_use]
 mod words;
 
+mod condition;
 mod driver;
 mod error;
 mod exec;
@@ -26,6 +27,7 @@ mod status;
 mod streams;
 
 pub use async_trait::async_trait;
+pub use condition::{Condition, ConditionKind};
 pub use driver::{Deleted, Event, EventStream, Leftover, SandboxDriver};
 pub use error::{Error, ErrorKind, Result};
 pub use exec::{Exec, ExecOutput, ExecProcess, ExecRequest, TerminalSize};
@@ -47,7 +49,7 @@ pub use spec::{
     Seccomp, Tmpfs, limits, validate_image_name,
 };
 pub use status::{
-    Backoff, Condition, ConditionKind, ContainerStatus, Desired, InFlight, LastKnown, Phase,
-    Presence, Remedy, Role, Status, TaskState,
+    Backoff, ContainerStatus, Desired, InFlight, LastKnown, Phase, Presence, Remedy, Role,
+    Rollback, Status, TaskState,
 };
 pub use streams::{Output, OutputStream, Reader, StreamKind, Writer};

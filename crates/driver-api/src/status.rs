@@ -8,7 +8,10 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{ContainerId, Exit, Operation, Port, Protocol, RestartPolicy, SandboxId};
+use crate::{
+    Condition, ConditionKind, ContainerId, Exit, Operation, Port, Protocol, RestartPolicy,
+    SandboxId,
+};
 
 /// Whether a sandbox is alive, why it ended, and what brings it back.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -63,6 +66,9 @@ pub struct Status {
     /// Its published ports, each with the host port that it got, while it lives.
     #[serde(default, deserialize_with = "crate::lenient::ports")]
     pub ports: Vec<Port>,
+    /// The last `replace`, if it failed.
+    #[serde(default)]
+    pub rollback: Option<Rollback>,
 }
 
 impl Status {
@@ -89,6 +95,7 @@ impl Status {
             labels: BTreeMap::new(),
             addresses: Vec::new(),
             ports: Vec::new(),
+            rollback: None,
         }
     }
 
@@ -160,61 +167,13 @@ words! {
         Start = "start",
         /// Call `recover`.
         Recover = "recover",
+        /// Call `replace`: its containers cannot be started or made again as they were.
+        Replace = "replace",
+        /// Remove the obstacle that a condition names, and call `delete` again.
+        Delete = "delete",
         /// Do nothing yet: the status is about to change, or cannot be known.
         #[serde(other)]
         Wait = "wait",
-    }
-}
-
-/// Something wrong or worth knowing.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Condition {
-    /// What it is.
-    pub kind: ConditionKind,
-    /// The container that it is about, unless it is about the whole sandbox.
-    #[serde(default)]
-    pub container: Option<String>,
-    /// The details, for people.
-    pub message: String,
-}
-
-impl Condition {
-    /// A condition of the whole sandbox.
-    pub fn new(kind: ConditionKind, message: impl Into<String>) -> Self {
-        Self { kind, container: None, message: message.into() }
-    }
-
-    /// Names the container that the condition is about.
-    #[must_use]
-    pub fn container(mut self, container: impl Into<String>) -> Self {
-        self.container = Some(container.into());
-        self
-    }
-}
-
-words! {
-    /// The kinds of [`Condition`].
-    ConditionKind("a condition") {
-        /// The anchor is dead while a workload lives.
-        AnchorDead = "anchor_dead",
-        /// The anchor was restarted, so a workload is in namespaces that it no longer holds.
-        AnchorReplaced = "anchor_replaced",
-        /// One workload is dead while another lives.
-        ContainerDead = "container_dead",
-        /// A task's shim or conmon is dead.
-        MonitorDead = "monitor_dead",
-        /// A liveness probe reached its failure threshold.
-        LivenessFailed = "liveness_failed",
-        /// The kernel killed a child process for lack of memory. No failure in itself.
-        OomEvent = "oom_event",
-        /// The runtime gave no usable answer.
-        RuntimeUnreachable = "runtime_unreachable",
-        /// The runtime and the kernel disagree. The status follows the kernel.
-        StateMismatch = "state_mismatch",
-        /// A kind from a later release.
-        #[serde(other)]
-        Other = "other",
     }
 }
 
@@ -228,6 +187,9 @@ pub struct ContainerStatus {
     pub role: Role,
     /// The runtime's full id. `None` only after a create that was cut short.
     pub id: Option<ContainerId>,
+    /// The name of its image, as the spec gives it.
+    #[serde(default)]
+    pub image: Option<String>,
     /// The id of the image that it was made from, whatever has become of that image's name.
     #[serde(default)]
     pub image_id: Option<String>,
@@ -249,6 +211,7 @@ impl ContainerStatus {
             name: name.into(),
             role,
             id,
+            image: None,
             image_id: None,
             presence: Presence::Present,
             task: TaskState::NotStarted,
@@ -360,6 +323,28 @@ impl Backoff {
     /// Restart number `attempt`, after the failure of `run`, due at `next_at`.
     pub const fn new(run: u64, attempt: u32, next_at: Timestamp) -> Self {
         Self { run, attempt, next_at: Some(next_at) }
+    }
+}
+
+/// A `replace` that failed, after which the sandbox went back to its old containers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Rollback {
+    /// When it failed.
+    #[schemars(with = "Time")]
+    pub at: Timestamp,
+    /// The sandbox's run at that time.
+    pub run: u64,
+    /// Why, for people.
+    pub reason: String,
+    /// The last lines that the new container wrote, with control characters spelt out.
+    pub output: Vec<String>,
+}
+
+impl Rollback {
+    /// A rollback with no output.
+    pub fn new(at: Timestamp, run: u64, reason: impl Into<String>) -> Self {
+        Self { at, run, reason: reason.into(), output: Vec::new() }
     }
 }
 

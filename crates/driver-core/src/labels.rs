@@ -1,10 +1,12 @@
 //! The labels that prove a container to be ours, and that let `adopt` rebuild its spec.
 //!
-//! Anyone who can list containers can read labels, so they hold no env value and not the workload's
-//! command line: only the names and word counts needed to pick those out of the container's own
-//! configuration. A probe's command has no other home, so it is here in full.
+//! Anyone who can list containers can read labels, so they hold no env value, no command line and
+//! no probe's command or path: only the names and word counts needed to pick those out of the
+//! container's own configuration. Such probes are put in its environment for that.
 
-use sandbox_driver_api::{Error, OwnerId, Result, SandboxId, SandboxSpec};
+use sandbox_driver_api::{
+    Check, ContainerSpec, Env, Error, OwnerId, Probe, Result, SandboxId, SandboxSpec,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::backend::{Labels, Launch, Listed};
@@ -15,6 +17,10 @@ pub(crate) const NAME: &str = "sandbox-driver.name";
 pub(crate) const MEMBER: &str = "sandbox-driver.member";
 /// The container's name at creation. It is stored before the container exists.
 pub(crate) const TAG: &str = "sandbox-driver.tag";
+/// The name of an anchor's image.
+pub(crate) const IMAGE: &str = "sandbox-driver.image";
+/// The folder that its mounted files are in, if it has any.
+pub(crate) const FILES: &str = "sandbox-driver.files";
 /// Rises with each replace, to tell old containers from new.
 const GENERATION: &str = "sandbox-driver.generation";
 const FORMAT: &str = "sandbox-driver.format";
@@ -22,6 +28,8 @@ const BLUEPRINT: &str = "sandbox-driver.spec.";
 const CURRENT_FORMAT: &str = "1";
 /// Four bytes for each character still fit containerd's limit of 4096 for a label.
 const CHUNK_CHARS: usize = 1000;
+/// Starts the names of the variables that hold a workload's private probes.
+const PROBES: &str = "SANDBOX_DRIVER_PROBES_";
 
 /// Who a container is.
 pub(crate) struct Identity<'a> {
@@ -47,10 +55,7 @@ impl Identity<'_> {
         labels.extend(self.pairs().into_iter().chain(own).map(|(k, v)| (k.into(), v.into())));
         labels.insert(GENERATION.into(), generation.to_string());
         if let Some(blueprint) = Blueprint::of(spec, member) {
-            let json: Vec<char> = serde_json::json!(blueprint).to_string().chars().collect();
-            for (index, chunk) in json.chunks(CHUNK_CHARS).enumerate() {
-                labels.insert(format!("{BLUEPRINT}{index}"), chunk.iter().collect());
-            }
+            labels.extend(split(BLUEPRINT, &blueprint));
         }
         labels
     }
@@ -58,6 +63,44 @@ impl Identity<'_> {
 
 pub(crate) fn generation(container: &Listed) -> Option<u64> {
     container.labels.get(GENERATION)?.parse().ok()
+}
+
+/// A value as JSON, in pieces under numbered keys.
+fn split(prefix: &str, value: &impl Serialize) -> Vec<(String, String)> {
+    let json: Vec<char> = serde_json::json!(value).to_string().chars().collect();
+    let chunks = json.chunks(CHUNK_CHARS).enumerate();
+    chunks.map(|(index, chunk)| (format!("{prefix}{index}"), chunk.iter().collect())).collect()
+}
+
+fn join(prefix: &str, pieces: &Labels) -> String {
+    (0..).map_while(|index| pieces.get(&format!("{prefix}{index}"))).map(String::as_str).collect()
+}
+
+/// The probes whose command or path may hold a secret.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+struct PrivateProbes {
+    readiness: Option<Probe>,
+    liveness: Option<Probe>,
+}
+
+impl PrivateProbes {
+    fn take(spec: &mut ContainerSpec) -> Self {
+        let private = |probe: &mut Probe| !matches!(probe.check, Check::Tcp(_));
+        Self {
+            readiness: spec.readiness.take_if(private),
+            liveness: spec.liveness.take_if(private),
+        }
+    }
+
+    fn read(env: &Env) -> Option<Self> {
+        serde_json::from_str(&join(PROBES, env)).ok()
+    }
+}
+
+/// The variables from which `adopt` reads the probes that the labels leave out.
+pub(crate) fn probe_env(spec: &ContainerSpec) -> Vec<(String, String)> {
+    let probes = PrivateProbes::take(&mut spec.clone());
+    if probes == PrivateProbes::default() { Vec::new() } else { split(PROBES, &probes) }
 }
 
 /// A workload's share of its sandbox's spec, without anything secret.
@@ -69,6 +112,9 @@ pub(crate) struct Blueprint {
     spec: SandboxSpec,
     entrypoint_words: Option<usize>,
     command_words: Option<usize>,
+    /// Whether it has probes that are left out.
+    #[serde(default)]
+    private_probes: bool,
 }
 
 impl Blueprint {
@@ -79,9 +125,10 @@ impl Blueprint {
         container.files.iter_mut().for_each(|file| file.content = None);
         let entrypoint_words = container.entrypoint.take().map(|words| words.len());
         let command_words = container.command.take().map(|words| words.len());
+        let private_probes = PrivateProbes::take(&mut container) != PrivateProbes::default();
         let mut spec = spec.clone();
         spec.containers = vec![container];
-        Some(Self { index, spec, entrypoint_words, command_words })
+        Some(Self { index, spec, entrypoint_words, command_words, private_probes })
     }
 
     /// Reads a workload's labels.
@@ -90,9 +137,13 @@ impl Blueprint {
         if format != CURRENT_FORMAT {
             return Err(Error::unsupported(format_args!("labels of format {format:?}")));
         }
-        let chunks = (0..).map_while(|index| labels.get(&format!("{BLUEPRINT}{index}")));
-        serde_json::from_str(&chunks.map(String::as_str).collect::<String>())
+        serde_json::from_str(&join(BLUEPRINT, labels))
             .map_err(|error| Error::runtime(format!("its spec labels are damaged: {error}")))
+    }
+
+    /// Whether it has probes that the container does not give back.
+    pub(crate) fn loses_probes(&self, launch: &Launch) -> bool {
+        self.private_probes && PrivateProbes::read(&launch.env).is_none()
     }
 
     /// The spec with this workload alone, made whole from what the container really runs.
@@ -107,6 +158,10 @@ impl Blueprint {
         for container in &mut spec.containers {
             container.command = last(self.command_words)?;
             container.entrypoint = last(self.entrypoint_words)?;
+            if let Some(probes) = PrivateProbes::read(&env).filter(|_| self.private_probes) {
+                container.readiness = container.readiness.take().or(probes.readiness);
+                container.liveness = container.liveness.take().or(probes.liveness);
+            }
             for (key, value) in container.env.iter_mut() {
                 value.clone_from(env.get(key).unwrap_or(&String::new()));
             }
@@ -117,7 +172,7 @@ impl Blueprint {
 
 #[cfg(test)]
 mod tests {
-    use sandbox_driver_api::{ContainerSpec, limits};
+    use sandbox_driver_api::limits;
 
     use super::*;
 
@@ -135,6 +190,8 @@ mod tests {
         let main = ContainerSpec::new("busybox")
             .entrypoint(["login"])
             .command(["--password", "hunter2"])
+            .readiness(Probe::exec(["check", "--password=hunter2", &"x".repeat(3000)]))
+            .liveness(Probe::http(80, "/?token=swordfish"))
             .env("TOKEN", "swordfish");
         let spec = SandboxSpec::new("web", main).label("note", "𝄞".repeat(1000));
         let (owner, sandbox) = (OwnerId::new("o"), SandboxId::new("s"));
@@ -148,7 +205,25 @@ mod tests {
             assert!(!value.contains("hunter2") && !value.contains("swordfish"));
         }
         let argv = ["/init", "--", "login", "--password", "hunter2"].map(String::from).into();
-        let launch = Launch::new(argv, ["PATH=/bin".into(), "TOKEN=swordfish".into()]);
-        assert_eq!(Blueprint::read(&labels).unwrap().complete(launch).unwrap(), spec);
+        let mut launch = Launch::new(argv, ["PATH=/bin".into(), "TOKEN=swordfish".into()]);
+        let blueprint = Blueprint::read(&labels).unwrap();
+        assert!(blueprint.loses_probes(&launch));
+        launch.env.extend(probe_env(&spec.containers[0]));
+        assert!(!blueprint.loses_probes(&launch));
+        assert_eq!(blueprint.complete(launch).unwrap(), spec);
+    }
+
+    #[test]
+    fn a_probe_in_the_labels_of_release_0_1_is_adopted() {
+        let mut labels: Labels =
+            serde_json::from_str(include_str!("../tests/formats/labels-1.json")).unwrap();
+        let json = labels.get_mut("sandbox-driver.spec.0").unwrap();
+        *json = json.replace(r#""readiness":null"#, r#""readiness":{"exec":["true"]}"#);
+        let (blueprint, launch) = (Blueprint::read(&labels).unwrap(), Launch::new(Vec::new(), []));
+        assert!(!blueprint.loses_probes(&launch));
+        assert_eq!(
+            blueprint.complete(launch).unwrap().containers[0].readiness,
+            Some(Probe::exec(["true"]))
+        );
     }
 }

@@ -2,14 +2,14 @@
 
 use anyhow::{Context, Result, ensure};
 use sandbox_driver_api::{
-    Capability, DeleteOptions, Desired, ErrorKind, GcOptions, KillOptions, Phase, Presence,
+    Capability, DeleteOptions, Desired, ErrorKind, GcOptions, KillOptions, Phase, Presence, Probe,
     RecoverOptions, SandboxSpec,
 };
 
 use super::grace;
 use super::lifecycle::NET_AND_IPC;
-use crate::Fault;
 use crate::stage::{Live, Stage};
+use crate::{Fault, puppet};
 
 /// The sandbox `web`, with a volume at `/work`.
 pub(super) fn with_volume(stage: &Stage, arguments: &str) -> SandboxSpec {
@@ -136,6 +136,33 @@ pub(super) async fn volumes(stage: &mut Stage) -> Result<()> {
     Ok(())
 }
 
+async fn lose_state(stage: &mut Stage) -> Result<()> {
+    stage.setup.owner = Some(stage.driver().await?.info().await?.owner);
+    stage.close().await?;
+    // Revisions start over with the state, so the recording does too.
+    stage.setup.state += 1;
+    stage.tape = crate::tape::Tape::new();
+    Ok(())
+}
+
+pub(super) async fn adopt_probes(stage: &mut Stage) -> Result<()> {
+    stage.require(Capability::Exec).await?;
+    let probe =
+        Probe::exec([puppet::PATH, "write", "/probed", "hunter2"]).timeout(crate::time::patience());
+    let spec = SandboxSpec::new("web", stage.puppet("graceful").readiness(probe));
+    stage.run(spec.clone()).await?;
+    for found in stage.harness.containers().await? {
+        let labels: String = found.labels.into_values().collect();
+        ensure!(!labels.contains("hunter2"), "the labels hold a probe's command");
+    }
+    lose_state(stage).await?;
+    let driver = stage.driver().await?;
+    driver.adopt().await?;
+    let adopted = driver.spec("web").await?;
+    ensure!(adopted == spec, "the spec came back as {adopted:#?}");
+    stage.running("web", 1).await.map(drop)
+}
+
 pub(super) async fn adopt(stage: &mut Stage) -> Result<()> {
     let side = stage.puppet("graceful").name("side").env("TOKEN", "a secret=1").init(true);
     let spec = stage.anchored("web", NET_AND_IPC).container(side).label("team", "a \"b\"");
@@ -147,12 +174,7 @@ pub(super) async fn adopt(stage: &mut Stage) -> Result<()> {
             "a label holds an env value"
         );
     }
-    stage.setup.owner = Some(stage.driver().await?.info().await?.owner);
-    stage.close().await?;
-
-    // Revisions start over with the state, so the recording does too.
-    stage.setup.state += 1;
-    stage.tape = crate::tape::Tape::new();
+    lose_state(stage).await?;
     let driver = stage.driver().await?;
     ensure!(
         driver.gc(GcOptions::default()).await?.is_empty(),

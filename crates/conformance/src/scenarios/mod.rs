@@ -5,6 +5,7 @@ mod confinement;
 mod copy;
 mod evidence;
 mod exec;
+mod failures;
 mod identity;
 mod images;
 mod lifecycle;
@@ -189,6 +190,7 @@ pub fn scenarios() -> &'static [Scenario] {
             "recover-gone" => identity::recover_gone: "recover after a removal: the same id, with its volumes",
             "volumes" => identity::volumes: "Volumes outlive delete unless asked, and may be read-only",
             "adopt" => identity::adopt: "The state is lost: adopt takes the sandboxes back",
+            "adopt-probes" => identity::adopt_probes: "A probe's command is in no label, and adopt brings it back",
             "replace-healthy" => replace::healthy: "replace: a new container, never two alive, volumes kept",
             "replace-rollback" => replace::rollback: "The new container cannot work: the old one runs, with its files",
             "replace-interrupted" => replace::interrupted: "The driver dies at each step in turn: exactly one container",
@@ -205,6 +207,10 @@ pub fn scenarios() -> &'static [Scenario] {
             "binds" => storage::binds: "Bind mounts: read-only, nested, relabelled, and a missing source refused",
             "read-only-root" => storage::read_only_root: "A read-only root, and tmpfs with a size and a mode",
             "files" => storage::files: "Files and secrets: mode and owner, and absent from env, status and inspect",
+            "restart-refused" => failures::restart_refused: "A bind source is gone: restart and recover fail, and end nothing",
+            "program-removed" => failures::program_removed: "The workload removes its program: start_failed, and recover works",
+            "probe-answer" => failures::probe_answer: "A probe prints and exits 7: its condition has the text and the code",
+            "replace-output" => failures::replace_output: "The new container prints and exits: the error and the status have both",
             "resources" => process::resources: "Limits on memory, CPU and pids",
             "default-confinement" => confinement::defaults: "The same capabilities, filter and masks by default, for exec too",
             "capabilities" => confinement::capabilities: "Capabilities added and dropped, and no-new-privileges",
@@ -241,6 +247,8 @@ pub fn scenarios() -> &'static [Scenario] {
         Images(witness: false) {
             "image-pull" reaches Host => images::pull: "A pull by tag and by digest, with progress, and inspect",
             "image-policy" reaches Host => images::policies: "Each pull policy, and a container keeps its image when the tag moves",
+            "image-pinned" reaches Host => failures::image_pinned: "The tag moves and the container is removed: recover keeps the image",
+            "image-anchor-exits" reaches Host => failures::anchor_exits: "An anchor's image exits at once: the words name it",
             "image-credentials" reaches Host => images::credentials: "A login that is given, in Docker's config, missing or wrong",
         }
     }

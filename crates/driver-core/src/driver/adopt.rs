@@ -39,7 +39,11 @@ impl Engine {
             }
         }
         adopted.sort_by(|a, b| a.name.cmp(&b.name));
-        failure.map_or(Ok(adopted), Err)
+        match failure {
+            Some(error) if adopted.is_empty() => Err(error),
+            Some(error) => Err(error.with_outcome_unknown()),
+            None => Ok(adopted),
+        }
     }
 
     async fn adopt_one(
@@ -47,7 +51,7 @@ impl Engine {
         id: &SandboxId,
         containers: &[Listed],
     ) -> Result<Option<Status>> {
-        let Some(generation) = self.rebuild(containers).await? else { return Ok(None) };
+        let Some(generation) = self.rebuild(id, containers).await? else { return Ok(None) };
         let mut record = Record::new(id.clone(), generation, self.clock.now());
         record.serial =
             containers.iter().filter_map(labels::generation).max().unwrap_or(record.serial);
@@ -57,6 +61,7 @@ impl Engine {
         {
             record.desired = Desired::Running;
         }
+        self.restore_files(id, &record.current).await?;
         self.store.insert(record).await?;
         self.look(id).await?;
         // A list does not count a paused container as running.
@@ -72,7 +77,7 @@ impl Engine {
 
     /// The generation that is running, or else the oldest: an unfinished replace rolls back.
     /// `None` if only an anchor is left.
-    async fn rebuild(&self, containers: &[Listed]) -> Result<Option<Generation>> {
+    async fn rebuild(&self, id: &SandboxId, containers: &[Listed]) -> Result<Option<Generation>> {
         let workloads =
             || containers.iter().filter(|container| member(container) != AnchorSpec::NAME);
         let Some(chosen) = workloads().min_by_key(|c| (!c.running, labels::generation(c))) else {
@@ -84,13 +89,16 @@ impl Engine {
         kept.sort_by_key(|container| (member(container), !container.running));
         kept.dedup_by_key(|container| member(container));
 
-        let mut parts = BTreeMap::new();
+        let (mut parts, mut findings) = (BTreeMap::new(), BTreeMap::new());
         for container in kept.iter().filter(|container| member(container) != AnchorSpec::NAME) {
             let blueprint = Blueprint::read(&container.labels)?;
             let launch = self.ask(self.backend.inspect_launch(&container.id)).await?;
+            let probes = blueprint.loses_probes(&launch).then(|| "the probes".to_owned());
             let (index, mut part) = (blueprint.index, blueprint.complete(launch)?);
             for spec in &mut part.containers {
-                self.read_back_files(&container.id, spec).await?;
+                let (source, files) = self.read_back_files(id, container, spec).await?;
+                let files = files.into_iter().map(|target| format!("the file {target}"));
+                findings.insert(spec.name.clone(), (source, files.chain(probes.clone()).collect()));
             }
             parts.insert(index, part);
         }
@@ -110,6 +118,9 @@ impl Engine {
         for planned in &mut generation.members {
             if let Some(found) = kept.iter().find(|container| member(container) == planned.name) {
                 planned.tag = found.labels.get(labels::TAG).cloned().unwrap_or_default();
+                planned.image = found.labels.get(labels::IMAGE).cloned();
+                (planned.file_source, planned.lost) =
+                    findings.remove(&planned.name).unwrap_or_default();
                 (planned.container, planned.absent) = (Some(found.id.clone()), false);
             }
         }

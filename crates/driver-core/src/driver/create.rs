@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use sandbox_driver_api::{
-    ErrorKind, Mount, Operation, Request, Result, SandboxId, SandboxSpec, Status,
+    Error, ErrorKind, Mount, Operation, Request, Result, SandboxId, SandboxSpec, Status,
 };
 use tokio::time::Instant;
 
@@ -29,7 +30,7 @@ impl Engine {
             engine.pull_for(&spec).await?;
             let deadline = Instant::now() + engine.config.operation_timeout;
             let mut pending = Pending::new(Request::new(Operation::Create), super::AT_ONCE, 0);
-            pending.volumes = engine.new_volumes(&spec).await?;
+            pending.volumes = engine.claim_volumes(&spec).await?;
 
             let id = SandboxId::new(uuid::Uuid::new_v4().simple().to_string());
             let mut record = Record::new(id.clone(), Generation::plan(1, spec), engine.clock.now());
@@ -49,16 +50,30 @@ impl Engine {
         let Some(record) = if_found(self.find(name).await)? else { return Ok(()) };
         let Some(record) = if_found(self.look(&record.id).await)? else { return Ok(()) };
         if is_debris(&record) {
-            if_found(
-                self.operate_quietly(name, Operation::Delete, Duration::ZERO, Op::clear_debris)
-                    .await,
-            )?;
+            let cleared =
+                self.operate_quietly(name, Operation::Delete, Duration::ZERO, Op::clear_debris);
+            let taken = format!("the name {name} is held by a sandbox that is not fully removed");
+            if_found(cleared.await).map_err(|error| error.context(taken))?;
         }
         Ok(())
     }
 
     /// The spec's volumes that do not exist yet, and so must go again if it comes to nothing.
-    pub(super) async fn new_volumes(&self, spec: &SandboxSpec) -> Result<Vec<String>> {
+    ///
+    /// One create makes a volume and is abandoned; another sandbox fills the volume, and is
+    /// deleted without it; `gc` clears the first. So no other operation may count these as its own.
+    pub(super) async fn claim_volumes(&self, spec: &SandboxSpec) -> Result<Vec<String>> {
+        let is_used = |volume: &String| volumes_of(spec).contains(volume.as_str());
+        self.store.sync().await?;
+        for other in self.store.all() {
+            if other.pending.iter().flat_map(|pending| &pending.volumes).any(is_used) {
+                let claimed = self.change(&other.id, Durability::Intent, |record| {
+                    record.pending.iter_mut().for_each(|p| p.volumes.retain(|v| !is_used(v)));
+                    Ok(())
+                });
+                if_found(claimed.await)?;
+            }
+        }
         let mut new = Vec::new();
         for volume in volumes_of(spec) {
             if self.ask(self.backend.inspect_volume(volume)).await?.is_none() {
@@ -81,7 +96,10 @@ impl Op {
     async fn create(&self) -> Result<()> {
         let built = self.build(|record| Some(&mut record.current)).await;
         if built.as_ref().is_err_and(|error| error.kind() != ErrorKind::Conflict) {
-            log_failure(&self.id, self.remove_sandbox().await);
+            if log_failure(&self.id, self.remove_sandbox().await).is_none() {
+                return built.map_err(Error::with_outcome_unknown);
+            }
+            self.effects.changed.store(false, Ordering::Relaxed);
         }
         built
     }

@@ -12,6 +12,7 @@ use tokio_util::io::SyncIoBridge;
 
 use super::engine::{Engine, in_time, require_answer};
 use super::exec::member_named;
+use super::stall::unless_stalled;
 use crate::archive;
 use crate::backend::path_not_found;
 
@@ -105,7 +106,10 @@ impl Engine {
                 },
             )
         });
-        let copied = self.backend.copy_in(&container, &folder, checked).await;
+        let copy = |archive| self.backend.copy_in(&container, &folder, archive);
+        let copied = unless_stalled(self.config.operation_timeout, checked, copy).await;
+        // A copy that fails may have written some of its files.
+        let copied = copied.map_err(Error::with_outcome_unknown);
         fault.get().map_or(copied, |why| {
             Err(Error::invalid(format!("cannot copy: {why}")).with_outcome_unknown())
         })

@@ -169,6 +169,14 @@ impl Engine {
                 Some(name) => vec![super::exec::member_named(&record, Some(name))?],
                 None => record.current.workloads().collect(),
             };
+            let spares_some = record.current.workloads().any(|workload| {
+                workload.alive().is_some()
+                    && (signal != Signal::KILL || members.iter().all(|m| m.tag != workload.tag))
+            });
+            let ends = signal == Signal::KILL || signal == Signal::TERM;
+            if ends && !spares_some {
+                engine.cancel_abandoned_start(&id).await?;
+            }
             let targets = members.into_iter().filter_map(|member| Target::new(&record, member));
             let (engine, request) = (&engine, &request);
             let kills = targets.map(|target| async move {
@@ -180,10 +188,15 @@ impl Engine {
                 engine.strike(target, blow, |_| Ok(())).await?;
                 engine.await_death(target).await
             });
-            join_all(kills).await.into_iter().collect::<Result<()>>()?;
-            engine.look(&id).await?;
-            engine.settle(&id).await?;
-            published(&*engine.store.get(&id)?)
+            let sent = join_all(kills).await;
+            let any_sent = sent.iter().any(Result::is_ok);
+            let status = async {
+                sent.into_iter().collect::<Result<()>>()?;
+                engine.look(&id).await?;
+                engine.settle(&id).await?;
+                published(&*engine.store.get(&id)?)
+            };
+            status.await.map_err(|e| if any_sent { e.with_outcome_unknown() } else { e })
         };
         self.measured(name, Operation::Kill, in_time(limit, kill)).await
     }

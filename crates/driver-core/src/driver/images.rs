@@ -1,7 +1,8 @@
-//! Pulling images, and finding the login for that.
+//! Pulling and loading images, and finding the login for a pull.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use docker_credential::{CredentialRetrievalError as Failure, DockerCredential};
 use sandbox_driver_api::{
@@ -9,13 +10,51 @@ use sandbox_driver_api::{
     SandboxSpec, validate_image_name,
 };
 
-use super::engine::Engine;
+use super::engine::{Engine, in_time};
 use crate::backend::{Reference, image_not_found};
 
 /// The key under which `docker login` keeps the login at Docker Hub.
 const HUB: &str = "https://index.docker.io/v1/";
+/// The time that a load gets for each MiB, which is far more than a slow disk needs.
+const LOAD_TIME_PER_MIB: Duration = Duration::from_secs(4);
 
 impl Engine {
+    /// A backend reports no progress of a load. So the deadline grows with the archive, and
+    /// meanwhile the runtime must keep answering.
+    pub(super) async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {
+        let unreadable =
+            |why: String| Error::invalid(format!("cannot read {}: {why}", archive.display()));
+        let file =
+            tokio::fs::metadata(archive).await.map_err(|error| unreadable(error.to_string()))?;
+        if file.is_dir() {
+            return Err(unreadable("it is a folder".to_owned()));
+        }
+        self.verify_runtime().await?;
+        let patience = self.config.operation_timeout;
+        let mib = u32::try_from(file.len() >> 20).unwrap_or(u32::MAX);
+        // A pipe has no size, and is as slow as its writer.
+        let limit = if file.is_file() {
+            patience * 2 + LOAD_TIME_PER_MIB * mib
+        } else {
+            crate::config::FOREVER
+        };
+        let silence = async {
+            loop {
+                tokio::time::sleep(patience).await;
+                if let Err(error) = in_time(patience, self.backend.ping()).await {
+                    return error.with_outcome_unknown();
+                }
+            }
+        };
+        tokio::select! {
+            loaded = tokio::time::timeout(limit, self.backend.load_image(archive)) => loaded.unwrap_or_else(|_| {
+                let message = format!("the runtime did not load {} within {limit:?}", archive.display());
+                Err(Error::new(ErrorKind::Timeout, message).with_outcome_unknown())
+            }),
+            error = silence => Err(error),
+        }
+    }
+
     pub(super) async fn inspect_image(&self, image: &str) -> Result<ImageInfo> {
         self.require(Capability::Images, "inspecting images")?;
         validate_image_name(image)?;

@@ -1,20 +1,55 @@
-//! Starting a sandbox's containers, and making those that are missing.
+//! Starting a sandbox's containers, and recording why that failed.
 
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
-use sandbox_driver_api::{
-    ContainerId, ContainerSpec, Namespace, Network, Operation, Request, Result, Role,
-};
+use sandbox_driver_api::{Error, ErrorKind, Operation, Remedy, Request, Result, Role};
 
 use super::lease::Op;
-use crate::backend::{ContainerConfig, Join, Networking};
-use crate::labels::Identity;
-use crate::model::{Generation, Launched, Life, Member, Record};
+use crate::model::{Launched, Member, Record, StartFailure};
 use crate::store::Durability;
+
+/// How long a runtime gets to report the end of an anchor that a workload could not join.
+const ANCHOR_REPORT: Duration = Duration::from_millis(500);
+/// How runc, crun and the daemons word a program, a user or a folder that a container lacks.
+const OWN_FILES: [&str; 6] =
+    ["exec: ", "executable file", "exec format", "passwd", "unable to find group", "chdir"];
 
 impl Op {
     /// Starts every member that is not alive, the anchor first. A failure stops the others again.
     pub(super) async fn launch(&self) -> Result<()> {
+        let mut culprit = None;
+        let outcome = self.start_all(&mut culprit).await;
+        let error = match &outcome {
+            Err(error) if error.is_retryable() => return outcome,
+            other => other.as_ref().err(),
+        };
+        let recorded = self.change(Durability::Lease, |record| {
+            record.start_failure = error.map(|error| failure(record, culprit.as_deref(), error));
+            let mut spare = false;
+            for member in &mut record.current.members {
+                let Some(old) = member.fallback.take() else { continue };
+                spare = true;
+                // A new container that has never run is no better than the old one.
+                if member.life.as_ref().is_none_or(|life| life.detached) {
+                    *member = *old;
+                    let failure = record.start_failure.iter_mut();
+                    failure
+                        .filter(|f| f.remedy == Remedy::Recover)
+                        .for_each(|f| f.remedy = Remedy::Start);
+                }
+            }
+            spare && record.swap().is_none()
+        });
+        let tidied = match recorded.await {
+            Ok(true) => self.tidy(&[]).await,
+            other => other.map(drop),
+        };
+        outcome.and(tidied)
+    }
+
+    /// Names the member that did not start in `culprit`.
+    async fn start_all(&self, culprit: &mut Option<String>) -> Result<()> {
         let undo = Request::new(Operation::Start);
         let record = self.check().await?;
         let sound =
@@ -29,6 +64,7 @@ impl Op {
             self.refit().await?;
         }
         self.freeze(false).await?;
+        self.engine.restore_files(&self.id, &self.check().await?.current).await?;
 
         self.amend(Durability::Lease, |pending| {
             (pending.launching, pending.retired) = (true, None)
@@ -41,6 +77,7 @@ impl Op {
             match self.start_member(&record, member).await {
                 Ok(launched) => started.push((&member.tag, launched)),
                 Err(error) => {
+                    *culprit = Some(member.name.clone());
                     outcome =
                         Err(error.context(format!("cannot start {}", label(&record, member))));
                     break;
@@ -58,6 +95,14 @@ impl Op {
         .await?;
         let looked = self.look().await;
         if outcome.as_ref().is_err_and(|error| !error.is_retryable()) {
+            let anchor = record.current.anchor();
+            if anchor.is_some_and(|anchor| started.iter().any(|(tag, _)| **tag == anchor.tag))
+                && let Some(why) = self.anchor_exit().await?
+            {
+                *culprit = anchor.map(|anchor| anchor.name.clone());
+                let message = format!("cannot start {}: {why}", record.name());
+                outcome = Err(Error::new(ErrorKind::StartFailed, message));
+            }
             self.halt(&undo, super::AT_ONCE).await?;
         }
         outcome.and(looked)?;
@@ -73,121 +118,40 @@ impl Op {
             self.engine.hold(record, member, pid);
         }
         self.engine.backend.start(container).await?;
+        self.effects.changed.store(true, Ordering::Relaxed);
         Ok(Launched { pid })
     }
 
-    /// Makes a new container for each member whose own is absent, or is stuck in a runtime that
-    /// will not admit its death. Nothing may be alive. Files are kept where there are any to keep.
-    pub(super) async fn refit(&self) -> Result<()> {
-        let record = self.check().await?;
-        let unfit = |member: &Member| {
-            member.absent || member.life.as_ref().is_some_and(Life::awaits_report)
-        };
-        // A workload is tied to its anchor's id.
-        let all = record.current.anchor().is_some_and(unfit);
-        for member in record.members().iter().filter(|member| all || unfit(member)).rev() {
-            let mut fresh = Member::plan(record.name(), &member.name, member.role);
-            fresh.life = member.life.clone();
-            fresh.life.iter_mut().for_each(Life::detach);
-            fresh.preserved = match &member.container {
-                None => member.preserved.clone(),
-                Some(_) if member.absent || member.role == Role::Anchor => None,
-                Some(container) => self.engine.backend.preserve(container).await?,
-            };
-            self.change(Durability::Intent, |record| {
-                record.tagged_mut(&member.tag).into_iter().for_each(|old| *old = fresh.clone());
-            })
-            .await?;
-            if let Some(gone) = member.container.as_ref().filter(|_| member.absent) {
-                self.engine.remove_container(&self.id, gone).await?;
-            }
-        }
-        self.build(|record| Some(&mut record.current)).await?;
-        // A replace sweeps at its own end, and until then needs both its generations.
-        if record.swap().is_none() {
-            self.tidy(&[]).await?;
-        }
-        self.look().await.map(drop)
+    /// The anchor starts and exits at once, and then a workload's start fails on a namespace that
+    /// is gone. The runtime's words for that name neither the anchor nor its image.
+    async fn anchor_exit(&self) -> Result<Option<String>> {
+        let dead = |record: &Record| record.current.anchor().and_then(Member::alive).is_none();
+        self.engine.until(&self.id, ANCHOR_REPORT, dead).await?;
+        self.engine.settle(&self.id).await?;
+        Ok(self.check().await?.anchor_exit())
     }
+}
 
-    /// Makes the containers that a generation of the record still lacks.
-    pub(super) async fn build(
-        &self,
-        generation: fn(&mut Record) -> Option<&mut Generation>,
-    ) -> Result<()> {
-        loop {
-            let mut record = Record::clone(&*self.check().await?);
-            let Some(plan) = generation(&mut record) else { return Ok(()) };
-            let Some(index) = plan.members.iter().position(|member| member.container.is_none())
-            else {
-                return Ok(());
-            };
-            let container = self.create_container(plan, &plan.members[index]).await?;
-            self.change(Durability::Intent, |record| {
-                if let Some(member) =
-                    generation(record).and_then(|plan| plan.members.get_mut(index))
-                {
-                    (member.container, member.absent) = (Some(container.clone()), false);
-                    member.epoch += 1;
-                }
-            })
-            .await?;
-        }
-    }
-
-    async fn create_container(&self, plan: &Generation, member: &Member) -> Result<ContainerId> {
-        let (engine, sandbox) = (&self.engine, &plan.spec);
-        let anchor = sandbox.effective_anchor();
-        let mut spec = plan.container_spec(member).cloned().unwrap_or_else(|| {
-            let image = anchor.as_ref().and_then(|anchor| anchor.image.as_ref());
-            ContainerSpec::new(image.unwrap_or(&engine.config.anchor_image)).name(&member.name)
-        });
-        if let Some(image) = &member.preserved {
-            spec.image.clone_from(image);
-        }
-        for volume in spec.volumes.iter().filter_map(|mount| mount.volume_name()) {
-            let owner = (crate::labels::OWNER, engine.store.owner().as_str());
-            engine.backend.create_volume(volume, owner).await?;
-        }
-        let holder = plan.anchor().and_then(|anchor| anchor.container.clone());
-        let join = holder.zip(anchor).filter(|_| member.role == Role::Workload);
-        let join = join.map(|(anchor, spec)| Join { anchor, namespaces: spec.share });
-        let joins_network = join.is_some() && plan.shares(Namespace::Net);
-        // An anchor that shares no network needs none.
-        let idle = member.role == Role::Anchor && !plan.shares(Namespace::Net);
-        let networking = (!joins_network).then(|| Networking {
-            network: if idle { Network::None } else { sandbox.network.clone() },
-            ports: if idle { Vec::new() } else { sandbox.ports.clone() },
-            extra_hosts: sandbox.extra_hosts.clone(),
-            dns: if idle { Vec::new() } else { sandbox.dns.clone() },
-            dns_search: if idle { Vec::new() } else { sandbox.dns_search.clone() },
-        });
-        let named =
-            (sandbox.network != Network::Host).then(|| sandbox.name.replace(['_', '.'], "-"));
-        let files = engine.stage_files(&self.id, &member.tag, &mut spec).await?;
-        let identity =
-            Identity { owner: engine.store.owner(), sandbox: &self.id, tag: &member.tag };
-        let config = ContainerConfig {
-            name: member.tag.clone(),
-            hostname: sandbox.hostname.clone().or(named),
-            labels: identity.labels(sandbox, &member.name, plan.number),
-            spec,
-            image_id: None,
-            networking,
-            runtime: sandbox.runtime.clone(),
-            join,
-            is_anchor: member.role == Role::Anchor,
-        };
-        let container =
-            engine.backend.create(&config).await.map_err(|error| match member.role {
-                Role::Anchor => error.context("cannot make the anchor"),
-                _ => error,
-            })?;
-        // Preserved files hold the spec's already, as the workload left them.
-        if member.preserved.is_none() {
-            engine.place_files(&container, files).await?;
-        }
-        Ok(container)
+fn failure(record: &Record, culprit: Option<&str>, error: &Error) -> StartFailure {
+    let member = culprit.and_then(|name| record.current.member(name));
+    // It has run before, so it had then what it lacks now.
+    let damaged = |member: &Member| {
+        member.role == Role::Workload
+            && member.life.is_some()
+            && OWN_FILES.iter().any(|words| error.message().contains(words))
+    };
+    let remedy = match member {
+        _ if error.kind() == ErrorKind::ImageNotFound => Remedy::Replace,
+        Some(member) if !super::placed::can_mount(member) => Remedy::Replace,
+        Some(member) if damaged(member) => Remedy::Recover,
+        _ => Remedy::Start,
+    };
+    StartFailure {
+        run: record.run,
+        generation: record.current.number,
+        member: culprit.map(str::to_owned),
+        why: error.to_string(),
+        remedy,
     }
 }
 

@@ -35,8 +35,17 @@ pub(super) struct Op {
 pub(super) struct Effects {
     pub signalled: AtomicBool,
     pub started: AtomicBool,
+    /// Whether it has started, frozen, thawed or removed a container of the sandbox.
+    pub changed: AtomicBool,
     /// Whether it removed the sandbox's record.
     pub removed: AtomicBool,
+}
+
+impl Effects {
+    /// Whether the sandbox may be other than it was. What was made and removed again is no change.
+    fn may_show(&self) -> bool {
+        self.signalled.load(Ordering::Relaxed) || self.changed.load(Ordering::Relaxed)
+    }
 }
 
 impl Engine {
@@ -62,7 +71,8 @@ impl Engine {
     ) -> Result<SandboxId> {
         let record = self.find(name).await?;
         let inherited = record.pending.as_ref().map_or(Duration::ZERO, |pending| {
-            super::longest_grace(&record.current.spec, pending.grace)
+            let trial = pending.swap.as_ref().map(|swap| swap.ready_timeout).unwrap_or_default();
+            super::longest_grace(&record.current.spec, pending.grace) + trial
         });
         let deadline = Instant::now() + self.config.operation_timeout + extra_time + inherited;
         let (engine, id) = (self.clone(), record.id.clone());
@@ -159,7 +169,7 @@ impl Op {
             };
             super::engine::log_failure(&self.id, mended);
         }
-        result
+        result.map_err(|e| if self.effects.may_show() { e.with_outcome_unknown() } else { e })
     }
 
     /// Returns the result, and whether the lease was held to the end.

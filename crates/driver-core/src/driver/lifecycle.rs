@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use sandbox_driver_api::{Capability, Desired, Error, ErrorKind, Operation, Request, Result};
+use sandbox_driver_api::{
+    Capability, Desired, Error, ErrorKind, Operation, Remedy, Request, Result, SandboxId,
+};
 
 use super::engine::{Engine, if_found, published};
 use super::lease::{Effects, Op};
@@ -22,6 +24,32 @@ impl Engine {
             self.operate_quietly(name, pending.request.operation, Duration::ZERO, finish).await,
         )
         .map(drop)
+    }
+
+    /// Cancels the start that an abandoned operation still has in store, since a later `kill` wins.
+    pub(super) async fn cancel_abandoned_start(&self, id: &SandboxId) -> Result<()> {
+        let cancelled = self.change(id, Durability::Intent, |record| {
+            if record.lease.is_none() {
+                cancel_start(record);
+            }
+            Ok(())
+        });
+        cancelled.await.map(drop)
+    }
+}
+
+fn cancel_start(record: &mut Record) {
+    use Operation::{Recover, Restart, Start};
+    if let Some(swap) = record.swap_mut() {
+        (swap.was_alive, swap.was_desired) = (false, Desired::Stopped);
+        record.desired = Desired::Stopped;
+    }
+    if record
+        .pending
+        .take_if(|p| matches!(p.request.operation, Start | Restart | Recover))
+        .is_some()
+    {
+        record.desired = Desired::Stopped;
     }
 }
 
@@ -51,6 +79,17 @@ impl Op {
     }
 
     async fn finish_abandoned(&self) -> Result<()> {
+        // A `kill` with another signal than SIGKILL may have ended the run since.
+        self.engine.settle(&self.id).await?;
+        self.change(Durability::Intent, |record| {
+            if record.desired == Desired::Stopped
+                && !record.any_workload_alive()
+                && record.swap().is_none_or(|swap| swap.was_alive)
+            {
+                cancel_start(record);
+            }
+        })
+        .await?;
         let record = self.check().await?;
         let Some(pending) = record.pending.clone() else { return Ok(()) };
         tracing::info!(operation = %pending.request.operation, "finishing an abandoned operation");
@@ -63,6 +102,16 @@ impl Op {
             Operation::Stop => self.come_to_rest(&pending.request, pending.grace).await?,
             Operation::Start | Operation::Restart | Operation::Recover => {
                 if pending.request.operation != Operation::Start && record.run == pending.run {
+                    match self.preflight().await {
+                        // The call that came upon it, a `replace` for one, may well succeed.
+                        Err(error) if !error.is_retryable() => {
+                            tracing::warn!(%error, "the abandoned operation is dropped");
+                            return self
+                                .change(Durability::Intent, |record| record.pending = None)
+                                .await;
+                        }
+                        checked => checked?,
+                    }
                     self.halt(&pending.request, pending.grace).await?;
                 }
                 // A run that began is not begun again, even if it has ended since.
@@ -136,6 +185,7 @@ impl Op {
 
     pub(super) async fn restart(&self, request: Request, grace: Option<Duration>) -> Result<()> {
         self.prepare().await?;
+        self.preflight().await?;
         self.begin(request.clone(), grace, Desired::Running).await?;
         self.halt(&request, grace).await?;
         self.launch().await
@@ -159,6 +209,18 @@ impl Op {
         if record.any_workload_alive() && request.condition.is_none() {
             return self.keep_running().await;
         }
+        if let Err(error) = self.preflight().await {
+            // It counts as a supervisor's attempt, so that the next one waits longer.
+            self.change(Durability::Observation, |record| {
+                record
+                    .backoff
+                    .iter_mut()
+                    .filter(|_| if_revision.is_some())
+                    .for_each(|b| b.next_at = None);
+            })
+            .await?;
+            return Err(error);
+        }
         self.change(Durability::Intent, |record| {
             record.desired = Desired::Running;
             record.backoff = record.backoff.filter(|_| if_revision.is_some());
@@ -167,7 +229,26 @@ impl Op {
         })
         .await?;
         self.halt(&request, grace).await?;
-        self.launch().await
+        let launched = self.launch().await;
+        // A container's files are given up only if the status warned of that before this call,
+        // and it has failed once more: somebody may have repaired them.
+        let damaged = |record: &Record| {
+            record
+                .failed_start()
+                .filter(|failure| failure.remedy == Remedy::Recover)?
+                .member
+                .clone()
+        };
+        match damaged(&record) {
+            Some(name)
+                if launched.as_ref().is_err_and(|error| !error.is_retryable())
+                    && damaged(&*self.check().await?).as_ref() == Some(&name) =>
+            {
+                self.renew(&name).await?;
+                self.launch().await
+            }
+            _ => launched,
+        }
     }
 
     pub(super) async fn set_paused(&self, paused: bool) -> Result<()> {
@@ -196,6 +277,7 @@ impl Op {
             record.members().iter().filter(differs).flat_map(|m| &m.container).collect();
         for container in &containers {
             self.engine.backend.set_paused(container, paused).await?;
+            self.effects.changed.store(true, Ordering::Relaxed);
         }
         if !containers.is_empty() {
             self.look().await?;

@@ -2,8 +2,10 @@
 
 mod admit;
 mod adopt;
+mod build;
 mod create;
 mod engine;
+mod excerpt;
 mod exec;
 mod files;
 mod gc;
@@ -15,10 +17,12 @@ mod lease;
 mod lifecycle;
 mod look;
 mod placed;
+mod preflight;
 mod probes;
 mod remove;
 mod replace;
 mod runtime;
+mod stall;
 mod tend;
 mod watch;
 
@@ -265,15 +269,7 @@ impl<B: Backend> SandboxDriver for Driver<B> {
     }
 
     async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {
-        let unreadable =
-            |why: String| Error::invalid(format!("cannot read {}: {why}", archive.display()));
-        let file =
-            tokio::fs::metadata(archive).await.map_err(|error| unreadable(error.to_string()))?;
-        if file.is_dir() {
-            return Err(unreadable("it is a folder".to_owned()));
-        }
-        self.engine.verify_runtime().await?;
-        self.backend.load_image(archive).await
+        self.engine.load_image(archive).await
     }
 
     async fn gc(&self, options: GcOptions) -> Result<Vec<Leftover>> {

@@ -8,13 +8,18 @@ use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use futures::TryStreamExt;
 use sandbox_driver_api::{
-    ContainerId, ContainerSpec, Error, ErrorKind, File, Mount, Result, SandboxId, limits,
+    ContainerId, ContainerSpec, Error, ErrorKind, ExecRequest, File, Mount, Result, SandboxId,
+    StreamKind, limits,
 };
 use tokio::io::AsyncReadExt;
 
 use super::engine::{Engine, in_time};
 use crate::archive;
+use crate::backend::Listed;
+use crate::labels;
+use crate::model::{FileSource, Generation, Member};
 
 const DEFAULT_MODE: u32 = 0o644;
 
@@ -30,9 +35,49 @@ fn content(file: &File) -> &[u8] {
     file.content.as_ref().map_or(&[], |content| content.bytes())
 }
 
+fn mounted(spec: &ContainerSpec) -> impl Iterator<Item = &File> {
+    spec.files.iter().filter(|file| is_mounted(spec, file))
+}
+
+/// Whether the files that a member's container mounts are there, or can be written again.
+pub(super) fn can_mount(member: &Member) -> bool {
+    match &member.file_source {
+        FileSource::Own => true,
+        FileSource::Foreign(folder) => folder.join("0").is_file(),
+        FileSource::Lost => false,
+    }
+}
+
 impl Engine {
     fn files_folder(&self, sandbox: &SandboxId) -> PathBuf {
         self.config.state_dir.join("files").join(sandbox.as_str())
+    }
+
+    /// The folder that a container's mounted files are in, if it has any.
+    pub(super) fn mounted_from(
+        &self,
+        sandbox: &SandboxId,
+        tag: &str,
+        spec: &ContainerSpec,
+    ) -> Option<PathBuf> {
+        mounted(spec).next()?;
+        std::path::absolute(self.files_folder(sandbox).join(Path::new(tag).file_name()?)).ok()
+    }
+
+    /// Writes the mounted files that are missing from the state folder.
+    pub(super) async fn restore_files(&self, sandbox: &SandboxId, plan: &Generation) -> Result<()> {
+        let own = |member: &&Member| !member.absent && member.file_source == FileSource::Own;
+        for member in plan.members.iter().filter(own) {
+            let Some(spec) = plan.container_spec(member) else { continue };
+            let Some(folder) = self.mounted_from(sandbox, &member.tag, spec) else { continue };
+            for (number, file) in mounted(spec).enumerate() {
+                let path = folder.join(number.to_string());
+                if !path.is_file() {
+                    keep(path, file.clone()).await?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Takes the files out of a container's spec. Those to be mounted become bind mounts, and
@@ -49,15 +94,7 @@ impl Engine {
         for (number, file) in mounted.into_iter().enumerate() {
             let path = self.files_folder(sandbox).join(tag).join(number.to_string());
             let target = file.target.clone();
-            let written =
-                tokio::task::spawn_blocking(move || write(&std::path::absolute(path)?, &file))
-                    .await;
-            let path = written.map_err(io::Error::other).flatten().map_err(|error| {
-                Error::new(
-                    ErrorKind::Store,
-                    format!("cannot keep the file {target} in the state folder: {error}"),
-                )
-            })?;
+            let path = keep(path, file).await?;
             spec.volumes.push(Mount::bind(path, target).read_only(true));
         }
         Ok(copied)
@@ -109,19 +146,37 @@ impl Engine {
     }
 
     /// Fills in the files of an adopted spec from its container, since labels hold no content.
+    /// Returns where its mounted files are, and the targets of the files that are lost.
     pub(super) async fn read_back_files(
         &self,
-        container: &ContainerId,
+        sandbox: &SandboxId,
+        container: &Listed,
         spec: &mut ContainerSpec,
-    ) -> Result<()> {
+    ) -> Result<(FileSource, Vec<String>)> {
+        let tag = container.labels.get(labels::TAG).map_or("", String::as_str);
+        let labelled = container.labels.get(labels::FILES).map(PathBuf::from);
+        let mut source = match (self.mounted_from(sandbox, tag, spec), labelled) {
+            (None, _) => FileSource::Own,
+            (Some(own), Some(labelled)) if own == labelled => FileSource::Own,
+            (_, Some(labelled)) => FileSource::Foreign(labelled),
+            // Release 0.1 did not say where.
+            (Some(own), None) if own.is_dir() => FileSource::Own,
+            (Some(_), None) => FileSource::Lost,
+        };
+        let mut lost = Vec::new();
         for mut file in std::mem::take(&mut spec.files) {
             let read = async {
-                let (archive, mut bytes) =
-                    (self.backend.copy_out(container, &file.target).await?, Vec::new());
-                let read =
-                    archive.take(2 * limits::SPEC_BYTES as u64).read_to_end(&mut bytes).await;
-                read.and_then(|_| first_entry(&bytes))
-                    .map_err(|error| Error::runtime(error.to_string()))
+                match self.copy_file(&container.id, &file).await {
+                    // Docker and Podman copy a mounted file from its source, which may be gone.
+                    Err(error)
+                        if !error.is_retryable()
+                            && container.running
+                            && is_mounted(spec, &file) =>
+                    {
+                        self.cat_file(&container.id, &file).await
+                    }
+                    copied => copied,
+                }
             };
             match in_time(self.config.operation_timeout, read).await {
                 Ok(content) => {
@@ -130,12 +185,53 @@ impl Engine {
                 }
                 Err(error) if error.is_retryable() => return Err(error),
                 Err(error) => {
-                    tracing::warn!(file = file.target, %error, "a file of the spec is lost")
+                    tracing::warn!(file = file.target, %error, "a file of the spec is lost");
+                    if is_mounted(spec, &file) {
+                        source = FileSource::Lost;
+                    }
+                    lost.push(file.target);
                 }
             }
         }
-        Ok(())
+        Ok((source, lost))
     }
+
+    async fn copy_file(&self, container: &ContainerId, file: &File) -> Result<Vec<u8>> {
+        let (archive, mut bytes) =
+            (self.backend.copy_out(container, &file.target).await?, Vec::new());
+        let read = archive.take(2 * limits::SPEC_BYTES as u64).read_to_end(&mut bytes).await;
+        read.and_then(|_| first_entry(&bytes)).map_err(|error| Error::runtime(error.to_string()))
+    }
+
+    /// Reads a file as the live task sees it. It needs `cat` in the image.
+    async fn cat_file(&self, container: &ContainerId, file: &File) -> Result<Vec<u8>> {
+        let request =
+            ExecRequest::new(["cat", &file.target]).user(format!("{}:{}", file.uid, file.gid));
+        let (mut cat, mut content) = (self.backend.spawn(container, &request).await?, Vec::new());
+        while let Some(piece) = cat.output.try_next().await? {
+            if piece.stream == StreamKind::Stdout {
+                content.extend(piece.bytes);
+            }
+            if content.len() > limits::SPEC_BYTES {
+                return Err(Error::runtime("it has grown too large"));
+            }
+        }
+        match cat.process.wait().await? {
+            Some(0) => Ok(content),
+            _ => Err(Error::runtime("its source is gone, and `cat` cannot read it")),
+        }
+    }
+}
+
+/// Writes a file that is to be mounted, and gives its absolute path.
+async fn keep(path: PathBuf, file: File) -> Result<PathBuf> {
+    let target = file.target.clone();
+    let written =
+        tokio::task::spawn_blocking(move || write(&std::path::absolute(path)?, &file)).await;
+    written.map_err(io::Error::other).flatten().map_err(|error| {
+        let message = format!("cannot keep the file {target} in the state folder: {error}");
+        Error::new(ErrorKind::Store, message)
+    })
 }
 
 fn first_entry(archive: &[u8]) -> io::Result<Vec<u8>> {
@@ -152,6 +248,8 @@ fn write(path: &Path, file: &File) -> io::Result<PathBuf> {
     path.parent()
         .into_iter()
         .try_for_each(|folder| DirBuilder::new().recursive(true).mode(0o700).create(folder))?;
+    // A file that is there counts as whole, so it gets its name last.
+    let (done, path) = (path, &path.with_extension("new"));
     if path.exists() {
         std::fs::remove_file(path)?;
     }
@@ -161,5 +259,10 @@ fn write(path: &Path, file: &File) -> io::Result<PathBuf> {
         std::os::unix::fs::chown(path, Some(file.uid), Some(file.gid))?;
     }
     std::fs::set_permissions(path, Permissions::from_mode(file.mode.unwrap_or(DEFAULT_MODE)))?;
-    Ok(path.to_owned())
+    // A runtime may have made a folder in place of a source that was missing.
+    if done.is_dir() {
+        std::fs::remove_dir(done)?;
+    }
+    std::fs::rename(path, done)?;
+    Ok(done.to_owned())
 }

@@ -13,6 +13,7 @@ use sandbox_driver_api::{Check, ErrorKind, ExecRequest, Probe, Result, SandboxId
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::engine::{Engine, log_failure};
+use super::excerpt::Excerpt;
 use super::holds::candidate;
 use crate::clock::{Moment, signed};
 use crate::lock;
@@ -24,6 +25,8 @@ use crate::witness::Connection;
 const EAGER_PERIOD: Duration = Duration::from_millis(250);
 /// Room for an HTTP status line.
 const STATUS_LINE_BYTES: u64 = 1024;
+/// How much of a command's output is kept as its answer.
+const ANSWER_BYTES: usize = 512;
 
 /// One probe of one live task.
 struct Job {
@@ -151,21 +154,7 @@ impl Engine {
             Check::Tcp(port) => (*port, None),
             Check::Http { port, path, .. } => (*port, Some(path)),
             Check::Exec(command) => {
-                let request = ExecRequest::new(command).timeout(probe.timeout);
-                let ran = async {
-                    self.start_command(record, member, request).await?.communicate(&[]).await
-                };
-                return match ran.await {
-                    Ok(output) if output.is_success() => Some(Ok(())),
-                    Ok(output) => output.code.map(|code| Err(format!("the command exited {code}"))),
-                    Err(error) if error.kind() == ErrorKind::StartFailed => {
-                        Some(Err(error.to_string()))
-                    }
-                    Err(error) if error.kind() == ErrorKind::Timeout => {
-                        matches!(self.ping().await.answer, Answer::Serving(_)).then(late)
-                    }
-                    Err(_) => None,
-                };
+                return self.check_command(record, member, command, probe).await;
             }
             _ => return None,
         };
@@ -178,6 +167,35 @@ impl Engine {
             Some(answered.map_err(|error| format!("port {port}: {error}")))
         };
         tokio::time::timeout(probe.timeout, exchange).await.unwrap_or_else(|_| Some(late()))
+    }
+
+    async fn check_command(
+        self: &Arc<Self>,
+        record: &Record,
+        member: &Member,
+        command: &[String],
+        probe: &Probe,
+    ) -> Option<Result<(), String>> {
+        let mut said = Excerpt::new(ANSWER_BYTES);
+        let ran: Result<_> = async {
+            let request = ExecRequest::new(command).timeout(probe.timeout);
+            let exec = self.start_command(record, member, request).await?;
+            said.read(exec.output).await?;
+            exec.process.wait().await
+        }
+        .await;
+        let end = match ran {
+            Ok(Some(0)) => return Some(Ok(())),
+            Ok(code) => format!("the command exited {}", code?),
+            Err(error) if error.kind() == ErrorKind::StartFailed => error.to_string(),
+            Err(error) if error.kind() == ErrorKind::Timeout => {
+                let serving = matches!(self.ping().await.answer, Answer::Serving(_));
+                serving.then(|| format!("no answer within {:?}", probe.timeout))?
+            }
+            Err(_) => return None,
+        };
+        let said = said.lines().join(" | ");
+        Some(Err(if said.is_empty() { end } else { format!("{end}: {said}") }))
     }
 }
 

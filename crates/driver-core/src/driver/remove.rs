@@ -9,7 +9,7 @@ use sandbox_driver_api::{
 };
 
 use super::create::volumes_of;
-use super::engine::{Engine, if_found};
+use super::engine::{Engine, if_found, log_failure};
 use super::lease::Op;
 use crate::backend::{Labels, Listed};
 use crate::labels;
@@ -90,18 +90,20 @@ impl Engine {
         Ok(())
     }
 
-    /// Removes the volumes that this owner made and that no sandbox but `except` mounts.
-    pub(super) async fn remove_volumes(
+    /// Removes the volumes that this owner made and that nothing mounts but `sandbox`, or if that
+    /// `stays`, nothing but the spec that it is not keeping.
+    async fn remove_volumes(
         &self,
         volumes: &[String],
-        except: Option<&SandboxId>,
+        sandbox: &SandboxId,
+        stays: bool,
     ) -> Result<()> {
         for volume in volumes {
             let mounts = |record: &Arc<Record>| {
-                let other = record.swap().map(|swap| &swap.other).filter(|_| except.is_some());
+                let other = record.swap().map(|swap| &swap.other).filter(|_| record.id != *sandbox);
                 let mut specs =
                     [Some(&record.current), other].into_iter().flatten().map(|g| &g.spec);
-                Some(&record.id) != except
+                (stays || record.id != *sandbox)
                     && specs.any(|spec| volumes_of(spec).contains(volume.as_str()))
             };
             let found = self.ask(self.backend.inspect_volume(volume)).await?;
@@ -148,13 +150,22 @@ impl Op {
 
     /// Ends the sandbox, and removes its containers, the pending operation's volumes and its record.
     pub(super) async fn remove_sandbox(&self) -> Result<()> {
+        let removed = self.remove_all().await;
+        if let Some(error) = removed.as_ref().err().filter(|error| !error.is_retryable()) {
+            let why = format!("it could not be removed, and keeps its name: {error}");
+            let noted =
+                self.amend(Durability::Observation, |p| p.removal_failure = Some(why.clone()));
+            log_failure(&self.id, noted.await);
+        }
+        removed
+    }
+
+    async fn remove_all(&self) -> Result<()> {
         let record = self.check().await?;
-        let (grace, volumes) = record
-            .pending
-            .as_ref()
-            .map(|p| (p.grace, p.volumes.clone()))
-            .unwrap_or((super::AT_ONCE, Vec::new()));
+        let grace = record.pending.as_ref().map_or(super::AT_ONCE, |pending| pending.grace);
         self.halt(&Request::new(Operation::Delete), grace).await?;
+        // A removal that fails may have taken some of a container's files.
+        self.effects.changed.store(true, Ordering::Relaxed);
         let (workloads, anchor) = (record.current.workloads(), record.current.anchor());
         let anchors: Vec<_> = anchor.iter().flat_map(|anchor| &anchor.container).collect();
         for container in workloads.flat_map(|member| &member.container) {
@@ -164,7 +175,9 @@ impl Op {
         for container in anchors {
             self.engine.remove_container(&self.id, container).await?;
         }
-        self.engine.remove_volumes(&volumes, Some(&self.id)).await?;
+        let volumes: Vec<_> =
+            self.check().await?.pending.iter().flat_map(|p| p.volumes.clone()).collect();
+        self.engine.remove_volumes(&volumes, &self.id, false).await?;
         self.engine.remove_files(&self.id, None).await?;
         if !self.engine.store.remove(&self.id, self.token).await? {
             return Err(self.lost(record.name()));
@@ -179,7 +192,7 @@ impl Op {
     pub(super) async fn tidy(&self, volumes: &[String]) -> Result<()> {
         let tidied = async {
             self.sweep().await?;
-            self.engine.remove_volumes(volumes, None).await
+            self.engine.remove_volumes(volumes, &self.id, true).await
         };
         match tidied.await {
             Err(error) if error.kind() == ErrorKind::Runtime => {

@@ -3,18 +3,25 @@
 
 use std::time::Duration;
 
-use sandbox_driver_api::{Desired, Error, ErrorKind, Phase, Request, Result, SandboxSpec};
+use sandbox_driver_api::{
+    Capability, Desired, Error, ErrorKind, LogOptions, Phase, Request, Result, Rollback,
+    SandboxSpec,
+};
 use tokio::time::Instant;
 
-use super::engine::{published, require_answer};
+use super::engine::{log_failure, published, require_answer};
+use super::excerpt::Excerpt;
 use super::lease::Op;
 use crate::clock::signed;
-use crate::model::{Generation, Pending, Record, Stage, Swap};
+use crate::model::{Generation, Member, Pending, Record, Stage, Swap};
 use crate::store::Durability;
 
 /// How long new containers without a readiness probe must stay up to count as working.
 const TRIAL: Duration = Duration::from_secs(1);
 const TRIAL_POLL: Duration = Duration::from_millis(50);
+/// How much of a failed container's output is kept.
+const LAST_LINES: u64 = 10;
+const LAST_BYTES: usize = 2048;
 
 impl Op {
     pub(super) async fn replace(
@@ -25,12 +32,19 @@ impl Op {
         ready: Duration,
     ) -> Result<()> {
         self.prepare().await?;
-        let volumes = self.engine.new_volumes(&spec).await?;
+        let volumes = self.engine.claim_volumes(&spec).await?;
         self.change(Durability::Intent, |record| {
             let other = Generation::plan(record.next_serial(), spec.clone());
             let (was_alive, was_desired) = (record.any_workload_alive(), record.desired);
             let mut pending = Pending::new(request.clone(), grace, record.run);
-            pending.swap = Some(Swap { stage: Stage::Old, other, was_alive, was_desired });
+            pending.swap = Some(Swap {
+                stage: Stage::Old,
+                other,
+                was_alive,
+                was_desired,
+                ready_timeout: ready,
+                failed: false,
+            });
             pending.volumes.clone_from(&volumes);
             record.pending = Some(pending);
         })
@@ -45,6 +59,7 @@ impl Op {
                 })
             }
             Err(error) => {
+                let error = self.record_failure(error).await;
                 match self.roll_back().await {
                     Ok(()) => Err(error.context("the replace was rolled back")),
                     Err(stuck) => Err(stuck
@@ -61,7 +76,12 @@ impl Op {
         ready: Duration,
     ) -> Result<()> {
         self.build(|record| Some(&mut record.swap_mut()?.other)).await?;
-        self.look().await?;
+        let record = self.look().await?;
+        if let Some(swap) = record.swap().filter(|_| record.any_workload_alive()) {
+            self.check_generation(&swap.other).await?;
+            // A rollback needs them.
+            self.engine.restore_files(&self.id, &record.current).await?;
+        }
         self.halt(request, grace).await?;
         if !self.await_agreement().await? {
             self.refit().await?;
@@ -72,12 +92,12 @@ impl Op {
         })
         .await?;
         self.launch().await?;
-        self.await_ready(ready).await
+        self.await_ready(ready, ready).await
     }
 
     /// Waits until the current generation has shown that it works. Each look checks its labels.
-    async fn await_ready(&self, limit: Duration) -> Result<()> {
-        let deadline = Instant::now() + limit;
+    async fn await_ready(&self, limit: Duration, left: Duration) -> Result<()> {
+        let deadline = Instant::now() + left;
         loop {
             self.engine.run_due_probes(&self.id).await?;
             self.look().await?;
@@ -97,14 +117,20 @@ impl Op {
             if status.ready && tried {
                 return Ok(());
             }
-            let why = match (&status.exit, status.conditions.first()) {
+            let ended = status.containers.iter().find_map(|container| container.exit.as_ref());
+            let fault = status.conditions.iter().find(|condition| condition.kind.degrades());
+            let why = match (status.exit.as_ref().or(ended), fault) {
                 _ if status.phase == Phase::Running && Instant::now() < deadline => None,
-                (Some(exit), _) => {
+                (Some(exit), _) => record.anchor_exit().or_else(|| {
                     let code = exit.code.map(|code| format!(", code {code}")).unwrap_or_default();
                     Some(format!("{} ended at once ({}{code})", exit.container, exit.cause))
-                }
+                }),
                 (None, Some(condition)) => Some(condition.message.clone()),
-                (None, None) => Some(format!("it was not ready within {limit:?}")),
+                (None, None) => {
+                    let answer = record.current.workloads().find_map(unready_answer);
+                    let answer = answer.map(|answer| format!(" ({answer})")).unwrap_or_default();
+                    Some(format!("it was not ready within {limit:?}{answer}"))
+                }
             };
             if let Some(why) = why {
                 return Err(Error::new(
@@ -116,10 +142,49 @@ impl Op {
         }
     }
 
+    /// Stores why the replace failed, and adds the new container's last lines to the error. The
+    /// rollback is about to remove them with it.
+    async fn record_failure(&self, error: Error) -> Error {
+        let output = log_failure(&self.id, self.last_lines().await).unwrap_or_default();
+        let noted = self.change(Durability::Intent, |record| {
+            let mut rollback =
+                Rollback::new(self.engine.clock.now().wall, record.run, error.message());
+            rollback.output.clone_from(&output);
+            record.rollback = Some(rollback);
+            record.swap_mut().into_iter().for_each(|swap| swap.failed = true);
+        });
+        log_failure(&self.id, noted.await);
+        if output.is_empty() || error.kind() != ErrorKind::StartFailed {
+            return error;
+        }
+        Error::new(error.kind(), format!("{error}; its last lines:\n  {}", output.join("\n  ")))
+    }
+
+    /// The end of the log of the workload that failed its trial.
+    async fn last_lines(&self) -> Result<Vec<String>> {
+        let (record, engine) = (self.check().await?, &self.engine);
+        let on_trial = record.swap().is_some_and(|swap| swap.stage == Stage::Trial);
+        let workloads = record.current.workloads().filter(|member| member.life.is_some());
+        let culprit = workloads.min_by_key(|m| (m.alive().is_some(), unready_answer(m).is_none()));
+        let container = culprit.and_then(|member| member.container.as_ref());
+        let Some(container) =
+            container.filter(|_| on_trial && engine.require(Capability::Logs, "").is_ok())
+        else {
+            return Ok(Vec::new());
+        };
+        let (mut said, options) =
+            (Excerpt::new(LAST_BYTES), LogOptions::default().tail(LAST_LINES));
+        engine
+            .ask(async { said.read(engine.backend.logs(container, &options).await?).await })
+            .await?;
+        Ok(said.lines())
+    }
+
     async fn commit(&self) -> Result<()> {
-        self.amend(Durability::Intent, |pending| {
-            pending.swap.iter_mut().for_each(|swap| swap.stage = Stage::Committed);
-            pending.volumes.clear();
+        self.change(Durability::Intent, |record| {
+            record.rollback = None;
+            record.swap_mut().into_iter().for_each(|swap| swap.stage = Stage::Committed);
+            record.pending.iter_mut().for_each(|pending| pending.volumes.clear());
         })
         .await
     }
@@ -149,27 +214,49 @@ impl Op {
         outcome
     }
 
-    /// Ends a replace that its driver abandoned: forwards if the new containers work already.
+    /// Ends a replace that its driver abandoned: forwards if the new containers work in time.
     pub(super) async fn resolve_swap(&self) -> Result<()> {
         let record = self.check().await?;
-        let works = match record.swap().map(|swap| swap.stage) {
-            Some(Stage::Trial) => {
+        let cut_short = |why| Error::new(ErrorKind::StartFailed, why);
+        let Some(swap) = record.swap() else { return Ok(()) };
+        let tried = match swap.stage {
+            Stage::Committed => Ok(()),
+            Stage::Old => Err(cut_short("the old containers had not been replaced")),
+            Stage::Trial => {
                 // The trial may have run for days, so its volumes may hold somebody's work.
                 self.amend(Durability::Intent, |pending| pending.volumes.clear()).await?;
-                record.any_workload_alive()
-                    && match self.freeze(false).await.and(self.await_ready(TRIAL * 2).await) {
-                        Err(error) if error.kind() == ErrorKind::StartFailed => false,
-                        tried => tried.map(|()| true)?,
+                let lives = record.current.workloads().filter_map(Member::alive);
+                let now = self.engine.clock.now();
+                match lives.map(|life| now.since(life.born).unsigned_abs()).min() {
+                    None => Err(cut_short("the new container was not running")),
+                    Some(age) => {
+                        // A `stop` does not wait for what it is about to end.
+                        let wanted = record.desired == Desired::Running;
+                        let limit = if wanted { swap.ready_timeout } else { Duration::ZERO };
+                        self.freeze(false).await?;
+                        let left = limit.saturating_sub(age).max(TRIAL * 2);
+                        self.await_ready(limit.max(left), left).await
                     }
+                }
             }
-            stage => stage == Some(Stage::Committed),
         };
-        if !works {
-            return self.roll_back().await;
+        match tried {
+            Err(error) if error.kind() == ErrorKind::StartFailed => {
+                if !swap.failed {
+                    self.record_failure(error.context("its caller was cut short")).await;
+                }
+                return self.roll_back().await;
+            }
+            tried => tried?,
         }
         self.commit().await?;
         self.tidy(&[]).await
     }
+}
+
+/// The last answer of a readiness probe that does not pass.
+fn unready_answer(member: &Member) -> Option<&str> {
+    member.alive()?.readiness.last_answer()
 }
 
 /// Makes the other generation the current one.

@@ -134,12 +134,11 @@ impl Backend for MemoryBackend {
                 Task::NotStarted
             };
             let belief = Snapshot::new(task, config.labels.clone());
-            let container = Container {
-                config: config.clone(),
-                files: files.unwrap_or_default(),
-                belief,
-                pid: None,
-            };
+            // It goes by the name alone, like a backend that is older than `image_id`.
+            let image_id = self.world.workloads.image_id(image);
+            let config = ContainerConfig { image_id, ..config.clone() };
+            let container =
+                Container { config, files: files.unwrap_or_default(), belief, pid: None };
             state.containers.insert(id.clone(), container);
             Ok(id)
         })
@@ -147,7 +146,14 @@ impl Backend for MemoryBackend {
     }
 
     async fn start(&self, id: &ContainerId) -> Result<()> {
-        self.act(|state| self.world.start(state, id)).await
+        self.act(|state| {
+            let idle = state.containers.get(id).filter(|c| !c.belief.task.is_alive());
+            match idle.and_then(|c| self.world.workloads.start_error(&c.config.spec, &c.files)) {
+                Some(why) => Err(Error::new(ErrorKind::StartFailed, why)),
+                None => self.world.start(state, id),
+            }
+        })
+        .await
     }
 
     async fn signal(&self, id: &ContainerId, signal: Signal) -> Result<Delivery> {
@@ -168,7 +174,11 @@ impl Backend for MemoryBackend {
         if matches!(self.link.state(), LinkState::RepliesGarbled(garbled) if garbled == *id) {
             return Err(Error::runtime("the simulated reply makes no sense"));
         }
-        self.ask(|state| state.containers.get(id).map(|container| container.belief.clone())).await
+        let snapshot = |container: &Container| Snapshot {
+            image_id: container.config.image_id.clone(),
+            ..container.belief.clone()
+        };
+        self.ask(|state| state.containers.get(id).map(snapshot)).await
     }
 
     async fn list(&self, (key, value): Label<'_>) -> Result<Vec<Listed>> {

@@ -13,6 +13,22 @@ pub trait Workloads: Send + Sync + 'static {
         true
     }
 
+    /// The id of the image that this name stands for at present, if images have ids.
+    fn image_id(&self, image: &str) -> Option<String> {
+        let _ = image;
+        None
+    }
+
+    /// The runtime's words for why a container with these files of its own cannot start, if so.
+    fn start_error(
+        &self,
+        spec: &ContainerSpec,
+        files: &BTreeMap<String, Vec<u8>>,
+    ) -> Option<String> {
+        let _ = (spec, files);
+        None
+    }
+
     /// How a container behaves each time it starts. `None` if its command cannot start.
     fn program(&self, spec: &ContainerSpec) -> Option<Program> {
         let _ = spec;

@@ -4,6 +4,7 @@
 //! [`project`] derives the published status.
 
 mod classify;
+mod conditions;
 mod journal;
 mod life;
 mod look;
@@ -22,7 +23,9 @@ pub(crate) use journal::{Answer, Ping};
 pub(crate) use life::{Ask, Life};
 pub(crate) use look::{Look, MemberLook, Reply};
 pub(crate) use probe::ProbeKind;
-pub(crate) use record::{Generation, Launched, Lease, Member, Pending, Record, Stage, Swap};
+pub(crate) use record::{
+    FileSource, Generation, Launched, Lease, Member, Pending, Record, Stage, StartFailure, Swap,
+};
 pub(crate) use sighting::{KernelDeath, MonitorDeath, Order, Process, Proof, Sighting, WaitStatus};
 
 use crate::backend::RuntimeTraits;

@@ -1,10 +1,14 @@
 //! What a life's probes have answered so far.
 
+use jiff::SignedDuration;
 use sandbox_driver_api::{ContainerSpec, Probe};
 use serde::{Deserialize, Serialize};
 
 use super::Life;
 use crate::clock::{Moment, signed};
+
+/// The longest that a newer answer is held back.
+const LONGEST_HOLD: SignedDuration = SignedDuration::from_secs(60);
 
 impl Life {
     pub(crate) fn probe(&self, kind: ProbeKind) -> &ProbeState {
@@ -32,11 +36,15 @@ impl Life {
             Ok(()) => {
                 (state.passes, state.failures) = (state.passes.saturating_add(1), 0);
                 if state.passes >= probe.success_threshold {
-                    (state.passed, state.failure) = (true, None);
+                    (state.passed, state.failure, state.answer) = (true, None, None);
                 }
             }
-            Err(_) if starting && !state.passed => state.passes = 0,
+            Err(why) if starting && !state.passed => {
+                state.passes = 0;
+                state.answered(&why, now);
+            }
             Err(why) => {
+                state.answered(&why, now);
                 (state.passes, state.failures) = (0, state.failures.saturating_add(1));
                 if state.failures >= probe.failure_threshold {
                     state.failure.get_or_insert(why);
@@ -70,4 +78,45 @@ pub(crate) struct ProbeState {
     pub passed: bool,
     /// Why it is failing, from reaching its failure threshold until it passes again.
     pub failure: Option<String>,
+    /// The last answer that was no pass, until it passes again.
+    #[serde(default)]
+    answer: Option<LastAnswer>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct LastAnswer {
+    text: String,
+    at: Moment,
+    /// How often the text has changed.
+    changes: u32,
+}
+
+impl ProbeState {
+    /// Each new text is a new revision of the status, and an answer with the time in it differs at
+    /// every check. So a text stands for 1 s, the next for 2 s, and so on.
+    fn answered(&mut self, text: &str, now: Moment) {
+        let stands = |last: &LastAnswer| {
+            let hold = SignedDuration::from_secs(1 << last.changes.min(16)).min(LONGEST_HOLD);
+            last.text == text || now.since(last.at) < hold
+        };
+        if !self.answer.as_ref().is_some_and(stands) {
+            let changes = self.answer.as_ref().map_or(0, |last| last.changes.saturating_add(1));
+            self.answer = Some(LastAnswer { text: text.to_owned(), at: now, changes });
+        }
+    }
+
+    /// The last answer that was no pass, whether it counted or not.
+    pub(crate) fn last_answer(&self) -> Option<&str> {
+        self.answer.as_ref().map(|answer| &*answer.text).or(self.failure.as_deref())
+    }
+
+    /// The last answer, once it has reached its failure threshold.
+    pub(super) fn failing(&self) -> Option<&str> {
+        self.failure.as_ref().and(self.last_answer())
+    }
+
+    /// The same, or from the first failure that counts if it has never passed.
+    pub(super) fn not_passing(&self) -> Option<&str> {
+        self.failing().or(self.last_answer().filter(|_| !self.passed && self.failures > 0))
+    }
 }

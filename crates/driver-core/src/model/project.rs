@@ -3,13 +3,11 @@
 use std::sync::Arc;
 
 use sandbox_driver_api::{
-    Cause, Condition, ConditionKind, ContainerStatus, Exit, InFlight, LastKnown, Namespace,
-    Operation, Phase, Presence, Remedy, Role, Status, TaskState,
+    ContainerStatus, Desired, Exit, InFlight, LastKnown, Namespace, Operation, Phase, Presence,
+    Remedy, Role, Status, TaskState,
 };
 
-use super::life::MISMATCH_AFTER;
 use super::{Life, Member, Record};
-use crate::backend::EventKind;
 use crate::clock::Moment;
 
 impl Record {
@@ -37,18 +35,11 @@ impl Record {
         status.desired = self.desired;
         status.phase = self.phase(!faults.is_empty());
         status.ready = status.phase == Phase::Running && self.passes_readiness();
-        status.remedy = match status.phase {
-            Phase::Running if status.ready => Remedy::None,
-            Phase::Paused | Phase::Stopped => Remedy::None,
-            Phase::Exited if self.exit.as_ref().is_some_and(Exit::is_success) => Remedy::None,
-            Phase::Created | Phase::Exited => Remedy::Start,
-            Phase::Degraded | Phase::Gone => Remedy::Recover,
-            _ => Remedy::Wait,
-        };
+        status.remedy = self.remedy(&status);
         status.exit = self.exit.clone();
         status.last_exit = self.last_exit.clone();
         status.conditions = faults;
-        status.conditions.extend(self.remarks());
+        status.conditions.extend(self.obstacles().into_iter().chain(self.remarks()));
         let members = self.current.workloads().chain(self.current.anchor());
         status.containers = members.map(|member| self.container(member)).collect();
         if status.phase == Phase::Unknown {
@@ -64,6 +55,7 @@ impl Record {
             self.pending.as_ref().map(|p| InFlight::new(p.request.operation, p.abandoned));
         status.restart = spec.restart;
         status.backoff = self.backoff;
+        status.rollback.clone_from(&self.rollback);
         status.labels = spec.labels.clone();
         if self.any_workload_alive() {
             for member in self.members().iter().filter(|member| member.alive().is_some()) {
@@ -76,6 +68,26 @@ impl Record {
             status.ports.sort_by_key(|port| (port.port, port.protocol, port.host()));
         }
         status
+    }
+
+    fn remedy(&self, status: &Status) -> Remedy {
+        let pending = self.pending.as_ref();
+        let (wanted, busy) =
+            (self.desired == Desired::Running, pending.is_some_and(|p| !p.abandoned));
+        match (status.phase, self.failed_start().map(|failure| failure.remedy)) {
+            (Phase::Unknown, _) => Remedy::Wait,
+            _ if pending.is_some_and(|pending| pending.removal_failure.is_some()) => Remedy::Delete,
+            (Phase::Running, _) if status.ready => Remedy::None,
+            (Phase::Paused, _) => Remedy::None,
+            (Phase::Gone, Some(Remedy::Replace)) => Remedy::Replace,
+            (Phase::Degraded | Phase::Gone, _) => Remedy::Recover,
+            (Phase::Stopped, _) if wanted && busy => Remedy::Wait,
+            (Phase::Created | Phase::Stopped | Phase::Exited, Some(remedy)) => remedy,
+            (Phase::Stopped, _) if !wanted => Remedy::None,
+            (Phase::Exited, _) if self.exit.as_ref().is_some_and(Exit::is_success) => Remedy::None,
+            (Phase::Created | Phase::Stopped | Phase::Exited, _) => Remedy::Start,
+            _ => Remedy::Wait,
+        }
     }
 
     fn phase(&self, faulty: bool) -> Phase {
@@ -129,69 +141,9 @@ impl Record {
         })
     }
 
-    /// The conditions that make a live sandbox degraded.
-    fn faults(&self, now: Moment) -> Vec<Condition> {
-        let mut faults = Vec::new();
-        if !self.any_workload_alive() {
-            return faults;
-        }
-        let anchor = self.current.anchor().and_then(Member::alive).map(|life| life.serial);
-        for member in self.members() {
-            let name = &member.name;
-            let mut add =
-                |kind, message: String| faults.push(Condition::new(kind, message).container(name));
-            let Some(life) = member.alive() else {
-                match member.role {
-                    Role::Anchor => add(ConditionKind::AnchorDead, "the anchor is dead".to_owned()),
-                    _ => add(ConditionKind::ContainerDead, format!("{name} is not running")),
-                }
-                continue;
-            };
-            if member.role == Role::Workload && anchor.is_some() && life.anchor != anchor {
-                let message =
-                    format!("the anchor was restarted, and {name} is in its old namespaces");
-                add(ConditionKind::AnchorReplaced, message);
-            }
-            if life.monitor_death().is_some() {
-                add(
-                    ConditionKind::MonitorDead,
-                    format!("the process that waits on {name} is dead"),
-                );
-            }
-            if let Some(why) = &life.liveness.failure {
-                add(ConditionKind::LivenessFailed, format!("the liveness probe of {name}: {why}"));
-            }
-            if life.denied.is_some_and(|since| now.since(since) > MISMATCH_AFTER) {
-                let message = format!("the runtime has lost {name}, but its process is alive");
-                add(ConditionKind::StateMismatch, message);
-            }
-        }
-        faults
-    }
-
-    /// The conditions that are worth knowing and break nothing.
-    fn remarks(&self) -> Vec<Condition> {
-        let outage = self.outage().map(|outage| &outage.why);
-        let mut remarks: Vec<_> = outage
-            .map(|why| Condition::new(ConditionKind::RuntimeUnreachable, why))
-            .into_iter()
-            .collect();
-        for member in self.members() {
-            let (name, Some(life)) = (&member.name, &member.life) else { continue };
-            if life.contradicted_for() >= Some(MISMATCH_AFTER) {
-                let message = format!("the runtime says that {name} is running, but it is dead");
-                remarks.push(Condition::new(ConditionKind::StateMismatch, message).container(name));
-            }
-            if survived_an_oom(member, life) {
-                let message = format!("a process in {name} was killed for lack of memory");
-                remarks.push(Condition::new(ConditionKind::OomEvent, message).container(name));
-            }
-        }
-        remarks
-    }
-
     fn container(&self, member: &Member) -> ContainerStatus {
         let mut status = ContainerStatus::new(&member.name, member.role, member.container.clone());
+        status.image = self.current.image_of(member).cloned();
         status.image_id.clone_from(&member.image_id);
         status.presence = match member.outage {
             Some(_) => Presence::Unknown,
@@ -212,18 +164,4 @@ impl Record {
         status.exit = member.life.as_ref().and_then(|life| life.verdict.clone());
         status
     }
-}
-
-fn survived_an_oom(member: &Member, life: &Life) -> bool {
-    if life.kernel.and_then(|kernel| kernel.survived_ooms) > Some(0) {
-        return life.verdict.as_ref().is_none_or(|exit| exit.cause != Cause::OomKilled);
-    }
-    let reported =
-        life.oom_flag || member.journal.of(life).iter().any(|note| note.kind == EventKind::Oom);
-    let kernel_knows_better = life.kernel.is_some_and(|kernel| kernel.survived_ooms.is_some());
-    reported
-        && match &life.verdict {
-            Some(exit) => !matches!(exit.cause, Cause::OomKilled | Cause::Unknown),
-            None => life.is_alive() && !kernel_knows_better,
-        }
 }

@@ -2,13 +2,14 @@
 //!
 //! Its JSON is the store's format: a new field needs a default, and any other change a migration.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use sandbox_driver_api::{
-    AnchorSpec, Backoff, ContainerId, ContainerSpec, Desired, Error, Exit, Namespace, Request,
-    Result, Role, SandboxId, SandboxSpec, Status,
+    AnchorSpec, Backoff, ContainerId, ContainerSpec, Desired, Error, Exit, Namespace, Remedy,
+    Request, Result, Role, Rollback, SandboxId, SandboxSpec, Status,
 };
 use serde::{Deserialize, Serialize};
 
@@ -43,6 +44,12 @@ pub(crate) struct Record {
     pub witnessed: bool,
     /// When the runtime last answered for every member, to within a few seconds.
     pub confirmed: Timestamp,
+    /// Why the last start failed, if it did.
+    #[serde(default)]
+    pub start_failure: Option<StartFailure>,
+    /// The last replace, if it failed.
+    #[serde(default)]
+    pub rollback: Option<Rollback>,
     /// What was last published. `None` while the sandbox is being created.
     pub status: Option<Arc<Status>>,
 }
@@ -56,6 +63,31 @@ pub(crate) struct Generation {
     pub members: Vec<Member>,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct StartFailure {
+    /// The run and the generation that it left the sandbox in. It says nothing of any other.
+    pub run: u64,
+    pub generation: u64,
+    /// The member that did not start, if it came to that.
+    pub member: Option<String>,
+    pub why: String,
+    /// `Recover` if the member's own files are at fault.
+    pub remedy: Remedy,
+}
+
+/// Where a container's mounted files are on the host.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum FileSource {
+    /// In this state folder, where they can be written again.
+    #[default]
+    Own,
+    /// In this folder, which is in the state folder that it was adopted from.
+    Foreign(PathBuf),
+    /// Their place or their content went with a lost state folder.
+    Lost,
+}
+
 /// One container of a sandbox.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Member {
@@ -66,6 +98,20 @@ pub(crate) struct Member {
     pub container: Option<ContainerId>,
     /// An image with the files of this member's last container, to make the next one from.
     pub preserved: Option<String>,
+    /// The name of the spec's image, or for an anchor that names none, of the driver's.
+    #[serde(default)]
+    pub image: Option<String>,
+    /// The id that this name had for the member's first container, once it has had another.
+    #[serde(default)]
+    pub origin: Option<String>,
+    /// The member as it was with a container that no longer starts, until the new one has started.
+    #[serde(default)]
+    pub fallback: Option<Box<Member>>,
+    #[serde(default)]
+    pub file_source: FileSource,
+    /// The parts of its spec that `adopt` could not bring back.
+    #[serde(default)]
+    pub lost: Vec<String>,
     /// The id of the container's image.
     #[serde(default)]
     pub image_id: Option<String>,
@@ -127,6 +173,9 @@ pub(crate) struct Pending {
     pub swap: Option<Swap>,
     /// Named volumes to remove with the sandbox.
     pub volumes: Vec<String>,
+    /// Why the runtime did not remove the sandbox.
+    #[serde(default)]
+    pub removal_failure: Option<String>,
 }
 
 /// The progress of a replace.
@@ -138,6 +187,12 @@ pub(crate) struct Swap {
     /// What a rollback restores.
     pub was_alive: bool,
     pub was_desired: Desired,
+    /// How long the new containers get to become ready.
+    #[serde(default)]
+    pub ready_timeout: Duration,
+    /// Whether its failure is on record.
+    #[serde(default)]
+    pub failed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -162,6 +217,7 @@ impl Pending {
             retired: None,
             swap: None,
             volumes: Vec::new(),
+            removal_failure: None,
         }
     }
 }
@@ -193,6 +249,13 @@ impl Generation {
         self.spec.containers.iter().find(|container| container.name == member.name)
     }
 
+    /// The name of a member's image.
+    pub(crate) fn image_of<'a>(&'a self, member: &'a Member) -> Option<&'a String> {
+        let of_anchor = || self.spec.anchor.as_ref()?.image.as_ref();
+        let named = self.container_spec(member).map(|spec| &spec.image).or_else(of_anchor);
+        named.or(member.image.as_ref())
+    }
+
     /// Whether a spec's tasks are processes of the host. Under gVisor or Kata the runtime's pid is
     /// the sandbox's own kernel, whose end says nothing of how the workload ended.
     pub(crate) fn is_host_runtime(spec: &SandboxSpec) -> bool {
@@ -222,6 +285,11 @@ impl Member {
             tag: format!("{sandbox}-{name}-{nonce:08x}"),
             container: None,
             preserved: None,
+            image: None,
+            origin: None,
+            fallback: None,
+            file_source: FileSource::Own,
+            lost: Vec::new(),
             image_id: None,
             endpoints: Endpoints::default(),
             absent: true,
@@ -232,6 +300,11 @@ impl Member {
             life: None,
             journal: Journal::default(),
         }
+    }
+
+    /// The id of the image to make it from again. A preserved image goes with its container.
+    pub(crate) fn pinned_image(&self) -> Option<&String> {
+        self.origin.as_ref().or(self.image_id.as_ref().filter(|_| self.preserved.is_none()))
     }
 
     pub(crate) fn existing(&self) -> Result<&ContainerId> {
@@ -267,6 +340,8 @@ impl Record {
             clock_doubt: None,
             witnessed: false,
             confirmed: now.wall,
+            start_failure: None,
+            rollback: None,
             status: None,
         }
     }
@@ -311,6 +386,15 @@ impl Record {
         self.members().iter().find_map(|member| member.outage.as_ref())
     }
 
+    /// Why it is not running though that is wanted, if a start has failed since it last ran.
+    pub(crate) fn failed_start(&self) -> Option<&StartFailure> {
+        let down = self.desired == Desired::Running && !self.any_workload_alive();
+        let now = (self.run, self.current.number);
+        self.start_failure
+            .as_ref()
+            .filter(|failure| down && (failure.run, failure.generation) == now)
+    }
+
     pub(crate) fn swap(&self) -> Option<&Swap> {
         self.pending.as_ref()?.swap.as_ref()
     }
@@ -337,6 +421,8 @@ impl Record {
         }
         let fallback = self.swap().filter(|swap| swap.stage == Stage::Trial);
         let fallback = fallback.into_iter().flat_map(|swap| &swap.other.members);
-        self.members().iter().chain(fallback).any(|m| m.container.as_ref() == Some(container))
+        let members = self.members().iter().chain(fallback);
+        let mut members = members.flat_map(|m| [Some(m), m.fallback.as_deref()]).flatten();
+        members.any(|m| m.container.as_ref() == Some(container))
     }
 }

@@ -126,8 +126,6 @@ impl Record {
     /// The first condition that makes the sandbox degraded, if any does.
     pub(crate) fn fault(&self) -> Option<ConditionKind> {
         let conditions = self.status.iter().flat_map(|status| &status.conditions);
-        conditions.map(|condition| condition.kind).find(|kind| {
-            !matches!(kind, ConditionKind::OomEvent | ConditionKind::RuntimeUnreachable)
-        })
+        conditions.map(|condition| condition.kind).find(|kind| kind.degrades())
     }
 }
