@@ -112,6 +112,7 @@ pub(crate) enum Command {
     /// Move a sandbox to new containers, and roll back unless they work
     Replace(Replace),
     /// End a sandbox and remove its containers
+    #[command(visible_alias = "delete")]
     Rm(Remove),
     /// Run a command in a sandbox, and exit with its code
     Exec(Exec),

@@ -8,7 +8,7 @@ use futures::StreamExt;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use sandbox_driver::{
     DeleteOptions, Error, Event, GcOptions, KillOptions, OwnerId, RecoverOptions, ReplaceOptions,
-    SandboxDriver, SandboxDriverExt, Status, StopOptions, Supervisor,
+    RestartPolicy, SandboxDriver, SandboxDriverExt, Status, StopOptions, Supervisor,
 };
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -26,27 +26,45 @@ pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
             let spec = spec::for_run(*run)?;
             let driver = driver().await?;
             images::pull_ahead(&*driver, &target.config()?, &spec, output).await?;
-            driver.status(&driver.run(spec).await?.name).await?
+            let status = driver.status(&driver.run(spec).await?.name).await?;
+            if status.restart != RestartPolicy::Never {
+                output.hint("a restart policy acts only while `sandboxctl supervise` or a gateway's supervisor runs");
+            }
+            status
         }
-        Command::Status(sandbox) => driver().await?.status(&sandbox.name).await?,
-        Command::Start(sandbox) => driver().await?.start(&sandbox.name).await?,
-        Command::Stop(halt) => driver().await?.stop(&halt.name, stop_options(&halt)).await?,
-        Command::Restart(halt) => driver().await?.restart(&halt.name, stop_options(&halt)).await?,
+        Command::Status(sandbox) => {
+            target.open_for(&sandbox.name).await?.status(&sandbox.name).await?
+        }
+        Command::Start(sandbox) => {
+            target.open_for(&sandbox.name).await?.start(&sandbox.name).await?
+        }
+        Command::Stop(halt) => {
+            target.open_for(&halt.name).await?.stop(&halt.name, stop_options(&halt)).await?
+        }
+        Command::Restart(halt) => {
+            target.open_for(&halt.name).await?.restart(&halt.name, stop_options(&halt)).await?
+        }
         Command::Kill { sandbox, signal, reason } => {
             let mut options = KillOptions::default().signal(signal);
             options.reason = reason;
-            driver().await?.kill(&sandbox.name, options).await?
+            target.open_for(&sandbox.name).await?.kill(&sandbox.name, options).await?
         }
-        Command::Pause(sandbox) => driver().await?.pause(&sandbox.name).await?,
-        Command::Resume(sandbox) => driver().await?.resume(&sandbox.name).await?,
+        Command::Pause(sandbox) => {
+            target.open_for(&sandbox.name).await?.pause(&sandbox.name).await?
+        }
+        Command::Resume(sandbox) => {
+            target.open_for(&sandbox.name).await?.resume(&sandbox.name).await?
+        }
         Command::Recover(halt) => {
             let mut options = RecoverOptions::default();
             (options.grace, options.reason) = (halt.grace, halt.reason);
-            driver().await?.recover(&halt.name, options).await?
+            target.open_for(&halt.name).await?.recover(&halt.name, options).await?
         }
         Command::Replace(replace) => self::replace(&target, replace, output).await?,
         Command::Exec(arguments) => return exec::run(&target, arguments, output).await,
-        Command::Logs(arguments) => return done(streams::logs(&*driver().await?, arguments).await),
+        Command::Logs(arguments) => {
+            return done(streams::logs(&*target.open_for(&arguments.name).await?, arguments).await);
+        }
         Command::Cp(arguments) => return done(copy::run(&target, arguments).await),
         Command::Pull(pull) => return done(images::run(&target, Image::Pull(pull), output).await),
         Command::Load(load) => return done(images::run(&target, Image::Load(load), output).await),
@@ -72,24 +90,38 @@ pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
                 watched = watch(&driver, None, output) => watched,
             });
         }
-        Command::Watch { name } => return done(watch(&driver().await?, name, output).await),
+        Command::Watch { name } => {
+            is_unused(&target, output).await?;
+            return done(watch(&driver().await?, name, output).await);
+        }
         Command::List => {
-            return done(output.print(&driver().await?.list().await?[..], tables::list));
+            let statuses = if is_unused(&target, output).await? {
+                Vec::new()
+            } else {
+                driver().await?.list().await?
+            };
+            return done(output.print(&statuses[..], tables::list));
         }
         Command::History(sandbox) => {
-            return done(
-                output.print(&driver().await?.history(&sandbox.name).await?[..], tables::history),
-            );
+            return done(output.print(
+                &target.open_for(&sandbox.name).await?.history(&sandbox.name).await?[..],
+                tables::history,
+            ));
         }
         Command::Explain(sandbox) => {
             return done(output.print(
-                &explain::Story::of(&*driver().await?, &sandbox.name).await?,
+                &explain::Story::of(&*target.open_for(&sandbox.name).await?, &sandbox.name).await?,
                 explain::Story::tell,
             ));
         }
-        Command::Rm(remove) => return done(self::remove(&*driver().await?, remove, output).await),
+        Command::Rm(remove) => return done(self::remove(&target, remove, output).await),
         Command::Gc { dry_run } => {
-            let leftovers = driver().await?.gc(GcOptions::default().dry_run(dry_run)).await?;
+            let options = GcOptions::default().dry_run(dry_run);
+            let leftovers = if is_unused(&target, output).await? {
+                Vec::new()
+            } else {
+                driver().await?.gc(options).await?
+            };
             return done(output.print(&leftovers[..], tables::leftovers));
         }
         Command::Info => return done(output.print(&driver().await?.info().await?, tables::info)),
@@ -101,6 +133,11 @@ fn done(result: Result<()>) -> Result<ExitCode> {
     result.map(|()| ExitCode::SUCCESS)
 }
 
+/// Whether the state folder was never used, in which case it says so.
+async fn is_unused(target: &Target, output: Output) -> Result<bool> {
+    Ok(target.unused().await?.inspect(|hint| output.hint(hint)).is_some())
+}
+
 fn stop_options(halt: &Halt) -> StopOptions {
     let mut options = StopOptions::default();
     (options.grace, options.reason) = (halt.grace, halt.reason.clone());
@@ -110,7 +147,7 @@ fn stop_options(halt: &Halt) -> StopOptions {
 async fn replace(target: &Target, replace: Replace, output: Output) -> Result<Status> {
     let Replace { halt, image, pull, file, ready_timeout } = replace;
     let given = file.as_deref().map(spec::read).transpose()?;
-    let driver = target.open(None).await?;
+    let driver = target.open_for(&halt.name).await?;
     let mut spec = match given {
         Some(spec) if spec.name == halt.name => spec,
         Some(spec) => {
@@ -141,7 +178,12 @@ async fn replace(target: &Target, replace: Replace, output: Output) -> Result<St
 }
 
 /// Removes as many as it can, and then reports the first failure.
-async fn remove(driver: &dyn SandboxDriver, remove: Remove, output: Output) -> Result<()> {
+async fn remove(target: &Target, remove: Remove, output: Output) -> Result<()> {
+    let driver = match remove.names.first().filter(|_| !remove.force && !remove.all) {
+        Some(name) => target.open_for(name).await?,
+        None if is_unused(target, output).await? => return Ok(()),
+        None => target.open(None).await?,
+    };
     let mut options = DeleteOptions::default().volumes(remove.volumes);
     options.grace = remove.grace;
     let mut names = remove.names;

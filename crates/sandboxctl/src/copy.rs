@@ -13,21 +13,24 @@ use crate::values::Place;
 pub(crate) async fn run(target: &Target, cp: Cp) -> Result<()> {
     let mut options = CopyOptions::default();
     options.container = cp.container;
-    let driver = async || target.open(None).await;
     match (cp.from, cp.to) {
         (Place::Host(from), Place::Sandbox { name, path }) => {
-            archive::upload(&*driver().await?, &name, &from, &path, options).await?;
+            archive::upload(&*target.open_for(&name).await?, &name, &from, &path, options).await?;
         }
         (Place::Sandbox { name, path }, Place::Host(to)) => {
-            archive::download(&*driver().await?, &name, &path, &to, options).await?;
+            archive::download(&*target.open_for(&name).await?, &name, &path, &to, options).await?;
         }
         (Place::Stream, Place::Sandbox { name, path }) => {
             refuse_terminal(io::stdin())?;
-            driver().await?.copy_in(&name, &path, Box::pin(streams::stdin()), options).await?;
+            target
+                .open_for(&name)
+                .await?
+                .copy_in(&name, &path, Box::pin(streams::stdin()), options)
+                .await?;
         }
         (Place::Sandbox { name, path }, Place::Stream) => {
             refuse_terminal(io::stdout())?;
-            let driver = driver().await?;
+            let driver = target.open_for(&name).await?;
             let mut archive = BufReader::with_capacity(
                 streams::BUFFER_BYTES,
                 driver.copy_out(&name, &path, options).await?,

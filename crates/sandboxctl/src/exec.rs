@@ -41,7 +41,7 @@ pub(crate) async fn run(
     output: Output,
 ) -> Result<ExitCode> {
     let request = request(&arguments)?;
-    let driver = target.open(None).await?;
+    let driver = target.open_for(&arguments.name).await?;
     let mut exec = match driver.spawn(&arguments.name, request).await {
         Err(error) if error.kind() == ErrorKind::StartFailed => {
             output.report(&error);

@@ -1,11 +1,11 @@
 //! A sandbox's runs as a short timeline in plain words.
 
 use sandbox_driver::{
-    Cause, Exit, Phase, Remedy, Result, SandboxDriver, Source, Status, Timestamp,
+    Cause, Exit, Phase, Remedy, Result, Rollback, SandboxDriver, Source, Status, Timestamp,
 };
 use serde::Serialize;
 
-use crate::tables::{between, time};
+use crate::tables::{between, time, unsupervised};
 
 /// How many runs are told. `history` lists them all.
 const RUNS_TOLD: usize = 10;
@@ -32,15 +32,26 @@ impl Story {
         let untold = self.history.len().saturating_sub(RUNS_TOLD);
         let preface =
             (untold > 0).then(|| format!("{untold} earlier runs are in `sandboxctl history`."));
-        let runs =
-            self.history[untold..].iter().map(|exit| run(exit, self.status.containers.len() > 1));
+        let told = &self.history[untold..];
+        let mut parts: Vec<_> =
+            told.iter().map(|exit| run(exit, self.status.containers.len() > 1)).collect();
+        if let Some(failed) = &self.status.rollback {
+            let before = |exit: &Exit| exit.run < failed.run || exit.at <= failed.at;
+            parts.insert(told.partition_point(before), rollback(failed));
+        }
         preface
             .into_iter()
-            .chain(runs)
+            .chain(parts)
             .chain([present(&self.status)])
             .collect::<Vec<_>>()
             .join("\n\n")
     }
+}
+
+fn rollback(failed: &Rollback) -> String {
+    let heading = format!("A replace failed at {}, and was rolled back", time(failed.at));
+    let output: String = failed.output.iter().map(|text| line("output", text)).collect();
+    heading + &line("reason", &failed.reason) + &output
 }
 
 fn line(label: &str, text: &str) -> String {
@@ -110,9 +121,13 @@ fn present(status: &Status) -> String {
     for condition in &status.conditions {
         text += &line("seen", &format!("{}: {}", condition.kind, condition.message));
     }
+    text.extend(unsupervised(status).map(|hint| line("seen", &hint)));
     let remedy = match status.remedy {
         Remedy::None => "none is needed".to_owned(),
-        Remedy::Start | Remedy::Recover => format!("sandboxctl {} {name}", status.remedy),
+        Remedy::Start | Remedy::Recover | Remedy::Replace => {
+            format!("sandboxctl {} {name}", status.remedy)
+        }
+        Remedy::Delete => format!("remove the obstacle, and then sandboxctl rm {name}"),
         _ if status.operation.is_some_and(|operation| operation.abandoned) => {
             "repeat the operation that was cut short, or run sandboxctl supervise".to_owned()
         }

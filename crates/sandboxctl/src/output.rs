@@ -51,6 +51,13 @@ impl Output {
         Ok(stdout.flush()?)
     }
 
+    /// Gives people a hint. With `--json`, standard error carries only the error object.
+    pub(crate) fn hint(self, hint: &str) {
+        if !self.json {
+            note(&format!("sandboxctl: {hint}"));
+        }
+    }
+
     /// Reports a failure, and returns the exit status that stands for it.
     pub(crate) fn fail(self, failure: &Failure) -> ExitCode {
         let error = match failure {

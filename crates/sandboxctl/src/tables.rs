@@ -74,6 +74,15 @@ fn detail(status: &Status) -> String {
     parts.collect::<Vec<_>>().join("; ")
 }
 
+/// Says so if the restart policy asks for a restart that nobody has scheduled, or that is overdue.
+pub(crate) fn unsupervised(status: &Status) -> Option<String> {
+    let due = status.backoff.and_then(|backoff| backoff.next_at);
+    let scheduled = due.is_some_and(|due| Timestamp::now().duration_since(due).as_secs() < 2);
+    (status.restart.applies(status) && status.operation.is_none() && !scheduled).then(|| {
+        format!("the restart policy {} applies, and no supervisor has acted on it: keep `sandboxctl supervise` running", status.restart)
+    })
+}
+
 /// A list in one cell.
 pub(crate) fn listed(items: impl IntoIterator<Item = impl ToString>) -> String {
     let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
@@ -109,12 +118,14 @@ pub(crate) fn status(status: &Status) -> String {
             presence,
             task,
             or_dash(container.pid),
+            or_dash(container.image.as_ref()),
             or_dash(container.exit.as_ref().map(exit)),
         ]
     });
-    let containers = headed(["CONTAINER", "ID", "PRESENCE", "TASK", "PID", "EXIT"], containers);
-    let conditions: Vec<_> =
-        status.conditions.iter().map(|c| format!("{}: {}", c.kind, c.message)).collect();
+    let containers =
+        headed(["CONTAINER", "ID", "PRESENCE", "TASK", "PID", "IMAGE", "EXIT"], containers);
+    let conditions = status.conditions.iter().map(|c| format!("{}: {}", c.kind, c.message));
+    let conditions: Vec<_> = conditions.chain(unsupervised(status)).collect();
     let parts = [list(std::slice::from_ref(status)), containers, conditions.join("\n")];
     parts.join("\n\n").trim_end().to_owned()
 }

@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use sandbox_driver::{Detector, DriverConfig, Error, Mode, OwnerId, Result, SandboxDriver};
+use sandbox_driver::{
+    Detector, DriverConfig, Error, ErrorKind, Mode, OwnerId, Result, SandboxDriver,
+};
 
 use crate::args::Target;
 
@@ -19,6 +21,30 @@ impl Target {
         let detector =
             self.runtime.as_ref().map_or_else(Detector::from_env, |url| Detector::new([url]));
         detector.witness(!self.no_witness)
+    }
+
+    /// Words for a state folder that was never used, as a mistyped one is. A command that finds
+    /// nothing there does not make it, and still fails first if the runtime is unreachable.
+    pub(crate) async fn unused(&self) -> Result<Option<String>> {
+        let folder = self.config()?.state_dir;
+        if !matches!(folder.join("state.db").try_exists(), Ok(false)) {
+            return Ok(None);
+        }
+        self.detector().detect().await?;
+        let hint =
+            "has never been used: check --state and SANDBOX_STATE, or `adopt` if it was lost";
+        Ok(Some(format!("the state folder {} {hint}", folder.display())))
+    }
+
+    /// Opens the driver for a command about a sandbox that should exist.
+    pub(crate) async fn open_for(&self, name: &str) -> Result<Arc<dyn SandboxDriver>> {
+        match self.unused().await? {
+            Some(hint) => {
+                let message = format!("{}, and {hint}", Error::no_such_sandbox(name));
+                Err(Error::new(ErrorKind::NotFound, message))
+            }
+            None => self.open(None).await,
+        }
     }
 
     pub(crate) async fn open(&self, owner: Option<OwnerId>) -> Result<Arc<dyn SandboxDriver>> {
