@@ -17,6 +17,12 @@ use crate::puppet::{self, Act};
 use crate::stage::{Live, Stage};
 
 const FIRST_DELAY: Duration = Duration::from_millis(100);
+/// Holds a probe's command once `/hold` exists, so that the daemon is killed while none is starting.
+///
+/// dockerd asks the shim to start a command, and is killed; the shim opens the command's FIFOs, and
+/// waits 30 s for a reader; the next dockerd serves nobody until that shim answers. A write of more
+/// than a pipe holds shows that the shim has opened them.
+const GATE: &str = r#"[ -e /hold ] || exec "$@"; seq 40000; seq 40000 >&2; exec sleep 86400"#;
 
 fn brisk(probe: Probe) -> Probe {
     probe.period(Duration::from_millis(200)).timeout(Duration::from_secs(20)).failure_threshold(2)
@@ -51,14 +57,22 @@ pub(super) async fn readiness(stage: &mut Stage) -> Result<()> {
     }
     driver.delete("neighbour", DeleteOptions::default()).await?;
 
-    let probe = brisk(Probe::exec([puppet::PATH, "read", "/mark"]));
-    let alive = brisk(Probe::exec([puppet::PATH, "exit", "0"])).failure_threshold(1);
+    let gated = stage.behaviour().restart_ends_tasks && stage.harness.host().is_some();
+    let gate = if gated { &["sh", "-c", GATE, "gate"][..] } else { &[] };
+    let exec = |words: [&str; 3]| brisk(Probe::exec(gate.iter().copied().chain(words)));
+    let probe = exec([puppet::PATH, "read", "/mark"]);
+    let alive = exec([puppet::PATH, "exit", "0"]).failure_threshold(1);
     driver
         .create(SandboxSpec::new("exec", stage.puppet("graceful").readiness(probe).liveness(alive)))
         .await?;
     ensure!(!driver.start("exec").await?.ready, "it is ready before its probe passed");
     stage.mark("exec", "/mark").await?;
     stage.running("exec", 1).await?;
+    if gated {
+        let both_held =
+            r#"touch /hold; until [ "$(pidof sleep | wc -w)" = 2 ]; do usleep 9999; done"#;
+        stage.sh("exec", both_held).await?;
+    }
     stage.inject(Fault::CrashDaemon).await?;
     // The time is the fault: several probes fall due while the runtime cannot be asked.
     tokio::time::sleep(Duration::from_millis(1200)).await;
