@@ -9,7 +9,7 @@ use sandbox_driver_api::{
 };
 
 use super::grace;
-use crate::inside::refused;
+use crate::inside::{refused, shell};
 use crate::stage::Stage;
 use crate::time::patience;
 use crate::{Access, Fault, PushedImage, puppet};
@@ -59,7 +59,14 @@ pub(super) async fn program_removed(stage: &mut Stage) -> Result<()> {
     let status = driver.recover("web", RecoverOptions::default()).await?;
     ensure!(status.ready && status.conditions.is_empty(), "recover gave {status:#?}");
     ensure!(stage.harness.containers().await?.len() == 1, "the old container is still there");
-    stage.sees("web", &[("cat /work/mark", "kept")]).await
+    stage.sees("web", &[("cat /work/mark", "kept")]).await?;
+
+    stage.launch(SandboxSpec::new("named", stage.idle().user("app"))).await?;
+    stage.output("named", shell("rm /etc/passwd").user("0")).await?;
+    ensure!(driver.restart("named", grace(0)).await.is_err(), "it runs without its user");
+    let status = driver.recover("named", RecoverOptions::default()).await?;
+    ensure!(status.ready, "recover gave {status:#?}");
+    Ok(())
 }
 
 pub(super) async fn probe_answer(stage: &mut Stage) -> Result<()> {

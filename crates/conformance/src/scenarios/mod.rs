@@ -208,7 +208,7 @@ pub fn scenarios() -> &'static [Scenario] {
             "read-only-root" => storage::read_only_root: "A read-only root, and tmpfs with a size and a mode",
             "files" => storage::files: "Files and secrets: mode and owner, and absent from env, status and inspect",
             "restart-refused" => failures::restart_refused: "A bind source is gone: restart and recover fail, and end nothing",
-            "program-removed" => failures::program_removed: "The workload removes its program: start_failed, and recover works",
+            "program-removed" => failures::program_removed: "The workload removes its program or its user: start_failed, and recover works",
             "probe-answer" => failures::probe_answer: "A probe prints and exits 7: its condition has the text and the code",
             "replace-output" => failures::replace_output: "The new container prints and exits: the error and the status have both",
             "resources" => process::resources: "Limits on memory, CPU and pids",

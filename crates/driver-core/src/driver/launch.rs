@@ -12,8 +12,15 @@ use crate::store::Durability;
 /// How long a runtime gets to report the end of an anchor that a workload could not join.
 const ANCHOR_REPORT: Duration = Duration::from_millis(500);
 /// How runc, crun and the daemons word a program, a user or a folder that a container lacks.
-const OWN_FILES: [&str; 6] =
-    ["exec: ", "executable file", "exec format", "passwd", "unable to find group", "chdir"];
+const OWN_FILES: [&str; 7] = [
+    "exec: ",
+    "executable file",
+    "exec format",
+    "passwd",
+    "unable to find group",
+    "chdir",
+    "container has no `user`",
+];
 
 impl Op {
     /// Starts every member that is not alive, the anchor first. A failure stops the others again.
@@ -31,7 +38,7 @@ impl Op {
                 let Some(old) = member.fallback.take() else { continue };
                 spare = true;
                 // A new container that has never run is no better than the old one.
-                if member.life.as_ref().is_none_or(|life| life.detached) {
+                if error.is_some() && member.life.as_ref().is_none_or(|life| life.detached) {
                     *member = *old;
                     let failure = record.start_failure.iter_mut();
                     failure

@@ -85,9 +85,10 @@ impl Op {
         if let Some((networking, network)) = config.networking.as_mut().zip(network) {
             networking.network = network.clone();
         }
+        let says_nothing = [ErrorKind::ImageNotFound, ErrorKind::Unsupported];
         match self.try_create(config).await {
-            // A container that exists starts without its image, so only this host's files can tell.
-            Err(error) if !remade && error.kind() == ErrorKind::ImageNotFound => {
+            // A container that exists needs neither its image nor what only the trial asks for.
+            Err(error) if !remade && says_nothing.contains(&error.kind()) => {
                 let is_missing =
                     |path: &&String| Path::new(path).try_exists().is_ok_and(|exists| !exists);
                 match paths.iter().find(is_missing).filter(|_| self.engine.local_kernel().is_ok()) {
