@@ -34,9 +34,9 @@ async fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
 }
 
 pub(crate) async fn create(images: &Path, to: &Container, config: &ContainerConfig) -> Result<()> {
-    let (spec, image) = (&config.spec, images.join(config.spec.image.replace('/', "%")));
+    let (spec, image) = (&config.spec, images.join(config.image().replace('/', "%")));
     if !image.join("rootfs").is_dir() {
-        return Err(backend::image_not_found(&spec.image));
+        return Err(backend::image_not_found(config.image()));
     }
     let defaults = backend::image_info("", &read_json(&image.join("config.json")).await?);
     fs::create_dir_all(&to.folder).await.map_err(failed)?;

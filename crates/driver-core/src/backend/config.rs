@@ -10,6 +10,7 @@ use sandbox_driver_api::{
 use tokio::io::AsyncReadExt;
 
 use super::Labels;
+use crate::labels;
 
 const DEFAULT_LOG_SIZE: ByteSize = ByteSize::mib(100);
 
@@ -111,6 +112,21 @@ impl ContainerConfig {
         }
     }
 
+    /// The image to make it from: an id if one is given, and else the spec's name.
+    pub fn image(&self) -> &str {
+        // An image of preserved files is newer than any id, and its name never moves.
+        let id = self.image_id.as_deref().filter(|_| !super::is_preserved(&self.spec.image));
+        id.unwrap_or(&self.spec.image)
+    }
+
+    /// The labels that say whose it is, for a [`Reservation`](super::Reservation). There are none
+    /// if no driver asks.
+    pub fn owner_labels(&self) -> Labels {
+        let mut own = self.labels.clone();
+        own.retain(|key, _| [labels::OWNER, labels::SANDBOX, labels::NAME].contains(&key.as_str()));
+        own
+    }
+
     /// About how many bytes of its output to keep.
     pub fn log_bytes(&self) -> u64 {
         self.spec.log_size.unwrap_or(DEFAULT_LOG_SIZE).bytes()
@@ -141,7 +157,9 @@ impl ContainerConfig {
             ("pids", "pids limit", self.spec.pids.is_some()),
         ];
         let warned = |words: &str| {
-            warnings.iter().map(|warning| warning.to_lowercase()).any(|warning| {
+            let warnings = warnings.iter().map(|warning| warning.to_lowercase());
+            // A host that does not count swap says "memory limited without swap": the limit holds.
+            warnings.filter(|warning| !warning.contains("swap limit")).any(|warning| {
                 warning.contains(words) && warning.contains("not support")
                     || warning.contains("limits are not")
             })
@@ -206,5 +224,34 @@ impl Launch {
     /// A command line, and an environment of `KEY=value` entries.
     pub fn new(argv: Vec<String>, entries: impl IntoIterator<Item = String>) -> Self {
         Self { argv, env: super::common::env_of(entries) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_warning_that_drops_the_memory_limit_refuses_it() {
+        let mut config = ContainerConfig::new("c", ContainerSpec::new("i"));
+        config.spec.memory = Some(ByteSize::mib(64));
+        let dropped = |what: &str, effect: &str| {
+            config.dropped_limit(&[format!(
+                "Your kernel does not support {what} limit capabilities or the cgroup is not \
+                 mounted. {effect}"
+            )])
+        };
+        assert_eq!(dropped("swap", "Memory limited without swap."), None);
+        assert_eq!(dropped("memory", "Limitation discarded."), Some("memory"));
+    }
+
+    #[test]
+    fn an_id_goes_before_a_name_but_not_before_preserved_files() {
+        let preserved = crate::backend::preserved_image(&ContainerId::new("old"));
+        for (name, expected) in [("web:1", "sha256:1"), (&preserved, &preserved)] {
+            let mut config = ContainerConfig::new("c", ContainerSpec::new(name));
+            config.image_id = Some("sha256:1".to_owned());
+            assert_eq!(config.image(), expected);
+        }
     }
 }

@@ -24,6 +24,9 @@ pub struct RuntimeInfo {
     pub traits: RuntimeTraits,
     /// Whether it is a simulation, which runs no real container.
     pub simulated: bool,
+    /// The OCI runtime of a container that names none, if the daemon lets that be chosen.
+    #[serde(default)]
+    pub default_runtime: Option<String>,
 }
 
 impl RuntimeInfo {
@@ -43,6 +46,7 @@ impl RuntimeInfo {
             capabilities: Capabilities::default(),
             traits: RuntimeTraits::default(),
             simulated: false,
+            default_runtime: None,
         }
     }
 }
@@ -185,6 +189,24 @@ impl Listed {
     /// Describes a listed container.
     pub fn new(id: ContainerId, labels: Labels, running: bool) -> Self {
         Self { id, labels, running }
+    }
+}
+
+/// What a backend holds for a container apart from the container itself, such as its image. It
+/// lasts from before the container is made until the driver cancels it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Reservation {
+    /// The container, which may not exist yet, or any more.
+    pub id: ContainerId,
+    /// Its [owner's labels](super::ContainerConfig::owner_labels).
+    pub labels: Labels,
+}
+
+impl Reservation {
+    /// Describes a reservation.
+    pub fn new(id: ContainerId, labels: Labels) -> Self {
+        Self { id, labels }
     }
 }
 

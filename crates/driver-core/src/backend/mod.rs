@@ -23,8 +23,8 @@ pub use common::{
 };
 pub use config::{ContainerConfig, FIELDS_0_1, Join, Launch, Networking};
 pub use facts::{
-    Delivery, Endpoints, EventKind, Listed, Pong, RuntimeEvent, RuntimeInfo, RuntimeTraits,
-    Snapshot, Task,
+    Delivery, Endpoints, EventKind, Listed, Pong, Reservation, RuntimeEvent, RuntimeInfo,
+    RuntimeTraits, Snapshot, Task,
 };
 use futures::stream::BoxStream;
 pub use io::{Spawned, SpawnedProcess};
@@ -66,7 +66,14 @@ pub trait Backend: Send + Sync + 'static {
         Ok(Pong::default())
     }
 
-    /// Makes a container, with the runtime's own restart policy and auto-remove off.
+    /// Names the process that serves requests now, if [`Pong::instance`] may not. The driver asks
+    /// for [`info`](Self::info) again when either changes.
+    async fn serving_process(&self) -> Option<String> {
+        None
+    }
+
+    /// Makes a container from [`ContainerConfig::image`], with the runtime's own restart policy and
+    /// auto-remove off.
     ///
     /// Fails with `ImageNotFound`, or with `Unsupported` for a field that it cannot honour.
     async fn create(&self, config: &ContainerConfig) -> Result<ContainerId>;
@@ -92,6 +99,24 @@ pub trait Backend: Send + Sync + 'static {
 
     /// Removes the container in whatever state it is. Succeeds if it is absent.
     async fn remove(&self, id: &ContainerId) -> Result<()>;
+
+    /// The reservations with this label. Needed if [`create`](Self::create) makes anything that
+    /// can outlast its container, or that a killed caller leaves without one.
+    async fn reservations(&self, label: Label<'_>) -> Result<Vec<Reservation>> {
+        let _ = label;
+        Ok(Vec::new())
+    }
+
+    /// Frees what is reserved for a container that no sandbox needs. Succeeds if nothing is.
+    async fn cancel_reservation(&self, id: &ContainerId) -> Result<()> {
+        let _ = id;
+        Ok(())
+    }
+
+    /// Removes the half-made things that have no owner yet, unless a process is at work on them.
+    async fn clear_drafts(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// The container's state. `None` only for the runtime's own typed "not found"; a reply that
     /// makes no sense is an error.

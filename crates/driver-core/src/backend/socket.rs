@@ -36,6 +36,46 @@ pub fn daemon_instance(pid: Option<u32>, program: &str) -> Option<String> {
     stat.program.starts_with(program).then_some(name)
 }
 
+/// Names the process that answers HTTP on the socket, as [`daemon_instance`] does.
+///
+/// Under socket activation the peer is systemd, which made the socket. The kernel also tells who
+/// wrote each reply, and that is the daemon.
+#[doc(hidden)]
+pub async fn serving_process(path: &Path, program: &str) -> Option<String> {
+    let mut stream = connect(path).await.ok()?;
+    // Across pid namespaces the writer's pid would be 0 too.
+    let peer = peer_of(&stream).filter(|pid| *pid > 0)?;
+    match daemon_instance(Some(peer), program) {
+        None => daemon_instance(writer_of_reply(&mut stream).await, program),
+        peer => peer,
+    }
+}
+
+#[cfg(target_os = "linux")]
+async fn writer_of_reply(stream: &mut UnixStream) -> Option<u32> {
+    use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+    use tokio::io::{AsyncWriteExt, Interest};
+
+    rustix::net::sockopt::set_socket_passcred(&*stream, true).ok()?;
+    stream.write_all(b"GET /_ping HTTP/1.1\r\nHost: localhost\r\n\r\n").await.ok()?;
+    let receive = || {
+        let mut space = [std::mem::MaybeUninit::uninit(); rustix::cmsg_space!(ScmCredentials(1))];
+        let (mut control, mut reply) = (RecvAncillaryBuffer::new(&mut space), [0; 1024]);
+        let mut parts = [io::IoSliceMut::new(&mut reply)];
+        rustix::net::recvmsg(&*stream, &mut parts, &mut control, RecvFlags::CMSG_CLOEXEC)?;
+        Ok(control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmCredentials(writer) => Some(writer.pid.as_raw_pid()),
+            _ => None,
+        }))
+    };
+    stream.async_io(Interest::READABLE, receive).await.ok()??.try_into().ok()
+}
+
+#[cfg(not(target_os = "linux"))]
+async fn writer_of_reply(_: &mut UnixStream) -> Option<u32> {
+    None
+}
+
 /// The error for a request that broke off, from whatever the client library made of it.
 pub fn transport_error(path: &Path, error: &(dyn std::error::Error + 'static)) -> Error {
     let chain = || std::iter::successors(Some(error), |error| error.source());
@@ -68,4 +108,31 @@ fn io_error(path: &Path, error: &io::Error) -> Error {
 fn broken(path: &Path, error: &dyn std::error::Error) -> Error {
     let message = format!("the connection to {} broke: {error}", path.display());
     Error::new(ErrorKind::Unreachable, message).with_outcome_unknown()
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::os::fd::OwnedFd;
+    use std::process::Stdio;
+
+    use super::*;
+
+    /// This process makes the socket, as systemd does, and `cat` answers on it.
+    #[tokio::test]
+    async fn the_process_that_answers_is_named_and_not_the_one_that_listens() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("activated.sock");
+        let listener = tokio::net::UnixListener::bind(&path).unwrap();
+        let activate = async {
+            let stream = listener.accept().await.unwrap().0.into_std().unwrap();
+            stream.set_nonblocking(false).unwrap();
+            let mut cat = tokio::process::Command::new("cat");
+            // It prints its own status, and then waits for its input.
+            cat.args(["/proc/self/stat", "-"]).stdin(Stdio::piped());
+            cat.stdout(OwnedFd::from(stream)).kill_on_drop(true).spawn().unwrap()
+        };
+        let (named, cat) = tokio::join!(serving_process(&path, "cat"), activate);
+        assert!(named.is_some());
+        assert_eq!(named, daemon_instance(cat.id(), "cat"));
+    }
 }

@@ -6,7 +6,6 @@ use sandbox_driver_api::{Capability, Check, Env, Error, PullPolicy, Result, Sand
 use tokio::io::AsyncReadExt;
 
 use super::engine::Engine;
-use crate::model::Generation;
 
 /// The fields that the driver honours by itself, on any backend.
 const OWN_FIELDS: [&str; 7] =
@@ -55,8 +54,10 @@ impl Engine {
             self.require(Capability::Images, "the field `pull`")?;
         }
         let foreign = || {
-            (!Generation::is_host_runtime(spec))
-                .then(|| "its `runtime` has a kernel of its own".to_owned())
+            (!self.runs_on_host_kernel(spec)).then(|| match spec.runtime {
+                Some(_) => "its `runtime` has a kernel of its own".to_owned(),
+                None => "the daemon's default `runtime` has a kernel of its own".to_owned(),
+            })
         };
         for container in &spec.containers {
             for (field, probe) in

@@ -8,6 +8,7 @@ use sandbox_driver_api::{ContainerId, Leftover, Operation, Result, SandboxId};
 use super::create::is_debris;
 use super::engine::{Engine, if_found, in_time};
 use super::lease::Op;
+use crate::backend::Reservation;
 use crate::labels;
 use crate::model::Record;
 
@@ -17,6 +18,7 @@ impl Engine {
         let owner = (labels::OWNER, self.store.owner().as_str());
         // Listing comes first: whatever is listed was planned in a record before it was made.
         let containers = self.owned(owner).await?;
+        let reservations = self.ask(self.backend.reservations(owner)).await?;
         self.store.sync().await?;
         let mut leftovers = Vec::new();
         for record in self.store.all() {
@@ -45,7 +47,39 @@ impl Engine {
                 leftovers.push(Leftover::new(container.id, name, !dry_run));
             }
         }
+        for reservation in reservations {
+            let label = |key| reservation.labels.get(key).cloned().unwrap_or_default();
+            let (id, name) = (SandboxId::new(label(labels::SANDBOX)), label(labels::NAME));
+            if !self.is_spare(&id, &reservation).await? {
+                continue;
+            }
+            if !dry_run {
+                let cancel = self.backend.cancel_reservation(&reservation.id);
+                in_time(self.config.operation_timeout, cancel).await?;
+            }
+            if leftovers.iter().all(|leftover| leftover.id != reservation.id) {
+                leftovers.push(Leftover::new(reservation.id, name, !dry_run));
+            }
+        }
+        if !dry_run {
+            in_time(self.config.operation_timeout, self.backend.clear_drafts()).await?;
+        }
         Ok(leftovers)
+    }
+
+    /// Whether a reservation that was listed before the store was read will never be used again.
+    ///
+    /// A create reserves, makes the container, and only then records its id. So while an operation
+    /// holds the sandbox, a reservation that the record does not name may be in flight.
+    async fn is_spare(&self, sandbox: &SandboxId, reservation: &Reservation) -> Result<bool> {
+        if !self.is_of(&reservation.labels, sandbox) {
+            return Ok(false);
+        }
+        let Ok(record) = self.store.get(sandbox) else {
+            return self.store.was_deleted(sandbox).await;
+        };
+        let idle = record.lease.is_none() || self.lapsed_lease(&record).await?.is_some();
+        Ok(idle && !may_use(&record, &reservation.id))
     }
 
     /// Clears the leftovers of one sandbox that no operation holds.
@@ -86,4 +120,10 @@ impl Engine {
             .map(|id| Leftover::new((*id).clone(), record.name(), !dry_run))
             .collect())
     }
+}
+
+/// Whether a sandbox may yet use what is reserved for this container. A member that waits to be
+/// made again needs the image of its last container, which the record no longer names.
+fn may_use(record: &Record, container: &ContainerId) -> bool {
+    record.needs(container) || record.members().iter().any(|member| member.container.is_none())
 }

@@ -66,12 +66,14 @@ impl Holds {
 }
 
 pub(super) fn candidate<'a>(
+    engine: &Engine,
     record: &Record,
     member: &'a Member,
     pid: u32,
 ) -> Option<Candidate<'a>> {
     let is_init = record.current.container_spec(member).is_some_and(|spec| spec.init);
-    let container = member.container.as_ref().filter(|_| record.current.runs_on_host_kernel())?;
+    let container =
+        member.container.as_ref().filter(|_| engine.runs_on_host_kernel(&record.current.spec))?;
     Some(Candidate { container, pid, is_init })
 }
 
@@ -98,7 +100,7 @@ impl Engine {
             };
             let mut holds = lock(&self.holds);
             if holds.of(&record.id, member).all(|held| held.pid != proof.task.pid)
-                && let Some(task) = candidate(record, member, proof.task.pid)
+                && let Some(task) = candidate(self, record, member, proof.task.pid)
                 && let Some(hold) = kernel.reattach(&proof, &task)
             {
                 holds.proven = true;
@@ -109,7 +111,8 @@ impl Engine {
 
     /// Takes hold of the process that the runtime says is a member's task, if that can be proven.
     pub(super) fn hold(self: &Arc<Self>, record: &Record, member: &Member, pid: u32) {
-        let (Ok(kernel), Some(task)) = (self.witness(), candidate(record, member, pid)) else {
+        let (Ok(kernel), Some(task)) = (self.witness(), candidate(self, record, member, pid))
+        else {
             return;
         };
         let mut holds = lock(&self.holds);

@@ -169,7 +169,8 @@ impl Engine {
             }
             _ => return None,
         };
-        let (kernel, task) = (self.local_kernel().ok()?, candidate(record, member, life.pid?)?);
+        let (kernel, task) =
+            (self.local_kernel().ok()?, candidate(self, record, member, life.pid?)?);
         let exchange = async {
             let answered = match (kernel.dial(&task, port).await.ok()?, path) {
                 (Ok(connection), Some(path)) => get(connection, port, path).await,

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandbox_driver_api::{Capability, DriverInfo, Error, ErrorKind, Result};
+use sandbox_driver_api::{Capability, DriverInfo, Error, ErrorKind, Result, SandboxSpec};
 use serde::{Deserialize, Serialize};
 
 use super::engine::{Engine, in_time};
 use crate::backend::{Backend, RuntimeInfo, RuntimeTraits};
-use crate::model::{Answer, Ping};
+use crate::model::{Answer, Generation, Ping};
 use crate::store::Store;
 use crate::witness::Kernel;
 use crate::{DriverConfig, lock};
@@ -23,6 +23,9 @@ pub(super) struct Runtime {
     backend: String,
     endpoint: String,
     pub instance: Option<String>,
+    /// The process that gave `info`. With live-restore, a new one may keep the same `instance`.
+    #[serde(default)]
+    process: Option<String>,
     /// Whether the socket's other end is in a pid namespace that this process cannot see.
     #[serde(skip)]
     hidden: bool,
@@ -55,13 +58,16 @@ impl Runtime {
     /// Asks who is answering, and checks that it is the store's runtime.
     async fn meet(backend: &dyn Backend, store: &Store, config: &DriverConfig) -> Result<Self> {
         let pong = in_time(config.read_timeout, backend.ping()).await?;
+        let process = tokio::time::timeout(config.read_timeout, backend.serving_process()).await;
+        let process = process.ok().flatten();
         let (name, endpoint) = (backend.name().to_owned(), backend.endpoint());
         let hidden = pong.peer_pid == Some(0);
         loop {
             let (json, known) = Self::stored(store).await?.unzip();
             if let Some(known) = &known
-                && pong.instance.is_some()
-                && (&known.instance, &known.endpoint) == (&pong.instance, &endpoint)
+                && (pong.instance.is_some() || process.is_some())
+                && (&known.instance, &known.process) == (&pong.instance, &process)
+                && known.endpoint == endpoint
             {
                 return Ok(Self { hidden, ..known.clone() });
             }
@@ -80,7 +86,8 @@ impl Runtime {
                 return Err(Error::new(ErrorKind::Store, message));
             }
             let (backend, instance) = (name.clone(), pong.instance.clone());
-            let met = Self { backend, endpoint: endpoint.clone(), instance, hidden, info };
+            let (endpoint, process) = (endpoint.clone(), process.clone());
+            let met = Self { backend, endpoint, instance, process, hidden, info };
             let after = serde_json::json!(met).to_string();
             if json.as_ref() == Some(&after) || store.set_runtime(json, after).await? {
                 return Ok(met);
@@ -144,6 +151,17 @@ impl Engine {
             return Err("it is switched off".to_owned());
         }
         self.local_kernel()
+    }
+
+    /// Whether a spec's tasks are processes of the host, under its own OCI runtime or the daemon's.
+    pub(super) fn runs_on_host_kernel(&self, spec: &SandboxSpec) -> bool {
+        let runtime = self.runtime();
+        match runtime.info.default_runtime.as_deref().filter(|_| spec.runtime.is_none()) {
+            None => Generation::is_host_runtime(spec),
+            // The second is the usual default of a host with GPUs, and hands over to runc.
+            Some("runc" | "nvidia") => true,
+            Some(name) => Generation::is_host_runtime(&spec.clone().runtime(name)),
+        }
     }
 
     /// Why TCP and HTTP probes cannot work, if they cannot.

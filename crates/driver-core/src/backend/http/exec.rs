@@ -43,8 +43,13 @@ impl Api {
             "AttachStdout": true,
             "AttachStderr": true,
         });
+        let reply =
+            self.post(&format!("/containers/{container}/exec")).json(&config).send().await?;
+        // Docker from 28.2 looks the user up here, and before that only at the start.
+        let is_refused = reply.status() == 400;
+        let created = reply.accepted().await;
         let created =
-            self.post(&format!("/containers/{container}/exec")).json(&config).accepted().await?;
+            if is_refused { created.map_err(crate::backend::start_failed) } else { created }?;
         let created: Value = created.json().await?;
         let id = created["Id"].as_str().ok_or_else(|| Error::runtime("the command got no id"))?;
 

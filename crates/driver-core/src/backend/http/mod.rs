@@ -231,6 +231,11 @@ impl Reply {
         self.response.headers().get(name).map(|value| value.as_bytes())
     }
 
+    /// What the daemon's clock showed, cut down to whole seconds.
+    pub fn date(&self) -> Option<jiff::Timestamp> {
+        jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(self.header("Date")?).ok()
+    }
+
     /// Turns a refusal into an error.
     pub async fn accepted(self) -> Result<Self> {
         if self.status() < 300 {
