@@ -75,7 +75,7 @@ pub(crate) async fn body(config: &ContainerConfig, host: Modules) -> Result<Cont
         connect(&mut host_config, networking);
     }
     Ok(ContainerCreateBody {
-        image: Some(spec.image.clone()),
+        image: Some(config.image().to_owned()),
         // A container that joins another's network gets that one's name.
         hostname: config.hostname.clone().filter(|_| config.networking.is_some()),
         entrypoint: spec.entrypoint.clone(),

@@ -1,11 +1,15 @@
 //! Docker's facts, from the Engine API.
 
+mod client;
 mod create;
+mod events;
 mod facts;
 mod logs;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use async_trait::async_trait;
 use bollard::errors::Error as Failure;
@@ -13,79 +17,37 @@ use bollard::models::{
     ContainerConfig as CommitConfig, ContainerSummaryStateEnum, VolumeCreateRequest,
 };
 use bollard::query_parameters::{
-    CommitContainerOptions, CreateContainerOptions, EventsOptions, ImportImageOptions,
-    KillContainerOptions, ListContainersOptions, RemoveContainerOptions, RemoveImageOptions,
-    RemoveVolumeOptions,
+    CommitContainerOptions, CreateContainerOptions, ImportImageOptions, KillContainerOptions,
+    ListContainersOptions, RemoveContainerOptions, RemoveImageOptions, RemoveVolumeOptions,
 };
-use bollard::{API_DEFAULT_VERSION, Docker};
+use futures::TryStreamExt;
 use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt};
-use jiff::{SignedDuration, Timestamp};
 use sandbox_driver_api::{
     Capability, ContainerId, Error, ErrorKind, ExecRequest, ImageInfo, LogOptions, OutputStream,
     PullOptions, Reader, Result, Signal,
 };
-use sandbox_driver_core::backend::http::Api;
 use sandbox_driver_core::backend::{
     self, Backend, ContainerConfig, Delivery, Label, Labels, Launch, Listed, Pong, Reference,
     RuntimeEvent, RuntimeInfo, Snapshot, Spawned, socket,
 };
 use tokio_util::io::ReaderStream;
 
-/// The driver has its own deadlines, and loading an image may take very long.
-const CLIENT_TIMEOUT_SECS: u64 = 24 * 3600;
+use crate::client::status;
+
+const DAEMON: &str = "dockerd";
 
 /// The [`Backend`] for a Docker daemon on a Unix socket.
 #[derive(Clone, Debug)]
 pub struct DockerBackend {
     socket: PathBuf,
-    api: Api,
+    /// Whether the daemon's API is newer than the one that this crate is written for.
+    is_newer: Arc<AtomicBool>,
 }
 
 impl DockerBackend {
     /// A backend for this socket. It connects on each call, so the daemon need not be up yet.
     pub fn new(socket: impl Into<PathBuf>) -> Self {
-        let socket = socket.into();
-        Self { api: Api::new(&socket, "", "Docker"), socket }
-    }
-
-    async fn client(&self) -> Result<Docker> {
-        let path = self.socket.to_string_lossy();
-        match Docker::connect_with_unix(&path, CLIENT_TIMEOUT_SECS, API_DEFAULT_VERSION) {
-            Ok(client) => Ok(client),
-            // bollard says "not found" of a socket in a folder that is closed to this user, too.
-            Err(failure) => {
-                Err(socket::connect(&self.socket).await.err().unwrap_or(self.error(failure)))
-            }
-        }
-    }
-
-    fn error(&self, failure: Failure) -> Error {
-        match failure {
-            Failure::DockerResponseServerError { message, .. }
-            | Failure::DockerStreamError { error: message } => {
-                Error::runtime(format!("Docker says: {message}"))
-            }
-            // The undecodable reply itself stays out of the error, since it holds the environment.
-            Failure::JsonDataError { message, .. } => {
-                Error::runtime(format!("Docker's reply makes no sense: {message}"))
-            }
-            Failure::JsonSerdeError { err } => {
-                Error::runtime(format!("Docker's reply makes no sense: {err}"))
-            }
-            Failure::IOError { err } => socket::transport_error(&self.socket, &err),
-            other => socket::transport_error(&self.socket, &other),
-        }
-    }
-
-    /// Treats the given HTTP statuses as answers, which give `None`.
-    fn unless<T>(&self, statuses: &[u16], result: Result<T, Failure>) -> Result<Option<T>> {
-        match result {
-            Err(failure) if status(&failure).is_some_and(|code| statuses.contains(&code)) => {
-                Ok(None)
-            }
-            other => other.map(Some).map_err(|failure| self.error(failure)),
-        }
+        Self { socket: socket.into(), is_newer: Arc::default() }
     }
 
     async fn describe(
@@ -111,30 +73,10 @@ impl DockerBackend {
         let uses = |module| options.iter().any(|option| option.starts_with(module));
         Ok(create::Modules { apparmor: uses("name=apparmor"), selinux: uses("name=selinux") })
     }
-
-    async fn read_events(
-        &self,
-        options: EventsOptions,
-    ) -> Result<BoxStream<'static, Result<RuntimeEvent>>> {
-        let backend = self.clone();
-        let events = self.client().await?.events(Some(options)).map_err(move |e| backend.error(e));
-        Ok(events.try_filter_map(|event| std::future::ready(Ok(facts::event(event)))).boxed())
-    }
-}
-
-fn status(failure: &Failure) -> Option<u16> {
-    match failure {
-        Failure::DockerResponseServerError { status_code, .. } => Some(*status_code),
-        _ => None,
-    }
 }
 
 fn filter(key: &str, value: String) -> Option<HashMap<String, Vec<String>>> {
     Some(HashMap::from([(key.to_owned(), vec![value])]))
-}
-
-fn unix_time(at: Timestamp) -> Option<String> {
-    Some(format!("{}.{:09}", at.as_second(), at.subsec_nanosecond()))
 }
 
 #[async_trait]
@@ -158,7 +100,7 @@ impl Backend for DockerBackend {
             (system.id.unwrap_or_default(), system.docker_root_dir.unwrap_or_default());
         let mut info =
             RuntimeInfo::new(system.server_version.unwrap_or_default(), format!("{id} in {root}"));
-        info.kernel = system.kernel_version;
+        (info.kernel, info.default_runtime) = (system.kernel_version, system.default_runtime);
         info.capabilities.extend([Capability::Pause, Capability::Exec, Capability::Volumes]);
         info.capabilities.extend([
             Capability::Logs,
@@ -176,12 +118,20 @@ impl Backend for DockerBackend {
     }
 
     async fn ping(&self) -> Result<Pong> {
-        let peer = socket::peer_pid(&self.socket).await?;
         // Each daemon makes the default bridge anew, so its id names the instance even behind a
         // proxy. With live-restore it may be kept, and with `--bridge=none` there is none.
-        let bridge = self.client().await?.inspect_network("bridge", None).await;
-        let bridge = self.unless(&[403, 404], bridge)?.and_then(|bridge| bridge.id);
-        Ok(Pong::new(bridge.or_else(|| socket::daemon_instance(peer, "dockerd")), peer))
+        let reply = self.negotiate("/networks/bridge").await?;
+        let peer = reply.peer_pid;
+        let bridge = match reply.status() {
+            403 | 404 => serde_json::Value::Null,
+            _ => reply.accepted().await?.json().await?,
+        };
+        let bridge = bridge["Id"].as_str().map(String::from);
+        Ok(Pong::new(bridge.or_else(|| socket::daemon_instance(peer, DAEMON)), peer))
+    }
+
+    async fn serving_process(&self) -> Option<String> {
+        socket::serving_process(&self.socket, DAEMON).await
     }
 
     async fn create(&self, config: &ContainerConfig) -> Result<ContainerId> {
@@ -200,7 +150,7 @@ impl Backend for DockerBackend {
         let created =
             client.create_container(Some(options), create::body(config, modules).await?).await;
         let created = created.map_err(|failure| match status(&failure) {
-            Some(404) => backend::image_not_found(&config.spec.image),
+            Some(404) => backend::image_not_found(config.image()),
             Some(400)
                 if failure.to_string().to_lowercase().contains("runtime")
                     && config.runtime.is_some() =>
@@ -274,25 +224,12 @@ impl Backend for DockerBackend {
         Ok(entries.collect())
     }
 
-    async fn events(
-        &self,
-        (key, value): Label<'_>,
-    ) -> Result<BoxStream<'static, Result<RuntimeEvent>>> {
-        // bollard connects on the first poll, so `since` has to cover the time until then.
-        let since = unix_time(Timestamp::now() - SignedDuration::from_secs(1));
-        self.read_events(EventsOptions {
-            since,
-            until: None,
-            filters: filter("label", format!("{key}={value}")),
-        })
-        .await
+    async fn events(&self, label: Label<'_>) -> Result<BoxStream<'static, Result<RuntimeEvent>>> {
+        self.follow_events(label).await
     }
 
     async fn recent_events(&self, id: &ContainerId) -> Result<Vec<RuntimeEvent>> {
-        let (since, until) = (Some("1".to_owned()), unix_time(Timestamp::now()));
-        let options = EventsOptions { since, until, filters: filter("container", id.to_string()) };
-        let events: Vec<RuntimeEvent> = self.read_events(options).await?.try_collect().await?;
-        Ok(events.into_iter().filter(|event| event.container == *id).collect())
+        self.replay_events(id).await
     }
 
     async fn set_paused(&self, id: &ContainerId, paused: bool) -> Result<()> {
@@ -305,36 +242,36 @@ impl Backend for DockerBackend {
     }
 
     async fn spawn(&self, id: &ContainerId, request: &ExecRequest) -> Result<Spawned> {
-        self.api.exec(id, request).await
+        self.api().exec(id, request).await
     }
 
     async fn logs(&self, id: &ContainerId, options: &LogOptions) -> Result<OutputStream> {
         let tty = self.describe(id).await?.and_then(|container| container.config?.tty);
         let server = self.client().await?.version().await.map_err(|e| self.error(e))?.version;
-        let log = self.api.logs(id, options, tty != Some(true)).await?;
+        let log = self.api().logs(id, options, tty != Some(true)).await?;
         let is_old = server.is_some_and(|version| version.starts_with("20."));
         Ok(if is_old && tty != Some(true) { logs::end_long_lines(log) } else { log })
     }
 
     async fn is_folder(&self, id: &ContainerId, path: &str) -> Result<bool> {
-        self.api.is_folder(id, path).await
+        self.api().is_folder(id, path).await
     }
 
     async fn copy_in(&self, id: &ContainerId, folder: &str, archive: Reader) -> Result<()> {
-        self.api.copy_in(id, folder, archive).await
+        self.api().copy_in(id, folder, archive).await
     }
 
     async fn copy_out(&self, id: &ContainerId, path: &str) -> Result<Reader> {
-        self.api.copy_out(id, path).await
+        self.api().copy_out(id, path).await
     }
 
     async fn inspect_image(&self, image: &str) -> Result<Option<ImageInfo>> {
-        self.api.inspect_image(image).await
+        self.api().inspect_image(image).await
     }
 
     async fn pull_image(&self, image: &Reference, options: &PullOptions) -> Result<()> {
-        let call = self.api.post("/images/create").query("fromImage", image);
-        call.pull(options, facts::progress).await
+        let api = self.api();
+        api.post("/images/create").query("fromImage", image).pull(options, facts::progress).await
     }
 
     async fn inspect_volume(&self, name: &str) -> Result<Option<Labels>> {
