@@ -37,7 +37,7 @@ pub(crate) async fn send(api: &Api, config: &ContainerConfig) -> Result<Created>
     Err(match config.named_network() {
         Some(name) if says("network not found") => backend::network_not_found(name),
         _ if says("image not known") || says("no such image") => {
-            backend::image_not_found(&config.spec.image)
+            backend::image_not_found(config.image())
         }
         _ if says("OCI runtime") && config.runtime.is_some() => {
             backend::not_on_this_host("runtime").context(error.message())
@@ -94,7 +94,7 @@ fn body(config: &ContainerConfig) -> Result<Value> {
     });
     let container = json!({
         "name": config.name,
-        "image": spec.image,
+        "image": config.image(),
         "labels": config.labels,
         "hostname": config.hostname,
         "mounts": mounts,
@@ -105,6 +105,8 @@ fn body(config: &ContainerConfig) -> Result<Value> {
         "log_configuration": {"driver": "k8s-file", "size": config.log_bytes()},
         "restart_policy": "no",
         "remove": false,
+        // An image's own health check would run commands inside that no spec asked for.
+        "healthconfig": {"Test": ["NONE"]},
     });
     let parts = [container, process, confinement].into_iter();
     let parts = parts.chain(config.networking.as_ref().map(networking));

@@ -1,14 +1,16 @@
 //! The calls that podman-api gets wrong, as direct requests.
 //!
 //! Its create misspells a key, its inspect always has the container's size computed, its events
-//! cannot be replayed, its load needs the whole archive in memory, its ping hides the socket, and
-//! its info decodes every field, though their types change between Podman's releases.
+//! cannot be replayed, its load needs the whole archive in memory, its ping hides the socket, its
+//! commit cannot squash, and its info decodes every field, though their types change between
+//! Podman's releases.
 
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
+use jiff::Timestamp;
 use sandbox_driver_api::{ContainerId, Error, Reader, Result};
-use sandbox_driver_core::backend::RuntimeEvent;
 use sandbox_driver_core::backend::http::{Api, Refusal};
+use sandbox_driver_core::backend::{PRESERVED_IMAGES, RuntimeEvent};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -25,6 +27,11 @@ pub(crate) async fn ping(api: &Api) -> Result<Option<u32>> {
         return Err(Error::runtime(format!("what answers on {socket} is not Podman")));
     }
     Ok(reply.peer_pid)
+}
+
+/// What the service's clock shows, in whole seconds. It may be another machine's.
+pub(crate) async fn time(api: &Api) -> Result<Timestamp> {
+    Ok(api.get("/_ping").send().await?.date().unwrap_or_else(Timestamp::now))
 }
 
 pub(crate) async fn info(api: &Api) -> Result<facts::System> {
@@ -54,6 +61,13 @@ pub(crate) async fn events(
     let call = api.get("/events").query("since", since).query("stream", replay.is_none());
     let lines = call.query("filters", filters).accepted().await?.lines();
     Ok(lines.try_filter_map(|line| std::future::ready(Ok(facts::event(&line)))).boxed())
+}
+
+/// Saves a container's files as its preserved image. `squash` copies them all into one layer.
+pub(crate) async fn commit(api: &Api, id: &ContainerId, squash: bool) -> Result<()> {
+    let call = api.post("/commit").query("container", id).query("pause", false);
+    let call = call.query("repo", PRESERVED_IMAGES).query("tag", id).query("squash", squash);
+    call.accepted().await?.json::<serde::de::IgnoredAny>().await.map(drop)
 }
 
 pub(crate) async fn load(api: &Api, archive: Reader) -> Result<Vec<String>> {

@@ -20,6 +20,12 @@ pub(crate) struct Host {
     pub kernel: String,
     pub event_logger: String,
     pub security: Security,
+    pub oci_runtime: Option<OciRuntime>,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct OciRuntime {
+    pub name: String,
 }
 
 #[derive(Deserialize)]
@@ -48,6 +54,8 @@ pub(crate) struct Container {
     #[serde(default, rename = "OCIRuntime")]
     pub oci_runtime: String,
     image: String,
+    #[serde(default)]
+    created: String,
     #[serde(default)]
     network_settings: serde_json::Value,
     path: String,
@@ -81,6 +89,12 @@ struct Config {
 impl Container {
     pub(crate) fn pid(&self) -> Option<u32> {
         (self.state.pid > 0).then_some(self.state.pid)
+    }
+
+    /// The earliest of its stamps. That is not its creation if the clock was set back since.
+    pub(crate) fn first_stamp(&self) -> Option<Timestamp> {
+        let stamps = [&self.created, &self.state.started_at, &self.state.finished_at];
+        stamps.into_iter().filter_map(|text| backend::parse_time(text).ok()?).min()
     }
 
     pub(crate) fn snapshot(self) -> Result<Snapshot> {

@@ -9,11 +9,9 @@ use std::path::{Path, PathBuf};
 use async_trait::async_trait;
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
-use jiff::Timestamp;
 use podman_api::api::Container;
 use podman_api::opts::{
-    ContainerCommitOpts, ContainerDeleteOpts, ContainerListFilter, ContainerListOpts,
-    VolumeCreateOpts,
+    ContainerDeleteOpts, ContainerListFilter, ContainerListOpts, VolumeCreateOpts,
 };
 use podman_api::{Error as Failure, Podman, conn};
 use sandbox_driver_api::{
@@ -27,6 +25,9 @@ use sandbox_driver_core::backend::{
 };
 
 const LONGEST_TAIL: u64 = 4_000_000;
+/// A replay begins this long before a container's first stamp. That covers a kill which came just
+/// after the clock was set back, and before the exit that it caused was stamped.
+const REPLAY_MARGIN_SECS: i64 = 3600;
 
 /// The [`Backend`] for a Podman API service on a Unix socket.
 #[derive(Clone, Debug)]
@@ -117,6 +118,7 @@ impl Backend for PodmanBackend {
             format!("storage in {}", system.store.graph_root),
         );
         info.kernel = Some(system.host.kernel);
+        info.default_runtime = system.host.oci_runtime.map(|runtime| runtime.name);
         info.capabilities.extend([Capability::Pause, Capability::Exec, Capability::Volumes]);
         info.capabilities.extend([
             Capability::Logs,
@@ -131,6 +133,10 @@ impl Backend for PodmanBackend {
     async fn ping(&self) -> Result<Pong> {
         let peer = direct::ping(&self.api).await?;
         Ok(Pong::new(socket::daemon_instance(peer, "podman"), peer))
+    }
+
+    async fn serving_process(&self) -> Option<String> {
+        socket::serving_process(&self.socket, "podman").await
     }
 
     async fn create(&self, config: &ContainerConfig) -> Result<ContainerId> {
@@ -215,12 +221,15 @@ impl Backend for PodmanBackend {
 
     async fn events(&self, _: Label<'_>) -> Result<BoxStream<'static, Result<RuntimeEvent>>> {
         // Podman answers before it has begun to follow its log, so `since` has to cover the gap.
-        direct::events(&self.api, Timestamp::now().as_second() - 1, None).await
+        direct::events(&self.api, direct::time(&self.api).await?.as_second() - 1, None).await
     }
 
     async fn recent_events(&self, id: &ContainerId) -> Result<Vec<RuntimeEvent>> {
+        // Podman reads the system's journal from `since` on, so that is as late as it can be.
+        let first = self.describe(id).await?.and_then(|container| container.first_stamp());
+        let since = first.map_or(1, |at| (at.as_second() - REPLAY_MARGIN_SECS).max(1));
         let events: Vec<RuntimeEvent> =
-            direct::events(&self.api, 1, Some(id)).await?.try_collect().await?;
+            direct::events(&self.api, since, Some(id)).await?.try_collect().await?;
         Ok(events.into_iter().filter(|event| event.container == *id).collect())
     }
 
@@ -301,11 +310,14 @@ impl Backend for PodmanBackend {
     }
 
     async fn preserve(&self, id: &ContainerId) -> Result<Option<String>> {
-        let options = ContainerCommitOpts::builder()
-            .repo(backend::PRESERVED_IMAGES)
-            .tag(id.as_str())
-            .pause(false);
-        self.container(id).commit(&options.build()).await.map_err(|e| self.error(e))?;
+        match direct::commit(&self.api, id, false).await {
+            // Podman gives the commit of an image without history one entry for all its layers,
+            // and then refuses to commit on top of that. A squashed image starts a new history.
+            Err(error) if error.message().contains("history lists") => {
+                direct::commit(&self.api, id, true).await?;
+            }
+            committed => committed?,
+        }
         Ok(Some(backend::preserved_image(id)))
     }
 
