@@ -109,7 +109,15 @@ impl Client {
     pub(crate) async fn leased(&self) -> Result<Self> {
         let id = format!("sandbox-driver-{}", uuid::Uuid::new_v4().simple());
         let expiry = (Timestamp::now() + LEASE_EXPIRY).to_string();
-        let labels = HashMap::from([("containerd.io/gc.expire".to_owned(), expiry)]);
+        self.with_lease(id, [("containerd.io/gc.expire".to_owned(), expiry)].into()).await
+    }
+
+    /// Makes a lease, and a client that puts whatever it makes under it.
+    pub(crate) async fn with_lease(
+        &self,
+        id: String,
+        labels: HashMap<String, String>,
+    ) -> Result<Self> {
         let lease = id.parse().ok();
         self.answer(self.api.leases().create(self.request(CreateRequest { id, labels })).await)?;
         Ok(Self { lease, ..self.clone() })
@@ -122,7 +130,7 @@ impl Client {
         if let Err(error) =
             self.api.leases().delete(self.request(DeleteRequest { id, sync: false })).await
         {
-            tracing::debug!(%error, "a lease is left to expire");
+            tracing::debug!(%error, "a lease is left to `gc`, or to expire");
         }
     }
 

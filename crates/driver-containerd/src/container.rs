@@ -11,9 +11,7 @@ use containerd_client::services::v1::{
 use containerd_client::tonic::Code;
 use containerd_client::types::v1::Status;
 use sandbox_driver_api::{ContainerId, Error, ErrorKind, Result};
-use sandbox_driver_core::backend::{
-    ContainerConfig, Label, Listed, Snapshot, Task, image_not_found,
-};
+use sandbox_driver_core::backend::{ContainerConfig, Label, Listed, Snapshot, Task};
 
 use crate::client::{self, Client};
 use crate::image::Image;
@@ -30,19 +28,31 @@ const MAX_LIST_BYTES: usize = 256 << 20;
 
 impl ContainerdBackend {
     pub(crate) async fn create_container(&self, config: &ContainerConfig) -> Result<ContainerId> {
-        let leased = self.client.leased().await?;
-        let created = self.create_under(&leased, config).await;
-        // A snapshot that no container came to refer to is collected once the lease is gone.
-        leased.unlease().await;
+        let halves = [uuid::Uuid::new_v4(), uuid::Uuid::new_v4()];
+        let id = ContainerId::new(halves.map(|half| half.simple().to_string()).concat());
+        let image = self.image_for(config).await?;
+        // Without a driver, nobody would cancel a reservation.
+        let reserves = !config.owner_labels().is_empty();
+        let leased = match reserves {
+            true => self.reserve(&id, config, &image).await?,
+            false => self.client.leased().await?,
+        };
+        let created = self.create_under(&leased, id, config, image).await;
+        if created.is_err() || !reserves {
+            // A snapshot that no container came to refer to is collected once the lease is gone.
+            leased.unlease().await;
+        }
         created
     }
 
-    async fn create_under(&self, client: &Client, config: &ContainerConfig) -> Result<ContainerId> {
-        let halves = [uuid::Uuid::new_v4(), uuid::Uuid::new_v4()];
-        let id = ContainerId::new(halves.map(|half| half.simple().to_string()).concat());
+    async fn create_under(
+        &self,
+        client: &Client,
+        id: ContainerId,
+        config: &ContainerConfig,
+        image: Image,
+    ) -> Result<ContainerId> {
         let snapshotter = &self.options.snapshotter;
-        let image = Image::find(client, &config.spec.image).await?;
-        let image = image.ok_or_else(|| image_not_found(&config.spec.image))?;
         let (settings, data) = (Settings::new(config, &image), self.data().await?);
         if settings.is_bridged() {
             self.networks().await?.plan(&id, &settings).await?;
@@ -88,7 +98,7 @@ impl ContainerdBackend {
         Ok(id)
     }
 
-    async fn container(&self, id: &ContainerId) -> Result<Option<Container>> {
+    pub(crate) async fn container(&self, id: &ContainerId) -> Result<Option<Container>> {
         let (client, request) = (&self.client, GetContainerRequest { id: id.to_string() });
         let reply = client
             .api
@@ -181,6 +191,7 @@ impl ContainerdBackend {
         if container.is_some() {
             self.destroy_task(id).await?;
         }
+        self.end_strays(id).await?;
         self.networks().await?.forget(id).await?;
         // The record goes after its files, so that a removal that is cut short is found again.
         self.data().await?.remove_container(id).await?;

@@ -1,13 +1,13 @@
 //! The data folder: what Docker and Podman keep for a container, and containerd does not.
 //!
 //! ```text
-//! NAMESPACE/containers/ID/{log/, network/, hostname, hosts, resolv.conf, shm/, root/, exec-*/}
+//! NAMESPACE/containers/ID/{log/, network/, shim, hostname, hosts, resolv.conf, shm/, root/, exec-*/}
 //! NAMESPACE/volumes/NAME/{labels.json, data/}
 //! .helpers/DIGEST/sandbox-helper    one for each build, since running tasks refer to theirs
 //! .leases/                          the addresses in use on the default bridge
 //! ```
 
-use std::fs::Permissions;
+use std::fs::{File, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -24,6 +24,9 @@ use crate::network::names;
 use crate::settings::Settings;
 
 const HELPER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/helper"));
+
+/// Begins the name of what is still being made.
+const DRAFT: &str = ".new-";
 
 /// The folder of one namespace.
 #[derive(Debug)]
@@ -63,7 +66,9 @@ impl Data {
         let installed = async {
             if !fs::try_exists(&path).await? {
                 private_folder(&folder).await?;
-                let draft = tempfile::NamedTempFile::new_in(&folder)?.into_temp_path();
+                let _working = share(File::open(&folder)?).await?;
+                let draft =
+                    tempfile::NamedTempFile::with_prefix_in(DRAFT, &folder)?.into_temp_path();
                 fs::write(&draft, HELPER).await?;
                 fs::set_permissions(&draft, Permissions::from_mode(0o700)).await?;
                 fs::File::open(&draft).await?.sync_all().await?;
@@ -126,7 +131,8 @@ impl Data {
     pub(crate) async fn create_volume(&self, name: &str, (key, value): Label<'_>) -> Result<()> {
         let created = async {
             private_folder(&self.volumes()).await?;
-            let draft = tempfile::Builder::new().prefix(".new-").tempdir_in(self.volumes())?;
+            let _working = share(File::open(self.volumes())?).await?;
+            let draft = tempfile::Builder::new().prefix(DRAFT).tempdir_in(self.volumes())?;
             fs::write(
                 draft.path().join("labels.json"),
                 serde_json::json!({key: value}).to_string(),
@@ -148,6 +154,33 @@ impl Data {
         let removed = async { remove(&self.volume(name)).await.and(remove(&folder).await) };
         removed.await.map_err(|error| file_error(&folder, &error))
     }
+
+    /// Removes the volumes and helper programs that a killed process left half made.
+    pub(crate) async fn clear_drafts(&self) -> Result<()> {
+        let helpers = self.0.with_file_name(".helpers").read_dir().into_iter().flatten().flatten();
+        for folder in helpers.map(|build| build.path()).chain([self.volumes()]) {
+            let Ok(lock) = File::open(&folder) else { continue };
+            if lock.try_lock().is_err() {
+                continue;
+            }
+            for entry in folder.read_dir().into_iter().flatten().flatten() {
+                let path = entry.path();
+                let removed = match entry.file_name().to_string_lossy().starts_with(DRAFT) {
+                    true if path.is_dir() => remove(&path).await,
+                    true => fs::remove_file(&path).await,
+                    // Only a volume whose removal stopped before its last step is an empty folder.
+                    false => fs::remove_dir(&path).await.or(Ok(())),
+                };
+                removed.map_err(|error| file_error(&path, &error))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Takes a shared lock, which says that a live process is at work until the file is closed.
+pub(crate) async fn share(file: File) -> io::Result<File> {
+    tokio::task::spawn_blocking(move || file.lock_shared().map(|()| file)).await?
 }
 
 pub(crate) async fn private_folder(path: &Path) -> io::Result<()> {
@@ -165,4 +198,25 @@ pub(crate) fn file_error(path: &Path, error: &io::Error) -> Error {
     let denied = error.kind() == io::ErrorKind::PermissionDenied;
     let kind = if denied { ErrorKind::PermissionDenied } else { ErrorKind::Runtime };
     Error::new(kind, format!("cannot use {}: {error}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_draft_is_cleared_only_when_nobody_is_at_work() {
+        let root = tempfile::tempdir().unwrap();
+        let data = Data(root.path().join("default"));
+        data.create_volume("whole", ("owner", "me")).await.unwrap();
+        let draft = data.volumes().join(format!("{DRAFT}1"));
+        std::fs::create_dir_all(draft.join("data")).unwrap();
+
+        let working = share(File::open(data.volumes()).unwrap()).await.unwrap();
+        data.clear_drafts().await.unwrap();
+        assert!(draft.exists());
+        working.unlock().unwrap();
+        data.clear_drafts().await.unwrap();
+        assert!(!draft.exists() && data.volume("whole").exists());
+    }
 }

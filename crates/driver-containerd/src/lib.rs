@@ -16,7 +16,9 @@ mod logs;
 mod network;
 mod oci;
 mod programs;
+mod reservations;
 mod settings;
+mod strays;
 mod task;
 
 use std::path::{Path, PathBuf};
@@ -26,12 +28,12 @@ use client::Client;
 use data::Data;
 use futures::stream::BoxStream;
 use sandbox_driver_api::{
-    Capability, ContainerId, ExecRequest, ImageInfo, LogOptions, OutputStream, PullOptions, Reader,
-    Result, Signal,
+    Capability, ContainerId, Error, ErrorKind, ExecRequest, ImageInfo, LogOptions, OutputStream,
+    PullOptions, Reader, Result, Signal,
 };
 use sandbox_driver_core::backend::{
     self, Backend, ContainerConfig, Delivery, Label, Labels, Launch, Listed, Pong, Reference,
-    RuntimeEvent, RuntimeInfo, Snapshot, Spawned, socket,
+    Reservation, RuntimeEvent, RuntimeInfo, Snapshot, Spawned, socket,
 };
 use tokio::sync::OnceCell;
 
@@ -149,6 +151,12 @@ impl Backend for ContainerdBackend {
     async fn ping(&self) -> Result<Pong> {
         let peer = socket::peer_pid(&self.options.socket).await?;
         self.client.answer(self.client.api.version().version(()).await)?;
+        // The daemon would make this user's containers, which could then never start or go.
+        if !rustix::process::geteuid().is_root() {
+            let message = "the containerd backend needs root, since it mounts containers' files \
+                           and keeps their logs itself";
+            return Err(Error::new(ErrorKind::PermissionDenied, message));
+        }
         Ok(Pong::new(socket::daemon_instance(peer, "containerd"), peer))
     }
 
@@ -174,6 +182,18 @@ impl Backend for ContainerdBackend {
 
     async fn remove(&self, id: &ContainerId) -> Result<()> {
         self.remove_container(id).await
+    }
+
+    async fn reservations(&self, label: Label<'_>) -> Result<Vec<Reservation>> {
+        self.list_reservations(label).await
+    }
+
+    async fn cancel_reservation(&self, id: &ContainerId) -> Result<()> {
+        self.delete_reservation(id).await
+    }
+
+    async fn clear_drafts(&self) -> Result<()> {
+        self.data().await?.clear_drafts().await
     }
 
     async fn inspect(&self, id: &ContainerId) -> Result<Option<Snapshot>> {

@@ -129,7 +129,7 @@ fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     bytes.split_inclusive(|byte| *byte == b'\n')
 }
 
-fn is_written(folder: &Path) -> io::Result<bool> {
+pub(crate) fn is_written(folder: &Path) -> io::Result<bool> {
     match File::open(folder.join(segments::LOCK))?.try_lock_shared() {
         Err(std::fs::TryLockError::WouldBlock) => Ok(true),
         locked => Ok(locked.map(|()| false)?),

@@ -74,7 +74,11 @@ impl ContainerdBackend {
         };
         let mut swept = 0;
         let pid = loop {
-            match client.api.tasks().create(client.request(request.clone())).await {
+            self.end_strays(id).await?;
+            let creating = self.expect_shim(id).await?;
+            let created = client.api.tasks().create(client.request(request.clone())).await;
+            drop(creating);
+            match created {
                 Err(status)
                     if status.code() == Code::AlreadyExists
                         || status.message().ends_with("file exists") =>
@@ -210,7 +214,10 @@ impl ContainerdBackend {
 
     async fn delete_task(&self, id: &ContainerId) -> Result<()> {
         let request = self.client.request(DeleteTaskRequest { container_id: id.to_string() });
-        self.client.unless(Code::NotFound, self.client.api.tasks().delete(request).await).map(drop)
+        match self.client.unless(Code::NotFound, self.client.api.tasks().delete(request).await)? {
+            Some(_) => self.shim_ended(id).await,
+            None => Ok(()),
+        }
     }
 }
 

@@ -9,8 +9,8 @@ use containerd_client::services::v1::snapshots::{
     CommitSnapshotRequest, PrepareSnapshotRequest, StatSnapshotRequest,
 };
 use containerd_client::services::v1::{
-    self as api, ApplyRequest, CreateImageRequest, GetImageRequest, Info, UpdateImageRequest,
-    UpdateRequest,
+    self as api, ApplyRequest, CreateImageRequest, GetImageRequest, Info, ListImagesRequest,
+    UpdateImageRequest, UpdateRequest,
 };
 use containerd_client::tonic::Code;
 use containerd_client::types::Descriptor as Stored;
@@ -29,6 +29,7 @@ const INDEX_DEPTH: usize = 4;
 /// An image for this host's platform.
 pub(crate) struct Image {
     pub name: String,
+    pub manifest_digest: String,
     config_digest: String,
     config: Config,
     layers: Vec<Descriptor>,
@@ -82,7 +83,15 @@ impl Image {
         Ok(None)
     }
 
-    async fn read(client: &Client, name: String, mut digest: String) -> Result<Self> {
+    /// The digest of the manifest or index behind each name.
+    pub(crate) async fn targets(client: &Client) -> Result<impl Iterator<Item = String> + use<>> {
+        let mut images = client.api.images().max_decoding_message_size(usize::MAX);
+        let listed =
+            client.answer(images.list(client.request(ListImagesRequest::default())).await)?;
+        Ok(listed.images.into_iter().filter_map(|image| Some(image.target?.digest)))
+    }
+
+    pub(crate) async fn read(client: &Client, name: String, mut digest: String) -> Result<Self> {
         for _ in 0..INDEX_DEPTH {
             let manifest: Manifest = content::read_json(client, &digest).await?;
             if let Some(config) = manifest.config {
@@ -95,7 +104,8 @@ impl Image {
                     )));
                 }
                 let (config, layers) = (config.unwrap_or_default(), manifest.layers);
-                return Ok(Self { name, config_digest, config, layers, diff_ids: rootfs.diff_ids });
+                let (manifest_digest, diff_ids) = (digest, rootfs.diff_ids);
+                return Ok(Self { name, manifest_digest, config_digest, config, layers, diff_ids });
             }
             let Some(entry) = manifest.for_this_host() else { break };
             digest = entry.digest().to_string();
