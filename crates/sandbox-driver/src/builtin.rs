@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use sandbox_driver_api::{Error, Result};
 use sandbox_driver_core::backend::socket;
 
+use crate::context::{self, Context};
 use crate::endpoint::not_local;
 use crate::{Candidate, Endpoint, Registry};
 
@@ -51,18 +52,18 @@ pub(crate) fn register(registry: &mut Registry) {
     #[cfg(feature = "docker")]
     registry.register_backend(DOCKER.scheme, |endpoint| {
         endpoint.allow_options(&[])?;
-        DOCKER.socket(endpoint).map(crate::DockerBackend::new)
+        DOCKER.socket(endpoint, &variable).map(crate::DockerBackend::new)
     });
     #[cfg(feature = "podman")]
     registry.register_backend(PODMAN.scheme, |endpoint| {
         endpoint.allow_options(&[])?;
-        PODMAN.socket(endpoint).map(crate::PodmanBackend::new)
+        PODMAN.socket(endpoint, &variable).map(crate::PodmanBackend::new)
     });
     #[cfg(feature = "containerd")]
     registry.register_backend(CONTAINERD.scheme, |endpoint| {
         let known = ["namespace", "snapshotter", "data", "init", "cni-config", "cni-bin", "subnet"];
         endpoint.allow_options(&known)?;
-        let path = CONTAINERD.socket(endpoint)?;
+        let path = CONTAINERD.socket(endpoint, &variable)?;
         let mut options = crate::ContainerdOptions::new(path);
         let option = |key| endpoint.option(key).map(String::from);
         let inherited = || variable(NAMESPACE_VARIABLE).filter(|_| endpoint.socket().is_none());
@@ -81,16 +82,20 @@ pub(crate) fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-/// The runtimes that the variables name, or if they name none the usual sockets.
+/// The runtimes that the variables name, else the one in Docker's config, else the usual sockets.
 pub(crate) fn candidates(registry: &Registry, variable: Variables<'_>) -> Vec<Candidate> {
     let served = |habits: &&Habits| registry.schemes().any(|scheme| scheme == habits.scheme);
     let runtimes = || [&DOCKER, &PODMAN, &CONTAINERD].into_iter().filter(served);
     let named: Vec<_> = runtimes()
-        .filter(|habits| variable(habits.variable).is_some())
-        .map(|habits| Candidate::from_variable(habits.scheme, habits.variable))
+        .filter_map(|habits| {
+            Some(Candidate::from_variable(habits.scheme, habits.named_by(variable)?))
+        })
         .collect();
     if !named.is_empty() {
         return named;
+    }
+    if runtimes().any(|habits| habits.context(variable).is_some()) {
+        return vec![Candidate::new(DOCKER.scheme)];
     }
     let usual = |habits: &'static Habits| {
         let namespace = variable(NAMESPACE_VARIABLE)
@@ -120,24 +125,45 @@ impl Habits {
         [self.rootful.into()].into_iter().chain(rootless).chain(desktop).collect()
     }
 
-    /// The URL's socket, else the variable's, else the first usual one that exists.
-    fn socket(&self, endpoint: &Endpoint) -> Result<PathBuf> {
+    fn context(&self, variable: Variables<'_>) -> Option<Context> {
+        (self.scheme == DOCKER.scheme).then(|| Context::chosen(variable)).flatten()
+    }
+
+    /// The variable that names its socket, if one does.
+    fn named_by(&self, variable: Variables<'_>) -> Option<&'static str> {
+        let context =
+            || variable(context::VARIABLE).and(self.context(variable)).and(Some(context::VARIABLE));
+        variable(self.variable).and(Some(self.variable)).or_else(context)
+    }
+
+    /// The URL's socket, else the variable's, else the context's, else the first usual one that exists.
+    fn socket(&self, endpoint: &Endpoint, variable: Variables<'_>) -> Result<PathBuf> {
         if let Some(path) = endpoint.socket() {
             return Ok(path.to_owned());
         }
-        let Some(address) = variable(self.variable) else {
-            let found = self.sockets(&variable).into_iter().find(|path| path.exists());
-            return Ok(found.unwrap_or_else(|| self.rootful.into()));
-        };
-        match address.split_once("://") {
-            Some(("unix", path)) if path.starts_with('/') => Ok(path.into()),
-            None if address.starts_with('/') => Ok(address.into()),
-            Some(("unix", _)) | None => Err(Error::invalid(format!(
-                "{} must name a Unix socket, like unix:///run/x.sock",
-                self.variable
-            ))),
-            Some((scheme, _)) => Err(not_local(scheme).context(self.variable)),
+        if let Some(address) = variable(self.variable) {
+            return socket_at(&address, self.variable);
         }
+        if let Some(context) = self.context(variable) {
+            return socket_at(
+                &context.address()?,
+                &format!("the Docker context {:?}", context.name),
+            );
+        }
+        let found = self.sockets(variable).into_iter().find(|path| path.exists());
+        Ok(found.unwrap_or_else(|| self.rootful.into()))
+    }
+}
+
+/// The socket in an address. An error names the setting and not the address, which may hold a login.
+fn socket_at(address: &str, setting: &str) -> Result<PathBuf> {
+    match address.split_once("://") {
+        Some(("unix", path)) if path.starts_with('/') => Ok(path.into()),
+        None if address.starts_with('/') => Ok(address.into()),
+        Some(("unix", _)) | None => Err(Error::invalid(format!(
+            "{setting} must name a Unix socket, like unix:///run/x.sock"
+        ))),
+        Some((scheme, _)) => Err(not_local(scheme).context(setting)),
     }
 }
 
@@ -184,5 +210,38 @@ mod tests {
             urls(&registry, &set),
             ["podman:///run/podman/podman.sock", "podman:///r/podman/podman.sock"]
         );
+    }
+
+    #[test]
+    fn a_docker_context_comes_after_docker_host_and_before_the_usual_sockets() {
+        let home = tempfile::tempdir().unwrap();
+        let config = home.path().join(".docker");
+        for (name, host) in [("mine", "unix:///mine.sock"), ("far", "ssh://me:hunter2@far.invalid")]
+        {
+            let folder = config.join("contexts/meta").join(name.repeat(2));
+            let meta = serde_json::json!({"Name": name, "Endpoints": {"docker": {"Host": host}}});
+            std::fs::create_dir_all(&folder).unwrap();
+            std::fs::write(folder.join("meta.json"), meta.to_string()).unwrap();
+        }
+        std::fs::write(config.join("config.json"), r#"{"currentContext": "mine"}"#).unwrap();
+        let (home, config) = (("HOME", home.path().to_str().unwrap()), config.to_str().unwrap());
+        let socket = |set: &[(&str, &str)]| {
+            let variable =
+                |name: &str| set.iter().find(|(key, _)| *key == name).map(|(_, v)| (*v).to_owned());
+            assert_eq!(urls(&Registry::default(), set), ["docker"]);
+            DOCKER.socket(&"docker".parse().unwrap(), &variable)
+        };
+        assert_eq!(socket(&[home]).unwrap(), Path::new("/mine.sock"));
+        let elsewhere = [("HOME", "/nowhere"), ("DOCKER_CONFIG", config)];
+        assert_eq!(socket(&elsewhere).unwrap(), Path::new("/mine.sock"));
+        let both = [home, ("DOCKER_CONTEXT", "far"), ("DOCKER_HOST", "unix:///d.sock")];
+        assert_eq!(socket(&both).unwrap(), Path::new("/d.sock"));
+        for name in ["far", "lost"] {
+            let error = socket(&[home, ("DOCKER_CONTEXT", name)]).unwrap_err().to_string();
+            assert!(error.contains(&format!("context {name:?}")) && !error.contains("hunter2"));
+        }
+        let usual = urls(&Registry::default(), &[home, ("DOCKER_CONTEXT", "default")]);
+        assert_eq!(usual[0], "docker:///var/run/docker.sock");
+        assert_eq!(urls(&Registry::default(), &[home, ("CONTAINER_HOST", "/p.sock")]), ["podman"]);
     }
 }

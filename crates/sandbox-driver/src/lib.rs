@@ -7,6 +7,7 @@
 //! runtime for tests.
 
 mod builtin;
+mod context;
 mod detect;
 mod endpoint;
 mod registry;

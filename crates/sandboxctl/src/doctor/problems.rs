@@ -70,6 +70,9 @@ pub(super) fn with_candidate(candidate: &Candidate, error: &Error, severity: Sev
     let setting = candidate.variable.as_deref().unwrap_or("--runtime");
     let (kind, scheme) = (error.kind(), scheme(candidate));
     let fix = match (kind, &*scheme) {
+        (ErrorKind::InvalidInput, _) if error.message().contains("Docker context") => {
+            "choose a context on a Unix socket with `docker context use`, or name a socket with --runtime".to_owned()
+        }
         (ErrorKind::InvalidInput, _) => {
             format!("set {setting} to a Unix socket. `ssh -L` can forward one from another host")
         }
@@ -78,6 +81,9 @@ pub(super) fn with_candidate(candidate: &Candidate, error: &Error, severity: Sev
         }
         (ErrorKind::PermissionDenied, "podman") => {
             "run as root, or start a socket of your own with `systemctl --user enable --now podman.socket`".to_owned()
+        }
+        (ErrorKind::PermissionDenied, "containerd") => {
+            "run as root, since the right to open the socket is not enough, or use Docker or Podman".to_owned()
         }
         (ErrorKind::PermissionDenied, _) => "run as root".to_owned(),
         (ErrorKind::Store, _) => "set TMPDIR to a folder that this user can write".to_owned(),
