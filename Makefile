@@ -57,8 +57,10 @@ release:
 matrix: setup release
 	scripts/fetch-runtimes $(RUNTIMES)
 	$(AS_ROOT) $(RELEASE)/sandboxctl conformance $(ARGS) --report $(TARGET)/matrix.md --backend \
-		docker docker=$(RUNTIMES)/debian/bin docker-live-restore podman podman=$(RUNTIMES)/conda/bin \
-		containerd containerd=$(RUNTIMES)/debian/bin
+		docker docker=$(RUNTIMES)/debian/bin docker=$(RUNTIMES)/current/bin \
+		docker-containerd-store=$(RUNTIMES)/current/bin docker-live-restore \
+		podman podman=$(RUNTIMES)/conda/bin containerd containerd=$(RUNTIMES)/debian/bin \
+		containerd=$(RUNTIMES)/current/bin containerd=$(RUNTIMES)/crun/bin
 	sed -i '/^| backend |/,$$d' docs/matrix.md
 	cat $(TARGET)/matrix.md >>docs/matrix.md
 

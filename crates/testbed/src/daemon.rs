@@ -20,9 +20,20 @@ pub(crate) const CNI_CONFIG: &str = "cni";
 /// The folder with their leases.
 pub(crate) const CNI_LEASES: &str = "cni-leases";
 
+const STORE_FEATURE: &str = "containerd-snapshotter";
+
+/// Whether an image's id is the digest of what its tag names, and not that of its config.
+pub(crate) fn has_containerd_store(host: &Host) -> bool {
+    let config = fs::read(host.path("dockerd.json")).unwrap_or_default();
+    serde_json::from_slice::<serde_json::Value>(&config)
+        .is_ok_and(|config| config["features"][STORE_FEATURE] == true)
+}
+
 pub(crate) fn programs(runtime: Runtime) -> &'static [&'static str] {
     match runtime {
-        Runtime::Docker | Runtime::DockerLiveRestore => &["dockerd", "containerd", "runc"],
+        Runtime::Docker | Runtime::DockerLiveRestore | Runtime::DockerContainerdStore => {
+            &["dockerd", "containerd", "runc"]
+        }
         Runtime::Podman => &["podman", "runc"],
         Runtime::Containerd => &["containerd", "runc"],
     }
@@ -32,7 +43,9 @@ pub(crate) fn programs(runtime: Runtime) -> &'static [&'static str] {
 pub(crate) fn daemons(runtime: Runtime) -> &'static [&'static str] {
     match runtime {
         // A dockerd that manages its own containerd does not start again after a SIGKILL.
-        Runtime::Docker | Runtime::DockerLiveRestore => &["containerd", "dockerd"],
+        Runtime::Docker | Runtime::DockerLiveRestore | Runtime::DockerContainerdStore => {
+            &["containerd", "dockerd"]
+        }
         Runtime::Podman => &["podman"],
         Runtime::Containerd => &["containerd"],
     }
@@ -108,6 +121,7 @@ pub(crate) fn configure(host: &Host, runtime: Runtime) -> Result<()> {
                     "ip6tables": false,
                     "ip-masq": false,
                     "live-restore": runtime == Runtime::DockerLiveRestore,
+                    "features": {STORE_FEATURE: runtime == Runtime::DockerContainerdStore},
                 });
                 let command = format!(
                     "sh -c 'rm -f dockerd.own-pid; exec dockerd --config-file {}'",
@@ -138,6 +152,21 @@ pub(crate) fn configure(host: &Host, runtime: Runtime) -> Result<()> {
 }
 
 impl Testbed {
+    /// Restarts Docker or Podman with a default OCI runtime whose name no driver knows.
+    pub async fn restart_with_other_default_runtime(&self) -> Result<()> {
+        let (file, before, after) = match self.runtime {
+            Runtime::Containerd => bail!("containerd has no default runtime"),
+            Runtime::Podman => {
+                ("containers.conf", "runtime = \"runc\"", format!("runtime = {MARKED_RUNC:?}"))
+            }
+            _ => ("dockerd.json", "{", format!("{{\"default-runtime\": {MARKED_RUNC:?},")),
+        };
+        let file = self.host.path(file);
+        fs::write(&file, fs::read_to_string(&file)?.replacen(before, &after, 1))?;
+        self.end_daemon(Signal::TERM).await?;
+        self.start_daemons().await
+    }
+
     /// Starts whichever daemons are not running, and waits until they answer.
     pub(crate) async fn start_daemons(&self) -> Result<()> {
         for daemon in

@@ -19,6 +19,46 @@ pub const IMAGE: &str = "localhost/sandbox-driver-test:1";
 /// a working directory (`/tmp`), an entrypoint (`sh -c`), `FROM_IMAGE=yes` and the stop signal USR1.
 pub const CONFIGURED_IMAGE: &str = "localhost/sandbox-driver-configured:1";
 
+/// [`IMAGE`] with a stamp in [`PushedImage::STAMP`], and whatever else a test needs.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CustomImage {
+    /// Its tag.
+    pub name: String,
+    /// The stamp.
+    pub stamp: String,
+    /// The `config` object of its configuration.
+    pub config: Value,
+    /// Whether the configuration has a `history`, which is optional.
+    pub history: bool,
+}
+
+impl CustomImage {
+    /// An image whose own command waits for ever.
+    pub fn new(name: impl Into<String>, stamp: impl Into<String>) -> Self {
+        let config = json!({"Env": ["PATH=/bin"], "Cmd": [puppet::PATH, "graceful"]});
+        Self { name: name.into(), stamp: stamp.into(), config, history: true }
+    }
+
+    /// Writes it as a `docker save` archive.
+    pub fn write(&self, path: &Path) -> Result<()> {
+        let (layers, mut archive) = (stamped_layers(&self.stamp)?, Tar::new());
+        let names = layers.each_ref().map(|layer| format!("{}.tar", digest(layer)));
+        for (name, layer) in names.iter().zip(&layers) {
+            archive.file(name, 0o644, layer)?;
+        }
+        let mut config: serde_json::Map<_, _> =
+            serde_json::from_str(&config_file(architecture(), &self.config, &layers))?;
+        config.retain(|key, _| self.history || key != "history");
+        let config = Value::from(config).to_string();
+        let file = format!("{}.json", digest(config.as_bytes()));
+        archive.file(&file, 0o644, config.as_bytes())?;
+        let manifest = json!([{"Config": file, "RepoTags": [self.name], "Layers": names}]);
+        archive.file("manifest.json", 0o644, manifest.to_string().as_bytes())?;
+        Ok(fs::write(path, archive.0.into_inner()?)?)
+    }
+}
+
 struct Tar(Builder<Vec<u8>>);
 
 impl Tar {

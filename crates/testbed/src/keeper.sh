@@ -47,6 +47,10 @@ furnish() {
     umount -l /sys/fs/cgroup
     grep -q '^/sys/fs/cgroup ' "$folder/hierarchies" || mount -t tmpfs tmpfs /sys/fs/cgroup
     while read -r mount type options; do
+        # crun refuses a host that has both versions of cgroups.
+        if [ "$mount" = /sys/fs/cgroup/unified ] && runc --version | grep -q '^crun'; then
+            continue
+        fi
         mkdir -p "$mount"
         [ "$type" = cgroup ] || options=rw
         options=$(echo "$options" | sed 's/,release_agent=[^,]*//')

@@ -22,6 +22,7 @@ mod process;
 mod proxy;
 mod registry;
 mod simulated;
+mod traces;
 mod trials;
 
 use std::fmt;
@@ -34,7 +35,7 @@ use anyhow::{Context, Result, bail, ensure};
 pub use bystander::run_helper_if_asked;
 pub use existing::Existing;
 use host::Host;
-pub use image::{CONFIGURED_IMAGE, IMAGE};
+pub use image::{CONFIGURED_IMAGE, CustomImage, IMAGE};
 use operator::Operator;
 use proxy::Proxy;
 use registry::Registry;
@@ -59,6 +60,8 @@ pub enum Runtime {
     Docker,
     /// The same, with live-restore.
     DockerLiveRestore,
+    /// The same without live-restore, and with containerd's image store. It needs Docker 25 or later.
+    DockerContainerdStore,
     /// Podman's API service.
     Podman,
     /// containerd.
@@ -69,14 +72,20 @@ impl Runtime {
     /// The three runtimes as they come.
     pub const DEFAULTS: &'static [Self] = &[Self::Docker, Self::Podman, Self::Containerd];
     /// Every runtime.
-    pub const ALL: &'static [Self] =
-        &[Self::Docker, Self::DockerLiveRestore, Self::Podman, Self::Containerd];
+    pub const ALL: &'static [Self] = &[
+        Self::Docker,
+        Self::DockerLiveRestore,
+        Self::DockerContainerdStore,
+        Self::Podman,
+        Self::Containerd,
+    ];
 
     /// Its name in reports and on the command line.
     pub const fn as_str(self) -> &'static str {
         match self {
             Self::Docker => "docker",
             Self::DockerLiveRestore => "docker-live-restore",
+            Self::DockerContainerdStore => "docker-containerd-store",
             Self::Podman => "podman",
             Self::Containerd => "containerd",
         }
@@ -84,7 +93,9 @@ impl Runtime {
 
     fn url(self, socket: &Path) -> String {
         match self {
-            Self::Docker | Self::DockerLiveRestore => format!("docker://{}", socket.display()),
+            Self::Docker | Self::DockerLiveRestore | Self::DockerContainerdStore => {
+                format!("docker://{}", socket.display())
+            }
             Self::Podman => format!("podman://{}", socket.display()),
             Self::Containerd => {
                 let (namespace, cni) =
@@ -126,7 +137,7 @@ impl Testbed {
     }
 
     /// Starts another version of the runtime, whose programs are sought in this folder first. Its
-    /// name in reports has its version.
+    /// name in reports has its version, and that of an OCI runtime in the folder.
     pub async fn start_from(runtime: Runtime, programs: &Path) -> Result<Self> {
         let daemon = programs.join(daemon::front(runtime));
         ensure!(daemon.is_file(), "{} does not exist", daemon.display());
@@ -134,6 +145,13 @@ impl Testbed {
         let version = testbed.operator.backend().info().await?.version;
         testbed.name =
             format!("{runtime} {}", version.split(['+', '~']).next().unwrap_or(&version));
+        if let Ok(about) =
+            tokio::process::Command::new(programs.join("runc")).arg("--version").output().await
+            && let [name, _, version, ..] =
+                String::from_utf8_lossy(&about.stdout).split_whitespace().collect::<Vec<_>>()[..]
+        {
+            testbed.name += &format!(" {name} {version}");
+        }
         Ok(testbed)
     }
 
@@ -143,7 +161,12 @@ impl Testbed {
         daemon::configure(&host, runtime)?;
         let socket = daemon::socket(&host, runtime);
         let testbed = Self {
-            runtime,
+            // Only the daemon's configuration tells its image store.
+            runtime: if runtime == Runtime::DockerContainerdStore {
+                Runtime::Docker
+            } else {
+                runtime
+            },
             name: runtime.to_string(),
             operator: operator::for_url(&runtime.url(&socket))?,
             proxy: Proxy::start(host.path("proxy.sock"), socket, runtime == Runtime::Containerd)?,
@@ -156,12 +179,17 @@ impl Testbed {
         testbed.start_daemons().await?;
         image::write_archive(&testbed.image_archive()).context("cannot build the test images")?;
         testbed.operator.backend().load_image(&testbed.image_archive()).await?;
+        if runtime == Runtime::DockerContainerdStore {
+            // An older daemon ignores the feature, and would pass for one that has it.
+            let store = testbed.host.path("containerd/io.containerd.content.v1.content/blobs");
+            ensure!(store.exists(), "this Docker has no containerd image store");
+        }
         testbed.operator.create_network(NETWORK).await?;
         testbed.start_bystander().await?;
         Ok(testbed)
     }
 
-    /// Which runtime it is.
+    /// Which runtime it is. Docker is [`Runtime::Docker`] with either image store.
     pub fn runtime(&self) -> Runtime {
         self.runtime
     }

@@ -20,7 +20,7 @@ use tokio::net::{TcpListener, UnixStream};
 use tokio::task::JoinSet;
 
 use crate::host::{self, Host};
-use crate::{image, until};
+use crate::{daemon, image, until};
 
 const USER: &str = "tester";
 const PASSWORD: &str = "open sesame";
@@ -32,6 +32,7 @@ pub(crate) struct Registry {
     address: SocketAddr,
     storage: PathBuf,
     credentials: Option<Credentials>,
+    ids_are_lists: bool,
     _forwarding: JoinSet<()>,
 }
 
@@ -63,7 +64,8 @@ impl Registry {
             forwarding.spawn(forward(TcpListener::from_std(listener)?, socket.clone()));
         }
         let storage = root.join("docker/registry/v2");
-        Ok(Self { address, storage, credentials, _forwarding: forwarding })
+        let ids_are_lists = daemon::has_containerd_store(host);
+        Ok(Self { address, storage, credentials, ids_are_lists, _forwarding: forwarding })
     }
 
     /// Makes a new image and moves the repository's tag to it. As with most real images, the tag
@@ -102,6 +104,9 @@ impl Registry {
         let digest = list["digest"].as_str().unwrap_or_default();
         repository.link(&format!("_manifests/tags/{TAG}/current"), digest)?;
 
+        if self.ids_are_lists {
+            digest.clone_into(&mut pushed.id);
+        }
         pushed.name = format!("{}/{}:{TAG}", self.address, repository.name);
         pushed.by_digest = format!("{}/{}@{digest}", self.address, repository.name);
         (pushed.stamp, pushed.credentials) = (stamp, self.credentials.clone());

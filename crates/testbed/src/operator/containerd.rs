@@ -6,7 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use containerd_client::services::v1::{
-    Container, GetContainerRequest, ListContainersRequest, UpdateContainerRequest,
+    Container, CreateRequest, DeleteRequest, GetContainerRequest, ListContainersRequest,
+    ListContentRequest, ListRequest, UpdateContainerRequest,
 };
 use containerd_client::tonic::Request;
 use prost::Message;
@@ -119,6 +120,25 @@ impl Operator for Containerd {
         let request = self.request(GetContainerRequest { id: id.to_string() })?;
         let found = self.client().await?.containers().get(request).await?.into_inner();
         Ok(String::from_utf8_lossy(&found.encode_to_vec()).into_owned())
+    }
+
+    async fn stored(&self) -> Result<Vec<String>> {
+        let client = self.client().await?;
+        // The deletion of a lease is the one call that waits for the garbage collector.
+        let id = format!("collect-{:016x}", fastrand::u64(..));
+        let lease = CreateRequest { id: id.clone(), ..Default::default() };
+        client.leases().create(self.request(lease)?).await?;
+        client.leases().delete(self.request(DeleteRequest { id, sync: true })?).await?;
+
+        let leases = client.leases().list(self.request(ListRequest::default())?).await?;
+        let leases = leases.into_inner().leases.into_iter();
+        let mut found: Vec<_> = leases.map(|lease| format!("the lease {}", lease.id)).collect();
+        let request = self.request(ListContentRequest::default())?;
+        let mut blobs = client.content().list(request).await?.into_inner();
+        while let Some(some) = blobs.message().await? {
+            found.extend(some.info.iter().map(|blob| format!("the blob {}", blob.digest)));
+        }
+        Ok(found)
     }
 
     async fn volumes(&self) -> Result<Vec<String>> {

@@ -9,7 +9,8 @@ use bollard::models::{
     ContainerCreateBody, ContainerSummaryStateEnum as State, HostConfig, NetworkCreateRequest,
 };
 use bollard::query_parameters::{
-    CreateContainerOptions, ListContainersOptions, ListVolumesOptions, StopContainerOptions,
+    CreateContainerOptions, ListContainersOptions, ListImagesOptions, ListVolumesOptions,
+    StopContainerOptions,
 };
 use sandbox_driver::backend::Backend;
 use sandbox_driver::{ContainerId, DockerBackend};
@@ -105,6 +106,14 @@ impl Operator for Docker {
             }
         }
         Ok(addresses)
+    }
+
+    async fn stored(&self) -> Result<Vec<String>> {
+        let images = self.client()?.list_images(None::<ListImagesOptions>).await?;
+        Ok(images
+            .iter()
+            .map(|image| format!("the image {} {:?}", image.id, image.repo_tags))
+            .collect())
     }
 
     async fn volumes(&self) -> Result<Vec<String>> {

@@ -47,6 +47,9 @@ pub(crate) trait Operator: Send + Sync {
     /// The names of all its volumes.
     async fn volumes(&self) -> Result<Vec<String>>;
 
+    /// Names its images, and any leases and blobs that it keeps.
+    async fn stored(&self) -> Result<Vec<String>>;
+
     /// Makes a bridged network, if the daemon keeps networks.
     async fn create_network(&self, _name: &str) -> Result<()> {
         Ok(())

@@ -84,6 +84,14 @@ impl Operator for Podman {
         self.compatible.create_network(name).await
     }
 
+    async fn stored(&self) -> Result<Vec<String>> {
+        let images = self.client.images().list(&Default::default()).await?;
+        Ok(images
+            .iter()
+            .map(|image| format!("the image {:?} {:?}", image.id, image.repo_tags))
+            .collect())
+    }
+
     async fn volumes(&self) -> Result<Vec<String>> {
         self.compatible.volumes().await
     }
