@@ -6,10 +6,13 @@ mod descriptors;
 mod doctor;
 mod existing;
 mod images;
+mod interruptions;
 mod memory;
+mod remaking;
 #[path = "../common/schemas.rs"]
 mod schemas;
 mod session;
+mod setups;
 mod spec;
 mod streams;
 mod terminal;
@@ -39,5 +42,12 @@ fn main() -> std::process::ExitCode {
         ("the_safe_mode_touches_only_its_own", |bed| Box::pin(existing::safe_mode(bed))),
         ("few_descriptors_cost_only_the_witness", |bed| Box::pin(descriptors::too_few(bed))),
         ("sigkills_of_the_driver_lose_nothing", |bed| Box::pin(crashes::sigkills(bed))),
+        ("a_killed_caller_leaves_nothing", |bed| Box::pin(interruptions::killed_callers(bed))),
+        ("gc_spares_a_create_in_flight", |bed| Box::pin(interruptions::gc_beside_create(bed))),
+        ("files_outlast_each_death_of_the_monitor", |bed| Box::pin(remaking::lost_monitors(bed))),
+        ("an_image_id_outlasts_its_tag", |bed| Box::pin(remaking::moved_tag(bed))),
+        ("an_images_health_check_is_off", |bed| Box::pin(setups::health_check(bed))),
+        ("an_unknown_default_runtime_is_noticed", |bed| Box::pin(setups::default_runtime(bed))),
+        ("a_user_is_served_or_refused_at_once", |bed| Box::pin(setups::without_root(bed))),
     ])
 }

@@ -1,0 +1,94 @@
+//! Images, daemons and users that are set up otherwise than usual.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
+use anyhow::{Result, ensure};
+use sandbox_driver::{Cause, Status};
+use sandbox_driver_conformance::{Fault, Harness};
+use sandbox_driver_testbed::{CustomImage, IMAGE, Runtime, Testbed};
+use serde_json::{Value, json};
+
+use crate::ctl::{Ctl, id};
+use crate::remaking::load;
+
+pub(crate) async fn health_check(bed: &Testbed) -> Result<()> {
+    let (ctl, mut image) = (Ctl::new(bed), CustomImage::new("localhost/checked:1", "checked"));
+    image.config["Healthcheck"] =
+        json!({"Test": ["CMD", "the-images-check"], "Interval": 1_000_000_000});
+    load(bed, &ctl, &image).await?;
+    let web = ctl.status(&format!("run --name web {}", image.name)).await?;
+    let described = bed.describe(&id(&web, "main")?).await?;
+    ensure!(!described.contains("the-images-check"), "{described}");
+    Ok(())
+}
+
+pub(crate) async fn default_runtime(bed: &Testbed) -> Result<()> {
+    match bed.runtime() {
+        // Each container names its runtime there, so the daemon has no say.
+        Runtime::Containerd => {
+            let web = Ctl::new(bed).status("run --name web IMAGE").await?;
+            ensure!(bed.describe(&id(&web, "main")?).await?.contains("io.containerd.runc.v2"));
+            Ok(())
+        }
+        Runtime::Podman => changes_its_default(bed).await,
+        // With live-restore and a live container, the new daemon keeps the last one's bridge.
+        _ => changes_its_default(&Testbed::start(Runtime::DockerLiveRestore).await?).await,
+    }
+}
+
+async fn changes_its_default(bed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(bed);
+    ctl.status("run --name old --network bridge IMAGE").await?;
+    ctl.text("run --name probed --readiness tcp:80 IMAGE").await?;
+    bed.restart_with_other_default_runtime().await?;
+    ctl.refused("run --name refused --readiness tcp:80 IMAGE", 2, "default `runtime`").await?;
+
+    // Only the witness could tell this SIGKILL from an own `exit 137`.
+    let mut watch = ctl.follow("watch").await?;
+    let web = ctl.status("run --name web IMAGE").await?;
+    watch.until(|status| status.name == "web" && status.ready).await?;
+    bed.inject(Fault::KillTask(id(&web, "main")?)).await?;
+    let ended = |status: &Status| status.name == "web" && status.exit.is_some();
+    let exit = watch.until(ended).await?.exit;
+    ensure!(exit.as_ref().is_some_and(|exit| exit.cause == Cause::Unknown), "{exit:#?}");
+    Ok(())
+}
+
+/// A user who is not root, and may open the socket.
+pub(crate) async fn without_root(bed: &Testbed) -> Result<()> {
+    const USER: u32 = 54321;
+    let (home, program) = (bed.scratch("home"), bed.scratch("sandboxctl"));
+    fs::create_dir(&home)?;
+    fs::copy(env!("CARGO_BIN_EXE_sandboxctl"), &program)?;
+    for path in [&home, &bed.socket()] {
+        std::os::unix::fs::chown(path, Some(USER), None)?;
+    }
+    for folder in [bed.socket().with_file_name(""), bed.scratch("")] {
+        fs::set_permissions(folder, Permissions::from_mode(0o711))?;
+    }
+    let as_user = async |arguments: &[&str]| {
+        let mut command = tokio::process::Command::new(&program);
+        command
+            .env_clear()
+            .env("HOME", &home)
+            .env("TMPDIR", &home)
+            .current_dir(&home)
+            .uid(USER)
+            .gid(USER);
+        command.args(["--json", "--runtime", &bed.url()]).args(arguments).output().await
+    };
+    let before = bed.traces().await?;
+    let (run, doctor) =
+        (as_user(&["run", "--name", "web", IMAGE]).await?, as_user(&["doctor"]).await?);
+    if bed.runtime() != Runtime::Containerd {
+        ensure!(run.status.success() && doctor.status.success(), "{run:?} {doctor:?}");
+        return Ok(());
+    }
+    ensure!(String::from_utf8_lossy(&run.stderr).contains("needs root"), "{run:?}");
+    ensure!(!run.status.success() && bed.traces().await?.is_subset(&before), "something was made");
+    let report: Value = serde_json::from_slice(&doctor.stdout)?;
+    let fix = report["problems"][0]["fix"].as_str().unwrap_or_default();
+    ensure!(report["ok"] == false && fix.starts_with("run as root"), "{report:#}");
+    Ok(())
+}
