@@ -68,6 +68,10 @@ pub(crate) fn event(message: EventMessage) -> Option<RuntimeEvent> {
 
 /// Reads one line of a pull's reply.
 pub(crate) fn progress(line: &serde_json::Value) -> Option<PullProgress> {
+    // With containerd's image store, a layer that comes within 100 ms gets no count of its bytes.
+    if line["status"] == "Pulling fs layer" {
+        return Some(PullProgress::new(line["id"].as_str()?, 0, None));
+    }
     let detail = line.get("progressDetail").filter(|_| line["status"] == "Downloading")?;
     let total = detail["total"].as_u64().filter(|total| *total > 0);
     Some(PullProgress::new(line["id"].as_str()?, detail["current"].as_u64()?, total))

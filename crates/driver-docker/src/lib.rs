@@ -4,6 +4,7 @@ mod client;
 mod create;
 mod events;
 mod facts;
+mod images;
 mod logs;
 
 use std::collections::HashMap;
@@ -204,6 +205,10 @@ impl Backend for DockerBackend {
         Ok(())
     }
 
+    async fn clear_drafts(&self) -> Result<()> {
+        self.remove_drafts().await
+    }
+
     async fn inspect(&self, id: &ContainerId) -> Result<Option<Snapshot>> {
         self.describe(id).await?.map(facts::snapshot).transpose()
     }
@@ -266,7 +271,7 @@ impl Backend for DockerBackend {
     }
 
     async fn inspect_image(&self, image: &str) -> Result<Option<ImageInfo>> {
-        self.api().inspect_image(image).await
+        self.describe_image(image).await
     }
 
     async fn pull_image(&self, image: &Reference, options: &PullOptions) -> Result<()> {

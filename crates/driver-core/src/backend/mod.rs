@@ -113,7 +113,7 @@ pub trait Backend: Send + Sync + 'static {
         Ok(())
     }
 
-    /// Removes the half-made things that have no owner yet, unless a process is at work on them.
+    /// Removes the half-made things that have no owner yet, without harm to a call in flight.
     async fn clear_drafts(&self) -> Result<()> {
         Ok(())
     }
