@@ -11,6 +11,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use sandbox_driver_api::{ContainerId, Error, Result};
 use sandbox_driver_core::backend::socket;
@@ -18,6 +19,9 @@ use sha2::{Digest, Sha256};
 
 use crate::ContainerdBackend;
 use crate::data::{file_error, share};
+
+/// A log helper ends by itself once it has stored what a dead task wrote last.
+const LAST_OUTPUT: Duration = Duration::from_secs(2);
 
 impl ContainerdBackend {
     async fn shim_mark(&self, id: &ContainerId) -> Result<PathBuf> {
@@ -51,7 +55,11 @@ impl ContainerdBackend {
             return Ok(());
         }
         let owned = id.clone();
-        let ended = tokio::task::spawn_blocking(move || end_all(&owned, &log)).await;
+        let ended = tokio::task::spawn_blocking(move || {
+            end_all(|arguments| is_shim(arguments, &owned), Duration::ZERO)?;
+            end_all(|arguments| is_log_helper(arguments, &log), LAST_OUTPUT)
+        })
+        .await;
         ended.map_err(io::Error::other).flatten().map_err(|error| {
             Error::runtime(format!("cannot end what is left of the task of {id}: {error}"))
         })?;
@@ -71,23 +79,22 @@ impl ContainerdBackend {
     }
 }
 
-/// Searches again after each round, since a stray may have started another meanwhile.
-fn end_all(id: &ContainerId, log: &Path) -> io::Result<()> {
-    loop {
-        let mut found = false;
+/// Ends each process that `is_stray` picks by its arguments, after `grace` to end by itself. It
+/// searches again after each round, since a stray may have started another meanwhile.
+fn end_all(is_stray: impl Fn(&[String]) -> bool, grace: Duration) -> io::Result<()> {
+    let mut found = true;
+    while std::mem::take(&mut found) {
         for entry in fs::read_dir("/proc")?.flatten() {
             let Ok(pid) = entry.file_name().to_string_lossy().parse() else { continue };
-            let is_stray = || belongs_to(&entry.path(), id, log);
+            let is_stray = || is_stray(&arguments(&entry.path()));
             if is_stray() {
-                tracing::debug!(%id, pid, "a process has outlived its task");
-                kill(pid, is_stray)?;
+                tracing::debug!(pid, "a process has outlived its task");
+                end(pid, is_stray, grace)?;
                 found = true;
             }
         }
-        if !found {
-            return Ok(());
-        }
     }
+    Ok(())
 }
 
 fn arguments(process: &Path) -> Vec<String> {
@@ -99,46 +106,76 @@ fn option<'a>(arguments: &'a [String], name: &str) -> Option<&'a str> {
     Some(&arguments.windows(2).find(|pair| pair[0] == name)?[1])
 }
 
-/// Whether a process is the container's shim or log helper.
-fn belongs_to(process: &Path, id: &ContainerId, log: &Path) -> bool {
-    let arguments = arguments(process);
-    let program = arguments.first().and_then(|path| path.rsplit('/').next()).unwrap_or_default();
-    if program.starts_with("containerd-shim") {
-        // containerd runs `delete` to clear up after a shim.
-        let clears_up = arguments.last().is_some_and(|verb| verb == "delete");
-        return option(&arguments, "-id") == Some(id.as_str()) && !clears_up;
-    }
-    let folder =
-        option(&arguments, "log").and_then(|size_and_folder| size_and_folder.split_once(':'));
-    program == "sandbox-helper" && folder.is_some_and(|(_, folder)| Path::new(folder) == log)
+fn program(arguments: &[String]) -> &str {
+    arguments.first().and_then(|path| path.rsplit('/').next()).unwrap_or_default()
 }
 
-/// Kills a process that is still a stray once its pid is pinned, and waits for its end.
+fn is_shim(arguments: &[String], id: &ContainerId) -> bool {
+    // containerd runs `delete` to clear up after a shim.
+    let clears_up = arguments.last().is_some_and(|verb| verb == "delete");
+    program(arguments).starts_with("containerd-shim")
+        && option(arguments, "-id") == Some(id.as_str())
+        && !clears_up
+}
+
+fn is_log_helper(arguments: &[String], log: &Path) -> bool {
+    let size_and_folder = option(arguments, "log").and_then(|both| both.split_once(':'));
+    program(arguments) == "sandbox-helper"
+        && size_and_folder.is_some_and(|(_, folder)| Path::new(folder) == log)
+}
+
+/// Ends a process that is still a stray once its pid is pinned, and waits for that.
 #[cfg(target_os = "linux")]
-fn kill(pid: i32, is_stray: impl Fn() -> bool) -> io::Result<()> {
-    use rustix::event::{PollFd, PollFlags, Timespec};
+fn end(pid: i32, is_stray: impl Fn() -> bool, grace: Duration) -> io::Result<()> {
+    use rustix::event::{PollFd, PollFlags, poll};
     use rustix::io::Errno;
     use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
-    const DEADLINE: Timespec = Timespec { tv_sec: 30, tv_nsec: 0 };
-    let killed = || {
+    const DEATH_TIMEOUT: Duration = Duration::from_secs(30);
+    let ended = || {
         let process = pidfd_open(Pid::from_raw(pid).ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
-        if !is_stray() {
+        let ends_within = |limit: Duration| {
+            let limit = limit.try_into().map_err(|_| Errno::INVAL)?;
+            poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&limit)).map(|ready| ready > 0)
+        };
+        if !is_stray() || ends_within(grace)? {
             return Ok(());
         }
         pidfd_send_signal(&process, Signal::KILL)?;
-        match rustix::event::poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&DEADLINE))? {
-            0 => Err(Errno::TIMEDOUT),
-            _ => Ok(()),
-        }
+        ends_within(DEATH_TIMEOUT)?.then_some(()).ok_or(Errno::TIMEDOUT)
     };
-    match killed() {
+    match ended() {
         Err(Errno::SRCH | Errno::INTR) => Ok(()),
-        killed => Ok(killed?),
+        ended => Ok(ended?),
     }
 }
 
 #[cfg(not(target_os = "linux"))]
-fn kill(_: i32, _: impl Fn() -> bool) -> io::Result<()> {
+fn end(_: i32, _: impl Fn() -> bool, _: Duration) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_containers_own_shim_and_log_helper_are_picked() {
+        let picked = |line: &str| {
+            let arguments: Vec<_> = line.split(' ').map(String::from).collect();
+            is_shim(&arguments, &ContainerId::new("c1"))
+                || is_log_helper(&arguments, Path::new("/data/c1/log"))
+        };
+        assert!(picked("/usr/bin/containerd-shim-runc-v2 -namespace default -id c1 -address /s"));
+        assert!(picked("/data/sandbox-helper log 1024:/data/c1/log"));
+        for other in [
+            "/usr/bin/containerd-shim-runc-v2 -namespace default -id c12 -address /s",
+            "/usr/bin/containerd-shim-runc-v2 -id c1 delete",
+            "/data/sandbox-helper log 1024:/data/c12/log",
+            "/data/sandbox-helper hold /data/c1/network",
+            "grep containerd-shim -id c1",
+        ] {
+            assert!(!picked(other), "{other}");
+        }
+    }
 }

@@ -8,7 +8,7 @@ use sandbox_driver_api::{ContainerId, Leftover, Operation, Result, SandboxId};
 use super::create::is_debris;
 use super::engine::{Engine, if_found, in_time};
 use super::lease::Op;
-use crate::backend::Reservation;
+use crate::backend::Label;
 use crate::labels;
 use crate::model::Record;
 
@@ -18,7 +18,6 @@ impl Engine {
         let owner = (labels::OWNER, self.store.owner().as_str());
         // Listing comes first: whatever is listed was planned in a record before it was made.
         let containers = self.owned(owner).await?;
-        let reservations = self.ask(self.backend.reservations(owner)).await?;
         self.store.sync().await?;
         let mut leftovers = Vec::new();
         for record in self.store.all() {
@@ -47,18 +46,9 @@ impl Engine {
                 leftovers.push(Leftover::new(container.id, name, !dry_run));
             }
         }
-        for reservation in reservations {
-            let label = |key| reservation.labels.get(key).cloned().unwrap_or_default();
-            let (id, name) = (SandboxId::new(label(labels::SANDBOX)), label(labels::NAME));
-            if !self.is_spare(&id, &reservation).await? {
-                continue;
-            }
-            if !dry_run {
-                let cancel = self.backend.cancel_reservation(&reservation.id);
-                in_time(self.config.operation_timeout, cancel).await?;
-            }
-            if leftovers.iter().all(|leftover| leftover.id != reservation.id) {
-                leftovers.push(Leftover::new(reservation.id, name, !dry_run));
+        for spare in self.cancel_spare_reservations(owner, dry_run).await? {
+            if leftovers.iter().all(|leftover| leftover.id != spare.id) {
+                leftovers.push(spare);
             }
         }
         if !dry_run {
@@ -67,19 +57,33 @@ impl Engine {
         Ok(leftovers)
     }
 
-    /// Whether a reservation that was listed before the store was read will never be used again.
-    ///
-    /// A create reserves, makes the container, and only then records its id. So while an operation
-    /// holds the sandbox, a reservation that the record does not name may be in flight.
-    async fn is_spare(&self, sandbox: &SandboxId, reservation: &Reservation) -> Result<bool> {
-        if !self.is_of(&reservation.labels, sandbox) {
-            return Ok(false);
+    /// Cancels this owner's reservations with this label that no sandbox will use again.
+    pub(super) async fn cancel_spare_reservations(
+        &self,
+        label: Label<'_>,
+        dry_run: bool,
+    ) -> Result<Vec<Leftover>> {
+        let reservations = self.ask(self.backend.reservations(label)).await?;
+        if !reservations.is_empty() {
+            self.store.sync().await?;
         }
-        let Ok(record) = self.store.get(sandbox) else {
-            return self.store.was_deleted(sandbox).await;
-        };
-        let idle = record.lease.is_none() || self.lapsed_lease(&record).await?.is_some();
-        Ok(idle && !may_use(&record, &reservation.id))
+        let mut spare = Vec::new();
+        for reservation in reservations {
+            let label = |key| reservation.labels.get(key).cloned().unwrap_or_default();
+            let (sandbox, name) = (SandboxId::new(label(labels::SANDBOX)), label(labels::NAME));
+            let is_spare = match self.store.get(&sandbox) {
+                Ok(record) => !may_use(&record, &reservation.id),
+                Err(_) => self.store.was_deleted(&sandbox).await?,
+            };
+            if is_spare && self.is_of(&reservation.labels, &sandbox) {
+                if !dry_run {
+                    let cancel = self.backend.cancel_reservation(&reservation.id);
+                    in_time(self.config.operation_timeout, cancel).await?;
+                }
+                spare.push(Leftover::new(reservation.id, name, !dry_run));
+            }
+        }
+        Ok(spare)
     }
 
     /// Clears the leftovers of one sandbox that no operation holds.
@@ -122,8 +126,12 @@ impl Engine {
     }
 }
 
-/// Whether a sandbox may yet use what is reserved for this container. A member that waits to be
-/// made again needs the image of its last container, which the record no longer names.
+/// Whether a sandbox may yet use a reservation that was listed before its record was read.
+///
+/// An operation records a member or a replacement, reserves, makes the container, and only then
+/// records its id. Until then, a reservation that the record does not name may be in flight, or hold
+/// the image of the member's last container. The live test `gc_spares_a_create_in_flight` plays this.
 fn may_use(record: &Record, container: &ContainerId) -> bool {
-    record.needs(container) || record.members().iter().any(|member| member.container.is_none())
+    let is_building = record.members().iter().any(|member| member.container.is_none());
+    is_building || record.swap().is_some() || record.needs(container)
 }

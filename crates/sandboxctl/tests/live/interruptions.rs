@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use sandbox_driver::Leftover;
 use sandbox_driver_conformance::Harness;
-use sandbox_driver_testbed::Testbed;
+use sandbox_driver_testbed::{Runtime, Testbed};
 
 use crate::ctl::{Ctl, DEADLINE};
 
@@ -16,8 +16,10 @@ const STEP: &str = "KILL_EVERY_MS";
 /// Set to some of the calls' first words, such as `run,start`, to try only those.
 const ONLY: &str = "KILL_CALLS";
 const POINTS: u32 = 3;
+/// The step for containerd's `start`, where the driver does most and the bad moments are short.
+const FINE_STEP: Duration = Duration::from_millis(8);
 
-const RUN: &str = "run --name web -v work:/work IMAGE";
+const RUN: &str = "run --name web --network bridge -v work:/work IMAGE";
 const STOP: &str = "stop --grace 0s web";
 /// Each call, after those that set its stage. A `run` is a create and then a start.
 const CALLS: [(&[&str], &str); 6] = [
@@ -46,7 +48,9 @@ pub(crate) async fn killed_callers(bed: &Testbed) -> Result<()> {
         let window = timed(&ctl, call).await?.saturating_sub(start_up / 2);
         clear(bed, &ctl, &before).await.with_context(|| format!("after a whole `{call}`"))?;
 
-        let step = step.unwrap_or(window / POINTS).max(Duration::from_millis(1));
+        let is_fine = bed.runtime() == Runtime::Containerd && call.starts_with("start");
+        let usual = if is_fine { FINE_STEP } else { window / POINTS };
+        let step = step.unwrap_or(usual).max(Duration::from_millis(1));
         let mut moment = start_up / 2 + step.mul_f64(fastrand::f64());
         while moment < start_up / 2 + window {
             // What a start does not trip over must still go with the sandbox, so both are tried.
