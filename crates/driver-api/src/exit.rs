@@ -24,6 +24,9 @@ pub struct Exit {
     pub code: Option<i32>,
     /// The signal that the kernel says ended the task. It is never guessed from `code`.
     pub signal: Option<Signal>,
+    /// The process that sent that signal. `None` if the kernel raised it, or nobody traced it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sender: Option<Sender>,
     /// Whether a stop's grace period ran out.
     pub forced: bool,
     /// When the task ended, or else when that was first seen.
@@ -49,6 +52,7 @@ impl Exit {
             cause,
             code: None,
             signal: None,
+            sender: None,
             forced: false,
             at,
             started_at: None,
@@ -65,6 +69,31 @@ impl Exit {
     /// Whether the task neither succeeded nor ended on this driver's request.
     pub fn is_failure(&self) -> bool {
         !self.is_success() && !self.cause.is_requested()
+    }
+}
+
+/// The process that sent the signal which ended a task, as the host sees it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Sender {
+    /// The pid that it had.
+    pub pid: u32,
+    /// Its name, which a process chooses for itself: up to 15 characters.
+    pub name: String,
+    /// Its real user id.
+    pub uid: u32,
+}
+
+impl Sender {
+    /// Describes a sender. Control characters in its name are replaced.
+    pub fn new(pid: u32, name: &str, uid: u32) -> Self {
+        Self { pid, name: name.replace(char::is_control, "\u{fffd}"), uid }
+    }
+}
+
+impl fmt::Display for Sender {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "pid {} ({}), uid {}", self.pid, self.name, self.uid)
     }
 }
 

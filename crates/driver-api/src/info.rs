@@ -23,7 +23,10 @@ pub struct DriverInfo {
     pub owner: OwnerId,
     /// What the driver can do and know here.
     pub capabilities: Capabilities,
-    /// Why the kernel witness is off or incomplete. `None` if it is whole.
+    /// What the kernel witness reads here, besides pidfds and cgroups.
+    #[serde(default)]
+    pub witness_sources: Vec<WitnessSource>,
+    /// Why the kernel witness is off or incomplete, and what would give more. `None` if it is whole.
     pub witness_limit: Option<String>,
     /// Whether this is a simulation, which runs no real container.
     pub simulated: bool,
@@ -44,6 +47,7 @@ impl DriverInfo {
             endpoint: endpoint.into(),
             owner,
             capabilities: Capabilities::default(),
+            witness_sources: Vec::new(),
             witness_limit: None,
             simulated: false,
         }
@@ -81,6 +85,25 @@ words! {
         KillRecords = "kill_records",
         /// The runtime records other clients' stop requests.
         StopRecords = "stop_records",
+        /// The kernel says who sent the signal that ended a task.
+        KernelSender = "kernel_sender",
+    }
+}
+
+words! {
+    /// An interface of the kernel that the witness reads where the host allows it.
+    WitnessSource("a source of the witness") {
+        /// `PIDFD_GET_INFO`, from Linux 6.15: the wait status.
+        PidfdInfo = "pidfd_info",
+        /// The netlink process connector: the wait status, and the time of each death.
+        ProcessEvents = "process_events",
+        /// The tracepoint `signal_generate`: who sent each signal, and when.
+        SignalTrace = "signal_trace",
+        /// `/dev/kmsg`: whom the OOM killer chose.
+        KernelLog = "kernel_log",
+        /// One from a later release.
+        #[serde(other)]
+        Other = "other",
     }
 }
 

@@ -31,11 +31,11 @@ pub use condition::{Condition, ConditionKind};
 pub use driver::{Deleted, Event, EventStream, Leftover, SandboxDriver};
 pub use error::{Error, ErrorKind, Result};
 pub use exec::{Exec, ExecOutput, ExecProcess, ExecRequest, TerminalSize};
-pub use exit::{Cause, Evidence, Exit, Operation, Request, Source};
+pub use exit::{Cause, Evidence, Exit, Operation, Request, Sender, Source};
 pub use ext::SandboxDriverExt;
 pub use id::{ContainerId, OwnerId, SandboxId};
 pub use image::{Credentials, ImageInfo, PullOptions, PullPolicy, PullProgress};
-pub use info::{Capabilities, Capability, DriverInfo};
+pub use info::{Capabilities, Capability, DriverInfo, WitnessSource};
 pub use jiff::Timestamp;
 pub use kubernetes::{KubeCondition, KubeStatus};
 pub use options::{

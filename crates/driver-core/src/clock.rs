@@ -24,6 +24,11 @@ impl Moment {
         }
     }
 
+    /// The moment that lies `age` before this one.
+    pub(crate) fn earlier_by(self, age: SignedDuration) -> Self {
+        Self { wall: self.wall - age, tick: self.tick - age.as_micros() as i64, ..self }
+    }
+
     /// How far the wall clock was set between `earlier` and this moment of the same boot.
     pub(crate) fn step_since(self, earlier: Self) -> SignedDuration {
         self.wall.duration_since(earlier.wall) - self.since(earlier)

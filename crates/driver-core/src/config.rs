@@ -1,10 +1,12 @@
 //! A driver's settings.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use sandbox_driver_api::{Credentials, OwnerId};
+use sandbox_driver_api::{Credentials, OwnerId, WitnessSource};
+
+use crate::Freezer;
 
 /// Stands for any longer time, which could not be added to a clock.
 pub(crate) const FOREVER: Duration = Duration::from_secs(180 * 24 * 3600);
@@ -21,6 +23,8 @@ pub struct DriverConfig {
     pub mode: Mode,
     /// Whether to use the kernel witness where it can be trusted. The default is true.
     pub witness: bool,
+    /// The sources that the witness must leave alone. The default is none.
+    pub witness_without: BTreeSet<WitnessSource>,
     /// The image of anchors that name none. The default is the Kubernetes pause image.
     pub anchor_image: String,
     /// Logins by registry, such as `ghcr.io` or `docker.io`. They are never stored.
@@ -43,6 +47,8 @@ pub struct DriverConfig {
     pub lease_ttl: Duration,
     /// Takes the place of the kernel's boot id, to rehearse a reboot.
     pub boot_id: Option<String>,
+    /// Suspends the driver's tasks on demand, to rehearse a frozen or starved process.
+    pub freezer: Option<Freezer>,
 }
 
 impl DriverConfig {
@@ -52,6 +58,7 @@ impl DriverConfig {
             state_dir: state_dir.into(),
             mode: Mode::Watching,
             witness: true,
+            witness_without: BTreeSet::new(),
             anchor_image: "registry.k8s.io/pause:3.10".to_owned(),
             credentials: BTreeMap::new(),
             docker_config: None,
@@ -62,6 +69,7 @@ impl DriverConfig {
             operation_timeout: Duration::from_secs(60),
             lease_ttl: Duration::from_secs(10),
             boot_id: None,
+            freezer: None,
         }
     }
 

@@ -13,6 +13,7 @@ pub mod memory;
 mod clock;
 mod config;
 mod driver;
+mod freezer;
 mod labels;
 mod model;
 #[cfg(target_os = "linux")]
@@ -26,6 +27,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use config::{DriverConfig, Mode};
 pub use driver::Driver;
+pub use freezer::Freezer;
 pub use supervisor::Supervisor;
 
 /// Locks a mutex. A panic elsewhere must not take the status of every sandbox down with it.

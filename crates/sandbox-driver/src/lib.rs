@@ -22,7 +22,7 @@ pub use sandbox_driver_api::*;
 pub use sandbox_driver_containerd::{ContainerdBackend, ContainerdOptions};
 #[cfg(feature = "memory")]
 pub use sandbox_driver_core::memory;
-pub use sandbox_driver_core::{Driver, DriverConfig, Mode, Supervisor, archive, backend};
+pub use sandbox_driver_core::{Driver, DriverConfig, Freezer, Mode, Supervisor, archive, backend};
 #[cfg(feature = "docker")]
 pub use sandbox_driver_docker::DockerBackend;
 #[cfg(feature = "podman")]

@@ -95,6 +95,7 @@ impl Engine {
         task: impl Future<Output = T> + Send + 'static,
     ) -> JoinHandle<Option<T>> {
         let closed = self.closed.clone();
+        let task = crate::freezer::subject_to(self.config.freezer.clone(), Box::pin(task));
         tokio::spawn(async move {
             tokio::select! {
                 biased;

@@ -12,7 +12,7 @@ use sandbox_driver_api::{
 use super::engine::{Engine, in_time, published, require_answer};
 use super::lease::Op;
 use crate::backend::Delivery;
-use crate::model::{Ask, KILL_WINDOW, Life, Member, Record};
+use crate::model::{ANSWER_TIMEOUT, Ask, KILL_WINDOW, Life, Member, Outcome, Record};
 use crate::store::Durability;
 
 /// How long a task gets to die of SIGKILL.
@@ -58,6 +58,7 @@ impl Engine {
     ) -> Result<()> {
         let Target { id, member, serial } = target;
         let Some(container) = &member.container else { return Ok(()) };
+        let caller = self.store.holder().await?;
         let seen = self.sightings(id, member);
         let stored = self.change(id, Durability::Intent, |record| {
             guard(record)?;
@@ -75,6 +76,9 @@ impl Engine {
                 forced: blow.forced,
                 sent: false,
                 outlived: false,
+                caller: Some(caller.clone()),
+                answered: None,
+                inherited: false,
             };
             let number = ask.serial;
             record.life_mut(&member.tag, serial).into_iter().for_each(|life| life.ask(ask.clone()));
@@ -95,29 +99,28 @@ impl Engine {
             tokio::time::sleep(self.config.read_timeout / 10).await;
         };
         let sent = tokio::select! {
-            sent = in_time(DEATH_TIMEOUT, self.backend.signal(container, blow.signal)) => sent,
-            () = unanswered => return Ok(()),
+            sent = in_time(ANSWER_TIMEOUT, self.backend.signal(container, blow.signal)) => sent.map(Some),
+            () = unanswered => Ok(None),
         };
-        let reached = match &sent {
-            Ok(Delivery::Sent) => true,
+        let outcome = match &sent {
+            Ok(Some(Delivery::Sent)) => Outcome::Reached,
             // The runtime may have lost a task that is still there.
-            Ok(Delivery::NotRunning) => {
-                self.hold_on(id, member).is_some_and(|hold| hold.signal(blow.signal))
-            }
-            Err(error) if error.is_outcome_unknown() => return sent.map(drop),
-            Err(_) => false,
+            Ok(Some(Delivery::NotRunning)) => match self.hold_on(id, member) {
+                Some(hold) if hold.signal(blow.signal) => Outcome::Reached,
+                _ => Outcome::Missed,
+            },
+            Ok(None) => Outcome::Unknown,
+            Err(error) if error.is_outcome_unknown() => Outcome::Unknown,
+            Err(_) => Outcome::Missed,
         };
         // A runtime can send a signal, and then fail as it waits for the exit.
         let perhaps = sent.as_ref().is_err_and(|error| error.kind() != ErrorKind::Unreachable);
         let confirmed = self.change(id, Durability::Observation, |record| {
-            if perhaps && target.is_dead(record) {
-                return Ok(());
-            }
-            let now = self.clock.now();
-            record
-                .life_mut(&member.tag, serial)
-                .into_iter()
-                .for_each(|life| life.confirm(number, reached, now));
+            let outcome =
+                if perhaps && target.is_dead(record) { Outcome::Unknown } else { outcome };
+            // By now the next life may have inherited the ask.
+            let life = record.tagged_mut(&member.tag).and_then(|member| member.life.as_mut());
+            life.into_iter().for_each(|life| life.conclude(number, outcome, self.clock.now()));
             Ok(())
         });
         let ((), record) = confirmed.await?;

@@ -120,13 +120,14 @@ impl Op {
         let container = member.existing()?;
         self.check().await?;
         self.effects.started.store(true, Ordering::Relaxed);
+        let at = Some(self.engine.clock.now());
         let pid = self.engine.backend.prepare(container).await?;
         if let Some(pid) = pid {
             self.engine.hold(record, member, pid);
         }
         self.engine.backend.start(container).await?;
         self.effects.changed.store(true, Ordering::Relaxed);
-        Ok(Launched { pid })
+        Ok(Launched { pid, at })
     }
 
     /// The anchor starts and exits at once, and then a workload's start fails on a namespace that

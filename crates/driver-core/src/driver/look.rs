@@ -18,8 +18,9 @@ use crate::store::Durability;
 
 /// How many sandboxes are looked at together.
 pub(super) const PARALLEL_LOOKS: usize = 32;
-/// A death is not recorded until its look ends, so a replay that hangs must not hold it up long.
-const REPLAY_TIMEOUT: Duration = Duration::from_secs(2);
+/// A death is not recorded until its look ends, so a ping or replay that hangs must not hold it up
+/// long. They get this long, or on a slow runtime four times what the inspect took.
+pub(super) const FOLLOW_UP_TIMEOUT: Duration = Duration::from_secs(2);
 /// Longer than the classifier waits on a runtime that answers.
 pub(super) const SETTLE_TIMEOUT: Duration = Duration::from_secs(8);
 
@@ -30,6 +31,7 @@ impl Engine {
             self.store.sync().await?;
             let record = self.store.get(id)?;
             let lapsed = self.lapsed_lease(&record).await?;
+            let dead_callers = self.dead_callers(&record).await?;
             let look = self.gather(&record).await;
             let watching = self.watching.load(Ordering::Relaxed);
             let deferring = !watching && look.ping.is_some() && self.store.has_watcher().await?;
@@ -37,7 +39,9 @@ impl Engine {
             let (traits, same_clock) = (self.traits(), witnessed || self.shares_clock());
             let observed = self.change(id, Durability::Observation, |record| {
                 record.revoke(lapsed.as_ref());
-                let cx = Context { now: self.clock.now(), traits, same_clock, deferring };
+                record.forget_callers(&dead_callers);
+                let (now, asked) = (self.clock.now(), look.began);
+                let cx = Context { now, asked, traits, same_clock, deferring };
                 Ok(record.observe(&look, &cx))
             });
             if let (true, record) = observed.await? {
@@ -50,9 +54,18 @@ impl Engine {
         }
     }
 
+    async fn dead_callers(&self, record: &Record) -> Result<Vec<String>> {
+        let mut dead = Vec::new();
+        for caller in record.callers().cloned().collect::<Vec<_>>() {
+            dead.extend((!self.store.is_present(&caller).await?).then_some(caller));
+        }
+        Ok(dead)
+    }
+
     async fn gather(self: &Arc<Self>, record: &Record) -> Look {
         let began = self.clock.now();
         let continuous = self.continuous.load(Ordering::Relaxed);
+        let known_instance = self.runtime().instance.clone();
         self.rehold(record);
         // The anchor is asked last, so that its snapshot is never older than a workload's.
         let mut replies =
@@ -71,21 +84,24 @@ impl Engine {
             })
             .collect();
 
+        let answered = members.iter().all(|seen| !matches!(seen.reply, Reply::Failed(_)));
+        let took = self.clock.now().since(began).unsigned_abs();
+        let limit = (took * 4).min(self.config.read_timeout);
+        let limit = if answered { limit.max(FOLLOW_UP_TIMEOUT) } else { FOLLOW_UP_TIMEOUT };
         let traits = self.traits();
         let needs_ping = record.members().iter().zip(&members).any(|(member, seen)| {
             seen.needs_evidence(member) || traits.restart_ends_tasks && member.journal.awaits_ping()
         });
-        let ping = if needs_ping { Some(self.ping().await) } else { None };
+        let ping = if needs_ping { Some(self.ping(limit).await) } else { None };
         let serving = ping.as_ref().is_some_and(|ping| matches!(ping.answer, Answer::Serving(_)));
         let replays = record.members().iter().zip(&mut members).map(|(member, seen)| async move {
             let wanted = serving && seen.needs_evidence(member) && seen.needs_replay(member, began);
             if let Some(container) = member.container.as_ref().filter(|_| wanted) {
-                seen.replay =
-                    in_time(REPLAY_TIMEOUT, self.backend.recent_events(container)).await.ok();
+                seen.replay = in_time(limit, self.backend.recent_events(container)).await.ok();
             }
         });
         join_all(replays).await;
-        Look { began, members, ping, continuous }
+        Look { began, members, ping, continuous, known_instance }
     }
 
     async fn inspect(self: &Arc<Self>, record: &Record, member: &Member) -> Reply {

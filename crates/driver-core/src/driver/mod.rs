@@ -69,8 +69,8 @@ impl<B: Backend> Driver<B> {
     pub async fn open(backend: B, config: DriverConfig) -> Result<Self> {
         let clock = Arc::new(SystemClock::new(config.boot_id.as_deref()));
         let store = Store::open(&config.state_dir, config.owner.clone()).await?;
-        Self::open_on(backend, config, Host { store, kernel: witness::host(clock.clone()), clock })
-            .await
+        let kernel = witness::host(clock.clone(), &config);
+        Self::open_on(backend, config, Host { store, kernel, clock }).await
     }
 
     pub(crate) async fn open_on(backend: B, config: DriverConfig, host: Host) -> Result<Self> {

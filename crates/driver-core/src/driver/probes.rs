@@ -190,7 +190,10 @@ impl Engine {
             Ok(code) => format!("the command exited {}", code?),
             Err(error) if error.kind() == ErrorKind::StartFailed => error.to_string(),
             Err(error) if error.kind() == ErrorKind::Timeout => {
-                let serving = matches!(self.ping().await.answer, Answer::Serving(_));
+                let serving = matches!(
+                    self.ping(super::look::FOLLOW_UP_TIMEOUT).await.answer,
+                    Answer::Serving(_)
+                );
                 serving.then(|| format!("no answer within {:?}", probe.timeout))?
             }
             Err(_) => return None,

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandbox_driver_api::{Capability, DriverInfo, Error, ErrorKind, Result, SandboxSpec};
+use sandbox_driver_api::{
+    Capability, DriverInfo, Error, ErrorKind, Result, SandboxSpec, WitnessSource,
+};
 use serde::{Deserialize, Serialize};
 
 use super::engine::{Engine, in_time};
@@ -12,9 +14,6 @@ use crate::model::{Answer, Generation, Ping};
 use crate::store::Store;
 use crate::witness::Kernel;
 use crate::{DriverConfig, lock};
-
-/// A daemon that takes longer over a ping is not serving.
-const PING_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The runtime that a store is bound to, as it was last seen. It is stored, so that a driver can
 /// open while the runtime is down, and need not ask a slow runtime to describe itself again.
@@ -112,14 +111,14 @@ impl Engine {
         Ok(runtime)
     }
 
-    pub(super) async fn ping(&self) -> Ping {
+    pub(super) async fn ping(&self, limit: Duration) -> Ping {
         let sent = self.clock.now();
-        let answer = match tokio::time::timeout(PING_TIMEOUT, self.backend.ping()).await {
+        let answer = match tokio::time::timeout(limit, self.backend.ping()).await {
             Ok(Ok(pong)) => Answer::Serving(pong.instance),
             Ok(Err(error)) if error.kind() == ErrorKind::Unreachable => Answer::Refused,
             Ok(Err(_)) | Err(_) => Answer::Silent,
         };
-        Ping { sent, answer }
+        Ping { sent, answer, took: self.clock.now().since(sent).unsigned_abs() }
     }
 
     /// Whether the runtime is known to stamp its reports with this host's wall clock.
@@ -185,7 +184,12 @@ impl Engine {
         let (distrust, lapse) = lock(&self.holds).doubts();
         let witness =
             self.witness().and_then(|kernel| distrust.map_or(Ok(kernel.abilities()), Err));
+        let no_sender = self.witness().ok().and_then(|kernel| kernel.no_sender());
+        let traces = witness.is_ok() && no_sender.is_none();
+        info.witness_sources.extend(witness.iter().flat_map(|w| &w.sources));
+        info.witness_sources.extend(traces.then_some(WitnessSource::SignalTrace));
         let able = [
+            (Capability::KernelSender, traces),
             (Capability::NetworkProbes, self.cannot_dial().is_none()),
             (Capability::KillRecords, traits.records_kills),
             (Capability::StopRecords, traits.records_stops),
@@ -200,7 +204,8 @@ impl Engine {
         info.capabilities.extend(able.into_iter().filter_map(|(what, able)| able.then_some(what)));
         let limits: Vec<String> = match witness {
             Ok(w) => {
-                [w.no_wait_status.clone(), w.no_oom.clone(), lapse].into_iter().flatten().collect()
+                let gaps = [&w.no_wait_status, &w.no_stamps, &no_sender, &w.no_oom, &w.no_victims];
+                gaps.into_iter().flatten().cloned().chain(lapse).collect()
             }
             Err(why) => vec![why],
         };

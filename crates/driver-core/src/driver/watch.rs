@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use futures::FutureExt;
 use futures::stream::{self, BoxStream, StreamExt};
 use sandbox_driver_api::{Result, SandboxId};
 use tokio::sync::{Notify, watch};
 
 use super::engine::{Engine, log_failure};
-use super::look::PARALLEL_LOOKS;
+use super::look::{FOLLOW_UP_TIMEOUT, PARALLEL_LOOKS};
 use super::tend::patience;
 use crate::backend::{EventKind, RuntimeEvent};
 use crate::model::{Answer, Member, Record};
@@ -38,6 +39,7 @@ impl Engine {
     async fn launch_loops(self: &Arc<Self>) -> Result<()> {
         self.store.announce_watcher().await?;
         self.watching.store(true, Ordering::Relaxed);
+        self.witness().into_iter().for_each(|kernel| kernel.start_tracing());
         let (synced, mut first_sync) = watch::channel(());
         let stalled = Arc::new(Notify::new());
         self.spawn(self.clone().follow_events(synced, stalled.clone()));
@@ -121,7 +123,8 @@ impl Engine {
         let noted = self.note(&id, |record| record.hear(&event, heard, instance.as_ref()));
         if matches!(event.kind, EventKind::Kill(_)) && self.traits().restart_ends_tasks {
             // Whether the daemon takes a new connection right now tells its shutdown from a stop.
-            let (ping, ()) = tokio::join!(self.ping(), noted);
+            let noted = noted.map(|()| self.nudge(&id));
+            let (ping, ()) = tokio::join!(self.ping(self.config.read_timeout), noted);
             self.note(&id, |record| record.pinged(&ping)).await;
         } else {
             noted.await;
@@ -133,7 +136,7 @@ impl Engine {
     async fn stream_ended(self: &Arc<Self>) {
         let ended = self.clock.now();
         if self.traits().restart_ends_tasks
-            && !matches!(self.ping().await.answer, Answer::Serving(_))
+            && !matches!(self.ping(FOLLOW_UP_TIMEOUT).await.answer, Answer::Serving(_))
         {
             for record in self.store.all() {
                 self.note(&record.id, |record| record.orphan(ended)).await;
@@ -182,6 +185,7 @@ impl Engine {
     async fn relist_slowly(self: Arc<Self>, stalled: Arc<Notify>) {
         for round in (1..=QUIET_ROUNDS).cycle() {
             tokio::time::sleep(self.config.relist_interval).await;
+            self.notice_clock_steps().await;
             let calm = self.continuous.load(Ordering::Relaxed)
                 && self.store.all().iter().all(|record| self.is_vouched_for(record));
             if calm && round < QUIET_ROUNDS {
@@ -190,6 +194,14 @@ impl Engine {
             if self.relist(|record| self.is_vouched_for(record)).await {
                 stalled.notify_waiters();
             }
+        }
+    }
+
+    /// A step puts in doubt all that came before it was noticed, so that must not wait for a death.
+    async fn notice_clock_steps(&self) {
+        let now = self.clock.now();
+        for record in self.store.all().iter().filter(|record| now.is_past_a_step(record.clock)) {
+            self.note(&record.id, |_| {}).await;
         }
     }
 

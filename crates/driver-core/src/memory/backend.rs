@@ -13,7 +13,7 @@ use sandbox_driver_api::{
 use tokio::sync::broadcast;
 
 use super::world::{Container, Daemon, State, World};
-use super::{Flavor, Inside, Link, LinkState, kernel};
+use super::{Flavor, Inside, Link, LinkState, TrueRequest, kernel};
 use crate::backend::{
     self, Backend, ContainerConfig, Delivery, Label, Labels, Launch, Listed, Pong, RuntimeEvent,
     RuntimeInfo, Snapshot, Spawned, SpawnedProcess, Task,
@@ -59,7 +59,7 @@ impl MemoryBackend {
     async fn ask<T>(&self, ask: impl FnOnce(&State) -> T) -> Result<T> {
         self.connect().await?;
         let answer = self.world.read(ask);
-        tokio::time::sleep(LATENCY).await;
+        tokio::time::sleep(LATENCY + self.link.delay()).await;
         Ok(answer)
     }
 
@@ -73,7 +73,7 @@ impl MemoryBackend {
         if caught == Some(true) {
             self.link.hold().await;
         }
-        tokio::time::sleep(LATENCY).await;
+        tokio::time::sleep(LATENCY + self.link.delay()).await;
         outcome
     }
 
@@ -157,8 +157,28 @@ impl Backend for MemoryBackend {
     }
 
     async fn signal(&self, id: &ContainerId, signal: Signal) -> Result<Delivery> {
-        let sent = self.act(|state| Ok(self.world.signal(state, id, signal, None))).await?;
-        Ok(if sent { Delivery::Sent } else { Delivery::NotRunning })
+        let number = self.world.change(|state| {
+            let (container, began) = (id.clone(), tokio::time::Instant::now());
+            state.requests.push(TrueRequest { container, signal, began, answered: None });
+            state.requests.len() - 1
+        });
+        let (request, reply) = match self.link.state() {
+            LinkState::SignalsDelayed { request, reply } => (request, reply),
+            _ => Default::default(),
+        };
+        let (runtime, id) = (Self::new(self.world.clone(), self.link.clone()), id.clone());
+        // A request is on its way whatever becomes of its sender.
+        let sent = tokio::spawn(async move {
+            tokio::time::sleep(request).await;
+            let sent =
+                runtime.act(|state| Ok(runtime.world.signal(state, &id, signal, None))).await;
+            tokio::time::sleep(reply).await;
+            sent
+        });
+        let sent = sent.await.map_err(|error| Error::runtime(error.to_string()))?;
+        let now = tokio::time::Instant::now();
+        self.world.change(|state| state.requests[number].answered = Some(now));
+        Ok(if sent? { Delivery::Sent } else { Delivery::NotRunning })
     }
 
     async fn remove(&self, id: &ContainerId) -> Result<()> {
@@ -209,7 +229,7 @@ impl Backend for MemoryBackend {
                     let dice = dice.get_or_insert_with(|| fastrand::Rng::with_seed(seed));
                     (0..dice.u8(0..3)).map(|_| Duration::from_millis(1 << dice.u8(0..13))).collect()
                 }
-                _ => vec![Duration::ZERO],
+                _ => vec![link.delay()],
             };
             let link = link.clone();
             stream::iter(delays).map(move |delay| {

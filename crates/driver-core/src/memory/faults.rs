@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use jiff::SignedDuration;
 use sandbox_driver_api::{Cause, ContainerId, Error, ErrorKind, Result, Signal};
-use tokio::time::Instant;
 
 use super::world::{Container, Daemon, LAG, State};
-use super::{Flavor, Incident, Simulation, TrueLife};
+use super::{Flavor, Incident, Simulation, TrueLife, TrueRequest, senders};
 use crate::backend::{EventKind, Listed, Snapshot, Task};
 use crate::clock::Clock;
 use crate::lock;
@@ -45,6 +44,17 @@ impl Simulation {
     pub fn lives(&self) -> Vec<TrueLife> {
         self.world
             .read(|state| state.processes.iter().map(|process| process.truth.clone()).collect())
+    }
+
+    /// Every call of a driver's to have a signal sent.
+    #[doc(hidden)]
+    pub fn requests(&self) -> Vec<TrueRequest> {
+        self.world.read(|state| state.requests.clone())
+    }
+
+    /// From now on the runtime takes this much longer to notice a death, as on a busy host.
+    pub fn overload(&self, delay: Duration) {
+        self.world.change(|state| state.overload = delay);
     }
 
     /// The workload exits by itself.
@@ -94,10 +104,7 @@ impl Simulation {
             if child {
                 let process = state.process(pid);
                 process.survived_ooms += 1;
-                process
-                    .truth
-                    .incidents
-                    .push(Incident { at: Instant::now(), cause: Some(Cause::OomKilled) });
+                process.truth.incidents.push(Incident::now(Some(Cause::OomKilled), None));
             } else {
                 self.world.deliver(state, pid, Signal::KILL, Some(Cause::OomKilled));
             }
@@ -117,19 +124,11 @@ impl Simulation {
         self.with_task(id, |state, pid| {
             let process = state.process(pid);
             process.monitor_end.get_or_insert((self.world.now(), true));
-            process
-                .truth
-                .incidents
-                .push(Incident { at: Instant::now(), cause: Some(Cause::MonitorDied) });
+            process.truth.incidents.push(Incident::now(Some(Cause::MonitorDied), None));
             if self.world.flavor.traits().kills_orphans {
-                self.world.after(LAG, move |world, state| {
+                self.world.after(LAG + state.overload, move |world, state| {
                     if state.daemon != Daemon::Down {
-                        world.end(
-                            state,
-                            pid,
-                            WaitStatus::Signaled(Signal::KILL),
-                            Some(Cause::MonitorDied),
-                        );
+                        world.deliver(state, pid, Signal::KILL, Some(Cause::MonitorDied));
                     }
                 });
             }
@@ -185,10 +184,8 @@ impl Simulation {
                 .change(|state| served(state) && world.signal(state, id, Signal::KILL, by.clone()));
         }
         // The request was in flight until the end, whatever brought that about.
-        world.change(|state| {
-            state.process(pid).truth.incidents.push(Incident { at: Instant::now(), cause: by })
-        });
-        tokio::time::sleep(LAG).await;
+        world.change(|state| state.process(pid).truth.incidents.push(Incident::now(by, None)));
+        tokio::time::sleep(LAG + world.read(|state| state.overload)).await;
         world.change(|state| world.notice(state, pid));
     }
 
@@ -251,10 +248,7 @@ impl Simulation {
                 .iter_mut()
                 .filter(|p| p.monitor_end.is_some_and(|(_, killed)| killed))
             {
-                process
-                    .truth
-                    .incidents
-                    .push(Incident { at: Instant::now(), cause: Some(Cause::RuntimeRestart) });
+                process.truth.incidents.push(Incident::now(Some(Cause::RuntimeRestart), None));
             }
             if self.world.flavor != Flavor::Podman {
                 state.log.clear();
@@ -272,13 +266,10 @@ impl Simulation {
         world.change(|state| {
             (state.daemon, state.instance) = (Daemon::Opening, state.instance + 1);
             for pid in 1..=state.processes.len() as u32 {
-                if world.flavor.traits().kills_orphans && state.process(pid).monitor_end.is_some() {
-                    world.end(
-                        state,
-                        pid,
-                        WaitStatus::Signaled(Signal::KILL),
-                        Some(Cause::MonitorDied),
-                    );
+                let process = state.process(pid);
+                let orphaned = process.monitor_end.is_some() && process.end.is_none();
+                if world.flavor.traits().kills_orphans && orphaned {
+                    world.deliver(state, pid, Signal::KILL, Some(Cause::MonitorDied));
                 }
                 world.notice(state, pid);
             }
@@ -299,12 +290,11 @@ impl Simulation {
             for pid in &alive {
                 let process = state.process(*pid);
                 process.monitor_end.get_or_insert((self.world.now(), true));
-                process
-                    .truth
-                    .incidents
-                    .push(Incident { at: Instant::now(), cause: Some(cause.clone()) });
+                process.truth.incidents.push(Incident::now(Some(cause.clone()), None));
             }
             for pid in alive.into_iter().rev() {
+                let sent = senders::from_the_host(Signal::KILL, self.world.now());
+                state.process(pid).signals.push(sent);
                 self.world.end(state, pid, WaitStatus::Signaled(Signal::KILL), Some(cause.clone()));
             }
         });

@@ -1,38 +1,78 @@
-//! The simulated kernel, as a witness.
+//! The simulated kernel, as a witness. It gives the real witness's [`Tracker`] its readings.
 
 use std::io;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use async_trait::async_trait;
+use futures::future::OptionFuture;
+use sandbox_driver_api::WitnessSource::{self, KernelLog, PidfdInfo, ProcessEvents, SignalTrace};
 use sandbox_driver_api::{Namespace, Signal};
 use tokio::io::AsyncWriteExt;
+use tokio::sync::watch;
 
 use super::world::{State, World};
-use crate::clock::{Clock, ms};
-use crate::lock;
-use crate::model::{KernelDeath, MonitorDeath, Order, Process, Proof, Sighting};
+use crate::clock::{Clock, Moment};
+use crate::model::{Origin, Process, Proof, Sent, Sighting, WaitStatus};
+use crate::witness::tracker::{Ending, Gauges, Tracker, UNNOTICED_GAP, Victim, Who};
 use crate::witness::{Abilities, Candidate, Connection, Gone, Hold, Kernel, Refusal};
+use crate::{DriverConfig, Freezer, lock};
 
 pub(super) const RELEASE: &str = "simulated";
-const LINGER: std::time::Duration = std::time::Duration::from_millis(500);
+const COUNTING: Duration = Duration::from_millis(5);
 
 pub(super) struct Simulated {
-    world: Arc<World>,
+    host: Arc<Host>,
     abilities: Abilities,
 }
 
-struct Held {
+/// What one driver may see of the world.
+struct Host {
     world: Arc<World>,
-    proof: Proof,
-    last: Mutex<Option<Sighting>>,
+    without: Vec<WitnessSource>,
+    freezer: Option<Freezer>,
+    /// Since when it traces signals.
+    tracing: Mutex<Option<Moment>>,
+}
+
+/// The kernel's answers about one task.
+struct View {
+    host: Arc<Host>,
+    pid: u32,
+    attached: Moment,
+}
+
+struct Held {
+    view: View,
+    tracker: Mutex<Tracker>,
+    touched: tokio::sync::Mutex<watch::Receiver<()>>,
+}
+
+impl Host {
+    fn has(&self, source: WitnessSource) -> bool {
+        !self.without.contains(&source)
+    }
+
+    fn lacks(&self, source: WitnessSource) -> Option<String> {
+        (!self.has(source)).then(|| format!("{source} is switched off"))
+    }
 }
 
 impl Simulated {
-    pub(super) fn new(world: Arc<World>) -> Self {
-        Self {
-            world,
-            abilities: Abilities { release: Some(RELEASE.to_owned()), ..Abilities::default() },
-        }
+    pub(super) fn new(world: Arc<World>, config: &DriverConfig) -> Self {
+        let (without, freezer) =
+            (config.witness_without.iter().copied().collect(), config.freezer.clone());
+        let host = Host { world, without, freezer, tracing: Mutex::default() };
+        let sources = [PidfdInfo, ProcessEvents, KernelLog];
+        let abilities = Abilities {
+            release: Some(RELEASE.to_owned()),
+            sources: sources.into_iter().filter(|source| host.has(*source)).collect(),
+            no_wait_status: host.lacks(ProcessEvents).and(host.lacks(PidfdInfo)),
+            no_stamps: host.lacks(ProcessEvents),
+            no_victims: host.lacks(KernelLog),
+            ..Abilities::default()
+        };
+        Self { host: Arc::new(host), abilities }
     }
 
     fn proof(&self, pid: u32, monitored: bool) -> Proof {
@@ -40,20 +80,23 @@ impl Simulated {
         Proof {
             task,
             monitor: monitored.then_some(task),
-            boot: self.world.now().boot,
+            boot: self.host.world.now().boot,
             pid_namespace: 0,
         }
     }
 
-    fn hold(&self, proof: Proof) -> Arc<dyn Hold> {
-        Arc::new(Held { world: self.world.clone(), proof, last: Mutex::default() })
+    fn hold(&self, proof: Proof, task: &Candidate<'_>) -> Arc<dyn Hold> {
+        let (host, pid) = (self.host.clone(), proof.task.pid);
+        let view = View { attached: host.world.now(), host, pid };
+        let touched = view.task(|task| task.touched.subscribe()).into();
+        let tracker = Mutex::new(Tracker::new(proof, task.is_init, &view));
+        Arc::new(Held { view, tracker, touched })
     }
 
     fn gone(&self, proof: Proof) -> Arc<dyn Hold> {
-        let at = self.world.now();
-        let orphaned =
-            self.world.read(|state| process(state, proof.task.pid).monitor_end.is_some());
-        Arc::new(Gone(Sighting::found_dead(proof, orphaned, at)))
+        let world = &self.host.world;
+        let orphaned = world.read(|state| process(state, proof.task.pid).monitor_end.is_some());
+        Arc::new(Gone(Sighting::found_dead(proof, orphaned, world.now())))
     }
 }
 
@@ -67,21 +110,31 @@ impl Kernel for Simulated {
         &self.abilities
     }
 
+    fn start_tracing(&self) {
+        if self.host.has(SignalTrace) {
+            lock(&self.host.tracing).get_or_insert(self.host.world.now());
+        }
+    }
+
+    fn no_sender(&self) -> Option<String> {
+        self.host.lacks(SignalTrace)
+    }
+
     fn attach(&self, task: &Candidate<'_>) -> Result<Arc<dyn Hold>, Refusal> {
-        let monitored = self.world.read(|state| {
+        let monitored = self.host.world.read(|state| {
             let alive = state.live_pid(task.container) == Some(task.pid);
             alive.then(|| process(state, task.pid).monitor_end.is_none())
         });
-        Ok(self.hold(self.proof(task.pid, monitored.ok_or(Refusal::NoSuchProcess)?)))
+        Ok(self.hold(self.proof(task.pid, monitored.ok_or(Refusal::NoSuchProcess)?), task))
     }
 
-    fn reattach(&self, proof: &Proof, _: &Candidate<'_>) -> Option<Arc<dyn Hold>> {
-        let boot = self.world.now().boot;
-        let alive = self.world.read(|state| {
+    fn reattach(&self, proof: &Proof, task: &Candidate<'_>) -> Option<Arc<dyn Hold>> {
+        let boot = self.host.world.now().boot;
+        let alive = self.host.world.read(|state| {
             let found = process(state, proof.task.pid);
             found.end.is_none() && found.boot == boot
         });
-        Some(if alive { self.hold(*proof) } else { self.gone(*proof) })
+        Some(if alive { self.hold(*proof, task) } else { self.gone(*proof) })
     }
 
     fn missed(&self, pid: u32) -> Arc<dyn Hold> {
@@ -97,7 +150,7 @@ impl Kernel for Simulated {
         task: &Candidate<'_>,
         port: u16,
     ) -> Result<io::Result<Connection>, Refusal> {
-        let listening = self.world.read(|state| {
+        let listening = self.host.world.read(|state| {
             let network =
                 process(state, state.live_pid(task.container)?).namespaces[&Namespace::Net];
             let mut neighbours =
@@ -116,32 +169,96 @@ impl Kernel for Simulated {
     }
 }
 
-impl Held {
-    fn sighting(&self, state: &State) -> Sighting {
-        let (task, now) = (process(state, self.proof.task.pid), self.world.now());
-        let monitor_end = task.monitor_end.filter(|_| self.proof.monitor.is_some());
-        let death = task.end.map(|end| KernelDeath {
-            at: end.at,
-            prompt: true,
-            wait: Some(end.status),
-            wait_expected: true,
-            oom: Some(end.oom),
-            monitor_lingered: self.proof.monitor.is_some()
-                && monitor_end.map_or(now, |(at, _)| at).since(end.at) >= ms(500),
+impl View {
+    fn task<T>(&self, read: impl FnOnce(&super::world::Process) -> T) -> T {
+        self.host.world.read(|state| read(process(state, self.pid)))
+    }
+
+    /// A stamp of the kernel's has no wall time but the one that the present gives it.
+    fn stamp(&self, at: Moment) -> Moment {
+        let now = self.now();
+        now.earlier_by(now.since(at))
+    }
+
+    fn traced(&self, sent: Sent) -> Option<Sent> {
+        let since = (*lock(&self.host.tracing))?;
+        let seen = sent.at.tick >= since.tick.max(self.attached.tick);
+        seen.then(|| Sent { at: self.stamp(sent.at), ..sent })
+    }
+
+    fn last_sent(&self, wanted: impl Fn(&&Sent) -> bool) -> Option<Sent> {
+        self.traced(self.task(|task| task.signals.iter().rfind(wanted).copied())?)
+    }
+}
+
+impl Gauges for View {
+    fn now(&self) -> Moment {
+        self.host.world.now()
+    }
+
+    fn is_steady(&self) -> bool {
+        let last = self.host.freezer.as_ref().and_then(Freezer::last);
+        last.is_none_or(|(thawed, long)| long <= UNNOTICED_GAP || thawed.elapsed() > UNNOTICED_GAP)
+    }
+
+    fn is_dead(&self, who: Who) -> bool {
+        self.task(|task| match who {
+            Who::Task => task.end.is_some(),
+            Who::Monitor => task.monitor_end.is_some(),
+        })
+    }
+
+    fn is_exiting(&self) -> bool {
+        self.is_dead(Who::Task)
+    }
+
+    fn is_doomed(&self, who: Who) -> bool {
+        self.is_dead(who)
+    }
+
+    fn ending(&self, who: Who) -> Ending {
+        let end = self.task(|task| match who {
+            Who::Task => task.end.map(|end| (end.at, end.status)),
+            Who::Monitor => task.monitor_end.map(|(at, killed)| match killed {
+                true => (at, WaitStatus::Signaled(Signal::KILL)),
+                false => (at, WaitStatus::Exited(0)),
+            }),
         });
-        let monitor_death = monitor_end.map(|(at, killed)| {
-            let order = match task.end.map(|end| at.tick.cmp(&end.at.tick)) {
-                None | Some(std::cmp::Ordering::Less) => Order::Before,
-                Some(std::cmp::Ordering::Equal) => Order::Unknown,
-                Some(std::cmp::Ordering::Greater) => Order::After,
-            };
-            MonitorDeath { at, order, killed: Some(killed) }
-        });
-        Sighting {
-            death,
-            monitor_death,
-            survived_ooms: Some(task.survived_ooms),
-            ..Sighting::new(self.proof)
+        let (at, wait) = end.filter(|(at, _)| at.tick >= self.attached.tick).unzip();
+        let stamped = self.host.has(ProcessEvents);
+        Ending {
+            wait: wait.filter(|_| stamped || self.host.has(PidfdInfo)),
+            stamp: at.filter(|_| stamped).map(|at| self.stamp(at)),
+            incomplete: false,
+        }
+    }
+
+    fn sent(&self, who: Who, signal: Signal) -> Option<Sent> {
+        if who == Who::Task {
+            return self.last_sent(|sent| sent.signal == signal);
+        }
+        let (at, _) = self.task(|task| task.monitor_end.filter(|(_, killed)| *killed))?;
+        self.traced(super::senders::from_the_host(signal, at))
+    }
+
+    fn relayed(&self) -> Option<Sent> {
+        self.last_sent(|sent| sent.origin == Origin::Monitor && sent.signal != Signal::KILL)
+    }
+
+    fn oom_kills(&self) -> Option<u64> {
+        self.task(|task| Some(task.survived_ooms + u64::from(task.end.is_some_and(|end| end.oom))))
+    }
+
+    fn log_mark(&self) -> usize {
+        self.task(|task| task.survived_ooms as usize)
+    }
+
+    fn victim_since(&self, mark: usize) -> Victim {
+        match self.task(|task| task.end.is_some_and(|end| end.oom)) {
+            _ if !self.host.has(KernelLog) => Victim::Unknown,
+            true => Victim::Task,
+            false if self.log_mark() > mark => Victim::Another,
+            false => Victim::Nobody,
         }
     }
 }
@@ -149,34 +266,31 @@ impl Held {
 #[async_trait]
 impl Hold for Held {
     fn read(&self) -> Sighting {
-        self.world.read(|state| self.sighting(state))
+        lock(&self.tracker).read(&self.view)
     }
 
     async fn changed(&self) -> bool {
-        let last = lock(&self.last).unwrap_or(Sighting::new(self.proof));
-        let pid = self.proof.task.pid;
-        let mut touched = self.world.read(|state| process(state, pid).touched.subscribe());
-        let differs = async { while self.read() == last && touched.changed().await.is_ok() {} };
-        match last.death {
-            Some(death)
-                if death.monitor_lingered
-                    || last.monitor_death.is_some()
-                    || self.proof.monitor.is_none() =>
-            {
-                return false;
-            }
-            Some(_) => drop(tokio::time::timeout(LINGER, differs).await),
-            None => differs.await,
+        let tracker = *lock(&self.tracker);
+        let pause = match (tracker.seen().death, tracker.next_reading(self.view.now())) {
+            (Some(_), None) => return false,
+            (Some(_), pause) => pause,
+            (None, _) => tracker.is_counting().then_some(COUNTING),
+        };
+        let mut touched = self.touched.lock().await;
+        tokio::select! {
+            biased;
+            _ = touched.changed() => {}
+            Some(()) = OptionFuture::from(pause.map(tokio::time::sleep)) => {}
         }
-        *lock(&self.last) = Some(self.read());
         true
     }
 
     fn signal(&self, signal: Signal) -> bool {
-        self.world.change(|state| {
-            let alive = process(state, self.proof.task.pid).end.is_none();
+        let (world, pid) = (&self.view.host.world, self.view.pid);
+        world.change(|state| {
+            let alive = process(state, pid).end.is_none();
             if alive {
-                self.world.deliver(state, self.proof.task.pid, signal, None);
+                world.deliver(state, pid, signal, None);
             }
             alive
         })

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
 
 use sandbox_driver_api::ContainerId;
 use tokio::sync::watch;
@@ -36,6 +37,15 @@ pub enum LinkState {
     RepliesGarbled(ContainerId),
     /// While the daemon is away, calls hang in place of being refused.
     HangsWhileDown,
+    /// Each reply and each event is this late.
+    Slow(Duration),
+    /// A request to send a signal is late, and then its reply. It arrives even if its sender dies.
+    SignalsDelayed {
+        /// How long the request is on its way.
+        request: Duration,
+        /// How long the reply is.
+        reply: Duration,
+    },
     /// The call that changes something after `skip` such calls is held.
     ChangeHeld {
         /// How many such calls go through first.
@@ -65,6 +75,11 @@ impl Link {
     pub(super) async fn until(&self, holds: impl Fn(&LinkState) -> bool) {
         // The sender is in `self`, so the wait cannot fail.
         drop(self.0.state.subscribe().wait_for(holds).await);
+    }
+
+    /// How late a reply is.
+    pub(super) fn delay(&self) -> Duration {
+        if let LinkState::Slow(delay) = self.state() { delay } else { Duration::ZERO }
     }
 
     /// Counts a call that changes something. If it is to be held, says whether it is applied first.

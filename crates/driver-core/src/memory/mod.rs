@@ -25,6 +25,8 @@ mod backend;
 mod faults;
 mod kernel;
 mod link;
+mod senders;
+mod truth;
 mod workload;
 mod world;
 
@@ -35,10 +37,10 @@ use std::sync::{Arc, Mutex};
 pub use backend::MemoryBackend;
 pub use link::{Link, LinkState};
 use sandbox_driver_api::Result;
+#[doc(hidden)]
+pub use truth::{Incident, TrueLife, TrueRequest};
 pub use workload::{Inside, Program, Workloads};
 use world::World;
-#[doc(hidden)]
-pub use world::{Incident, TrueLife};
 
 use crate::backend::RuntimeTraits;
 use crate::driver::Host;
@@ -112,7 +114,7 @@ impl Simulation {
             }
             Store::open_volatile(&states[&config.state_dir])?
         };
-        let kernel = Arc::new(kernel::Simulated::new(self.world.clone()));
+        let kernel = Arc::new(kernel::Simulated::new(self.world.clone(), &config));
         let host = Host { store, clock: self.world.clone(), kernel: Some(kernel) };
         Driver::open_on(MemoryBackend::new(self.world.clone(), link.clone()), config, host).await
     }

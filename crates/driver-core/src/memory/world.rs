@@ -10,13 +10,13 @@ use tokio::sync::{broadcast, watch};
 use tokio::time::Instant;
 
 use super::workload::Files;
-use super::{Flavor, Program, Workloads};
+use super::{Flavor, Incident, Program, TrueLife, TrueRequest, Workloads, senders};
 use crate::backend::{ContainerConfig, EventKind, Labels, RuntimeEvent, Snapshot, Task};
 use crate::clock::{Clock, Moment};
 use crate::lock;
-use crate::model::WaitStatus;
+use crate::model::{Sent, WaitStatus};
 
-/// How long the runtime takes to notice a death.
+/// How long a runtime that is not overloaded takes to notice a death.
 pub(super) const LAG: Duration = Duration::from_millis(5);
 
 pub(super) struct World {
@@ -49,6 +49,9 @@ pub(super) struct State {
     pub log: HashMap<ContainerId, Vec<RuntimeEvent>>,
     pub stream: Option<broadcast::Sender<RuntimeEvent>>,
     pub images: BTreeMap<String, Files>,
+    /// How much longer than [`LAG`] the runtime takes to notice a death.
+    pub overload: Duration,
+    pub requests: Vec<TrueRequest>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -79,6 +82,8 @@ pub(super) struct Process {
     pub end: Option<End>,
     pub monitor_end: Option<(Moment, bool)>,
     pub survived_ooms: u64,
+    /// The signals that were queued for it, which leaves out those that it ignores.
+    pub signals: Vec<Sent>,
     /// Whether a stop request is waiting for it.
     pub stopping: bool,
     /// A SIGTERM that it will act on once it is thawed.
@@ -94,30 +99,6 @@ pub(super) struct End {
     pub at: Moment,
     pub status: WaitStatus,
     pub oom: bool,
-}
-
-/// What really happened to one task, to check a driver's account against.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct TrueLife {
-    /// Its container.
-    pub container: ContainerId,
-    /// Its pid, which no other task ever has.
-    pub pid: u32,
-    /// Everything that was done to it, whether it died of it or not.
-    pub incidents: Vec<Incident>,
-    /// What ended it.
-    pub end: Option<Incident>,
-}
-
-/// Something that could end a task.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Incident {
-    /// When it happened.
-    pub at: Instant,
-    /// The cause that it stands for. `None` is a signal from a driver.
-    pub cause: Option<Cause>,
 }
 
 impl Clock for World {
@@ -249,7 +230,15 @@ impl World {
             state.process(host).guests.push(pid);
         }
         state.processes.push(Process {
-            truth: TrueLife { container: id.clone(), pid, incidents: Vec::new(), end: None },
+            truth: TrueLife {
+                container: id.clone(),
+                pid,
+                started: Instant::now(),
+                incidents: Vec::new(),
+                end: None,
+                code: None,
+                sender: None,
+            },
             boot: self.now().boot,
             ports: program.ports.clone(),
             program,
@@ -257,6 +246,7 @@ impl World {
             end: None,
             monitor_end: None,
             survived_ooms: 0,
+            signals: Vec::new(),
             stopping: false,
             frozen: None,
             guests: Vec::new(),
@@ -299,7 +289,11 @@ impl World {
         by: Option<Cause>,
     ) {
         let process = state.process(pid);
-        process.truth.incidents.push(Incident { at: Instant::now(), cause: by.clone() });
+        process.truth.incidents.push(Incident::now(by.clone(), Some(signal)));
+        let handled = signal == Signal::TERM && process.program.on_term.is_some();
+        if process.end.is_none() && (handled || matches!(signal, Signal::KILL | Signal::SEGV)) {
+            process.signals.push(senders::of(by.as_ref(), signal, self.now(), pid, self.flavor));
+        }
         match (signal, &mut process.frozen, process.program.on_term) {
             (Signal::KILL | Signal::SEGV, ..) => {
                 self.end(state, pid, WaitStatus::Signaled(signal), by)
@@ -327,13 +321,18 @@ impl World {
             return;
         }
         process.end = Some(End { at: self.now(), status, oom: by == Some(Cause::OomKilled) });
-        process.truth.end = Some(Incident { at: Instant::now(), cause: by.clone() });
+        let fatal = process.signals.last().filter(|sent| Some(sent.signal) == status.signal());
+        (process.truth.code, process.truth.sender) =
+            (Some(status.code()), fatal.and_then(Sent::sender));
+        process.truth.end = Some(Incident::now(by, status.signal()));
         for guest in process.guests.clone() {
-            self.end(state, guest, WaitStatus::Signaled(Signal::KILL), Some(Cause::AnchorDied));
-            let incident = Incident { at: Instant::now(), cause: Some(Cause::AnchorDied) };
-            state.process(guest).truth.incidents.push(incident);
+            let (cause, process) = (Some(Cause::AnchorDied), state.process(guest));
+            process.truth.incidents.push(Incident::now(cause.clone(), Some(Signal::KILL)));
+            let sent = senders::from_the_kernel(Signal::KILL, self.now(), pid);
+            process.signals.extend(process.end.is_none().then_some(sent));
+            self.end(state, guest, WaitStatus::Signaled(Signal::KILL), cause);
         }
-        self.after(LAG, move |world, state| world.notice(state, pid));
+        self.after(LAG + state.overload, move |world, state| world.notice(state, pid));
     }
 
     /// The runtime learns of a death, if it can.
@@ -350,10 +349,7 @@ impl World {
         else {
             return;
         };
-        let code = match end.status {
-            WaitStatus::Exited(code) => code,
-            WaitStatus::Signaled(signal) => signal.exit_code(),
-        };
+        let code = end.status.code();
         let belief = &mut container.belief;
         (belief.task, belief.stopping) = (Task::Exited, false);
         (belief.code, belief.finished_at) =

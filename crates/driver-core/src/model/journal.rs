@@ -1,5 +1,7 @@
 //! A container's recent events, and what the daemon was doing when each was heard.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +37,9 @@ pub(crate) struct Note {
 pub(crate) struct Ping {
     pub sent: Moment,
     pub answer: Answer,
+    /// How long the answer took.
+    #[serde(default)]
+    pub took: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -116,14 +121,14 @@ impl Journal {
 
     /// The notes of one life, oldest first: from its start up to the start of the next.
     pub(super) fn of<'a>(&'a self, life: &'a Life) -> Vec<&'a Note> {
-        self.of_after(life, None)
+        self.of_except(life, |_| false)
     }
 
-    /// The same, without those that only a stamp up to `doubt` would make this life's.
-    pub(super) fn of_after<'a>(
+    /// The same, without those that only a stamp in doubt would make this life's.
+    pub(super) fn of_except<'a>(
         &'a self,
         life: &'a Life,
-        doubt: Option<Timestamp>,
+        in_doubt: impl Fn(&Note) -> bool,
     ) -> Vec<&'a Note> {
         let mut notes = Vec::new();
         let (mut started, mut died) = (false, false);
@@ -131,7 +136,13 @@ impl Journal {
             let began = life.started_at.unwrap_or(life.born.wall);
             let belongs = match &note.life {
                 Some(key) => life.key.as_ref() == Some(key),
-                None => note.at >= began && Some(note.at) > doubt,
+                None if in_doubt(note) => false,
+                // The clock was set since the life began, so its start may have a later stamp.
+                None if note.live && note.heard.is_past_a_step(life.born) => {
+                    let lag = note.heard.wall.duration_since(note.at);
+                    note.heard.since(life.born) > lag.abs() || note.at >= began
+                }
+                None => note.at >= began,
             };
             if belongs {
                 if note.kind == EventKind::Started {

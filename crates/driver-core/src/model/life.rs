@@ -1,14 +1,12 @@
 //! One life of one container: what was asked of it, and what was seen of its death.
 
-use std::time::Duration;
-
 use jiff::{SignedDuration, Timestamp};
-use sandbox_driver_api::{Cause, Exit, Request, Signal};
+use sandbox_driver_api::{Cause, Exit, Signal};
 use serde::{Deserialize, Serialize};
 
 pub(super) use super::probe::ProbeState;
-use super::{Answer, KernelDeath, MonitorDeath, Sighting};
-use crate::clock::{Moment, ms, signed};
+use super::{Answer, Ask, KernelDeath, MonitorDeath, Sighting};
+use crate::clock::{Moment, ms};
 
 /// How long a runtime may lag behind the kernel before the two are said to disagree.
 pub(super) const MISMATCH_AFTER: SignedDuration = ms(1500);
@@ -16,7 +14,6 @@ pub(super) const MISMATCH_AFTER: SignedDuration = ms(1500);
 const STUCK_AFTER: SignedDuration = ms(15_000);
 /// No daemon restarts this fast.
 pub(super) const TOO_SOON_TO_RESTART: SignedDuration = ms(500);
-const ASKS_KEPT: usize = 16;
 
 /// A task, from its start to its death. A dead life never comes back; a new one takes its place.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,33 +42,12 @@ pub(crate) struct Life {
     /// When the daemon went away without a word, leaving the task behind.
     pub orphaned: Option<Moment>,
     pub asks: Vec<Ask>,
-    /// Whether another client started it while a signal for the life before was on its way.
-    pub crossed: bool,
     pub death: Option<Death>,
     pub verdict: Option<Exit>,
     /// Whether its container is gone for good, and with it all hope of more evidence.
     pub detached: bool,
     pub readiness: ProbeState,
     pub liveness: ProbeState,
-}
-
-/// One signal that the driver means to send. It is on disk before the signal is.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Ask {
-    pub serial: u64,
-    pub request: Request,
-    pub signal: Signal,
-    pub at: Moment,
-    /// How long after `at` it can explain a death.
-    pub window: Duration,
-    /// Whether it begins a stop, which explains an end of any kind.
-    pub stops: bool,
-    /// Whether it is sent because a grace period ran out.
-    pub forced: bool,
-    /// Whether the runtime confirmed it. One that reached no task is removed instead.
-    pub sent: bool,
-    /// Whether the task was seen alive after the window.
-    pub outlived: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -179,30 +155,5 @@ impl Life {
 
     pub(crate) fn monitor_death(&self) -> Option<MonitorDeath> {
         self.kernel?.monitor_death
-    }
-
-    pub(crate) fn ask(&mut self, ask: Ask) {
-        if self.asks.len() == ASKS_KEPT {
-            let oldest_kill = self.asks.iter().position(|ask| !ask.stops);
-            self.asks.remove(oldest_kill.unwrap_or(0));
-        }
-        self.asks.push(ask);
-    }
-
-    /// Records what became of an ask's signal. Its window runs from when it was sent, which is
-    /// late if its sender was frozen.
-    pub(crate) fn confirm(&mut self, serial: u64, reached: bool, now: Moment) {
-        self.asks.retain(|ask| ask.serial != serial || reached);
-        if let Some(ask) = self.asks.iter_mut().find(|ask| ask.serial == serial) {
-            ask.sent = true;
-            ask.window += now.since(ask.at).unsigned_abs();
-        }
-    }
-
-    /// Notes that the task was alive at `at`, so that earlier signals explain nothing.
-    pub(super) fn outlive_asks(&mut self, at: Moment) {
-        for ask in self.asks.iter_mut().filter(|ask| ask.sent) {
-            ask.outlived |= at.since(ask.at) > signed(ask.window) + MISMATCH_AFTER;
-        }
     }
 }

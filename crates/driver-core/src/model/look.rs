@@ -1,11 +1,15 @@
 //! What one round of questions to the runtime and the kernel brought back.
 
+use jiff::SignedDuration;
 use sandbox_driver_api::Signal;
 
 use super::life::MISMATCH_AFTER;
 use super::{Answer, Life, Member, Ping, Sighting};
 use crate::backend::{RuntimeEvent, Snapshot};
-use crate::clock::{Moment, signed};
+use crate::clock::{Moment, ms, signed};
+
+/// Until then, a signal that is not confirmed is no reason to read the runtime's records.
+const USUAL_ANSWER: SignedDuration = ms(500);
 
 /// One round of questions about every member of a sandbox.
 #[derive(Clone, Debug)]
@@ -16,6 +20,8 @@ pub(crate) struct Look {
     pub ping: Option<Ping>,
     /// Whether an event stream has been connected since the last look.
     pub continuous: bool,
+    /// The daemon instance that had last answered as it began.
+    pub known_instance: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -90,7 +96,9 @@ impl MemberLook {
         let life = member.life.as_ref();
         let superseded = self.new_life(member).is_some();
         let own_doing = life.iter().flat_map(|life| &life.asks).any(|ask| {
-            (ask.stops || ask.signal == Signal::KILL) && now.since(ask.at) <= signed(ask.window)
+            let vouches_for = if ask.sent { signed(ask.window) } else { USUAL_ANSWER };
+            let ends = !ask.inherited && (ask.stops || ask.signal == Signal::KILL);
+            ends && now.since(ask.at) <= vouches_for
         });
         match &self.reply {
             _ if own_doing && !superseded => false,

@@ -97,8 +97,8 @@ impl Record {
         if self.current.workloads().any(blind) || blind_anchor && !alive.is_empty() {
             Phase::Unknown
         } else if !alive.is_empty() {
-            let halting = self.pending.is_some()
-                && alive.iter().flat_map(|life| &life.asks).any(|ask| ask.stops);
+            let halting =
+                self.pending.is_some() && alive.iter().any(|life| life.is_being_stopped());
             if halting || self.lost_shared_pids() {
                 Phase::Stopping
             } else if faulty {

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Life;
 use super::journal::Journal;
+use super::step::Step;
 use crate::backend::Endpoints;
 use crate::clock::Moment;
 
@@ -39,6 +40,9 @@ pub(crate) struct Record {
     pub clock: Moment,
     /// Runtime stamps up to here cannot be ordered, because the wall clock was set.
     pub clock_doubt: Option<Timestamp>,
+    /// The step of the wall clock behind that.
+    #[serde(default)]
+    pub clock_step: Option<Step>,
     /// Whether the kernel has ever shown a pid from the runtime to be one of its tasks.
     #[serde(default)]
     pub witnessed: bool,
@@ -136,14 +140,14 @@ pub(crate) struct Outage {
     pub why: String,
     /// Whether the kernel can say what the runtime cannot.
     pub vouched: bool,
-    /// Whether an event stream was connected until then, so that it cannot have begun long before.
-    #[serde(default)]
-    pub watched: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Launched {
     pub pid: Option<u32>,
+    /// When the start began.
+    #[serde(default)]
+    pub at: Option<Moment>,
 }
 
 /// The right to change a sandbox. Every write of an operation checks its token.
@@ -338,6 +342,7 @@ impl Record {
             backoff: None,
             clock: now,
             clock_doubt: None,
+            clock_step: None,
             witnessed: false,
             confirmed: now.wall,
             start_failure: None,

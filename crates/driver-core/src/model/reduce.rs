@@ -3,52 +3,41 @@
 use jiff::SignedDuration;
 use sandbox_driver_api::ConditionKind;
 
+use super::classify::AT_ONCE;
 use super::look::is_of;
 use super::{Context, Look, Member, MemberLook, Ping, Record, Sighting};
 use crate::backend::RuntimeEvent;
 use crate::clock::{Moment, ms};
 
-/// A smaller change of the wall clock is within the slack of every comparison that uses it.
-const CLOCK_STEP: SignedDuration = ms(20);
 /// How stale `confirmed` may get, so that looks which find nothing new write nothing.
 const CONFIRM_EVERY: SignedDuration = ms(30_000);
 
 impl Record {
-    /// Notices a wall clock that was set, or a reboot.
-    pub(crate) fn check_clock(&mut self, now: Moment) {
-        if now.boot != self.clock.boot {
-            // A power cut can lose the last observations, but not their published revisions.
-            if let Some(status) = &mut self.status {
-                std::sync::Arc::make_mut(status).revision += 1000;
-            }
-            self.clock = now;
-        } else if now.step_since(self.clock).abs() > CLOCK_STEP {
-            let unsure_for = now.step_since(self.clock).min(SignedDuration::ZERO).abs() + ms(5000);
-            self.clock_doubt = self.clock_doubt.max(now.wall.checked_add(unsure_for).ok());
-            self.clock = now;
-        }
-    }
-
     /// Takes in what the kernel shows of the members' tasks. A death counts at once.
     pub(crate) fn witness<'a>(&mut self, sightings: impl Fn(&Member) -> &'a [Sighting]) {
         let of = |member: &Member| {
             let life = member.life.as_ref()?;
             sightings(member).iter().find(|sighting| is_of(sighting, life)).copied()
         };
-        let anchor_exiting =
-            self.current.anchor().and_then(of).map(|seen| seen.exiting || seen.death.is_some());
+        let anchor_exiting = self.current.anchor().and_then(of).map(|seen| seen.exiting);
         let anchor = self.current.anchor().and_then(Member::alive).map(|life| life.serial);
         for member in &mut self.current.members {
             let (Some(seen), Some(life)) = (of(member), &mut member.life) else { continue };
             self.witnessed = true;
-            life.kernel.get_or_insert(Sighting { exiting: false, ..seen }).merge(&seen);
+            life.kernel.get_or_insert(Sighting { exiting: None, ..seen }).merge(&seen);
             if let Some(kernel) = seen.death {
-                // An anchor that is still sound took nothing along, however long ago the death was.
-                let outlived = anchor_exiting == Some(false) && life.anchor == anchor;
+                let life_anchor = life.anchor;
                 let death = life.die(&mut self.serial, kernel.at);
-                if (kernel.prompt || outlived) && death.anchor_exiting.is_none() {
-                    death.anchor_exiting = anchor_exiting;
-                }
+                let verdict = match anchor_exiting {
+                    // An anchor that is still sound took nothing along, however long ago that was.
+                    Some(None) => (life_anchor == anchor).then_some(false),
+                    // A later reading may show an end that began after the task's.
+                    Some(Some(read)) => {
+                        kernel.time().filter(|died| read.since(*died) <= AT_ONCE).map(|_| true)
+                    }
+                    None => None,
+                };
+                death.anchor_exiting = death.anchor_exiting.or(verdict);
             }
         }
     }

@@ -42,7 +42,6 @@ impl Member {
                 since: look.began,
                 why: why.clone(),
                 vouched,
-                watched: look.continuous,
             });
             outage.vouched = vouched;
         } else {
@@ -69,6 +68,9 @@ impl Member {
                 (life.paused, life.denied) = (found.task == Task::Paused, None);
                 life.orphaned.take_if(|since| look.began.since(*since).is_positive());
                 life.outlive_asks(look.began);
+                if !cx.traits.restart_ends_tasks && look.known_instance.is_some() {
+                    life.instance.clone_from(&look.known_instance);
+                }
             }
             (Some(_), Some(death)) => {
                 if death.report.is_none() {

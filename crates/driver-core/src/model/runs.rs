@@ -1,16 +1,12 @@
 //! Where runs begin and end: settling each death, and taking on the lives that follow.
 
-use jiff::SignedDuration;
 use sandbox_driver_api::{Desired, Operation, Role, Signal};
 
+use super::ask::Start;
 use super::classify::classify;
 use super::life::{ProbeState, TOO_SOON_TO_RESTART};
 use super::{Context, Life, Look, Record};
 use crate::backend::{EventKind, Snapshot};
-use crate::clock::ms;
-
-/// How long a signal usually takes from its intent to its task.
-const IN_TRANSIT: SignedDuration = ms(100);
 
 impl Record {
     /// Names the cause of each death whose evidence is in, and ends the run with the last one.
@@ -111,16 +107,22 @@ impl Record {
         let serial = self.next_serial();
         let member = &self.members()[index];
         let pid = snapshot.pid.or(member.launched.and_then(|launched| launched.pid));
-        let started = look.members[index].sightings.iter().map(|seen| seen.proof.task);
-        let started = started.filter(|task| Some(task.pid) == pid).map(|task| task.started).max();
+        // A task that was missed has no start time.
+        let start_of = |index: usize, pid| {
+            let tasks = look.members[index].sightings.iter().map(|seen| seen.proof.task);
+            let own = tasks.filter(|task| Some(task.pid) == pid).map(|task| task.started);
+            own.max().filter(|started| *started > 0 || member.launched.is_none())
+        };
         let stamps_trusted = snapshot.started_at > self.clock_doubt;
         let anchor = self.current.anchor().and_then(|anchor| anchor.life.as_ref());
         let anchor = anchor.filter(|anchor| {
-            let by_kernel = anchor.kernel.zip(started).map(|(a, own)| a.proof.task.started > own);
+            let anchors = anchor.kernel.map(|seen| seen.proof.task.started);
+            let anchors = anchors.or_else(|| start_of(0, anchor.pid));
+            let by_kernel = anchors.zip(start_of(index, pid)).map(|(anchors, own)| anchors > own);
             let by_stamps = stamps_trusted && anchor.started_at > snapshot.started_at;
             let came_later =
                 by_stamps || by_kernel == Some(true) && anchor.born.boot == cx.now.boot;
-            member.role == Role::Workload && (member.launched.is_some() || !came_later)
+            member.role == Role::Workload && !came_later
         });
         let began = snapshot.started_at.unwrap_or(cx.now.wall);
         // The replay is younger than the snapshot, so it may hold the start of the next life.
@@ -130,9 +132,16 @@ impl Record {
                 && (event.at < look.began.wall
                     || event.at.duration_since(began) < TOO_SOON_TO_RESTART)
         });
-        let mut earlier_asks = member.life.iter().flat_map(|life| &life.asks);
-        let crossed = member.launched.is_none()
-            && earlier_asks.any(|ask| began.duration_since(ask.at.wall).abs() <= IN_TRANSIT);
+        let announced = member.journal.notes().iter().find(|note| {
+            note.kind == EventKind::Started && note.life.is_some() && note.life == snapshot.life
+        });
+        let stamp = snapshot.started_at.or(announced.map(|note| note.at));
+        let start = match (member.launched.and_then(|launched| launched.at), stamp) {
+            (Some(at), _) => Start::Ours(at),
+            (None, Some(at)) if Some(at) > self.clock_doubt => Start::Stamped(at),
+            (None, _) => Start::Unknown,
+        };
+        let asks = member.life.as_ref().map(|last| last.asks_in_transit(start, cx.now));
         let under_this_daemon = snapshot.task.is_alive() || remembered;
         Life {
             serial,
@@ -150,8 +159,7 @@ impl Record {
             seen_stopping: None,
             denied: None,
             orphaned: None,
-            asks: Vec::new(),
-            crossed,
+            asks: asks.unwrap_or_default(),
             death: None,
             verdict: None,
             detached: false,

@@ -1,12 +1,12 @@
 //! What the kernel has shown of one task.
 
-use sandbox_driver_api::Signal;
+use sandbox_driver_api::{Sender, Signal};
 use serde::{Deserialize, Serialize};
 
 use crate::clock::Moment;
 
 /// A process, told from any other that gets its pid by its start time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Process {
     pub pid: u32,
     /// Clock ticks since boot.
@@ -32,21 +32,35 @@ pub(crate) struct Sighting {
     pub monitor_death: Option<MonitorDeath>,
     /// OOM kills that the task outlived. `None` if its cgroup cannot be watched.
     pub survived_ooms: Option<u64>,
-    /// Whether the task has begun to exit, which can take long for the init of a pid namespace.
+    /// When it was read, if the task had by then died or begun to exit. That can take long for the
+    /// init of a pid namespace.
     #[serde(skip)]
-    pub exiting: bool,
+    pub exiting: Option<Moment>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct KernelDeath {
+    /// When it was noticed.
     pub at: Moment,
-    /// Whether it was watched as it happened, so that `at` is the time of death.
+    /// Whether the watcher was running steadily, so that `at` is close to the time of death.
     pub prompt: bool,
+    /// The kernel's own stamp of the exit.
+    #[serde(default)]
+    pub stamp: Option<Moment>,
     pub wait: Option<WaitStatus>,
-    /// Whether a wait status is going to come, once the parent has reaped the task.
+    /// Whether a wait status is still going to come.
     pub wait_expected: bool,
-    /// Whether an OOM kill in its cgroup coincides with it. `None` without evidence either way.
+    /// The sending of the signal in its wait status or, without a status, of SIGKILL.
+    #[serde(default)]
+    pub fatal: Option<Sent>,
+    /// The last signal other than SIGKILL that reached it through its monitor.
+    #[serde(default)]
+    pub relayed: Option<Sent>,
+    /// Whether the OOM killer took it. `None` without evidence either way.
     pub oom: Option<bool>,
+    /// Whether its cgroup had an OOM kill that it was not seen to outlive, and that may be a child's.
+    #[serde(default)]
+    pub oom_unclear: bool,
     /// Whether the monitor was still there half a second later.
     pub monitor_lingered: bool,
 }
@@ -57,11 +71,62 @@ impl KernelDeath {
         Self {
             at,
             prompt: false,
+            stamp: None,
             wait: None,
             wait_expected: false,
+            fatal: None,
+            relayed: None,
             oom: None,
+            oom_unclear: false,
             monitor_lingered: false,
         }
+    }
+
+    /// When the kernel says that its end began, however late that was noticed.
+    pub(crate) fn stamped(&self) -> Option<Moment> {
+        self.fatal.filter(|_| self.wait.is_some()).map(|sent| sent.at).or(self.stamp)
+    }
+
+    /// The time of death, if it is known.
+    pub(crate) fn time(&self) -> Option<Moment> {
+        self.stamped().or(self.prompt.then_some(self.at))
+    }
+}
+
+/// One signal, as the kernel queued it for a process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Sent {
+    pub signal: Signal,
+    pub at: Moment,
+    pub origin: Origin,
+    /// The process that sent it, or on whose behalf the kernel was working.
+    pub pid: u32,
+    pub uid: u32,
+    /// That process's name, padded with zeroes.
+    pub name: [u8; 16],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Origin {
+    /// A fault, a limit, the OOM killer, or the end of a pid namespace.
+    Kernel,
+    /// The task's monitor, or a program that the monitor ran.
+    Monitor,
+    /// Any other process.
+    Process,
+}
+
+impl Sent {
+    pub(crate) fn sender(&self) -> Option<Sender> {
+        let name = self.name.split(|byte| *byte == 0).next().unwrap_or_default();
+        let sender = || Sender::new(self.pid, &String::from_utf8_lossy(name), self.uid);
+        (self.origin != Origin::Kernel).then(sender)
+    }
+
+    /// A name as the kernel keeps it.
+    pub(crate) fn pad(name: &[u8]) -> [u8; 16] {
+        std::array::from_fn(|index| name.get(index).copied().unwrap_or(0))
     }
 }
 
@@ -72,12 +137,33 @@ pub(crate) enum WaitStatus {
     Signaled(Signal),
 }
 
+impl WaitStatus {
+    pub(crate) const fn signal(self) -> Option<Signal> {
+        match self {
+            Self::Signaled(signal) => Some(signal),
+            Self::Exited(_) => None,
+        }
+    }
+
+    /// The code that a runtime gives for it.
+    pub(crate) const fn code(self) -> i32 {
+        match self {
+            Self::Exited(code) => code,
+            Self::Signaled(signal) => signal.exit_code(),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct MonitorDeath {
+    /// When it died if the kernel says, and else when that was noticed.
     pub at: Moment,
     pub order: Order,
     /// Whether a signal ended it, if the kernel says.
     pub killed: Option<bool>,
+    /// The pid that sent it SIGKILL, if that was traced.
+    #[serde(default)]
+    pub killer: Option<u32>,
 }
 
 /// When a monitor died, relative to its task.
@@ -86,21 +172,22 @@ pub(crate) struct MonitorDeath {
 pub(crate) enum Order {
     Before,
     After,
-    /// Both were found dead at once.
+    /// Both were found dead at once, and no stamps order them.
     Unknown,
 }
 
 impl Sighting {
     /// A task that is alive, with nothing else known.
     pub(crate) const fn new(proof: Proof) -> Self {
-        Self { proof, death: None, monitor_death: None, survived_ooms: None, exiting: false }
+        Self { proof, death: None, monitor_death: None, survived_ooms: None, exiting: None }
     }
 
     /// A task that was dead before it was looked at.
     pub(crate) fn found_dead(proof: Proof, monitor_is_dead: bool, at: Moment) -> Self {
-        let monitor_death = MonitorDeath { at, order: Order::Unknown, killed: None };
+        let monitor_death = MonitorDeath { at, order: Order::Unknown, killed: None, killer: None };
         Self {
             death: Some(KernelDeath::unwatched(at)),
+            exiting: Some(at),
             monitor_death: proof.monitor.filter(|_| monitor_is_dead).map(|_| monitor_death),
             ..Self::new(proof)
         }
@@ -112,10 +199,24 @@ impl Sighting {
         self.death = match (self.death, other.death) {
             (Some(mine), Some(theirs)) => {
                 let first = if theirs.prompt && !mine.prompt { theirs } else { mine };
+                // A first thread that leaves early gives 0, whatever ends its process later.
+                let overruled = mine.wait == Some(WaitStatus::Exited(0))
+                    && theirs.wait.is_some_and(|wait| wait.code() != 0);
+                let (best, other) = match mine.wait.is_none() && theirs.wait.is_some() || overruled
+                {
+                    true => (theirs, mine),
+                    false => (mine, theirs),
+                };
+                let agrees =
+                    |sent: &Sent| best.wait.is_none_or(|w| w.signal() == Some(sent.signal));
                 Some(KernelDeath {
-                    wait: mine.wait.or(theirs.wait),
+                    stamp: best.stamp.or(other.stamp.filter(|_| !overruled)),
+                    wait: best.wait,
                     wait_expected: mine.wait_expected || theirs.wait_expected,
+                    fatal: best.fatal.or(other.fatal.filter(agrees)),
+                    relayed: mine.relayed.or(theirs.relayed),
                     oom: mine.oom.or(theirs.oom),
+                    oom_unclear: mine.oom_unclear || theirs.oom_unclear,
                     monitor_lingered: mine.monitor_lingered || theirs.monitor_lingered,
                     ..first
                 })
@@ -126,7 +227,9 @@ impl Sighting {
             (Some(mine), Some(theirs)) => {
                 let better = mine.order == Order::Unknown && theirs.order != Order::Unknown;
                 let first = if better { theirs } else { mine };
-                Some(MonitorDeath { killed: mine.killed.or(theirs.killed), ..first })
+                let (killed, killer) =
+                    (mine.killed.or(theirs.killed), mine.killer.or(theirs.killer));
+                Some(MonitorDeath { killed, killer, ..first })
             }
             (mine, theirs) => mine.or(theirs),
         };

@@ -12,6 +12,7 @@ use crate::backend::{EventKind, Labels, RuntimeEvent, Snapshot, Task};
 use crate::clock::ms;
 
 const KILLED: WaitStatus = WaitStatus::Signaled(Signal::KILL);
+const KILL: EventKind = EventKind::Kill(Some(Signal::KILL));
 const TERM: EventKind = EventKind::Kill(Some(Signal::TERM));
 
 fn at(milliseconds: i64) -> Moment {
@@ -27,6 +28,10 @@ fn snapshot(task: Task, started: i64) -> Snapshot {
 
 fn event(kind: EventKind, time: i64) -> RuntimeEvent {
     RuntimeEvent::new(ContainerId::new("c"), kind, at(time).wall)
+}
+
+fn ping(time: i64, answer: Answer) -> Ping {
+    Ping { sent: at(time), answer, took: Duration::ZERO }
 }
 
 /// One container with a memory limit, on a runtime like Docker, started at time 0.
@@ -65,8 +70,8 @@ impl Bench {
             reply: found.map_or(Reply::Failed("down".into()), |found| Reply::Found(found.into())),
             sightings: self.sighting.into_iter().collect(),
         };
-        let ping = Some(Ping { sent: at(time), answer: self.daemon.clone() });
-        Look { began: at(time), members: vec![look], ping, continuous: true }
+        let ping = Some(ping(time, self.daemon.clone()));
+        Look { began: at(time), members: vec![look], ping, continuous: true, known_instance: None }
     }
 
     fn apply(&mut self, time: i64, look: &Look) -> bool {
@@ -80,7 +85,13 @@ impl Bench {
         };
         let applied = self.record.observe(
             look,
-            &Context { now: at(time), traits, same_clock: true, deferring: self.deferring },
+            &Context {
+                now: at(time),
+                asked: look.began,
+                traits,
+                same_clock: true,
+                deferring: self.deferring,
+            },
         );
         self.record.publish(at(time));
         applied
@@ -95,7 +106,8 @@ impl Bench {
         self.record.hear(&event(kind, time), at(time), Some(&"first".into()));
     }
 
-    fn ask(&mut self, operation: Operation, signal: Signal, time: i64) {
+    /// Stores an intent that the runtime has not confirmed.
+    fn intend(&mut self, operation: Operation, signal: Signal, time: i64) -> &mut Ask {
         let (request, stops) = (Request::new(operation), operation == Operation::Stop);
         let window = KILL_WINDOW + Duration::from_secs(if stops { 10 } else { 0 });
         let ask = Ask {
@@ -106,26 +118,33 @@ impl Bench {
             window,
             stops,
             forced: false,
-            sent: true,
+            sent: false,
             outlived: false,
+            caller: None,
+            answered: None,
+            inherited: false,
         };
-        self.record.current.members[0].life.as_mut().unwrap().ask(ask);
+        let life = self.record.current.members[0].life.as_mut().unwrap();
+        life.ask(ask);
+        life.asks.last_mut().unwrap()
+    }
+
+    fn ask(&mut self, operation: Operation, signal: Signal, time: i64) {
+        let serial = self.intend(operation, signal, time).serial;
+        let life = self.record.current.members[0].life.as_mut().unwrap();
+        life.conclude(serial, Outcome::Reached, at(time));
         self.hear(EventKind::Kill(Some(signal)), time);
     }
 
-    fn kernel_sees(&mut self, time: i64, wait: WaitStatus, oom: bool) {
-        let death = KernelDeath {
-            prompt: true,
-            wait: Some(wait),
-            oom: Some(oom),
-            ..KernelDeath::unwatched(at(time))
-        };
+    fn kernel_sees(&mut self, time: i64, wait: WaitStatus, oom: Option<bool>) {
+        let death =
+            KernelDeath { prompt: true, wait: Some(wait), oom, ..KernelDeath::unwatched(at(time)) };
         self.sighting.iter_mut().for_each(|sighting| sighting.death = Some(death));
     }
 
     /// The task dies, and the runtime is asked until every wait has run out.
-    fn dies(&mut self, time: i64, wait: WaitStatus, oom: bool) -> &'static str {
-        self.kernel_sees(time, wait, oom);
+    fn dies(&mut self, time: i64, wait: WaitStatus, oom: impl Into<Option<bool>>) -> &'static str {
+        self.kernel_sees(time, wait, oom.into());
         let mut exited = snapshot(Task::Exited, 0);
         exited.finished_at = Some(at(time).wall);
         exited.code = Some(match wait {
@@ -164,7 +183,9 @@ fn an_exit_code_is_never_a_cause() {
 fn a_request_explains_only_a_death_that_it_could_have_caused() {
     for (operation, signal, died, wait, cause) in [
         (Operation::Kill, Signal::TERM, 1500, WaitStatus::Exited(0), "requested"),
-        (Operation::Kill, Signal::TERM, 3500, WaitStatus::Exited(0), "exited"),
+        (Operation::Kill, Signal::TERM, 3500, WaitStatus::Exited(0), "unknown"),
+        (Operation::Kill, Signal::TERM, 3500, WaitStatus::Exited(7), "exited"),
+        (Operation::Kill, Signal::TERM, 90_000, WaitStatus::Exited(0), "exited"),
         (Operation::Kill, Signal::HUP, 1500, KILLED, "signaled"),
         (Operation::Kill, Signal::KILL, 9000, KILLED, "requested"),
         (Operation::Stop, Signal::TERM, 9000, KILLED, "requested"),
@@ -178,6 +199,94 @@ fn a_request_explains_only_a_death_that_it_could_have_caused() {
             "{operation} with {signal}, dead at {died}"
         );
     }
+}
+
+#[test]
+fn a_request_explains_a_death_for_as_long_as_the_runtime_may_be_at_it() {
+    for (caller, logged, cause) in [
+        (Some("waiting"), true, "requested"),
+        (None, true, "unknown"),
+        // The runtime's record is whole, so the request never got there.
+        (None, false, "signaled"),
+    ] {
+        let mut bench = Bench::new(true);
+        bench.intend(Operation::Kill, Signal::KILL, 1000).caller = caller.map(str::to_owned);
+        if logged {
+            bench.hear(KILL, 9000);
+        }
+        assert_eq!(bench.dies(9000, KILLED, false), cause, "{caller:?}, logged: {logged}");
+    }
+}
+
+#[test]
+fn a_late_request_is_not_taken_for_a_strangers_in_the_next_run() {
+    let mut bench = Bench::new(true);
+    bench.intend(Operation::Kill, Signal::KILL, 1000);
+    assert_eq!(bench.dies(1100, WaitStatus::Exited(7), false), "exited");
+    bench.sighting = None;
+    bench.look(6000, Some(snapshot(Task::Running, 5900)));
+    bench.hear(KILL, 9000);
+    let mut killed = snapshot(Task::Exited, 5900);
+    (killed.code, killed.finished_at) = (Some(137), Some(at(9000).wall));
+    bench.look(9010, Some(killed.clone()));
+    bench.look(13_000, Some(killed));
+    assert_eq!((bench.record.run, bench.cause()), (2, "unknown"));
+}
+
+#[test]
+fn a_wait_does_not_run_out_while_the_driver_is_frozen() {
+    let mut bench = Bench::new(false);
+    let mut killed = snapshot(Task::Exited, 0);
+    (killed.code, killed.finished_at) = (Some(137), Some(at(1000).wall));
+    bench.look(1010, Some(killed.clone()));
+    let before_the_freeze = bench.gather(1020, Some(killed.clone()));
+    assert!(bench.apply(20_000, &before_the_freeze));
+    assert_eq!(bench.cause(), "unsettled");
+    bench.hear(EventKind::Oom, 1030);
+    bench.look(20_010, Some(killed));
+    assert_eq!(bench.cause(), "oom_killed");
+}
+
+#[test]
+fn a_runtimes_silence_does_not_rule_out_an_oom_kill() {
+    let mut bench = Bench::new(true);
+    assert_eq!(bench.dies(5000, KILLED, None), "unknown");
+}
+
+#[test]
+fn a_step_of_the_clock_spoils_only_the_causes_near_it() {
+    const WEEK: i64 = 7 * 24 * 3_600_000;
+    for (step, died, cause) in [
+        (-WEEK, 3000, "unknown"),
+        (-WEEK, 60_000, "external_request"),
+        (WEEK, 3000, "external_request"),
+    ] {
+        let stepped = |time| Moment { wall: at(time + step).wall, ..at(time) };
+        let mut bench = Bench::new(true);
+        bench.record.check_clock(stepped(1000));
+        bench.record.hear(&event(KILL, died + step), stepped(died), Some(&"first".into()));
+        bench.kernel_sees(died, KILLED, Some(false));
+        let death = bench.sighting.as_mut().and_then(|seen| seen.death.as_mut()).unwrap();
+        death.at = stepped(died);
+        let mut killed = snapshot(Task::Exited, 0);
+        (killed.code, killed.finished_at) = (Some(137), Some(stepped(died).wall));
+        bench.look(died + 10, Some(killed.clone()));
+        bench.look(died + 3500, Some(killed));
+        assert_eq!(bench.cause(), cause, "a step of {step} ms, dead at {died}");
+    }
+}
+
+#[test]
+fn a_task_that_is_lost_with_its_monitor_and_the_daemon_shows_no_restart() {
+    let mut bench = Bench::new(true);
+    bench.kernel_sees(1000, KILLED, Some(false));
+    let monitor =
+        MonitorDeath { at: at(999), order: Order::Before, killed: Some(true), killer: None };
+    bench.sighting.iter_mut().for_each(|seen| seen.monitor_death = Some(monitor));
+    bench.daemon = Answer::Refused;
+    bench.look(1010, None);
+    bench.look(40_000, None);
+    assert_eq!(bench.cause(), "unknown");
 }
 
 #[test]
@@ -206,7 +315,7 @@ fn a_shutdown_is_told_from_a_stop_by_the_first_ping_and_only_if_it_is_prompt() {
         let mut bench = Bench::new(false);
         bench.hear(TERM, 1000);
         bench.hear(EventKind::Stopped, 1050);
-        bench.record.pinged(&Ping { sent: at(pinged), answer: answer.clone() });
+        bench.record.pinged(&ping(pinged, answer.clone()));
         (bench.daemon, bench.log) = (Answer::Serving(Some("second".into())), Vec::new());
         let mut exited = snapshot(Task::Exited, 0);
         (exited.code, exited.finished_at) = (Some(0), Some(at(1040).wall));
@@ -238,7 +347,7 @@ fn a_late_snapshot_neither_ends_the_new_run_nor_revives_the_old() {
 #[test]
 fn a_death_shows_at_once_and_the_kernel_wins_over_the_runtime() {
     let mut bench = Bench::new(true);
-    bench.kernel_sees(1000, KILLED, false);
+    bench.kernel_sees(1000, KILLED, Some(false));
     bench.look(1001, Some(snapshot(Task::Running, 0)));
     assert_eq!((bench.phase(), bench.cause()), (Phase::Stopping, "unsettled"));
     bench.look(3000, Some(snapshot(Task::Running, 0)));

@@ -3,15 +3,18 @@
 #[cfg(target_os = "linux")]
 mod linux;
 mod stat;
+#[cfg(any(target_os = "linux", feature = "memory"))]
+pub(crate) mod tracker;
 
 use std::io;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use sandbox_driver_api::{ContainerId, Signal};
+use sandbox_driver_api::{ContainerId, Signal, WitnessSource};
 pub(crate) use stat::Stat;
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use crate::DriverConfig;
 use crate::clock::Clock;
 use crate::model::{Proof, Sighting};
 
@@ -19,6 +22,13 @@ use crate::model::{Proof, Sighting};
 #[async_trait]
 pub(crate) trait Kernel: Send + Sync {
     fn abilities(&self) -> &Abilities;
+
+    /// Begins to trace the signals of held tasks. It is for a driver that stays, since the kernel
+    /// takes milliseconds to end a trace.
+    fn start_tracing(&self);
+
+    /// Why signals are not traced, or could not be.
+    fn no_sender(&self) -> Option<String>;
 
     /// Takes hold of a task, after proving that it is this container's.
     fn attach(&self, task: &Candidate<'_>) -> Result<Arc<dyn Hold>, Refusal>;
@@ -56,8 +66,12 @@ pub(crate) struct Candidate<'a> {
 pub(crate) struct Abilities {
     /// Its release, to compare with the runtime's.
     pub release: Option<String>,
+    /// The sources that are open, but for the signal trace.
+    pub sources: Vec<WitnessSource>,
     pub no_liveness: Option<String>,
     pub no_wait_status: Option<String>,
+    pub no_stamps: Option<String>,
+    pub no_victims: Option<String>,
     pub no_oom: Option<String>,
     pub no_dial: Option<String>,
 }
@@ -115,12 +129,12 @@ impl Hold for Gone {
 }
 
 /// The kernel of this host, where it can be a witness at all.
-pub(crate) fn host(clock: Arc<dyn Clock>) -> Option<Arc<dyn Kernel>> {
+pub(crate) fn host(clock: Arc<dyn Clock>, config: &DriverConfig) -> Option<Arc<dyn Kernel>> {
     #[cfg(target_os = "linux")]
-    return Some(Arc::new(linux::Linux::new(clock)));
+    return Some(Arc::new(linux::Linux::new(clock, config)));
     #[cfg(not(target_os = "linux"))]
     {
-        drop(clock);
+        drop((clock, config));
         None
     }
 }

@@ -3,8 +3,11 @@
 //! `HISTORIES` sets how many are run, and `FIRST_SEED` where they start. `SEEDS` runs just the
 //! ones that it lists, with commas between. A failure prints its seed and its steps.
 
+mod blind_spots;
 mod oracle;
 mod play;
+mod timeline;
+mod truth;
 
 use sandbox_driver_core::memory::Flavor;
 

@@ -2,66 +2,53 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::time::Duration;
 
 use sandbox_driver_api::*;
 use sandbox_driver_core::memory::{Flavor, Incident, Simulation, TrueLife};
 use tokio::time::Instant;
 
-/// How many verdicts named each cause.
+use crate::blind_spots;
+use crate::timeline::Timeline;
+use crate::truth::Death;
+
+/// How many verdicts named each cause, and why the others were `unknown`.
 #[derive(Debug, Default)]
-pub(crate) struct Tally(BTreeMap<&'static str, u64>);
+pub(crate) struct Tally {
+    causes: BTreeMap<&'static str, u64>,
+    witnessed: u64,
+    blind_spots: BTreeMap<&'static str, u64>,
+}
 
 impl Tally {
-    /// A driver that always says `unknown` is never wrong, so that must be the exception.
+    /// Even in histories that are full of faults, a blind spot must be the exception.
     pub(crate) fn check(&self) {
+        let (unknown, all) = (self.blind_spots.values().sum::<u64>(), self.witnessed);
+        assert!(all < 500 || unknown * 6 < all, "{unknown} of {all} witnessed causes are unknown");
         let (unknown, all) =
-            (self.0.get("unknown").copied().unwrap_or(0), self.0.values().sum::<u64>());
+            (self.causes.get("unknown").copied().unwrap_or(0), self.causes.values().sum::<u64>());
         assert!(all < 500 || unknown * 3 < all, "{unknown} of {all} causes are unknown");
     }
 }
 
 pub(crate) struct Oracle {
-    flavor: Flavor,
-    witness: bool,
+    pub timeline: Timeline,
     began: Instant,
     log: Vec<String>,
-    statuses: Vec<Status>,
-    /// When each driver opened, and when it died.
-    drivers: Vec<(Instant, Option<Instant>)>,
-    /// When a driver died with a call in flight.
-    calls_cut: Vec<Instant>,
-    /// When a daemon stopped answering.
-    daemons_lost: Vec<Instant>,
+    /// Each revision that any driver showed, and when it was first shown.
+    statuses: BTreeMap<u64, (Instant, Status)>,
+    /// The last revision that each driver showed.
+    revisions: BTreeMap<usize, u64>,
+    faults: Vec<String>,
 }
 
 impl Oracle {
-    pub(crate) fn new(title: String, flavor: Flavor, witness: bool) -> Self {
-        Self {
-            flavor,
-            witness,
-            began: Instant::now(),
-            log: vec![title],
-            statuses: Vec::new(),
-            drivers: Vec::new(),
-            calls_cut: Vec::new(),
-            daemons_lost: Vec::new(),
-        }
+    pub(crate) fn new(title: String, timeline: Timeline) -> Self {
+        let (statuses, revisions, faults) = Default::default();
+        Self { timeline, began: Instant::now(), log: vec![title], statuses, revisions, faults }
     }
 
-    pub(crate) fn driver_opened(&mut self) {
-        self.drivers.push((Instant::now(), None));
-    }
-
-    pub(crate) fn driver_died(&mut self, in_a_call: bool) {
-        if let Some((_, died)) = self.drivers.last_mut() {
-            died.get_or_insert(Instant::now());
-        }
-        self.calls_cut.extend(in_a_call.then(Instant::now));
-    }
-
-    pub(crate) fn daemon_lost(&mut self) {
-        self.daemons_lost.push(Instant::now());
+    fn shown(&self) -> impl Iterator<Item = &Status> {
+        self.statuses.values().map(|(_, status)| status)
     }
 
     pub(crate) fn log(&mut self, line: impl Display) {
@@ -74,13 +61,24 @@ impl Oracle {
 
     /// Whether the runtime may call a dead task alive for ever, with no witness to say otherwise.
     pub(crate) fn is_blind(&self) -> bool {
-        !self.witness
-            && self.flavor == Flavor::Podman
+        !self.timeline.witness
+            && self.timeline.flavor == Flavor::Podman
             && self.log.iter().any(|line| line.contains("power is lost"))
     }
 
-    pub(crate) fn see(&mut self, event: Event) {
+    pub(crate) fn see(&mut self, driver: usize, event: Event) {
         let Event::Status { status, .. } = event else { return };
+        for pid in status.containers.iter().filter_map(|container| container.pid) {
+            self.timeline.show(driver, pid);
+        }
+        let revision = status.revision;
+        if self.revisions.insert(driver, revision) > Some(revision) {
+            self.faults.push(format!("driver {driver} went back to r{revision}"));
+        }
+        if let Some((_, known)) = self.statuses.get(&revision) {
+            self.faults.extend((*known != *status).then(|| format!("there are two r{revision}")));
+            return;
+        }
         let members = status.containers.iter().map(|container| {
             let cause = container.exit.as_ref().map(|exit| exit.cause.as_str());
             format!(
@@ -96,14 +94,16 @@ impl Oracle {
             "    r{} run {} {} {members:?}",
             status.revision, status.run, status.phase
         ));
-        self.statuses.push(*status);
+        self.statuses.insert(revision, (Instant::now(), *status));
     }
 
     /// Logs what ended each task so far, and what else was done to it.
     fn log_truth(&mut self, simulation: &Simulation) {
         let tell = |incident: &Incident| {
             let cause = incident.cause.as_ref().map_or("the driver", Cause::as_str);
-            format!("{cause} at {:.3}", (incident.at - self.began).as_secs_f64())
+            let signal =
+                incident.signal.map(|signal| format!(" with {signal}")).unwrap_or_default();
+            format!("{cause}{signal} at {:.3}", (incident.at - self.began).as_secs_f64())
         };
         for life in simulation.lives() {
             let end = life.end.as_ref().map_or("nothing".to_owned(), tell);
@@ -111,12 +111,18 @@ impl Oracle {
             let (pid, container) = (life.pid, &life.container);
             self.log.push(format!("pid {pid} of {container}: ended by {end}, met {met:?}"));
         }
+        for request in simulation.requests() {
+            let [began, answered] =
+                [Some(request.began), request.answered].map(|at| at.map(|at| at - self.began));
+            let (signal, container) = (request.signal, request.container);
+            self.log.push(format!("{signal} for {container}: {began:?}, answered {answered:?}"));
+        }
     }
 
     /// With no call made, the watch must have come to show just the tasks that are alive.
     pub(crate) fn check_converged(&mut self, simulation: &Simulation) {
         self.log_truth(simulation);
-        let last = self.statuses.last().expect("a status");
+        let last = self.shown().last().expect("a status");
         let settled = !matches!(last.phase, Phase::Unknown)
             && (last.phase != Phase::Stopping || last.operation.is_some());
         self.require(settled || self.is_blind(), format!("it is still {}", last.phase));
@@ -137,12 +143,9 @@ impl Oracle {
         tally: &mut Tally,
     ) {
         let mut ends: BTreeMap<u64, &Exit> = BTreeMap::new();
-        for (before, status) in self.statuses.iter().zip(&self.statuses[1..]) {
-            let rises = status.revision > before.revision || status == before;
-            self.require(
-                rises && status.run >= before.run,
-                format!("r{} follows r{}", status.revision, before.revision),
-            );
+        self.require(self.faults.is_empty(), self.faults.join("\n"));
+        for (before, status) in self.shown().zip(self.shown().skip(1)) {
+            self.require(status.run >= before.run, format!("r{} goes back", status.revision));
             for exit in status.last_exit.iter().chain(&status.exit) {
                 let once = ends
                     .insert(exit.run, exit)
@@ -156,14 +159,15 @@ impl Oracle {
             format!("the history has the runs {runs:?}"),
         );
 
-        let lives = simulation.lives();
-        let shown = self.statuses.iter().flat_map(|status| &status.containers);
-        let mut pids: BTreeMap<(&ContainerId, Option<Timestamp>), Option<u32>> = BTreeMap::new();
-        let mut alive: BTreeMap<&ContainerId, u32> = BTreeMap::new();
+        let (lives, requests) = (simulation.lives(), simulation.requests());
+        let mut pids: BTreeMap<(&str, Option<Timestamp>), Option<u32>> = BTreeMap::new();
+        let mut alive: BTreeMap<&str, u32> = BTreeMap::new();
         let mut judged = Vec::new();
-        for container in shown {
-            let Some(id) = &container.id else { continue };
-            alive.extend(container.pid.map(|pid| (id, pid)));
+        let shown = self.statuses.values();
+        for (at, container) in shown.flat_map(|(at, s)| s.containers.iter().map(move |c| (*at, c)))
+        {
+            let (Some(id), name) = (&container.id, container.name.as_str()) else { continue };
+            alive.extend(container.pid.map(|pid| (name, pid)));
             let Some(exit) =
                 container.exit.as_ref().filter(|exit| !judged.contains(&(&container.name, *exit)))
             else {
@@ -171,92 +175,63 @@ impl Oracle {
             };
             judged.push((&container.name, exit));
             // A task that was never shown alive may be any of its container's that never were.
-            let pid = *pids.entry((id, exit.started_at)).or_insert_with(|| alive.remove(id));
+            let pid = *pids.entry((name, exit.started_at)).or_insert_with(|| alive.remove(name));
             let candidates = lives.iter().filter(|life| {
                 Some(life.pid) == pid || life.container == *id && !self.was_shown(life)
             });
-            let candidates: Vec<_> = candidates.collect();
-            let right = exit.cause == Cause::Unknown
-                || candidates.iter().any(|life| self.fits(&exit.cause, life));
-            let ends: Vec<_> =
-                candidates.iter().map(|life| life.end.as_ref().map(|end| &end.cause)).collect();
+            let deaths = candidates.filter_map(|life| {
+                let end = life.end.as_ref()?;
+                let requests = requests.iter();
+                let requests =
+                    requests.filter(|r| r.container == life.container && r.began <= end.at);
+                Some(Death {
+                    life,
+                    end,
+                    judged: at,
+                    requests: requests.collect(),
+                    timeline: &self.timeline,
+                })
+            });
+            let mut deaths: Vec<_> = deaths.collect();
+            deaths.sort_by_key(|death| Some(death.life.pid) != pid);
+            let verdicts: Vec<_> = deaths.iter().map(|death| judge(exit, death)).collect();
             let facts: Vec<_> = exit.evidence.iter().map(|evidence| &evidence.fact).collect();
-            let (cause, run) = (&exit.cause, exit.run);
-            self.require(
-                right,
-                format!(
-                    "{cause} is wrong for {ends:?}\n{} in run {run}: {facts:?}",
-                    container.name
-                ),
-            );
-            *tally.0.entry(exit.cause.as_str()).or_default() += 1;
+            let Some((death, excuse)) = deaths
+                .iter()
+                .zip(&verdicts)
+                .find_map(|(death, verdict)| Some((death, *verdict.as_ref().ok()?)))
+            else {
+                let (run, flavor) = (exit.run, self.timeline.flavor);
+                let why = verdicts.into_iter().find_map(Result::err).unwrap_or_default();
+                return self.require(
+                    false,
+                    format!("{why} on {flavor:?}: {facts:?}\n{name} in run {run}"),
+                );
+            };
+            *tally.causes.entry(exit.cause.as_str()).or_default() += 1;
+            tally.witnessed += u64::from(death.is_witnessed());
+            excuse.into_iter().for_each(|name| *tally.blind_spots.entry(name).or_default() += 1);
         }
     }
 
     fn was_shown(&self, life: &TrueLife) -> bool {
-        self.statuses.iter().flat_map(|s| &s.containers).any(|c| c.pid == Some(life.pid))
+        self.shown().flat_map(|s| &s.containers).any(|c| c.pid == Some(life.pid))
     }
+}
 
-    /// Whether a driver had a kernel hold on the task as it ended, and lived to record that.
-    fn was_witnessed(&self, life: &TrueLife, end: Instant) -> bool {
-        let watched = |(opened, died): &(Instant, Option<Instant>)| {
-            *opened < end && died.is_none_or(|died| end < died)
-        };
-        self.witness && self.was_shown(life) && self.drivers.iter().any(watched)
-    }
-
-    /// Whether a cause is right for this death: it is what ended the task, or it happened within
-    /// the time in which the docs say that it counts.
-    fn fits(&self, cause: &Cause, life: &TrueLife) -> bool {
-        let Some(end) = &life.end else { return false };
-        let gap = |incident: &Incident| incident.at.max(end.at) - incident.at.min(end.at);
-        let near = |wanted: Option<&Cause>, limit: u64| {
-            life.incidents
-                .iter()
-                .any(|i| i.cause.as_ref() == wanted && gap(i) <= Duration::from_millis(limit))
-        };
-        let unrecorded =
-            !self.flavor.traits().records_stops && end.cause == Some(Cause::ExternalRequest);
-        let witnessed = self.was_witnessed(life, end.at);
-        let follows = |later: Instant, earlier: Instant, limit: u64| {
-            later >= earlier && later - earlier <= Duration::from_millis(limit)
-        };
-        // Its intent is stored, and nothing says on which side of the signal the driver died.
-        let cut_short = self
-            .calls_cut
-            .iter()
-            .any(|cut| follows(end.at, *cut, 5100) || follows(*cut, end.at, 5));
-        let passes_for_a_shutdown = self.daemons_lost.iter().any(|lost| {
-            let stopped = life.incidents.iter().any(|incident| {
-                incident.cause == Some(Cause::ExternalRequest) && follows(*lost, incident.at, 110)
-            });
-            let lost_together = near(Some(&Cause::MonitorDied), 500)
-                && (follows(*lost, end.at, 1000) || follows(end.at, *lost, 1100));
-            stopped && self.flavor.traits().restart_ends_tasks || lost_together
-        });
-        end.cause.as_ref() == Some(cause)
-            || match cause {
-                // The grace period and the window of a kill, even if the signal never left.
-                Cause::Requested(_) => end.cause.is_none() || near(None, 5100) || cut_short,
-                // Such a runtime records the start of a restart, and not that it was given up.
-                Cause::ExternalRequest if self.flavor == Flavor::Podman => {
-                    near(Some(cause), 12_100)
-                }
-                Cause::ExternalRequest => near(Some(cause), 2100),
-                Cause::RuntimeRestart => near(Some(cause), 2100) || passes_for_a_shutdown,
-                Cause::AnchorDied if witnessed => near(Some(cause), 0),
-                Cause::OomKilled | Cause::AnchorDied => !witnessed && near(Some(cause), 550),
-                // An end that left no record cannot be told from the reboot after it.
-                Cause::HostRestart => {
-                    (end.cause == Some(Cause::RuntimeRestart)
-                        || near(Some(&Cause::MonitorDied), u64::MAX))
-                        && self.log.iter().any(|line| line.contains("reboot true"))
-                }
-                Cause::MonitorDied => {
-                    self.flavor.traits().kills_orphans && near(Some(cause), 10_000)
-                }
-                Cause::Signaled | Cause::Exited => unrecorded,
-                _ => false,
-            }
+/// What is wrong with an exit as the account of this death, or else the blind spot that it needs.
+fn judge(exit: &Exit, death: &Death<'_>) -> Result<Option<&'static str>, String> {
+    let truth = death.end.cause.as_ref().map_or("the driver", Cause::as_str);
+    let excuse = match &exit.cause {
+        Cause::Unknown if !death.is_witnessed() => None,
+        Cause::Unknown => {
+            Some(blind_spots::of(death).ok_or(format!("nothing excuses unknown for {truth}"))?)
+        }
+        cause if death.has_cause(cause) => None,
+        cause => return Err(format!("{cause} is wrong for {truth}")),
+    };
+    match death.fault_in_details(exit) {
+        Some(detail) => Err(format!("the {detail} of {} is wrong or missing", exit.cause)),
+        None => Ok(excuse),
     }
 }

@@ -3,12 +3,13 @@
 use jiff::{SignedDuration, Timestamp};
 use sandbox_driver_api::{Cause, ContainerSpec, Evidence, Exit, Signal, Source};
 
-use super::{Fit, LONG_PATIENCE, PATIENCE, SLACK, STOP_WINDOW, TOGETHER, TRAILING};
+use super::Fit;
+use super::windows::{LONG_PATIENCE, PATIENCE, SLACK, STOP_WINDOW, TOGETHER, TRAILING};
 use crate::backend::EventKind;
-use crate::clock::ms;
+use crate::clock::{Moment, ms};
 use crate::model::journal::Note;
 use crate::model::life::Death;
-use crate::model::{Answer, Context, Life, Member, Order, Record, WaitStatus};
+use crate::model::{Answer, Context, Life, Member, Order, Record, Sent, WaitStatus};
 
 pub(super) struct Case<'a> {
     pub record: &'a Record,
@@ -25,19 +26,16 @@ impl<'a> Case<'a> {
     pub(super) fn new(record: &'a Record, member: &'a Member, cx: &'a Context) -> Option<Self> {
         let life = member.life.as_ref()?;
         let death = life.death.as_ref()?;
-        Some(Self {
-            record,
-            member,
-            life,
-            death,
-            notes: member.journal.of_after(life, record.clock_doubt),
-            cx,
-        })
+        let notes =
+            member.journal.of_except(life, |note| record.went_back() && record.doubts(note));
+        Some(Self { record, member, life, death, notes, cx })
     }
 
-    /// Whether the death was seen less than `limit` ago.
+    /// Whether evidence that takes up to `limit` after the death may have come too late for the look.
     pub(super) fn within(&self, limit: SignedDuration) -> bool {
-        self.cx.now.since(self.death.seen) < limit
+        let (answered, Context { now, asked, .. }) = (self.member.outage.is_none(), self.cx);
+        let lag = if answered { now.since(*asked) } else { SignedDuration::ZERO };
+        asked.since(self.death.seen) < (limit + lag).min(LONG_PATIENCE)
     }
 
     /// Waits until `limit` after the death, and then answers `otherwise`.
@@ -80,7 +78,26 @@ impl<'a> Case<'a> {
     }
 
     pub(super) fn wait_status(&self) -> Option<WaitStatus> {
-        self.life.kernel_death()?.wait
+        let kernel = self.life.kernel_death()?;
+        let lost = self.life.monitor_death().is_some_and(|monitor| monitor.killed == Some(true));
+        let reported = self.reported_code().filter(|_| !lost && !self.ran_unmonitored());
+        // A first thread that leaves early gives 0, whatever ends its process later.
+        let overruled = |wait: &_| *wait == WaitStatus::Exited(0) && reported > Some(0);
+        let sigkilled = kernel.fatal.is_some_and(|sent| sent.signal == Signal::KILL)
+            && reported == Some(Signal::KILL.exit_code());
+        let wait = kernel.wait.filter(|wait| !overruled(wait));
+        wait.or(sigkilled.then_some(WaitStatus::Signaled(Signal::KILL)))
+    }
+
+    /// The sending of the signal that ended it, if that was traced.
+    pub(super) fn fatal(&self) -> Option<Sent> {
+        let signal = self.wait_status()?.signal()?;
+        self.life.kernel_death()?.fatal.filter(|sent| sent.signal == signal)
+    }
+
+    /// The last signal other than SIGKILL that reached it through its monitor, if that was traced.
+    pub(super) fn relayed(&self) -> Option<Sent> {
+        self.life.kernel_death()?.relayed
     }
 
     /// Whether the task was found dead in a later boot than the one that it was shown alive in.
@@ -127,6 +144,13 @@ impl<'a> Case<'a> {
         }
     }
 
+    /// Whether it ended just as this signal usually makes a task end.
+    pub(super) fn looks_like_the_effect_of(&self, signal: Signal) -> bool {
+        let usual =
+            |code| code == signal.exit_code() || code == 0 && signal == self.life.stop_signal;
+        self.could_be_ended_by(Some(signal)) && self.code().is_none_or(usual)
+    }
+
     /// Whether SIGKILL ended the workload, as far as anything shows.
     pub(super) fn seems_sigkilled(&self) -> bool {
         let own_exit =
@@ -134,14 +158,28 @@ impl<'a> Case<'a> {
         !own_exit && self.code() == Some(Signal::KILL.exit_code())
     }
 
+    /// The time of death, if the kernel shows it.
+    pub(super) fn died_at(&self) -> Option<Moment> {
+        self.life.kernel_death()?.time()
+    }
+
+    /// How long after one of the driver's own moments it died, if that is known.
+    pub(super) fn died_after(&self, moment: Moment) -> Option<SignedDuration> {
+        let comparable =
+            self.record.clock_doubt < Some(moment.wall) || self.record.is_clear(moment);
+        let stamp = self.local_end().filter(|_| comparable);
+        let kernel = self.died_at().map(|died| died.since(moment));
+        [kernel, stamp.map(|end| end.duration_since(moment.wall))].into_iter().flatten().min()
+    }
+
     /// The time of death on the runtime's clock: the earliest that anyone knew of it.
     pub(super) fn end(&self) -> Option<Timestamp> {
-        let kernel = self.life.kernel_death().filter(|death| death.prompt && self.cx.same_clock);
+        let kernel = self.died_at().filter(|_| self.cx.same_clock);
         let report = self.death.report.and_then(|report| report.finished_at);
         // A runtime stamps an end that it did not see with the time when it noticed.
         let report = report.filter(|_| self.reported_code().is_some());
         let event = self.died_note().map(|note| note.at);
-        [kernel.map(|death| death.at.wall), report, event].into_iter().flatten().min()
+        [kernel.map(|died| died.wall), report, event].into_iter().flatten().min()
     }
 
     /// The time of death, if it can be compared with the driver's own moments.
@@ -152,21 +190,22 @@ impl<'a> Case<'a> {
     /// Whether the wall clock was set so near the death that stamps cannot be compared.
     pub(super) fn doubts_clock(&self) -> bool {
         let finished = self.death.report.and_then(|report| report.finished_at);
-        let kernel = self.is_prompt().then_some(self.death.seen.wall);
+        let kernel = self.died_at().map(|died| died.wall);
         let earliest = finished.or(kernel).or(self.life.started_at).unwrap_or(self.life.born.wall);
-        self.record.clock_doubt.is_some_and(|until| earliest <= until)
+        let heard = |note: &&Note| {
+            matches!(note.kind, EventKind::Died(_)) && note.live && !self.record.doubts(note)
+        };
+        let clear = match self.died_at() {
+            Some(died) => self.record.is_clear(died),
+            None => self.notes.iter().any(heard),
+        };
+        !clear && self.record.clock_doubt.is_some_and(|until| earliest <= until)
     }
 
     pub(super) fn oom_event_coincides(&self) -> bool {
         let Some(end) = self.end().filter(|_| !self.doubts_clock()) else { return false };
         let mut ooms = self.notes.iter().filter(|note| note.kind == EventKind::Oom);
         ooms.any(|note| note.at.duration_since(end).abs() <= TOGETHER)
-    }
-
-    /// Whether the runtime was still answering until about the time of the death.
-    pub(super) fn lost_daemon_just_now(&self) -> bool {
-        let outage = self.member.outage.as_ref().filter(|outage| outage.watched);
-        outage.is_some_and(|outage| self.death.seen.since(outage.since).abs() <= ms(1000))
     }
 
     /// Whether a daemon is shown to have been serving when the task died.
@@ -193,14 +232,13 @@ impl<'a> Case<'a> {
 
     /// Whether the daemon's event stream had ended before the task did, with no word of a stop.
     pub(super) fn outlived_its_daemon(&self) -> bool {
-        let (orphaned, end) = (self.life.orphaned, self.local_end());
         // A later daemon may have stopped it and then been lost too, with its record of that.
         let unlike_a_stop = self.is_unlike_a_stop();
         let unhandled = self
             .life
             .kernel_death()
             .map_or(unlike_a_stop, |death| death.monitor_lingered || unlike_a_stop);
-        unhandled && orphaned.zip(end).is_some_and(|(at, end)| end.duration_since(at.wall) > SLACK)
+        unhandled && self.life.orphaned.and_then(|at| self.died_after(at)) > Some(SLACK)
     }
 
     /// Whether no daemon handled the exit, and none can have asked for it just before it went.
@@ -209,10 +247,10 @@ impl<'a> Case<'a> {
             && self.death.daemon == Some(Answer::Refused)
             && self.life.kernel_death().is_some_and(|death| death.monitor_lingered);
         // A daemon's last requests are lost with it, unless its stream was read to the end.
-        let heard_out = self.life.orphaned.is_some_and(|at| self.death.seen.since(at) > SLACK);
+        let heard_out = self.life.orphaned.and_then(|at| self.died_after(at)) > Some(SLACK);
         let takes = if self.seems_sigkilled() { SLACK } else { STOP_WINDOW };
         let outage = self.member.outage.as_ref();
-        let long_gone = outage.is_some_and(|outage| self.death.seen.since(outage.since) > takes);
+        let long_gone = outage.and_then(|outage| self.died_after(outage.since)) > Some(takes);
         unhandled && (heard_out || long_gone || self.is_unlike_a_stop())
     }
 
@@ -223,12 +261,11 @@ impl<'a> Case<'a> {
         exit.code = self.code();
         exit.forced = forced;
         exit.started_at = Some(self.life.started_at.unwrap_or(self.life.born.wall));
-        let kernel = self.life.kernel_death().map(|death| match death.wait {
+        exit.signal = self.wait_status().and_then(WaitStatus::signal);
+        exit.sender = self.fatal().and_then(|sent| sent.sender());
+        let kernel = self.life.kernel_death().map(|death| match self.wait_status() {
             Some(WaitStatus::Exited(code)) => format!("exited with code {code}"),
-            Some(WaitStatus::Signaled(signal)) => {
-                exit.signal = Some(signal);
-                format!("killed by {signal}")
-            }
+            Some(WaitStatus::Signaled(signal)) => format!("killed by {signal}"),
             None if death.prompt => "the process ended".to_owned(),
             None => "the process was found gone".to_owned(),
         });
@@ -244,6 +281,8 @@ impl<'a> Case<'a> {
                 .filter(|lag| *lag > ms(1000))
                 .map(|_| "still says that it is running".to_owned()),
         };
+        let killer = exit.sender.as_ref().map(|sender| format!("killed by {sender}"));
+        let kernel = kernel.into_iter().chain(killer);
         exit.evidence.extend(kernel.map(|fact| Evidence::new(Source::Kernel, fact)));
         exit.evidence.extend(runtime.map(|fact| Evidence::new(Source::Runtime, fact)));
         exit.evidence.push(reason);

@@ -4,33 +4,21 @@
 //! wrong, and `unknown` is better than wrong.
 
 mod case;
+mod neighbours;
+mod own;
 mod requests;
+mod windows;
 
 use case::Case;
-use jiff::SignedDuration;
 use requests::Requester;
-use sandbox_driver_api::{Cause, Evidence, Exit, Namespace, Signal, Source};
+use sandbox_driver_api::{Cause, Evidence, Exit, Signal, Source};
+pub(super) use windows::AT_ONCE;
+pub(crate) use windows::KILL_WINDOW;
+use windows::{LONG_PATIENCE, PATIENCE, TRAILING};
 
-use super::{Answer, Ask, Context, Member, Order, Record, WaitStatus};
+use super::{Context, Member, Origin, Record, WaitStatus};
 use crate::backend::EventKind;
-use crate::clock::{ms, signed};
-
-/// How soon after a kill the task must end for the kill to explain it.
-pub(crate) const KILL_WINDOW: std::time::Duration = std::time::Duration::from_secs(2);
-/// How far a runtime's stamp may be off the event that it stamps.
-const SLACK: SignedDuration = ms(25);
-/// How long to wait for an event that follows a death.
-const TRAILING: SignedDuration = ms(700);
-/// How long to wait for evidence from a runtime that answers.
-const PATIENCE: SignedDuration = ms(3000);
-/// How long to wait for a runtime that does not.
-const LONG_PATIENCE: SignedDuration = ms(30_000);
-/// How close two things must be to have happened together.
-const TOGETHER: SignedDuration = ms(500);
-/// The longest that a stop is taken to be in flight without another word of it.
-const STOP_WINDOW: SignedDuration = ms(60_000);
-/// How soon a runtime kills a task whose monitor has died.
-const ORPHAN_WINDOW: SignedDuration = ms(10_000);
+use crate::clock::ms;
 
 /// A rule's answer.
 enum Fit {
@@ -43,11 +31,11 @@ enum Fit {
 }
 
 const RULES: [fn(&Case<'_>) -> Fit; 8] = [
-    requested,
+    own::requested,
     host_restart,
     oom_killed,
-    anchor_died,
-    monitor_died,
+    neighbours::anchor_died,
+    neighbours::monitor_died,
     runtime_restart_or_external_request,
     signaled,
     exited,
@@ -70,71 +58,12 @@ pub(super) fn classify(record: &Record, member: &Member, cx: &Context) -> Option
     if cx.deferring && !cause.is_requested() && case.within(PATIENCE + ms(1000)) {
         return None;
     }
-    let forced = cause.is_requested() && explaining_ask(&case).is_some_and(|ask| ask.forced);
+    let forced = cause.is_requested() && own::explaining_ask(&case).is_some_and(|ask| ask.forced);
     Some(case.verdict(cause, forced, reason))
 }
 
 fn yes(cause: Cause, source: Source, fact: impl Into<String>) -> Fit {
     Fit::Yes(cause, Evidence::new(source, fact))
-}
-
-/// The latest of the driver's own signals that could have ended the task.
-fn explaining_ask<'a>(case: &Case<'a>) -> Option<&'a Ask> {
-    case.life.asks.iter().rev().find(|ask| could_explain(case, ask))
-}
-
-fn could_explain(case: &Case<'_>, ask: &Ask) -> bool {
-    let fits = ask.stops || case.could_be_ended_by(Some(ask.signal));
-    fits && !ask.outlived && ended_within(case, ask) != Some(false)
-}
-
-/// Whether the task ended while `ask` held, or `None` if the time of death is too vague to say.
-fn ended_within(case: &Case<'_>, ask: &Ask) -> Option<bool> {
-    let window = signed(ask.window);
-    let seen_after = case.death.seen.since(ask.at);
-    let stamp = case.local_end().map(|end| end.duration_since(ask.at.wall));
-    if seen_after.is_negative() || stamp.is_some_and(|after| after < -SLACK) {
-        return Some(false);
-    }
-    let alive_when_asked =
-        ask.sent || case.is_prompt() || stamp.is_some_and(|after| !after.is_negative());
-    if ask.sent && ask.signal == Signal::KILL {
-        return Some(true);
-    }
-    match stamp {
-        _ if seen_after <= window => alive_when_asked.then_some(true),
-        Some(after) if after <= window => alive_when_asked.then_some(true),
-        // The signal may have left late, if its sender was frozen or the runtime was slow.
-        _ if !ask.sent && case.within(TRAILING) => None,
-        Some(_) => Some(false),
-        None => case.is_prompt().then_some(false),
-    }
-}
-
-fn requested(case: &Case<'_>) -> Fit {
-    let Some(ask) = explaining_ask(case) else {
-        let brief = case.death.seen.since(case.life.born) <= signed(KILL_WINDOW);
-        let why = "it started just as the driver signalled the task before it, and may have got that signal";
-        return if case.life.crossed && brief { Fit::Unsure(why) } else { Fit::No };
-    };
-    if ended_within(case, ask).is_none() {
-        let why =
-            "the driver sent a signal, but nothing shows whether the task ended in time for it";
-        return case.wait(PATIENCE, Fit::Unsure(why));
-    }
-    if !case.life.asks.iter().any(|ask| ask.sent && could_explain(case, ask)) {
-        // The runtime's answer may yet say that the signal reached no task.
-        if !case.daemon_was_serving() || !case.could_be_ended_by(Some(ask.signal)) {
-            let why = "the driver was about to signal it, but nothing shows that the signal left";
-            return case.wait(PATIENCE, Fit::Unsure(why));
-        }
-        if case.within(TRAILING) {
-            return Fit::Wait;
-        }
-    }
-    let late = if ask.forced { " when the grace period ran out" } else { "" };
-    let fact = format!("{} sent {}{late}", ask.request.operation, ask.signal);
-    yes(Cause::Requested(ask.request.clone()), Source::Intent, fact)
 }
 
 fn host_restart(case: &Case<'_>) -> Fit {
@@ -159,15 +88,20 @@ fn host_restart(case: &Case<'_>) -> Fit {
 }
 
 fn oom_killed(case: &Case<'_>) -> Fit {
-    if !case.seems_sigkilled() {
+    if !case.seems_sigkilled() || neighbours::killed_by_its_anchor(case) {
         return Fit::No;
     }
-    match case.life.kernel_death().and_then(|death| death.oom) {
+    let kernel = case.life.kernel_death();
+    match kernel.and_then(|death| death.oom) {
         Some(true) => {
             let fact = "an OOM kill in its cgroup coincides with the death";
             return yes(Cause::OomKilled, Source::Kernel, fact);
         }
         Some(false) => return Fit::No,
+        None if kernel.is_some_and(|death| death.oom_unclear) => {
+            let why = "its cgroup had an OOM kill, and nothing shows whether it outlived that";
+            return case.wait(TRAILING, Fit::Unsure(why));
+        }
         None => {}
     }
     if case.oom_event_coincides() {
@@ -183,104 +117,25 @@ fn oom_killed(case: &Case<'_>) -> Fit {
     if may_come { case.wait(TRAILING, Fit::No) } else { Fit::No }
 }
 
-fn anchor_died(case: &Case<'_>) -> Fit {
-    let generation = &case.record.current;
-    let anchor = generation.anchor().filter(|anchor| anchor.tag != case.member.tag);
-    let Some(anchor) = anchor.filter(|_| generation.shares(Namespace::Pid)) else { return Fit::No };
-    if !case.could_be_ended_by(Some(Signal::KILL)) || case.death.anchor_exiting == Some(false) {
-        return Fit::No;
-    }
-    let unsure = Fit::Unsure("the anchor ended too, and nothing shows which went first");
-    if anchor.life.as_ref().map(|life| life.serial) != case.life.anchor {
-        return unsure;
-    }
-    let Some(anchor) = Case::new(case.record, anchor, case.cx) else {
-        let limit = if case.death.anchor_exiting == Some(true) { PATIENCE } else { TRAILING };
-        return case.wait(limit, Fit::No);
-    };
-    let fact = "the anchor ended at the same time, and its pid namespace with it";
-    if case.death.anchor_exiting == Some(true) {
-        return yes(Cause::AnchorDied, Source::Kernel, fact);
-    }
-    // The stamps show only that the two ended together, which a request for either would explain.
-    let kill = requests::foreign_kill(case).filter(|kill| Some(kill.at) <= anchor.end());
-    let stopped_since = anchor.life.asks.iter().any(|ask| ask.serial > case.death.serial);
-    match case.end().zip(anchor.end()) {
-        _ if case.doubts_clock() => unsure,
-        Some((own, anchors)) if anchors.duration_since(own) > TOGETHER => Fit::No,
-        _ if kill.is_some_and(|kill| kill.kind == EventKind::Kill(Some(Signal::KILL))) => Fit::No,
-        _ if kill.is_some() || stopped_since || case.member.absent => case.wait(TRAILING, unsure),
-        Some(_) if case.seems_sigkilled() => yes(Cause::AnchorDied, Source::Runtime, fact),
-        _ => case.wait(TRAILING, unsure),
-    }
-}
-
-fn monitor_died(case: &Case<'_>) -> Fit {
-    let unmonitored = case.life.kernel.is_some_and(|kernel| kernel.proof.monitor.is_none());
-    if unmonitored
-        && case.cx.traits.kills_orphans
-        && case.seems_sigkilled()
-        && case.reported_code().is_none()
-    {
-        return case.wait(TRAILING, Fit::Unsure("it had no monitor, which may be what ended it"));
-    }
-    let (Some(monitor), Some(task)) = (case.life.monitor_death(), case.life.kernel_death()) else {
-        return Fit::No;
-    };
-    let ended_normally = monitor.order == Order::After && monitor.killed != Some(true)
-        || monitor.order == Order::Unknown && monitor.killed == Some(false);
-    if ended_normally
-        || !task.prompt && task.wait.is_none()
-        || !case.could_be_ended_by(Some(Signal::KILL))
-    {
-        return Fit::No;
-    }
-    let Some(daemon) = &case.death.daemon else {
-        return case.wait(PATIENCE, Fit::Unsure("the daemon was not asked in time"));
-    };
-    let gap = task.at.since(monitor.at);
-    if *daemon == Answer::Refused && task.prompt && gap.abs() <= TOGETHER {
-        if !case.lost_daemon_just_now() {
-            return Fit::Unsure("it was lost together with its monitor, while the daemon was down");
-        }
-        let fact = "the task, its monitor and the daemon were lost together";
-        return yes(Cause::RuntimeRestart, Source::Kernel, fact);
-    }
-    match monitor.order {
-        Order::Unknown if monitor.killed == Some(true) => {
-            Fit::Unsure("it was killed together with its monitor")
-        }
-        _ if !case.cx.traits.kills_orphans => Fit::No,
-        Order::After => Fit::No,
-        Order::Before if task.prompt && gap <= ORPHAN_WINDOW => yes(
-            Cause::MonitorDied,
-            Source::Kernel,
-            "its monitor died first, and it was then killed",
-        ),
-        Order::Before | Order::Unknown => {
-            case.wait(TRAILING, Fit::Unsure("its monitor died too, which may be what ended it"))
-        }
-    }
-}
-
 /// A daemon's shutdown leaves the same events as a client's stop, so one rule tells them apart.
 fn runtime_restart_or_external_request(case: &Case<'_>) -> Fit {
     let traits = case.cx.traits;
     match requests::requester(case) {
         Requester::Daemon(fact) => return yes(Cause::RuntimeRestart, Source::Driver, fact),
         Requester::Client(fact) => return yes(Cause::ExternalRequest, Source::Runtime, fact),
-        Requester::Unclear(why) if case.death.checked.is_some() => {
+        Requester::Relayed(fact) => return yes(Cause::ExternalRequest, Source::Kernel, fact),
+        Requester::Perhaps { .. } if case.within(PATIENCE) => return Fit::Wait,
+        Requester::Perhaps { like_a_stop } => {
+            if like_a_stop || !case.death.checked.is_some_and(|checked| checked.same_daemon) {
+                let why = "another client signalled it, and may have been stopping it";
+                return case.wait(case.patience(), Fit::Unsure(why));
+            }
+        }
+        Requester::Unclear(why) if case.death.checked.is_some() || !traits.records_kills => {
             return case.wait(TRAILING, Fit::Unsure(why));
         }
         Requester::Unclear(why) => return case.wait(case.patience(), Fit::Unsure(why)),
-        Requester::Perhaps if case.within(TRAILING) => return Fit::Wait,
-        Requester::Perhaps if !case.death.checked.is_some_and(|checked| checked.same_daemon) => {
-            return case.wait(
-                case.patience(),
-                Fit::Unsure("another client signalled it, and may have been stopping it"),
-            );
-        }
-        Requester::Perhaps | Requester::Nobody => {}
+        Requester::Nobody => {}
     }
     if !traits.records_kills && !traits.restart_ends_tasks {
         return Fit::No;
@@ -305,14 +160,16 @@ fn runtime_restart_or_external_request(case: &Case<'_>) -> Fit {
 
 fn signaled(case: &Case<'_>) -> Fit {
     let Some(WaitStatus::Signaled(signal)) = case.wait_status() else { return Fit::No };
-    let oom_ruled_out = case.life.kernel_death().is_some_and(|death| death.oom == Some(false))
-        || case.cx.traits.reports_oom && !case.life.oom_flag && case.death.report.is_some();
-    if signal == Signal::KILL && case.has_memory_limit() && !oom_ruled_out {
-        return Fit::Unsure("it has a memory limit, and nothing shows whether that killed it");
+    // A runtime's silence rules out nothing: under systemd it can miss an OOM kill.
+    let oom_ruled_out = case.life.kernel_death().is_some_and(|death| death.oom == Some(false));
+    let by_the_kernel = case.fatal().is_some_and(|sent| sent.origin == Origin::Kernel);
+    if signal == Signal::KILL && (case.has_memory_limit() || by_the_kernel) && !oom_ruled_out {
+        return Fit::Unsure("nothing shows whether it was killed for lack of memory");
     }
     // With its monitor gone already, this is all that a task lost with the daemon would show.
     if signal == Signal::KILL && case.ran_unmonitored() && !case.daemon_was_serving() {
-        return Fit::Unsure("it had no monitor, and may have been lost together with the daemon");
+        let why = "it had no monitor, and may have been lost together with the daemon";
+        return case.wait(PATIENCE, Fit::Unsure(why));
     }
     yes(Cause::Signaled, Source::Driver, "no request for that signal is on record")
 }

@@ -1,4 +1,4 @@
-//! Who else asked for a task's end, going by the runtime's events.
+//! Who else asked for a task's end, going by the runtime's events and the kernel's trace.
 //!
 //! A daemon that shuts down stops its tasks just as a client would. The difference is that it has
 //! closed its socket by then, so the driver pings it as soon as it hears of a kill.
@@ -7,24 +7,30 @@ use jiff::{SignedDuration, Timestamp};
 use sandbox_driver_api::Signal;
 
 use super::case::Case;
-use super::{KILL_WINDOW, SLACK, STOP_WINDOW, TOGETHER};
+use super::windows::{KILL_WINDOW, SLACK, STOP_WINDOW, TOGETHER};
 use crate::backend::EventKind;
 use crate::clock::{ms, signed};
-use crate::model::Answer;
 use crate::model::journal::Note;
 use crate::model::life::TOO_SOON_TO_RESTART;
+use crate::model::{self, Answer, Ask, Ping};
 
 /// How long a stop takes with the runtimes' default grace period.
 const USUAL_STOP: SignedDuration = ms(12_000);
 /// How long after the daemon's last word of a stop a refused ping still shows a shutdown. After
 /// that, a client's stop followed by the daemon's end would look the same.
 const PING_LAG: SignedDuration = ms(100);
+/// How far a stamp of the kernel's may be off, once it is put on the wall clock.
+const ROUNDING: SignedDuration = ms(1);
 
 pub(super) enum Requester {
     Nobody,
     /// An earlier kill may turn out to be the start of a stop whose last event is still to come.
-    Perhaps,
+    Perhaps {
+        like_a_stop: bool,
+    },
     Client(String),
+    /// A client of whom only the kernel's trace tells.
+    Relayed(String),
     Daemon(&'static str),
     Unclear(&'static str),
 }
@@ -39,31 +45,75 @@ enum Origin {
 }
 
 pub(super) fn requester(case: &Case<'_>) -> Requester {
-    let doubtful = |note: &&Note| {
-        let in_reach = case.end().is_none_or(|end| end.duration_since(note.at) <= STOP_WINDOW);
-        is_request(note)
-            && (case.doubts_clock() || Some(note.at) <= case.record.clock_doubt && in_reach)
-    };
-    if foreign(case, case.member.journal.notes().iter().collect()).iter().any(doubtful) {
-        return Requester::Unclear("the clock was set, so the runtime's events cannot be ordered");
+    let recorded = recorded(case);
+    let clock_was_set = Requester::Unclear("the clock was set, so the requests cannot be ordered");
+    match recorded {
+        _ if !has_request_in_doubt(case) => {}
+        // A step forwards can only make a request look older than it is.
+        Requester::Client(_) if !case.record.went_back() && case.life.asks.is_empty() => {}
+        _ => return relayed(case).filter(Requester::is_relayed).unwrap_or(clock_was_set),
     }
+    match (recorded, relayed(case)) {
+        (Requester::Nobody, Some(relayed)) => relayed,
+        (Requester::Unclear(_), Some(relayed)) if relayed.is_relayed() => relayed,
+        (recorded, _) => recorded,
+    }
+}
+
+impl Requester {
+    fn is_relayed(&self) -> bool {
+        matches!(self, Self::Relayed(_))
+    }
+}
+
+fn has_request_in_doubt(case: &Case<'_>) -> bool {
+    let doubtful = |note: &&Note| {
+        let in_reach =
+            case.end().is_none_or(|end| end.duration_since(note.at).abs() <= STOP_WINDOW);
+        is_request(note) && (case.doubts_clock() || case.record.doubts(note) && in_reach)
+    };
+    foreign(case, case.member.journal.notes().iter().collect()).iter().any(doubtful)
+}
+
+/// A task's monitor signals it only on a request, and none of the driver's own fits by now.
+fn relayed(case: &Case<'_>) -> Option<Requester> {
+    let sent = match case.fatal() {
+        Some(fatal) => Some(fatal).filter(|sent| sent.origin == model::Origin::Monitor)?,
+        None => case.relayed().filter(|sent| case.could_be_ended_by(Some(sent.signal)))?,
+    };
+    let after = case.died_after(sent.at).filter(|_| case.fatal().is_none());
+    let same_daemon = case.death.checked.is_some_and(|checked| checked.same_daemon);
+    Some(match after {
+        _ if case.fatal().is_none() && after.is_none_or(|after| after > signed(KILL_WINDOW)) => {
+            let may_be = case.looks_like_the_effect_of(sent.signal) && after <= Some(STOP_WINDOW);
+            may_be.then_some(Requester::Unclear("it ended long after another client's signal"))?
+        }
+        _ if case.cx.traits.restart_ends_tasks && !same_daemon => {
+            Requester::Unclear("it was stopped, by a client or by the daemon's shutdown")
+        }
+        _ => Requester::Relayed(format!("{} came through its monitor", sent.signal)),
+    })
+}
+
+/// What the runtime's events show.
+fn recorded(case: &Case<'_>) -> Requester {
     let notes = foreign(case, case.notes.clone());
     if case.life.seen_stopping.is_some_and(|at| case.death.seen.since(at) <= STOP_WINDOW)
         && case.life.monitor_death().is_none_or(|monitor| monitor.killed == Some(false))
     {
         return Requester::Client("it was in the middle of another client's stop".to_owned());
     }
+    let unmatched = case.life.asks.iter().any(|ask| !ask.sent || ask.inherited);
+    if unmatched && foreign_kill(case).is_none() && explaining_kill(case, &case.notes).is_some() {
+        return Requester::Unclear("a kill is on record, which may be another client's");
+    }
     if !notes.iter().any(|note| is_request(note)) {
-        let unsent = case.life.asks.iter().any(|ask| !ask.sent);
-        if unsent && explaining_kill(case, &case.notes).is_some() {
-            return Requester::Unclear("a kill is on record, which may be another client's");
-        }
         return Requester::Nobody;
     }
     let Some(end) = case.end() else {
         return Requester::Unclear("a request is on record, but not when the task ended");
     };
-    let explains = notes.iter().rev().find(|note| explains(case, note, end));
+    let reason = notes.iter().rev().find(|note| explains(case, note, end) == Some(true));
 
     let stop = EventKind::Kill(Some(case.life.stop_signal));
     let lately = |note: &Note, kind| {
@@ -82,7 +132,7 @@ pub(super) fn requester(case: &Case<'_>) -> Requester {
                     "the daemon had stopped answering when it stopped the task",
                 );
             }
-            Some(Origin::NextDaemon) if explains.is_some() => {
+            Some(Origin::NextDaemon) if reason.is_some() => {
                 return Requester::Daemon("a new daemon stopped the task as it started");
             }
             Some(Origin::Unclear) => {
@@ -95,13 +145,13 @@ pub(super) fn requester(case: &Case<'_>) -> Requester {
         // The event of a shutdown's first signal may have been lost.
         let served = |kill: &&Note| kill.is_kill() && origin(case, kill, &notes) == Origin::Client;
         let same_daemon = case.death.checked.is_some_and(|checked| checked.same_daemon);
-        if explains.is_some()
-            && !(same_daemon || origins.contains(&Origin::Client) || explains.is_some_and(served))
+        if reason.is_some()
+            && !(same_daemon || origins.contains(&Origin::Client) || reason.is_some_and(served))
         {
             return Requester::Unclear("it was stopped, by a client or by the daemon's shutdown");
         }
     }
-    match explains.map(|note| note.kind) {
+    match reason.map(|note| note.kind) {
         Some(EventKind::Kill(Some(signal))) => {
             Requester::Client(format!("another client had it sent {signal}"))
         }
@@ -111,7 +161,10 @@ pub(super) fn requester(case: &Case<'_>) -> Requester {
             Requester::Unclear("another client began to stop it, and may have given up")
         }
         None if case.cx.traits.records_stops && notes.iter().any(|note| lately(note, stop)) => {
-            Requester::Perhaps
+            Requester::Perhaps { like_a_stop: case.looks_like_the_effect_of(case.life.stop_signal) }
+        }
+        None if notes.iter().any(|note| explains(case, note, end).is_none()) => {
+            Requester::Unclear("another client's request is on record, too far from the end to say")
         }
         None => Requester::Nobody,
     }
@@ -124,39 +177,69 @@ pub(super) fn foreign_kill<'a>(case: &Case<'a>) -> Option<&'a Note> {
 
 fn explaining_kill<'a>(case: &Case<'_>, notes: &[&'a Note]) -> Option<&'a Note> {
     let end = case.end()?;
-    notes.iter().rev().find(|note| note.is_kill() && explains(case, note, end)).copied()
+    notes
+        .iter()
+        .rev()
+        .find(|note| note.is_kill() && explains(case, note, end) == Some(true))
+        .copied()
 }
 
 fn is_request(note: &Note) -> bool {
     matches!(note.kind, EventKind::Kill(_) | EventKind::Stopping | EventKind::Stopped)
 }
 
-/// Leaves out the kill event that each of the driver's own signals caused.
+/// The place among `notes` of the kill event that one of the driver's own signals caused.
+pub(super) fn echo(case: &Case<'_>, ask: &Ask, notes: &[&Note]) -> Option<usize> {
+    let since_asked = |note: &Note| note.at.duration_since(ask.at.wall);
+    let took = ask.sent_by().map(|sent| sent.since(ask.at) + signed(KILL_WINDOW));
+    let echoes = notes.iter().enumerate().filter(|(_, note)| {
+        let same = |signal: Option<Signal>| signal.is_none_or(|signal| signal == ask.signal);
+        let meanwhile = (-SLACK..=took.unwrap_or(SignedDuration::MAX)).contains(&since_asked(note));
+        matches!(note.kind, EventKind::Kill(signal) if same(signal))
+            && (meanwhile || !case.cx.same_clock)
+    });
+    echoes.min_by_key(|(_, note)| since_asked(note).abs()).map(|(place, _)| place)
+}
+
+/// Leaves out the echo of each of the driver's own signals.
 fn foreign<'a>(case: &Case<'_>, mut notes: Vec<&'a Note>) -> Vec<&'a Note> {
     for ask in &case.life.asks {
-        let distance = |note: &Note| note.at.duration_since(ask.at.wall).abs();
-        let echoes = notes.iter().enumerate().filter(|(_, note)| {
-            let same = |signal: Option<Signal>| signal.is_none_or(|signal| signal == ask.signal);
-            let near = !case.cx.same_clock || distance(note) <= signed(KILL_WINDOW);
-            matches!(note.kind, EventKind::Kill(signal) if same(signal)) && near
-        });
-        if let Some((echo, _)) = echoes.min_by_key(|(_, note)| distance(note)) {
-            notes.remove(echo);
-        }
+        echo(case, ask, &notes).map(|place| notes.remove(place));
     }
     notes
 }
 
-/// Whether this request accounts for a death at `end`.
-fn explains(case: &Case<'_>, note: &Note, end: Timestamp) -> bool {
-    let before = end.duration_since(note.at);
-    let window = signed(KILL_WINDOW);
+/// Whether this request accounts for a death at `end`. `None` if it may.
+fn explains(case: &Case<'_>, note: &Note, end: Timestamp) -> Option<bool> {
+    let (before, window) = (end.duration_since(note.at), signed(KILL_WINDOW));
+    let unless = |may: bool| (!may).then_some(false);
+    // A request that came too late for the task is logged, if at all, as the runtime learns of that.
+    let logged_late = || {
+        let after_report = |died: &Note| note.at.duration_since(died.at) > window;
+        unless(!case.died_note().is_some_and(after_report) && -before <= STOP_WINDOW)
+    };
+    let traced = case.fatal().filter(|_| case.cx.same_clock && !case.doubts_clock());
     match note.kind {
-        // A kill is logged after it is sent, so the death can come first.
-        EventKind::Kill(signal) => case.could_be_ended_by(signal) && before.abs() <= window,
-        EventKind::Stopping => (-SLACK..=USUAL_STOP).contains(&before),
-        EventKind::Stopped => (-window..=SLACK).contains(&before),
-        _ => false,
+        EventKind::Kill(signal) if !case.could_be_ended_by(signal) => Some(false),
+        EventKind::Kill(_) if traced.is_some_and(|sent| sent.origin == model::Origin::Kernel) => {
+            Some(false)
+        }
+        // A kill is logged after it is sent, so this was an earlier signal than the fatal one.
+        EventKind::Kill(None) if traced.is_some() && before > ROUNDING => Some(false),
+        EventKind::Kill(_) if before.abs() <= window => Some(true),
+        EventKind::Kill(_) if before.is_negative() => logged_late(),
+        EventKind::Kill(Some(Signal::KILL)) => Some(true),
+        EventKind::Kill(signal) => {
+            let signal = signal.unwrap_or(case.life.stop_signal);
+            let unnamed_sigkill = note.kind == EventKind::Kill(None) && case.seems_sigkilled();
+            unless(
+                before <= STOP_WINDOW && (unnamed_sigkill || case.looks_like_the_effect_of(signal)),
+            )
+        }
+        EventKind::Stopping => Some((-SLACK..=USUAL_STOP).contains(&before)),
+        EventKind::Stopped if before < -window => logged_late(),
+        EventKind::Stopped => Some(before <= SLACK),
+        _ => Some(false),
     }
 }
 
@@ -166,7 +249,11 @@ fn origin(case: &Case<'_>, kill: &Note, notes: &[&Note]) -> Origin {
         return Origin::NextDaemon;
     }
     let first = kill.first_ping.as_ref();
-    let same_daemon = match kill.answered.as_ref().map(|ping| (&ping.answer, ping.sent)) {
+    let lag = |ping: &Ping, stamp| match case.cx.same_clock {
+        true => ping.sent.wall.duration_since(stamp),
+        false => ping.sent.since(kill.heard),
+    };
+    let same_daemon = match kill.answered.as_ref().map(|ping| (&ping.answer, ping)) {
         Some((Answer::Serving(Some(instance)), _)) if own.is_some() => Some(own == Some(instance)),
         // An event can come so late that another daemon answers right after it.
         Some((Answer::Serving(Some(instance)), _))
@@ -174,7 +261,11 @@ fn origin(case: &Case<'_>, kill: &Note, notes: &[&Note]) -> Origin {
         {
             Some(false)
         }
-        Some((_, sent)) if kill.live && sent.since(kill.heard) < TOO_SOON_TO_RESTART => Some(true),
+        Some((_, ping))
+            if kill.live && lag(ping, kill.at) + signed(ping.took) < TOO_SOON_TO_RESTART =>
+        {
+            Some(true)
+        }
         _ => case.death.checked.map(|checked| checked.same_daemon),
     };
     // A daemon that tells of the task's end after a failed ping was closing, and had not crashed.
@@ -184,18 +275,14 @@ fn origin(case: &Case<'_>, kill: &Note, notes: &[&Note]) -> Origin {
             && note.instance == kill.instance
     });
     let last_word = ends.map(|note| note.at).fold(kill.at, Timestamp::max);
-    let in_time = first.is_some_and(|ping| {
-        let lag = match case.cx.same_clock {
-            true => ping.sent.wall.duration_since(last_word),
-            false => ping.sent.since(kill.heard),
-        };
-        kill.live && lag <= PING_LAG
-    });
-    match (same_daemon, first.map(|ping| &ping.answer)) {
+    let first = first.filter(|ping| kill.live && lag(ping, last_word) <= PING_LAG);
+    match (same_daemon, first.map(|ping| (&ping.answer, signed(ping.took)))) {
         (Some(true), _) => Origin::Client,
-        (_, Some(Answer::Refused)) if in_time => Origin::Shutdown,
+        (_, Some((Answer::Refused, took))) if took <= PING_LAG => Origin::Shutdown,
+        // A slow daemon had taken the connection, and then it ended.
+        (_, Some((Answer::Refused, _))) => Origin::Unclear,
         // A socket that hangs shows a shutdown only once another daemon answers on it.
-        (Some(false), Some(_)) if in_time => Origin::Shutdown,
+        (Some(false), Some(_)) => Origin::Shutdown,
         _ => Origin::Unclear,
     }
 }

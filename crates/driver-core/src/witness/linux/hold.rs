@@ -1,6 +1,6 @@
 //! Watching one task, its monitor and its cgroup.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -8,194 +8,225 @@ use futures::future::OptionFuture;
 use jiff::SignedDuration;
 use sandbox_driver_api::{ContainerId, Signal};
 
+use super::Sources;
 use super::cgroup::OomWatch;
+use super::exits::Subscription;
 use super::pidfd::PidFd;
-use super::pulse::Pulse;
-use super::victims::{Killed, Victims};
-use crate::clock::{Clock, Moment, ms};
+use super::signals::Traced;
+use crate::clock::{Moment, ms};
 use crate::lock;
-use crate::model::{KernelDeath, MonitorDeath, Order, Proof, Sighting, WaitStatus};
-use crate::witness::{Hold, Stat};
+use crate::model::{Process, Proof, Sent, Sighting, WaitStatus};
+use crate::witness::tracker::{Ending, Gauges, Tracker, Victim, Who};
+use crate::witness::{Candidate, Hold, Stat};
 
-/// The kernel counts an OOM kill just before it sends the signal. A task that is still healthy
-/// this long after was not the victim.
-const SURVIVAL: SignedDuration = ms(15);
-/// An init learns of its workload's death only when all its memory has been freed.
-const INIT_SURVIVAL: SignedDuration = ms(1000);
-/// How long to keep reading the count after a notification, and statuses after a death.
-const AFTERMATH: SignedDuration = ms(3000);
-const LINGER: SignedDuration = ms(500);
+/// How long to keep reading the count of OOM kills after a notification.
+const COUNT_FOR: SignedDuration = ms(3000);
 
-pub(super) struct Parts {
-    pub task: PidFd,
+/// One process, with each source that follows it.
+struct Followed {
+    process: Process,
+    fd: PidFd,
+    exit: Option<Subscription>,
+    traced: OnceLock<Option<Traced>>,
+    /// Its status, if it was caught before its parent had reaped it.
+    zombie: OnceLock<WaitStatus>,
+}
+
+struct Parts {
+    sources: Arc<Sources>,
+    task: Followed,
     /// `None` if there is none, or if the one in the proof is gone.
-    pub monitor: Option<PidFd>,
-    pub oom: Option<OomWatch>,
-    pub victims: Option<Arc<Victims>>,
-    pub container: ContainerId,
-    pub is_init: bool,
-    pub gives_wait_status: bool,
-    pub clock: Arc<dyn Clock>,
-    pub pulse: Arc<Pulse>,
+    monitor: Option<Followed>,
+    oom: Option<OomWatch>,
+    container: ContainerId,
+    /// If the task is an init, the pid of its workload once that has been seen.
+    workload: Option<OnceLock<u32>>,
 }
 
 pub(super) struct TaskHold {
     parts: Parts,
-    state: Mutex<State>,
+    tracker: Mutex<Tracker>,
+    stirred: Mutex<Option<Moment>>,
 }
 
-#[derive(Clone, Copy)]
-struct State {
-    seen: Sighting,
-    /// A count of OOM kills that the task has not yet been shown to survive, and when it was read.
-    suspect: Option<(u64, Moment)>,
-    stirred: Option<Moment>,
-    /// The place in the kernel's log before which the task has survived every OOM kill.
-    mark: usize,
+impl Followed {
+    fn new(process: Process, fd: PidFd, sources: &Sources) -> Self {
+        let exit = sources.exits.as_ref().and_then(|exits| exits.subscribe(process));
+        // The record of an exit before the subscription is never going to come.
+        let exit = exit.filter(|_| !fd.is_dead());
+        Self { process, fd, exit, traced: OnceLock::new(), zombie: OnceLock::new() }
+    }
+
+    fn traced(&self) -> Option<&Traced> {
+        self.traced.get()?.as_ref()
+    }
+
+    /// For a watcher with no other source. The parent reaps at once, so it seldom gets there first.
+    fn zombie_status(&self) -> Option<WaitStatus> {
+        if self.zombie.get().is_none() {
+            let stat = Stat::read(self.process.pid).ok();
+            let own = stat.filter(|stat| stat.started == self.process.started);
+            let status = own?.exit_status.filter(|status| *status != 0)?;
+            self.zombie.set(super::wait_status(status)?).ok();
+        }
+        self.zombie.get().copied()
+    }
 }
 
 impl TaskHold {
-    pub(super) fn new(proof: Proof, parts: Parts) -> Self {
-        let survived_ooms = parts.oom.as_ref().map(|_| 0);
-        let seen = Sighting { survived_ooms, ..Sighting::new(proof) };
-        let mark = parts.victims.as_deref().map_or(0, Victims::mark);
-        let hold =
-            Self { parts, state: Mutex::new(State { seen, suspect: None, stirred: None, mark }) };
-        let kills = hold.parts.oom.as_ref().and_then(OomWatch::kills);
-        if kills > Some(0) && !is_doomed(proof.task.pid) {
-            lock(&hold.state).seen.survived_ooms = kills;
-        }
-        hold
-    }
-
-    fn read_alive(&self, state: &mut State, kills: Option<u64>, now: Moment) {
-        let Some(kills) = kills.filter(|_| kills > state.seen.survived_ooms) else { return };
-        let survival = if self.parts.is_init { INIT_SURVIVAL } else { SURVIVAL };
-        let (count, since) = *state.suspect.get_or_insert((kills, now));
-        let mark = self.parts.victims.as_deref().map_or(0, Victims::mark);
-        if now.since(since) >= survival && !is_doomed(state.seen.proof.task.pid) {
-            state.seen.survived_ooms = Some(count);
-            state.mark = mark;
-            state.suspect = None;
-        }
-    }
-
-    fn read_dead(&self, state: &mut State, monitor_is_dead: bool, now: Moment) {
-        let Parts { task, oom, victims, container, pulse, gives_wait_status, .. } = &self.parts;
-        let (survived, suspect, pid) =
-            (state.seen.survived_ooms, state.suspect, state.seen.proof.task.pid);
-        let mark = state.mark;
-        let death = state.seen.death.get_or_insert_with(|| {
-            let prompt = pulse.beat();
-            let logged = || {
-                victims
-                    .as_ref()
-                    .map_or(Killed::Unknown, |log| log.since(mark, pid, container.as_str()))
-            };
-            let killed = match oom.as_ref().and_then(OomWatch::kills) {
-                Some(kills) if Some(kills) == survived => Killed::Nobody,
-                None if suspect.is_none() => logged(),
-                _ => logged().max(Killed::Another),
-            };
-            let oom = match killed {
-                Killed::Nobody => Some(false),
-                Killed::Unknown => None,
-                // After a freeze, the victim may have been a child, long before the task died.
-                Killed::Another => prompt.then_some(true),
-                Killed::Task => Some(true),
-            };
-            KernelDeath {
-                prompt,
-                oom,
-                wait_expected: *gives_wait_status,
-                ..KernelDeath::unwatched(now)
-            }
-        });
-        death.wait = death.wait.or_else(|| task.wait_status());
-        let has_monitor = state.seen.proof.monitor.is_some();
-        death.monitor_lingered |= has_monitor && !monitor_is_dead && now.since(death.at) >= LINGER;
+    pub(super) fn new(
+        proof: Proof,
+        candidate: &Candidate<'_>,
+        (task, monitor): (PidFd, Option<PidFd>),
+        sources: Arc<Sources>,
+    ) -> Self {
+        let parts = Parts {
+            task: Followed::new(proof.task, task, &sources),
+            monitor: proof.monitor.zip(monitor).map(|(of, fd)| Followed::new(of, fd, &sources)),
+            oom: sources.hierarchy.as_ref().and_then(|cgroups| cgroups.watch(candidate).ok()),
+            container: candidate.container.clone(),
+            workload: candidate.is_init.then(OnceLock::new),
+            sources,
+        };
+        parts.follow();
+        let tracker = Mutex::new(Tracker::new(proof, candidate.is_init, &parts));
+        Self { parts, tracker, stirred: Mutex::default() }
     }
 }
 
-/// Whether the process has been sent SIGKILL or is already on its way out.
-fn is_doomed(pid: u32) -> bool {
-    let status = std::fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
-    let killed = String::from_utf8_lossy(&status).lines().any(|line| {
-        let pending = line.strip_prefix("ShdPnd:").or_else(|| line.strip_prefix("SigPnd:"));
-        let pending = pending.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
-        pending.is_some_and(|mask| mask & 1 << (Signal::KILL.number() - 1) != 0)
-    });
-    killed || Stat::read(pid).map_or(true, |stat| stat.exiting)
+impl Parts {
+    fn followed(&self, who: Who) -> Option<&Followed> {
+        match who {
+            Who::Task => Some(&self.task),
+            Who::Monitor => self.monitor.as_ref(),
+        }
+    }
+
+    /// Takes up what was not there yet when the task was attached: the trace, and an init's child.
+    fn follow(&self) {
+        if let Some(Ok(tracer)) = self.sources.tracer.get() {
+            let monitor = self.monitor.as_ref();
+            let trace = |of: &Followed, parent| {
+                of.traced
+                    .get_or_init(|| tracer.follow(of.process, parent).filter(|_| !of.fd.is_dead()));
+            };
+            monitor.into_iter().for_each(|monitor| trace(monitor, None));
+            trace(&self.task, monitor.map(|monitor| monitor.process.pid));
+        }
+        if let Some(workload) = self.workload.as_ref().filter(|known| known.get().is_none()) {
+            let pid = self.task.process.pid;
+            let children = std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"));
+            let oldest = children.ok().and_then(|pids| pids.split(' ').next()?.parse().ok());
+            oldest.filter(|_| !self.task.fd.is_dead()).map(|pid| workload.set(pid));
+        }
+    }
+}
+
+impl Gauges for Parts {
+    fn now(&self) -> Moment {
+        self.sources.clock.now()
+    }
+
+    fn is_steady(&self) -> bool {
+        self.sources.pulse.is_steady()
+    }
+
+    fn is_dead(&self, who: Who) -> bool {
+        self.followed(who).is_none_or(|followed| followed.fd.is_dead())
+    }
+
+    fn is_exiting(&self) -> bool {
+        Stat::read(self.task.process.pid).is_ok_and(|stat| stat.exiting)
+    }
+
+    fn is_doomed(&self, who: Who) -> bool {
+        let Some(pid) = self.followed(who).map(|followed| followed.process.pid) else {
+            return true;
+        };
+        let status = std::fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+        let killed = String::from_utf8_lossy(&status).lines().any(|line| {
+            let pending = line.strip_prefix("ShdPnd:").or_else(|| line.strip_prefix("SigPnd:"));
+            let pending = pending.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+            pending.is_some_and(|mask| mask & 1 << (Signal::KILL.number() - 1) != 0)
+        });
+        killed || Stat::read(pid).is_ok_and(|stat| stat.exiting) || self.is_dead(who)
+    }
+
+    fn ending(&self, who: Who) -> Ending {
+        let Some(followed) = self.followed(who) else { return Ending::default() };
+        let mut ending = followed.exit.as_ref().map(Subscription::ending).unwrap_or_default();
+        if self.sources.pidfd_info {
+            let reaped = followed.fd.wait_status();
+            if reaped.is_some() && reaped != ending.wait {
+                (ending.wait, ending.stamp) = (reaped, None);
+            }
+            ending.incomplete |= ending.wait.is_none();
+        } else if ending.wait.is_none() && !ending.incomplete {
+            ending.wait = followed.zombie_status();
+        }
+        ending
+    }
+
+    fn sent(&self, who: Who, signal: Signal) -> Option<Sent> {
+        self.followed(who)?.traced()?.sent(signal, &*self.sources.clock)
+    }
+
+    fn relayed(&self) -> Option<Sent> {
+        self.task.traced()?.relayed(&*self.sources.clock)
+    }
+
+    fn oom_kills(&self) -> Option<u64> {
+        self.oom.as_ref()?.kills()
+    }
+
+    fn log_mark(&self) -> usize {
+        self.sources.victims.as_ref().map_or(0, |log| log.mark())
+    }
+
+    fn victim_since(&self, mark: usize) -> Victim {
+        let Some(log) = &self.sources.victims else { return Victim::Unknown };
+        let workload = self.workload.as_ref().map(|workload| workload.get().copied());
+        let pids = [Some(self.task.process.pid), workload.flatten()];
+        match log.since(mark, |pid| pids.contains(&Some(pid)), self.container.as_str()) {
+            // It may be the workload, whose pid was never seen.
+            Victim::Another | Victim::Unplaced if workload == Some(None) => Victim::Unknown,
+            victim => victim,
+        }
+    }
 }
 
 #[async_trait]
 impl Hold for TaskHold {
     fn read(&self) -> Sighting {
-        let Parts { task, monitor, oom, clock, .. } = &self.parts;
-        let mut state = lock(&self.state);
-        let (now, was_dead) = (clock.now(), state.seen.death.is_some());
-        let proof = state.seen.proof;
-        // The task is asked last: if it is alive, then it was alive through the other answers.
-        let monitor_is_dead =
-            proof.monitor.is_some() && monitor.as_ref().is_none_or(PidFd::is_dead);
-        let kills = oom.as_ref().and_then(OomWatch::kills);
-        let exiting = was_dead || Stat::read(proof.task.pid).is_ok_and(|stat| stat.exiting);
-        let is_dead = task.is_dead();
-
-        state.seen.exiting = exiting && !is_dead;
-        if is_dead {
-            self.read_dead(&mut state, monitor_is_dead, now);
-        } else {
-            self.read_alive(&mut state, kills, now);
-        }
-        if monitor_is_dead {
-            let order = match (was_dead, is_dead) {
-                (true, _) => Order::After,
-                (false, true) => Order::Unknown,
-                (false, false) => Order::Before,
-            };
-            let death = MonitorDeath { at: now, order, killed: None };
-            let death = state.seen.monitor_death.get_or_insert(death);
-            let status = monitor.as_ref().and_then(PidFd::wait_status);
-            death.killed = status.map(|status| matches!(status, WaitStatus::Signaled(_)));
-        }
-        state.seen
+        self.parts.follow();
+        lock(&self.tracker).read(&self.parts)
     }
 
     fn is_sound(&self) -> bool {
-        !self.parts.task.is_dead() && self.parts.monitor.as_ref().is_some_and(|m| !m.is_dead())
+        !self.parts.is_dead(Who::Task) && !self.parts.is_dead(Who::Monitor)
     }
 
     async fn changed(&self) -> bool {
-        let Parts { task, monitor, oom, clock, gives_wait_status, .. } = &self.parts;
-        let (State { seen, suspect, stirred, .. }, now) = (*lock(&self.state), clock.now());
-        if let Some(death) = seen.death {
-            // Nothing signals that a parent has reaped its child, on every kernel that says how.
-            let since = now.since(death.at);
-            let statuses_in = !gives_wait_status
-                || death.wait.is_some() && seen.monitor_death.is_none_or(|m| m.killed.is_some());
-            let monitor_known =
-                monitor.is_none() || seen.monitor_death.is_some() || death.monitor_lingered;
-            if statuses_in && monitor_known || since > AFTERMATH {
-                return false;
-            }
-            tokio::time::sleep(since.unsigned_abs().min(Duration::from_millis(200)) / 2).await;
-            return true;
+        let Parts { task, monitor, oom, .. } = &self.parts;
+        let (tracker, now) = (*lock(&self.tracker), self.parts.now());
+        if tracker.seen().death.is_some() {
+            let pause = tracker.next_reading(now).map(tokio::time::sleep);
+            return OptionFuture::from(pause).await.is_some();
         }
-        let monitor = monitor.as_ref().filter(|_| seen.monitor_death.is_none());
-        let counting = suspect.is_some() || stirred.is_some_and(|at| now.since(at) < AFTERMATH);
+        let monitor = monitor.as_ref().filter(|_| tracker.seen().monitor_death.is_none());
+        let stirred = lock(&self.stirred).is_some_and(|at| now.since(at) < COUNT_FOR);
         tokio::select! {
-            () = task.death() => {}
-            Some(()) = OptionFuture::from(monitor.map(PidFd::death)) => {}
+            () = task.fd.death() => {}
+            Some(()) = OptionFuture::from(monitor.map(|monitor| monitor.fd.death())) => {}
             Some(()) = OptionFuture::from(oom.as_ref().map(OomWatch::stirred)) => {
-                lock(&self.state).stirred = Some(clock.now());
+                *lock(&self.stirred) = Some(self.parts.now());
             }
-            () = tokio::time::sleep(Duration::from_millis(5)), if counting => {}
+            () = tokio::time::sleep(Duration::from_millis(5)), if stirred || tracker.is_counting() => {}
         }
         true
     }
 
     fn signal(&self, signal: Signal) -> bool {
-        !self.parts.task.is_dead() && self.parts.task.signal(signal)
+        !self.parts.task.fd.is_dead() && self.parts.task.fd.signal(signal)
     }
 }

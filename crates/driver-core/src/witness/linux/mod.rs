@@ -1,9 +1,12 @@
-//! The witness on Linux: pidfds, and the memory cgroup's OOM notifications.
+//! The witness on Linux: pidfds and the memory cgroup, and whatever else the host allows.
 
 mod cgroup;
+mod exits;
 mod hold;
 mod pidfd;
 mod pulse;
+mod signals;
+mod sources;
 #[cfg(test)]
 mod tests;
 mod victims;
@@ -11,67 +14,42 @@ mod victims;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use cgroup::Hierarchy;
 use hold::TaskHold;
+use jiff::SignedDuration;
 use pidfd::PidFd;
-use pulse::Pulse;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::process::Resource;
-use rustix::thread::{CapabilitySet, ThreadNameSpaceType};
+use rustix::thread::ThreadNameSpaceType;
+use rustix::time::ClockId;
 use sandbox_driver_api::Signal;
+use signals::Tracer;
+use sources::Sources;
 use tokio::net::TcpSocket;
-use victims::Victims;
 
 use super::{Abilities, Candidate, Connection, Gone, Hold, Kernel, Refusal, Stat};
-use crate::clock::Clock;
-use crate::model::{Process, Proof, Sighting};
+use crate::DriverConfig;
+use crate::clock::{Clock, Moment};
+use crate::model::{Process, Proof, Sighting, WaitStatus};
 
 const SPARE_DESCRIPTORS: u64 = 128;
 
 pub(super) struct Linux {
     abilities: Abilities,
-    hierarchy: Option<Hierarchy>,
-    pid_namespace: u64,
-    clock: Arc<dyn Clock>,
-    pulse: Arc<Pulse>,
-    victims: Option<Arc<Victims>>,
+    sources: Arc<Sources>,
 }
 
 impl Linux {
-    pub(super) fn new(clock: Arc<dyn Clock>) -> Self {
-        let release = rustix::system::uname().release().to_string_lossy().into_owned();
-        let own = PidFd::open(std::process::id());
-        let hierarchy = Hierarchy::find();
-        let may_enter = rustix::thread::capabilities(None)
-            .is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN));
-        let unless = |able: bool, why: &str| (!able).then(|| why.to_owned());
-        let abilities = Abilities {
-            no_liveness: own
-                .as_ref()
-                .err()
-                .map(|error| format!("pidfds do not work here: {error}")),
-            no_wait_status: unless(
-                own.is_ok_and(|own| own.gives_wait_status(&release)),
-                "a wait status needs Linux 6.15 or later",
-            ),
-            no_oom: unless(
-                hierarchy.as_ref().is_some_and(Hierarchy::can_notify),
-                "the memory cgroup is not mounted here, or is closed to this user",
-            ),
-            no_dial: unless(may_enter, "entering a sandbox's network needs CAP_SYS_ADMIN"),
-            release: Some(release),
-        };
-        let pid_namespace = std::fs::metadata("/proc/self/ns/pid").map_or(0, |file| file.ino());
-        let victims = Victims::open(pid_namespace).map(Arc::new);
-        Self { abilities, hierarchy, pid_namespace, pulse: Pulse::start(), clock, victims }
+    pub(super) fn new(clock: Arc<dyn Clock>, config: &DriverConfig) -> Self {
+        let (sources, abilities) = Sources::open(clock, config);
+        Self { abilities, sources: Arc::new(sources) }
     }
 
     fn proof(&self, task: Process, monitor: Option<Process>) -> Proof {
-        Proof { task, monitor, boot: self.clock.now().boot, pid_namespace: self.pid_namespace }
+        let Sources { clock, pid_namespace, .. } = &*self.sources;
+        Proof { task, monitor, boot: clock.now().boot, pid_namespace: *pid_namespace }
     }
 
     fn hold(
@@ -81,24 +59,41 @@ impl Linux {
         task: PidFd,
         monitor: Option<PidFd>,
     ) -> Arc<dyn Hold> {
-        let oom = self.hierarchy.as_ref().and_then(|hierarchy| hierarchy.watch(candidate).ok());
-        let parts = hold::Parts {
-            task,
-            monitor,
-            victims: self.victims.clone().filter(|_| oom.is_some()),
-            oom,
-            container: candidate.container.clone(),
-            is_init: candidate.is_init,
-            gives_wait_status: self.abilities.no_wait_status.is_none(),
-            clock: self.clock.clone(),
-            pulse: self.pulse.clone(),
-        };
-        Arc::new(TaskHold::new(proof, parts))
+        Arc::new(TaskHold::new(proof, candidate, (task, monitor), self.sources.clone()))
     }
 
     fn gone(&self, proof: Proof, monitor_is_dead: bool) -> Arc<dyn Hold> {
-        Arc::new(Gone(Sighting::found_dead(proof, monitor_is_dead, self.clock.now())))
+        Arc::new(Gone(Sighting::found_dead(proof, monitor_is_dead, self.sources.clock.now())))
     }
+}
+
+/// Reads a status as `waitpid` gives it.
+fn wait_status(status: i32) -> Option<WaitStatus> {
+    match libc::WIFSIGNALED(status) {
+        true => libc::WTERMSIG(status).try_into().ok().map(WaitStatus::Signaled),
+        false => Some(WaitStatus::Exited(libc::WEXITSTATUS(status))),
+    }
+}
+
+/// The moment of a stamp of the kernel's, which is in nanoseconds of its monotonic clock.
+fn moment_of(stamp: u64, clock: &dyn Clock) -> Moment {
+    let age = || {
+        let now = rustix::time::clock_gettime(ClockId::Monotonic);
+        SignedDuration::new(now.tv_sec, now.tv_nsec as i32)
+            - SignedDuration::from_nanos(stamp.cast_signed())
+    };
+    // Being preempted between the two clocks would move the stamp past its neighbours.
+    loop {
+        let (before, now) = (age(), clock.now());
+        if age() - before < SignedDuration::from_micros(500) {
+            return now.earlier_by(before.max(SignedDuration::ZERO));
+        }
+    }
+}
+
+/// Reads one native integer from a record of the kernel's.
+fn bytes_at<const N: usize>(record: &[u8], offset: usize) -> Option<[u8; N]> {
+    record.get(offset..)?.first_chunk().copied()
 }
 
 /// Opens a pidfd, and shows that its process is in the container's cgroup.
@@ -166,6 +161,17 @@ impl Kernel for Linux {
         &self.abilities
     }
 
+    fn start_tracing(&self) {
+        self.sources.tracer.get_or_init(|| Tracer::shared().map_err(sources::untraced));
+    }
+
+    fn no_sender(&self) -> Option<String> {
+        match self.sources.tracer.get() {
+            Some(started) => started.as_ref().err().cloned(),
+            None => Tracer::check().err().map(sources::untraced),
+        }
+    }
+
     fn attach(&self, candidate: &Candidate<'_>) -> Result<Arc<dyn Hold>, Refusal> {
         let (task, stat) = prove(candidate)?;
         leave_room(&task)?;
@@ -175,10 +181,10 @@ impl Kernel for Linux {
     }
 
     fn reattach(&self, proof: &Proof, candidate: &Candidate<'_>) -> Option<Arc<dyn Hold>> {
-        if proof.boot != self.clock.now().boot {
+        if proof.boot != self.sources.clock.now().boot {
             return Some(self.gone(*proof, true));
         }
-        if proof.pid_namespace != self.pid_namespace {
+        if proof.pid_namespace != self.sources.pid_namespace {
             return None;
         }
         let monitor = match proof.monitor.map(reopen) {

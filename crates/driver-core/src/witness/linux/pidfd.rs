@@ -51,11 +51,7 @@ impl PidFd {
     /// How the process ended, once its parent has reaped it.
     pub(super) fn wait_status(&self) -> Option<WaitStatus> {
         let info = self.info().filter(|info| info.mask & u64::from(libc::PIDFD_INFO_EXIT) != 0)?;
-        if libc::WIFSIGNALED(info.exit_code) {
-            libc::WTERMSIG(info.exit_code).try_into().ok().map(WaitStatus::Signaled)
-        } else {
-            Some(WaitStatus::Exited(libc::WEXITSTATUS(info.exit_code)))
-        }
+        super::wait_status(info.exit_code)
     }
 
     /// The ioctl came in Linux 6.13, and its exit field in 6.15. A seccomp filter may forbid it.

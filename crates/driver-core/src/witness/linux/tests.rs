@@ -6,12 +6,19 @@ use std::process::{Child, Command, Stdio};
 
 use sandbox_driver_api::{ContainerId, Signal};
 
+use super::cgroup::Hierarchy;
 use super::*;
 use crate::clock::SystemClock;
 use crate::model::WaitStatus;
 
 fn kernel(boot_id: Option<&str>) -> Linux {
-    Linux::new(Arc::new(SystemClock::new(boot_id)))
+    Linux::new(Arc::new(SystemClock::new(boot_id)), &DriverConfig::new("unused"))
+}
+
+fn old_kernel() -> Linux {
+    let mut config = DriverConfig::new("unused");
+    config.witness_without.insert(sandbox_driver_api::WitnessSource::PidfdInfo);
+    Linux::new(Arc::new(SystemClock::new(None)), &config)
 }
 
 /// A process that exits with the code that it reads.
@@ -30,8 +37,9 @@ fn candidate<'a>(container: &'a ContainerId, child: &Child) -> Candidate<'a> {
 
 #[tokio::test]
 async fn an_own_exit_137_is_told_from_sigkill_where_the_kernel_can() {
-    let (kernel, container) = (kernel(None), anywhere());
-    for truth in [WaitStatus::Exited(137), WaitStatus::Signaled(Signal::KILL)] {
+    let (kernels, container) = ([kernel(None), old_kernel()], anywhere());
+    let truths = [WaitStatus::Exited(137), WaitStatus::Signaled(Signal::KILL)];
+    for (kernel, truth) in kernels.iter().flat_map(|kernel| truths.map(|truth| (kernel, truth))) {
         let mut child = child();
         let hold = kernel.attach(&candidate(&container, &child)).unwrap();
         assert_eq!(hold.read().death, None);
@@ -43,8 +51,11 @@ async fn an_own_exit_137_is_told_from_sigkill_where_the_kernel_can() {
             hold.changed().await;
         }
         child.wait().unwrap();
-        let expected = kernel.abilities.no_wait_status.is_none().then_some(truth);
-        assert_eq!(hold.read().death.unwrap().wait, expected);
+        while hold.read().death.unwrap().wait.is_none() && hold.changed().await {}
+        // Even with no source, a zombie may have been caught before its parent reaped it.
+        let (wait, owed) =
+            (hold.read().death.unwrap().wait, kernel.abilities.no_wait_status.is_none());
+        assert!(wait == Some(truth) || wait.is_none() && !owed, "{wait:?} for {truth:?}");
     }
 }
 

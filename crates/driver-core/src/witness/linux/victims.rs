@@ -8,24 +8,13 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Mutex;
 
 use crate::lock;
+use crate::witness::tracker::Victim;
 
-/// The inode of the first pid namespace, whose pids are in the log.
-const FIRST_NAMESPACE: u64 = 0xEFFF_FFFC;
 const KEPT: usize = 256;
 /// A smaller buffer cannot take every record.
 const RECORD_BYTES: usize = 8192;
 
 pub(super) struct Victims(Mutex<(File, Ledger)>);
-
-/// Whom the OOM killer has killed in one container.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Killed {
-    Nobody,
-    /// The log has a gap, or a victim whose cgroup it leaves out.
-    Unknown,
-    Another,
-    Task,
-}
 
 #[derive(Default)]
 struct Ledger {
@@ -37,15 +26,12 @@ struct Ledger {
 }
 
 impl Victims {
-    /// Follows the log from now on. `None` without the right to, or in another pid namespace.
-    pub(super) fn open(pid_namespace: u64) -> Option<Self> {
-        if pid_namespace != FIRST_NAMESPACE {
-            return None;
-        }
+    /// Follows the log from now on.
+    pub(super) fn open() -> io::Result<Self> {
         let mut log =
-            File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg").ok()?;
-        log.seek(SeekFrom::End(0)).ok()?;
-        Some(Self(Mutex::new((log, Ledger::default()))))
+            File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg")?;
+        log.seek(SeekFrom::End(0))?;
+        Ok(Self(Mutex::new((log, Ledger::default()))))
     }
 
     /// The present place in the log.
@@ -53,8 +39,13 @@ impl Victims {
         self.read(|ledger| ledger.forgotten + ledger.victims.len())
     }
 
-    pub(super) fn since(&self, mark: usize, task: u32, container: &str) -> Killed {
-        self.read(|ledger| ledger.since(mark, task, container))
+    pub(super) fn since(
+        &self,
+        mark: usize,
+        is_task: impl Fn(u32) -> bool,
+        container: &str,
+    ) -> Victim {
+        self.read(|ledger| ledger.since(mark, is_task, container))
     }
 
     fn read<T>(&self, answer: impl FnOnce(&Ledger) -> T) -> T {
@@ -106,15 +97,16 @@ impl Ledger {
         self.victims.push_back((pid, cgroup));
     }
 
-    fn since(&self, mark: usize, task: u32, container: &str) -> Killed {
+    fn since(&self, mark: usize, is_task: impl Fn(u32) -> bool, container: &str) -> Victim {
         let victims = self.victims.iter().skip(mark.saturating_sub(self.forgotten));
         let killed = victims.map(|(pid, cgroup)| match cgroup {
-            _ if *pid == task => Killed::Task,
-            Some(cgroup) if cgroup.contains(container) => Killed::Another,
-            Some(_) => Killed::Nobody,
-            None => Killed::Unknown,
+            _ if is_task(*pid) => Victim::Task,
+            Some(cgroup) if cgroup.contains(container) => Victim::Another,
+            Some(_) => Victim::Nobody,
+            None if *pid == 0 => Victim::Unknown,
+            None => Victim::Unplaced,
         });
-        killed.fold(if mark < self.forgotten { Killed::Unknown } else { Killed::Nobody }, Ord::max)
+        killed.fold(if mark < self.forgotten { Victim::Unknown } else { Victim::Nobody }, Ord::max)
     }
 }
 
@@ -136,24 +128,24 @@ mod tests {
     #[test]
     fn a_victim_is_known_by_its_pid_or_its_cgroup() {
         let both = ledger(&[SUMMARY, KILL]);
-        assert_eq!(both.since(0, 70, "c1"), Killed::Task);
-        assert_eq!(both.since(0, 60, "c1"), Killed::Another);
-        assert_eq!(both.since(0, 60, "c2"), Killed::Nobody);
-        assert_eq!(both.since(1, 70, "c1"), Killed::Nobody);
+        assert_eq!(both.since(0, |pid| pid == 70, "c1"), Victim::Task);
+        assert_eq!(both.since(0, |pid| pid == 60, "c1"), Victim::Another);
+        assert_eq!(both.since(0, |pid| pid == 60, "c2"), Victim::Nobody);
+        assert_eq!(both.since(1, |pid| pid == 70, "c1"), Victim::Nobody);
     }
 
     #[test]
     fn what_the_log_leaves_out_is_not_ruled_out() {
-        assert_eq!(ledger(&[KILL]).since(0, 60, "c1"), Killed::Unknown);
+        assert_eq!(ledger(&[KILL]).since(0, |pid| pid == 60, "c1"), Victim::Unplaced);
         let long = ledger(&[SUMMARY, KILL].repeat(KEPT + 1));
         assert_eq!(
-            [0, 1].map(|mark| long.since(mark, 60, "c2")),
-            [Killed::Unknown, Killed::Nobody]
+            [0, 1].map(|mark| long.since(mark, |pid| pid == 60, "c2")),
+            [Victim::Unknown, Victim::Nobody]
         );
     }
 
     #[test]
     fn a_line_that_a_program_wrote_is_no_evidence() {
-        assert_eq!(ledger(&[&format!("1{KILL}")]).since(0, 70, "c1"), Killed::Nobody);
+        assert_eq!(ledger(&[&format!("1{KILL}")]).since(0, |pid| pid == 70, "c1"), Victim::Nobody);
     }
 }

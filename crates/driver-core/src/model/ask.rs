@@ -1,0 +1,136 @@
+//! The driver's own signals, from the intent to the runtime's answer.
+
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
+use sandbox_driver_api::{Request, Signal};
+use serde::{Deserialize, Serialize};
+
+use super::life::MISMATCH_AFTER;
+use super::{Life, Record};
+use crate::clock::{Moment, ms, signed};
+
+/// How long a caller waits for the runtime to say that it has sent a signal.
+pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long after its answer a runtime may still be passing a signal on.
+const IN_TRANSIT: SignedDuration = ms(100);
+const ASKS_KEPT: usize = 16;
+
+/// One signal that the driver means to send. It is on disk before the signal is.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Ask {
+    pub serial: u64,
+    pub request: Request,
+    pub signal: Signal,
+    pub at: Moment,
+    /// How long after `at` it explains a death. It grows by the time that its caller waited.
+    pub window: Duration,
+    /// Whether it begins a stop, which explains an end of any kind.
+    pub stops: bool,
+    /// Whether it is sent because a grace period ran out.
+    pub forced: bool,
+    /// Whether the runtime confirmed it. One that reached no task is removed instead.
+    pub sent: bool,
+    /// Whether the task was seen alive after the window.
+    pub outlived: bool,
+    /// The driver that is waiting for the runtime's answer.
+    #[serde(default)]
+    pub caller: Option<String>,
+    /// When it was confirmed.
+    #[serde(default)]
+    pub answered: Option<Moment>,
+    /// Whether it was meant for an earlier life. A request names the container and not the task,
+    /// so a late one may strike this life instead.
+    #[serde(default)]
+    pub inherited: bool,
+}
+
+/// What a caller learned of its signal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Outcome {
+    Reached,
+    /// It reached no task, and never will.
+    Missed,
+    /// It may have been sent, or may be yet.
+    Unknown,
+}
+
+/// The earliest that a task can have started.
+#[derive(Clone, Copy)]
+pub(super) enum Start {
+    /// The driver began to start it then.
+    Ours(Moment),
+    Stamped(Timestamp),
+    Unknown,
+}
+
+impl Ask {
+    /// The latest that its signal can have been sent. `None` if it may be yet.
+    pub(super) fn sent_by(&self) -> Option<Moment> {
+        self.answered.or(self.sent.then_some(self.at))
+    }
+
+    /// Whether its signal may have been on its way as a task started.
+    fn may_cross(&self, start: Start) -> bool {
+        self.sent_by().is_none_or(|sent| match start {
+            Start::Ours(began) => sent.since(began).is_positive(),
+            Start::Stamped(began) => began.duration_since(sent.wall) <= IN_TRANSIT,
+            Start::Unknown => true,
+        })
+    }
+}
+
+impl Life {
+    pub(crate) fn ask(&mut self, ask: Ask) {
+        if self.asks.len() == ASKS_KEPT {
+            let oldest_kill = self.asks.iter().position(|ask| !ask.stops || ask.inherited);
+            self.asks.remove(oldest_kill.unwrap_or(0));
+        }
+        self.asks.push(ask);
+    }
+
+    /// Whether the driver has begun to stop it.
+    pub(super) fn is_being_stopped(&self) -> bool {
+        self.asks.iter().any(|ask| ask.stops && !ask.inherited)
+    }
+
+    /// Records that an ask's caller waits no more.
+    pub(crate) fn conclude(&mut self, serial: u64, outcome: Outcome, now: Moment) {
+        self.asks.retain(|ask| ask.serial != serial || outcome != Outcome::Missed);
+        if let Some(ask) = self.asks.iter_mut().find(|ask| ask.serial == serial) {
+            ask.window += now.since(ask.at).unsigned_abs();
+            ask.sent = outcome == Outcome::Reached;
+            (ask.caller, ask.answered) = (None, ask.sent.then_some(now));
+        }
+    }
+
+    /// Notes that the task was alive at `at`, past the window of earlier signals.
+    pub(super) fn outlive_asks(&mut self, at: Moment) {
+        for ask in self.asks.iter_mut().filter(|ask| ask.sent) {
+            ask.outlived |= at.since(ask.at) > signed(ask.window) + MISMATCH_AFTER;
+        }
+    }
+
+    /// The asks that may strike the next life.
+    pub(super) fn asks_in_transit(&self, start: Start, now: Moment) -> Vec<Ask> {
+        let recent = |ask: &Ask| now.since(ask.at) <= signed(ask.window + ANSWER_TIMEOUT * 2);
+        let crossing = self.asks.iter().filter(|ask| ask.may_cross(start) && recent(ask));
+        crossing.map(|ask| Ask { inherited: true, ..ask.clone() }).collect()
+    }
+}
+
+impl Record {
+    /// The drivers that are waiting for a signal to be confirmed.
+    pub(crate) fn callers(&self) -> impl Iterator<Item = &String> {
+        let lives = self.members().iter().filter_map(|member| member.life.as_ref());
+        lives.flat_map(|life| &life.asks).filter_map(|ask| ask.caller.as_ref())
+    }
+
+    /// Notes that these drivers have died. Their requests may still be on their way.
+    pub(crate) fn forget_callers(&mut self, dead: &[String]) {
+        let lives = self.current.members.iter_mut().filter_map(|member| member.life.as_mut());
+        for ask in lives.flat_map(|life| &mut life.asks) {
+            ask.caller.take_if(|caller| dead.contains(caller));
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Steps of the wall clock, and which of a runtime's stamps they put in doubt.
+
+use jiff::SignedDuration;
+use serde::{Deserialize, Serialize};
+
+use super::Record;
+use super::journal::Note;
+use crate::clock::{Moment, ms};
+
+/// A smaller change of the wall clock is within the slack of every comparison that uses it.
+const CLOCK_STEP: SignedDuration = ms(20);
+/// What happens this long after a step is compared only with stamps from after it.
+const AFTERMATH: SignedDuration = ms(5000);
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Step {
+    /// When it was noticed. It may have come at any time since the clock was last checked.
+    pub noticed: Moment,
+    /// Whether the clock went back, so that stamps repeat. A step forwards keeps their order, and
+    /// only makes gaps look longer.
+    pub back: bool,
+}
+
+impl Moment {
+    /// Whether the wall clock was set between `earlier` and this moment.
+    pub(crate) fn is_past_a_step(self, earlier: Self) -> bool {
+        self.boot == earlier.boot && self.step_since(earlier).abs() > CLOCK_STEP
+    }
+}
+
+impl Record {
+    /// Notices a wall clock that was set, or a reboot.
+    pub(crate) fn check_clock(&mut self, now: Moment) {
+        if now.boot != self.clock.boot {
+            // A power cut can lose the last observations, but not their published revisions.
+            if let Some(status) = &mut self.status {
+                std::sync::Arc::make_mut(status).revision += 1000;
+            }
+            self.clock = now;
+        } else if now.is_past_a_step(self.clock) {
+            let repeated = now.step_since(self.clock).min(SignedDuration::ZERO).abs();
+            let still_repeating = self.went_back() && self.clock_doubt >= Some(self.clock.wall);
+            let back = repeated.is_positive() || still_repeating;
+            self.clock_step = Some(Step { noticed: now, back });
+            self.clock_doubt =
+                self.clock_doubt.max(now.wall.checked_add(repeated + AFTERMATH).ok());
+            self.clock = now;
+        }
+    }
+
+    /// Whether stamps in doubt may be out of order.
+    pub(super) fn went_back(&self) -> bool {
+        self.clock_doubt.is_some() && self.clock_step.is_none_or(|step| step.back)
+    }
+
+    /// Whether the boot clock shows that this came well after the last step.
+    pub(super) fn is_clear(&self, moment: Moment) -> bool {
+        self.clock_step.is_some_and(|step| {
+            moment.boot == step.noticed.boot && moment.since(step.noticed) > AFTERMATH
+        })
+    }
+
+    /// Whether a note's stamp may be from before the last step.
+    pub(super) fn doubts(&self, note: &Note) -> bool {
+        let fresh = note.live && note.heard.wall.duration_since(note.at).abs() <= AFTERMATH;
+        Some(note.at) <= self.clock_doubt && !(fresh && self.is_clear(note.heard))
+    }
+}

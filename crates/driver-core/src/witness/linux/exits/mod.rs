@@ -1,0 +1,214 @@
+//! The exits of held processes, from the netlink process connector: each with its wait status and
+//! the kernel's stamp, on any kernel, and however late they are read.
+
+mod filter;
+mod socket;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, Weak};
+
+use filter::Ranges;
+use socket::{Message, ThreadExit};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::clock::Clock;
+use crate::model::Process;
+use crate::witness::Stat;
+use crate::witness::tracker::Ending;
+use crate::{Freezer, freezer, lock};
+
+pub(super) struct Exits {
+    socket: Arc<AsyncFd<OwnedFd>>,
+    state: Mutex<State>,
+    clock: Arc<dyn Clock>,
+    _reader: AbortOnDropHandle<()>,
+}
+
+#[derive(Default)]
+struct State {
+    /// By pid. One that has come round again has an entry for each of its processes.
+    followed: BTreeMap<u32, Vec<Weak<Mutex<Account>>>>,
+    passed: Ranges,
+}
+
+/// What the records of one process's threads add up to.
+#[derive(Debug, PartialEq)]
+struct Account {
+    process: Process,
+    /// The status and the stamp of the exit that is taken for the process's.
+    exit: Option<(i32, u64)>,
+    /// The last status of another thread, and when the first thread with that status ended.
+    thread: Option<(i32, u64)>,
+    /// Whether further records may be those of a stranger that got its pid.
+    closed: bool,
+}
+
+/// One process whose exit is awaited.
+pub(super) struct Subscription {
+    exits: Arc<Exits>,
+    account: Arc<Mutex<Account>>,
+}
+
+impl Account {
+    const fn new(process: Process) -> Self {
+        Self { process, exit: None, thread: None, closed: false }
+    }
+
+    /// Every thread of a process that ends has its status. But the first thread may have left
+    /// long before with 0, by `pthread_exit` or because another thread called `execve`.
+    fn take(&mut self, record: ThreadExit) {
+        let ThreadExit { thread, status, stamp, .. } = record;
+        if self.closed {
+            return;
+        }
+        let first = self.thread.filter(|(same, _)| *same == status).unwrap_or((status, stamp));
+        if thread != self.process.pid {
+            self.thread = Some(first);
+        }
+        if thread == self.process.pid || self.exit.is_some() {
+            self.exit = Some(if libc::WIFSIGNALED(status) { first } else { (status, stamp) });
+            self.closed = thread == self.process.pid && status != 0;
+        }
+    }
+
+    fn is_alive(&self) -> bool {
+        let stat = Stat::read(self.process.pid);
+        stat.is_ok_and(|stat| stat.started == self.process.started && !stat.exiting)
+    }
+}
+
+impl Exits {
+    pub(super) fn open(clock: Arc<dyn Clock>, freezer: Option<Freezer>) -> io::Result<Arc<Self>> {
+        let socket = Arc::new(crate::reactor::register(socket::listen()?, Interest::READABLE)?);
+        Ok(Arc::new_cyclic(|exits: &Weak<Self>| {
+            let (exits, readable) = (exits.clone(), socket.clone());
+            // A process with many threads could fill the queue before any hold has cause to read it.
+            let reader = tokio::spawn(freezer::subject_to(freezer, async move {
+                while let Ok(mut ready) = readable.ready(Interest::READABLE | Interest::ERROR).await
+                {
+                    ready.clear_ready();
+                    exits.upgrade().inspect(|exits| exits.read(&mut lock(&exits.state)));
+                }
+            }));
+            Self { socket, state: Mutex::default(), clock, _reader: AbortOnDropHandle::new(reader) }
+        }))
+    }
+
+    /// Has the kernel pass on this process's exit from now on.
+    pub(super) fn subscribe(self: &Arc<Self>, process: Process) -> Option<Subscription> {
+        let mut state = lock(&self.state);
+        // Whatever is queued under this pid is an earlier process's.
+        self.read(&mut state);
+        let account = Arc::new(Mutex::new(Account::new(process)));
+        let accounts = state.followed.entry(process.pid).or_default();
+        for other in accounts.iter().filter_map(Weak::upgrade) {
+            let mut other = lock(&other);
+            other.closed |= other.process != process;
+        }
+        accounts.push(Arc::downgrade(&account));
+        if !state.passed.contains(process.pid) {
+            let wanted = Ranges::covering(state.followed.keys().copied());
+            if let Err(error) = socket::attach(&*self.socket, &wanted.program()) {
+                tracing::warn!(%error, "the filter on the kernel's process events was refused");
+                state.followed.remove(&process.pid);
+                return None;
+            }
+            state.passed = wanted;
+        }
+        Some(Subscription { exits: self.clone(), account })
+    }
+
+    fn read(&self, state: &mut State) {
+        let mut lost = false;
+        while let Some(message) = socket::receive(&*self.socket) {
+            match message {
+                Message::Exit(record) => {
+                    let accounts = state.followed.get(&record.process).into_iter().flatten();
+                    accounts.filter_map(Weak::upgrade).for_each(|of| lock(&of).take(record));
+                }
+                Message::Overflow => lost = true,
+                Message::Acknowledged(_) | Message::Other => {}
+            }
+        }
+        // The kernel drops the newest records, until the queue is empty. So all that was read is
+        // sound, and only a process that has begun to exit by now can have lost one.
+        if lost {
+            for account in state.followed.values().flatten().filter_map(Weak::upgrade) {
+                let mut account = lock(&account);
+                account.closed |= !account.is_alive();
+            }
+        }
+    }
+}
+
+impl Drop for Exits {
+    fn drop(&mut self) {
+        socket::leave(&*self.socket);
+    }
+}
+
+impl Subscription {
+    /// How the process ended. It must be known to have.
+    pub(super) fn ending(&self) -> Ending {
+        self.exits.read(&mut lock(&self.exits.state));
+        let account = lock(&self.account);
+        let Some((status, stamp)) = account.exit else {
+            return Ending { incomplete: !account.closed, ..Ending::default() };
+        };
+        let stamp = Some(super::moment_of(stamp, &*self.exits.clock));
+        Ending { wait: super::wait_status(status), stamp, incomplete: false }
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        let (mut state, own) = (lock(&self.exits.state), Arc::downgrade(&self.account));
+        let pid = lock(&self.account).process.pid;
+        if let Some(accounts) = state.followed.get_mut(&pid) {
+            accounts.retain(|account| !account.ptr_eq(&own));
+            if accounts.is_empty() {
+                state.followed.remove(&pid);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The exit of the process 7, given the thread and the status of each record.
+    fn exit(records: &[(u32, i32)]) -> Option<(i32, u64)> {
+        let mut account = Account::new(Process { pid: 7, started: 0 });
+        for (stamp, &(thread, status)) in (1..).zip(records) {
+            account.take(ThreadExit { process: 7, thread, status, stamp });
+        }
+        account.exit
+    }
+
+    #[test]
+    fn a_thread_that_ends_alone_is_not_the_process() {
+        assert_eq!(exit(&[(8, 0x500)]), None);
+        assert_eq!(exit(&[(8, 0x500), (7, 0)]), Some((0, 2)));
+    }
+
+    #[test]
+    fn a_killed_process_is_dated_by_its_first_thread_to_go() {
+        assert_eq!(exit(&[(8, 9), (9, 9), (7, 9)]), Some((9, 1)));
+    }
+
+    #[test]
+    fn a_first_thread_that_left_early_gives_way_to_the_last() {
+        assert_eq!(exit(&[(7, 0), (8, 0x8900)]), Some((0x8900, 2)));
+        assert_eq!(exit(&[(7, 0), (7, 9)]), Some((9, 2)));
+    }
+
+    #[test]
+    fn a_stranger_that_gets_the_pid_changes_nothing() {
+        assert_eq!(exit(&[(7, 9), (7, 0x100)]), Some((9, 1)));
+    }
+}
