@@ -10,7 +10,7 @@ AS_ROOT = scripts/as-root
 # ARGS="--backend podman --filter oom".
 ARGS ?=
 
-.PHONY: conformance test setup build lint unit live suite histories release matrix vm-test soak bench
+.PHONY: conformance test setup build lint unit live suite old-kernel histories release matrix vm-test soak bench
 .NOTPARALLEL:
 
 ## The Lifecycle scenarios on Docker, Podman and containerd.
@@ -18,7 +18,7 @@ conformance: setup build
 	$(AS_ROOT) $(SANDBOXCTL) conformance $(or $(ARGS),--filter lifecycle)
 
 ## Everything.
-test: setup lint unit live suite
+test: setup lint unit live suite old-kernel
 
 setup:
 	@scripts/setup
@@ -45,6 +45,10 @@ live:
 suite: build
 	$(AS_ROOT) $(SANDBOXCTL) conformance --witness both
 
+## The Provenance scenarios as on a kernel before 6.15.
+old-kernel: build
+	$(AS_ROOT) $(SANDBOXCTL) conformance --witness-without pidfd_info --filter provenance
+
 ## A long run of the property tests.
 histories:
 	HISTORIES=100000 $(CARGO) test --locked --release --workspace --all-features \
@@ -70,6 +74,7 @@ vm-test: release
 		scripts/vm-test $(RELEASE)/sandboxctl $(TARGET)/vm $(ARGS)
 
 ## Random operations and faults on 20 sandboxes of each runtime: 1,000 faults, or ARGS="--for 1h".
+## ARGS=--load plays them on a busy host.
 soak: setup release
 	for backend in docker podman containerd; do \
 		$(AS_ROOT) $(RELEASE)/sandboxctl soak --backend $$backend $(ARGS) || exit; \

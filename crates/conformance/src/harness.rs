@@ -53,6 +53,12 @@ pub trait Harness: Send + Sync {
     /// this runtime has no such fault.
     async fn inject(&self, fault: Fault) -> Result<()>;
 
+    /// Whether [`inject`](Self::inject) knows [`Fault::FreezeDrivers`] and the slow kinds of
+    /// [`LinkFault`]. If not, the scenarios that need them are not applicable.
+    fn has_load_faults(&self) -> bool {
+        false
+    }
+
     /// Whether a [`LinkFault::HoldChange`] has caught its call.
     fn is_holding(&self) -> bool {
         false
@@ -116,6 +122,8 @@ pub struct Behaviour {
     pub restart_ends_tasks: bool,
     /// A task is killed when its monitor dies.
     pub kills_orphans: bool,
+    /// The runtime has a task's monitor send the signals that a client asks for.
+    pub signals_through_monitor: bool,
 }
 
 /// How to open a driver.
@@ -182,6 +190,16 @@ pub enum Fault {
     NewBoot,
     /// Something happens to the faulty link.
     Link(LinkFault),
+    /// Every driver stops running, as after SIGSTOP. With `false` they go on.
+    FreezeDrivers(bool),
+}
+
+impl Fault {
+    /// Whether only a harness with [load faults](Harness::has_load_faults) knows it.
+    pub(crate) const fn is_load(&self) -> bool {
+        use LinkFault::{SlowReplies, SlowSignals};
+        matches!(self, Self::FreezeDrivers(_) | Self::Link(SlowReplies(_) | SlowSignals(_)))
+    }
 }
 
 /// A fault between a driver and its runtime. Each takes the place of the one before.
@@ -212,6 +230,10 @@ pub enum LinkFault {
         /// Whether the runtime acts on it first.
         applied: bool,
     },
+    /// Each reply and each event is this late.
+    SlowReplies(Duration),
+    /// Each request to send a signal is this late, and then so is its reply.
+    SlowSignals(Duration),
 }
 
 /// A container, as the runtime's own client sees it.

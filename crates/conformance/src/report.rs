@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use sandbox_driver_api::{Capabilities, DriverInfo};
+use sandbox_driver_api::{Capabilities, DriverInfo, WitnessSource};
 use serde::{Deserialize, Serialize};
 
 use crate::Scenario;
@@ -90,14 +90,25 @@ pub struct Subject {
     pub kernel: Option<String>,
     /// What the driver declares.
     pub capabilities: Capabilities,
+    /// What its witness reads.
+    #[serde(default)]
+    pub witness_sources: Vec<WitnessSource>,
     /// Whether the runtime is a simulation.
     pub simulated: bool,
 }
 
 impl Subject {
     pub(crate) fn new(backend: &str, witness: bool, info: DriverInfo) -> Self {
-        let DriverInfo { version, kernel, capabilities, simulated, .. } = info;
-        Self { backend: backend.to_owned(), witness, version, kernel, capabilities, simulated }
+        let DriverInfo { version, kernel, capabilities, witness_sources, simulated, .. } = info;
+        Self {
+            backend: backend.to_owned(),
+            witness,
+            version,
+            kernel,
+            capabilities,
+            witness_sources,
+            simulated,
+        }
     }
 
     fn properties(&self) -> [(&'static str, String); 3] {

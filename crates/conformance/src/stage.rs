@@ -1,20 +1,20 @@
 //! What a scenario plays on: a driver, its recorded watch, and the harness.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use sandbox_driver_api::{
-    AnchorSpec, Capabilities, Capability, ContainerId, ContainerSpec, DeleteOptions, ExecRequest,
-    Exit, GcOptions, Mount, Namespace, Phase, SandboxDriver, SandboxDriverExt, SandboxId,
-    SandboxSpec, Status,
+    AnchorSpec, Capabilities, Capability, Cause, ContainerId, ContainerSpec, DeleteOptions,
+    ExecRequest, Exit, GcOptions, Mount, Namespace, Phase, SandboxDriver, SandboxDriverExt,
+    SandboxId, SandboxSpec, Status,
 };
 use tokio::task::JoinSet;
 
 use crate::puppet::{self, Act};
 use crate::tape::{Tape, summary};
 use crate::time::patience;
-use crate::{Behaviour, Fault, Harness, LinkFault, Reach, Setup};
+use crate::{Behaviour, Fault, Harness, LinkFault, NotApplicable, Reach, Setup};
 
 /// The driver declares that it lacks what the scenario needs.
 #[derive(Debug)]
@@ -39,8 +39,11 @@ pub(crate) struct Stage {
     /// The recorder, and whatever else goes with the driver.
     pub tasks: JoinSet<()>,
     capabilities: Capabilities,
-    /// The ends that the scenario has checked. Any other must be one that it requested.
-    vetted: HashSet<(SandboxId, u64)>,
+    /// Whether `unknown` passes for any cause, as it does under load.
+    pub tolerates_unknown: bool,
+    /// The ends that the scenario has checked, with the causes that it allows if it names any. Any
+    /// other end must be one that it requested.
+    vetted: HashMap<(SandboxId, u64), Option<Vec<String>>>,
     /// How far the scenario says that it reaches. It is held to that.
     reach: Reach,
     /// Sets its volumes apart from any that the runtime has.
@@ -58,7 +61,8 @@ impl Stage {
             driver: None,
             tasks: JoinSet::new(),
             capabilities: Capabilities::default(),
-            vetted: HashSet::new(),
+            tolerates_unknown: false,
+            vetted: HashMap::new(),
             reach,
             nonce: fastrand::u64(..),
         }
@@ -119,6 +123,11 @@ impl Stage {
         if self.has(capability) { Ok(()) } else { Err(lacks.into()) }
     }
 
+    pub(crate) fn require_load_faults(&self) -> Result<()> {
+        let lacks = NotApplicable("the harness cannot freeze a driver or slow its link".to_owned());
+        if self.harness.has_load_faults() { Ok(()) } else { Err(lacks.into()) }
+    }
+
     /// Where a task outlives its monitor, only the kernel shows its later death.
     pub(crate) async fn require_sight_of_orphans(&mut self) -> Result<()> {
         if self.behaviour().kills_orphans {
@@ -134,14 +143,15 @@ impl Stage {
     }
 
     /// The right answers after another client's request. Where the runtime keeps no `record` of
-    /// it, the death reads as what it looks like.
+    /// it and no trace shows it, the death reads as what it looks like.
     pub(crate) fn external(
         &self,
         record: Capability,
         looks_like: &'static str,
     ) -> Vec<&'static str> {
         let mut causes = vec!["external_request"];
-        if !self.has(record) {
+        let traced = self.has(Capability::KernelSender) && self.behaviour().signals_through_monitor;
+        if !self.has(record) && !traced {
             causes.extend(self.given(looks_like, &[Capability::KernelWaitStatus]));
         }
         causes
@@ -153,6 +163,9 @@ impl Stage {
             StopDaemon | CrashDaemon | StartDaemon => self.may(Reach::Daemon)?,
             PowerLoss(_) => self.may(Reach::Host)?,
             _ => {}
+        }
+        if fault.is_load() {
+            self.require_load_faults()?;
         }
         self.tape.fault(&fault);
         self.harness.inject(fault).await
@@ -256,10 +269,12 @@ impl Stage {
             .await?;
         let exit = of_run(&status).context("the exit is gone")?;
         ensure!(
-            causes.contains(&exit.cause.as_str()),
+            causes.contains(&exit.cause.as_str())
+                || self.tolerates_unknown && exit.cause == Cause::Unknown,
             "expected one of {causes:?}, and got {exit:#?}"
         );
-        self.vetted.insert((status.id, run));
+        self.vetted
+            .insert((status.id, run), Some(causes.iter().map(|c| (*c).to_owned()).collect()));
         Ok(exit)
     }
 
@@ -267,7 +282,7 @@ impl Stage {
     pub(crate) async fn over(&mut self, name: &str, run: u64) -> Result<Status> {
         let ended = |status: &Status| status.exit.as_ref().is_some_and(|exit| exit.run == run);
         let status = self.shows(name, &format!("at the end of run {run}"), ended).await?;
-        self.vetted.insert((status.id.clone(), run));
+        self.vetted.entry((status.id.clone(), run)).or_default();
         Ok(status)
     }
 
@@ -348,10 +363,14 @@ impl Stage {
         }
         let ends = self.tape.audit()?;
         for (run, exit) in &ends {
-            ensure!(
-                self.vetted.contains(run) || exit.cause.is_requested(),
-                "nothing should have ended {exit:#?}"
-            );
+            match self.vetted.get(run) {
+                None => ensure!(exit.cause.is_requested(), "nothing should have ended {exit:#?}"),
+                Some(Some(causes)) => ensure!(
+                    exit.cause == Cause::Unknown || causes.iter().any(|c| c == exit.cause.as_str()),
+                    "expected one of {causes:?}, and later evidence gave {exit:#?}"
+                ),
+                Some(None) => {}
+            }
         }
         for status in driver.list().await? {
             let history = driver.history(&status.name).await?;
@@ -368,7 +387,7 @@ impl Stage {
         self.audit().await?;
         self.tape.trim();
         let ends = self.tape.audit()?;
-        self.vetted.retain(|run| ends.contains_key(run));
+        self.vetted.retain(|run, _| ends.contains_key(run));
         Ok(())
     }
 

@@ -1,9 +1,12 @@
 //! Finding the runtime that a host has.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures::future::join_all;
-use sandbox_driver_api::{Capabilities, Capability, DriverInfo, Error, ErrorKind, Result};
+use sandbox_driver_api::{
+    Capabilities, Capability, DriverInfo, Error, ErrorKind, Result, WitnessSource,
+};
 use sandbox_driver_core::backend::Backend;
 use sandbox_driver_core::{DriverConfig, Mode};
 
@@ -36,6 +39,7 @@ pub struct Detector {
     candidates: Vec<Candidate>,
     required: Capabilities,
     witness: bool,
+    witness_without: BTreeSet<WitnessSource>,
     timeout: Duration,
 }
 
@@ -90,6 +94,8 @@ pub struct Detected {
     pub capabilities: Capabilities,
     /// The [required](Detector::require) capabilities that it lacks.
     pub lacks: Vec<Capability>,
+    /// What the kernel witness would read there, besides pidfds and cgroups.
+    pub witness_sources: Vec<WitnessSource>,
     /// Why the kernel witness is off or incomplete. `None` if it is whole.
     pub witness_limit: Option<String>,
 }
@@ -102,6 +108,7 @@ impl Detector {
             candidates: candidates.into_iter().map(Into::into).collect(),
             required: Capabilities::default(),
             witness: true,
+            witness_without: BTreeSet::new(),
             timeout: DEFAULT_TIMEOUT,
         }
     }
@@ -130,6 +137,13 @@ impl Detector {
     #[must_use]
     pub fn witness(mut self, witness: bool) -> Self {
         self.witness = witness;
+        self
+    }
+
+    /// Sources that do not count, as in [`DriverConfig::witness_without`].
+    #[must_use]
+    pub fn witness_without(mut self, sources: impl IntoIterator<Item = WitnessSource>) -> Self {
+        self.witness_without.extend(sources);
         self
     }
 
@@ -239,9 +253,18 @@ impl Detector {
         let mut config = DriverConfig::new(state.path().join("state"));
         (config.mode, config.witness, config.read_timeout) =
             (Mode::OnDemand, self.witness, self.timeout);
-        let DriverInfo { backend, version, capabilities, witness_limit, .. } =
+        config.witness_without.clone_from(&self.witness_without);
+        let DriverInfo { backend, version, capabilities, witness_sources, witness_limit, .. } =
             self.registry.connect(url, config).await?.info().await?;
         let lacks = self.required.iter().filter(|wanted| !capabilities.has(*wanted)).collect();
-        Ok(Detected { url: url.to_owned(), backend, version, capabilities, lacks, witness_limit })
+        Ok(Detected {
+            url: url.to_owned(),
+            backend,
+            version,
+            capabilities,
+            lacks,
+            witness_sources,
+            witness_limit,
+        })
     }
 }

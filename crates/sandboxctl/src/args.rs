@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
-use sandbox_driver::{Capability, PullPolicy, Signal, Timestamp};
+use sandbox_driver::{Capability, PullPolicy, Signal, Timestamp, WitnessSource};
 
 use crate::flags::{self, SpecFlags};
 use crate::suite::Bed;
@@ -54,6 +54,15 @@ pub(crate) struct Target {
     /// Work from the runtime's evidence alone, without the kernel witness
     #[arg(long, global = true, env = "SANDBOX_NO_WITNESS", value_parser = clap::builder::FalseyValueParser::new())]
     pub no_witness: bool,
+    /// Have the witness do without pidfd_info (as before Linux 6.15), process_events, signal_trace or kernel_log
+    #[arg(
+        long,
+        global = true,
+        env = "SANDBOX_WITNESS_WITHOUT",
+        value_delimiter = ',',
+        value_name = "SOURCE"
+    )]
+    pub witness_without: Vec<WitnessSource>,
 }
 
 impl Cli {
@@ -358,7 +367,7 @@ pub(crate) enum Document {
 
 #[derive(Args)]
 pub(crate) struct Conformance {
-    /// docker, podman, containerd, docker-live-restore, or memory (a simulation). NAME=FOLDER takes
+    /// docker, podman, containerd, docker-live-restore, docker-containerd-store, or memory (a simulation). NAME=FOLDER takes
     /// the runtime's programs from that folder [default: the first three]
     #[arg(long, num_args = 1.., value_delimiter = ',', value_name = "NAME")]
     pub backend: Vec<Bed>,
@@ -399,6 +408,9 @@ pub(crate) struct Soak {
     /// How many sandboxes run
     #[arg(long, default_value = "20", value_name = "N")]
     pub sandboxes: NonZeroUsize,
+    /// Oversubscribe every core, slow the daemon's replies, and freeze the driver now and then
+    #[arg(long)]
+    pub load: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -183,6 +183,7 @@ pub(crate) fn info(info: &DriverInfo) -> String {
         ["endpoint", &info.endpoint],
         ["owner", info.owner.as_str()],
         ["capabilities", &listed(info.capabilities.iter())],
+        ["sources", &listed(info.witness_sources.iter())],
         ["witness", info.witness_limit.as_deref().unwrap_or("complete")],
     ])
 }

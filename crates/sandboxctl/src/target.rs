@@ -13,6 +13,7 @@ impl Target {
     pub(crate) fn config(&self) -> Result<DriverConfig> {
         let mut config = DriverConfig::new(self.state.clone().map_or_else(default_state, Ok)?);
         (config.mode, config.witness) = (Mode::OnDemand, !self.no_witness);
+        config.witness_without.extend(&self.witness_without);
         Ok(config)
     }
 
@@ -20,7 +21,7 @@ impl Target {
     pub(crate) fn detector(&self) -> Detector {
         let detector =
             self.runtime.as_ref().map_or_else(Detector::from_env, |url| Detector::new([url]));
-        detector.witness(!self.no_witness)
+        detector.witness(!self.no_witness).witness_without(self.witness_without.iter().copied())
     }
 
     /// Words for a state folder that was never used, as a mistyped one is. A command that finds

@@ -8,7 +8,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use sandbox_driver::backend::{Labels, socket};
-use sandbox_driver::{ContainerId, Detector, DriverConfig, Endpoint, OwnerId, SandboxDriver};
+use sandbox_driver::{
+    ContainerId, Detector, DriverConfig, Endpoint, OwnerId, SandboxDriver, WitnessSource,
+};
 use sandbox_driver_conformance::{
     Behaviour, Fault, FoundContainer, Harness, Host, LinkFault, NotApplicable, Reach, Setup, scaled,
 };
@@ -36,6 +38,7 @@ pub struct Existing {
     operator: Box<dyn Operator>,
     processes: Processes,
     proxy: Proxy,
+    drivers: harness::Drivers,
     /// Every owner of its drivers begins with this, and it is its impostors' mark.
     prefix: String,
 
@@ -69,6 +72,7 @@ impl Existing {
             (operator.backend().info().await?.traits, Behaviour::default());
         behaviour.restart_ends_tasks = traits.restart_ends_tasks;
         behaviour.kills_orphans = traits.kills_orphans;
+        behaviour.signals_through_monitor = name != "podman";
         let options = url.find('?').map_or("", |at| &url[at..]);
         let existing = Self {
             name: name.to_owned(),
@@ -77,6 +81,7 @@ impl Existing {
             operator,
             processes: Processes(String::new()),
             proxy: Proxy::start(relay, upstream.to_owned(), name == "containerd")?,
+            drivers: harness::Drivers::default(),
             prefix: format!("conformance-{:016x}-", fastrand::u64(..)),
 
             resets: AtomicU32::new(0),
@@ -95,6 +100,14 @@ impl Existing {
     #[must_use]
     pub fn daemon_control(self, program: impl Into<PathBuf>) -> Self {
         Self { control: Some(program.into()), ..self }
+    }
+
+    /// Has its drivers' witness do without these sources. Without `pidfd_info` it is as on a
+    /// kernel before 6.15.
+    #[must_use]
+    pub fn witness_without(mut self, sources: impl IntoIterator<Item = WitnessSource>) -> Self {
+        self.drivers.witness_without.extend(sources);
+        self
     }
 
     /// A path that no earlier scenario has used.
@@ -144,7 +157,7 @@ impl Harness for Existing {
 
     async fn open(&self, setup: &Setup) -> Result<Arc<dyn SandboxDriver>> {
         let state = DriverConfig::new(self.scratch(&format!("state-{}", setup.state)));
-        let mut config = harness::configure(state, setup);
+        let mut config = harness::configure(state, &self.drivers, setup);
         let resets = self.resets.load(Ordering::SeqCst);
         config
             .owner
@@ -162,11 +175,16 @@ impl Harness for Existing {
             Fault::StopDaemon => _ = self.control("stop").await?,
             Fault::CrashDaemon => _ = self.control("crash").await?,
             Fault::StartDaemon => self.start_daemon().await?,
+            Fault::FreezeDrivers(frozen) => self.drivers.freezer.set_frozen(frozen),
             Fault::Link(fault) => self.proxy.set(fault),
             Fault::Impostor(id) => self.operator.impersonate(&id, &self.prefix).await?,
             fault => self.saboteur().inject(&fault).await?,
         }
         Ok(())
+    }
+
+    fn has_load_faults(&self) -> bool {
+        true
     }
 
     fn is_holding(&self) -> bool {
@@ -186,6 +204,7 @@ impl Harness for Existing {
     }
 
     async fn reset(&self) -> Result<()> {
+        self.drivers.freezer.set_frozen(false);
         self.proxy.set(LinkFault::None);
         self.resets.fetch_add(1, Ordering::SeqCst);
         std::fs::create_dir_all(self.scratch("shared"))?;

@@ -1,5 +1,6 @@
 //! The conformance suite's view of a testbed.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -9,7 +10,9 @@ use anyhow::Result;
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 use rustix::process::Signal as HostSignal;
-use sandbox_driver::{ContainerId, DriverConfig, ImageInfo, SandboxDriver, Supervisor};
+use sandbox_driver::{
+    ContainerId, DriverConfig, Freezer, ImageInfo, SandboxDriver, Supervisor, WitnessSource,
+};
 use sandbox_driver_conformance::{
     Access, Behaviour, Fault, FoundContainer, Harness, Host, LinkFault, PushedImage, Setup, scaled,
 };
@@ -21,8 +24,17 @@ use crate::{IMAGE, NETWORK, Runtime, Testbed, daemon, lock};
 /// What [`Harness::supervise`] returns.
 pub(crate) type Supervising = Option<BoxFuture<'static, Result<()>>>;
 
+/// What all the drivers of one harness have in common.
+#[derive(Debug, Default)]
+pub(crate) struct Drivers {
+    pub witness_without: BTreeSet<WitnessSource>,
+    pub freezer: Freezer,
+}
+
 /// The driver's settings for a scenario's setup.
-pub(crate) fn configure(mut config: DriverConfig, setup: &Setup) -> DriverConfig {
+pub(crate) fn configure(mut config: DriverConfig, all: &Drivers, setup: &Setup) -> DriverConfig {
+    config.witness_without.clone_from(&all.witness_without);
+    config.freezer = Some(all.freezer.clone());
     config.witness = setup.witness;
     config.owner.clone_from(&setup.owner);
     config.relist_interval = setup.relist_interval.unwrap_or(config.relist_interval);
@@ -75,6 +87,7 @@ impl Harness for Testbed {
         let mut behaviour = Behaviour::default();
         behaviour.restart_ends_tasks = self.runtime == Runtime::Docker;
         behaviour.kills_orphans = self.runtime != Runtime::Podman;
+        behaviour.signals_through_monitor = self.runtime != Runtime::Podman;
         behaviour
     }
 
@@ -83,8 +96,8 @@ impl Harness for Testbed {
     }
 
     async fn open(&self, setup: &Setup) -> Result<Arc<dyn SandboxDriver>> {
-        let mut config =
-            configure(DriverConfig::new(self.scratch(&format!("state-{}", setup.state))), setup);
+        let state = DriverConfig::new(self.scratch(&format!("state-{}", setup.state)));
+        let mut config = configure(state, &self.drivers, setup);
         let boots = self.boots.load(Ordering::SeqCst);
         config.boot_id = (boots > 0).then(|| format!("boot {boots}"));
         let url = if setup.faulty_link { self.runtime.url(&self.proxy.socket) } else { self.url() };
@@ -106,6 +119,7 @@ impl Harness for Testbed {
                 self.saboteur().inject(&Fault::KillTask(id)).await?;
             }
             Fault::NewBoot => _ = self.boots.fetch_add(1, Ordering::SeqCst),
+            Fault::FreezeDrivers(frozen) => self.drivers.freezer.set_frozen(frozen),
             Fault::Link(fault) => self.proxy.set(fault),
             fault => self.saboteur().inject(&fault).await?,
         }
@@ -114,6 +128,10 @@ impl Harness for Testbed {
 
     async fn daemon_log(&self) -> Option<String> {
         Some(self.host.log_of(daemon::front(self.runtime)))
+    }
+
+    fn has_load_faults(&self) -> bool {
+        true
     }
 
     fn is_holding(&self) -> bool {
@@ -130,6 +148,7 @@ impl Harness for Testbed {
     }
 
     async fn reset(&self) -> Result<()> {
+        self.drivers.freezer.set_frozen(false);
         self.proxy.set(LinkFault::None);
         self.boots.store(0, Ordering::SeqCst);
         self.resets.fetch_add(1, Ordering::SeqCst);

@@ -39,6 +39,7 @@ pub use image::{CONFIGURED_IMAGE, CustomImage, IMAGE};
 use operator::Operator;
 use proxy::Proxy;
 use registry::Registry;
+use sandbox_driver::WitnessSource;
 pub use simulated::Simulated;
 use tokio::sync::OnceCell;
 #[doc(hidden)]
@@ -122,6 +123,7 @@ pub struct Testbed {
     name: String,
     operator: Box<dyn Operator>,
     proxy: Proxy,
+    drivers: harness::Drivers,
     bystander: Mutex<Option<bystander::Bystander>>,
     boots: AtomicU32,
     resets: AtomicU32,
@@ -170,6 +172,7 @@ impl Testbed {
             name: runtime.to_string(),
             operator: operator::for_url(&runtime.url(&socket))?,
             proxy: Proxy::start(host.path("proxy.sock"), socket, runtime == Runtime::Containerd)?,
+            drivers: harness::Drivers::default(),
             bystander: Mutex::default(),
             boots: AtomicU32::new(0),
             resets: AtomicU32::new(0),
@@ -187,6 +190,14 @@ impl Testbed {
         testbed.operator.create_network(NETWORK).await?;
         testbed.start_bystander().await?;
         Ok(testbed)
+    }
+
+    /// Has its drivers' witness do without these sources. Without `pidfd_info` it is as on a
+    /// kernel before 6.15.
+    #[must_use]
+    pub fn witness_without(mut self, sources: impl IntoIterator<Item = WitnessSource>) -> Self {
+        self.drivers.witness_without.extend(sources);
+        self
     }
 
     /// Which runtime it is. Docker is [`Runtime::Docker`] with either image store.

@@ -8,7 +8,9 @@ use async_trait::async_trait;
 use sandbox_driver::memory::{
     Flavor, Inside, Link, LinkState, MemoryBackend, Program, Simulation, Workloads,
 };
-use sandbox_driver::{ContainerId, ContainerSpec, Driver, DriverConfig, SandboxDriver, Signal};
+use sandbox_driver::{
+    ContainerId, ContainerSpec, Driver, DriverConfig, SandboxDriver, Signal, WitnessSource,
+};
 use sandbox_driver_conformance::puppet::{self, Act};
 use sandbox_driver_conformance::{Behaviour, Fault, FoundContainer, Harness, LinkFault, Setup};
 
@@ -20,6 +22,7 @@ pub struct Simulated {
     flavor: Flavor,
     simulation: Mutex<Simulation>,
     link: Link,
+    drivers: harness::Drivers,
 }
 
 /// The puppet's script, acted out.
@@ -71,13 +74,23 @@ impl Simulated {
             flavor,
             simulation: Mutex::new(Simulation::with_workloads(flavor, Puppets)),
             link: Link::default(),
+            drivers: harness::Drivers::default(),
         }
+    }
+
+    /// Has its drivers' witness do without these sources. Without `pidfd_info` it is as on a
+    /// kernel before 6.15.
+    #[must_use]
+    pub fn witness_without(mut self, sources: impl IntoIterator<Item = WitnessSource>) -> Self {
+        self.drivers.witness_without.extend(sources);
+        self
     }
 
     /// What [`open`](Harness::open) opens, for a test that wraps the driver or uses its backend.
     pub async fn driver(&self, setup: &Setup) -> Result<Driver<MemoryBackend>> {
         let link = if setup.faulty_link { self.link.clone() } else { Link::default() };
-        let config = harness::configure(DriverConfig::new(setup.state.to_string()), setup);
+        let config =
+            harness::configure(DriverConfig::new(setup.state.to_string()), &self.drivers, setup);
         Ok(self.simulation().driver_through(&link, config).await?)
     }
 
@@ -117,6 +130,8 @@ fn link_state(fault: LinkFault) -> Result<LinkState> {
         LinkFault::UnknownState(id) | LinkFault::NullState(id) => LinkState::RepliesGarbled(id),
         LinkFault::HangWhileDown => LinkState::HangsWhileDown,
         LinkFault::HoldChange { skip, applied } => LinkState::ChangeHeld { skip, applied },
+        LinkFault::SlowReplies(delay) => LinkState::Slow(delay),
+        LinkFault::SlowSignals(delay) => LinkState::SignalsDelayed { request: delay, reply: delay },
         other => bail!("the simulation cannot act out {other:?}"),
     })
 }
@@ -131,6 +146,7 @@ impl Harness for Simulated {
         let mut behaviour = Behaviour::default();
         behaviour.restart_ends_tasks = self.flavor.traits().restart_ends_tasks;
         behaviour.kills_orphans = self.flavor.traits().kills_orphans;
+        behaviour.signals_through_monitor = self.flavor != Flavor::Podman;
         behaviour
     }
 
@@ -167,10 +183,15 @@ impl Harness for Simulated {
             Fault::StartDaemon => simulation.start_daemon().await,
             Fault::PowerLoss(_) => simulation.lose_power(false),
             Fault::NewBoot => simulation.change_boot_id(),
+            Fault::FreezeDrivers(frozen) => self.drivers.freezer.set_frozen(frozen),
             Fault::Link(fault) => self.link.set(link_state(fault)?),
             other => bail!("the simulation cannot inject {other:?}"),
         }
         Ok(())
+    }
+
+    fn has_load_faults(&self) -> bool {
+        true
     }
 
     fn is_holding(&self) -> bool {
@@ -183,6 +204,7 @@ impl Harness for Simulated {
     }
 
     async fn reset(&self) -> Result<()> {
+        self.drivers.freezer.set_frozen(false);
         self.link.set(LinkState::Sound);
         *lock(&self.simulation) = Simulation::with_workloads(self.flavor, Puppets);
         Ok(())

@@ -45,6 +45,7 @@ pub(super) async fn crash_segv(stage: &mut Stage) -> Result<()> {
         exit.signal == stage.has(Capability::KernelWaitStatus).then_some(Signal::SEGV),
         "{exit:#?}"
     );
+    ensure!(exit.sender.is_none(), "no process sends a fault's signal: {exit:#?}");
     Ok(())
 }
 
@@ -70,7 +71,9 @@ pub(super) async fn harmless_signal(stage: &mut Stage) -> Result<()> {
     // The time is the fault: a request explains a death for 2 s.
     tokio::time::sleep(std::time::Duration::from_millis(2500)).await;
     stage.tell(&web.main()?, Act::Exit(7)).await?;
-    stage.ended("web", 2, &["exited"]).await.map(drop)
+    let exit = stage.ended("web", 2, &["exited"]).await?;
+    ensure!(exit.sender.is_none(), "a signal that it outlived has a sender: {exit:#?}");
+    Ok(())
 }
 
 pub(super) async fn stop_external(stage: &mut Stage) -> Result<()> {

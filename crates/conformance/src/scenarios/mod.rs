@@ -10,6 +10,7 @@ mod identity;
 mod images;
 mod lifecycle;
 mod link;
+mod load;
 mod logs;
 mod network;
 mod outages;
@@ -144,7 +145,7 @@ pub fn scenarios() -> &'static [Scenario] {
             "member-death" => lifecycle::member_death: "One of two workloads is killed: degraded, and recover works",
             "kill-requested" => lifecycle::kill_requested: "kill: requested, and a harmless signal changes nothing",
             "kill-external" => lifecycle::kill_external: "The runtime's own kill: external_request",
-            "kill-host" => lifecycle::kill_host: "SIGKILL to the task's pid: signaled",
+            "kill-host" => lifecycle::kill_host: "SIGKILL to the task's pid: signaled, with its sender",
             "task-missing" => lifecycle::task_missing: "The task is killed and deleted: not running, and start works",
             "pause-death" => lifecycle::pause_death: "The anchor is killed: degraded, and recover gives new namespaces",
             "pause-death-shared-pid" => lifecycle::pause_death_shared_pid: "The same with pid shared: anchor_died",
@@ -176,6 +177,9 @@ pub fn scenarios() -> &'static [Scenario] {
             "driver-restart" => outages::driver_restart: "The driver is opened again: the same id and run",
             "exit-while-driver-down" => outages::exit_while_driver_down: "Exit 7, or SIGKILL, with no driver up: exited, or unknown",
             "driver-killed-mid-stop" => outages::driver_killed_mid_stop: "The driver dies in the grace period: stopping, then requested",
+            "kill-slow" => load::kill_slow: "The driver's kill, and then its reply, take seconds: requested",
+            "stop-slow-driver-killed" => load::stop_slow_driver_killed: "A stop arrives long after its driver died: never another's doing",
+            "watcher-frozen" => load::watcher_frozen: "Tasks and a monitor die while the driver is frozen: the true cause, or unknown",
             "stop-start-race" => evidence::stop_start_race: "Forced stops and starts back to back: no old exit ends a new run",
             "events-cut" => link::events_cut: "The event stream is dropped: a death is still reported",
             "events-stalled" => link::events_stalled: "The event stream is silently held: a death is still reported",

@@ -134,6 +134,10 @@ impl Patient {
             }
             Blow::Exit(..=128) => vec!["exited"],
             Blow::Exit(_) => stage.given("exited", &status),
+            Blow::KillTask if self.spec.containers[0].memory.is_some() => {
+                let sure = stage.has(Capability::KernelOom) || stage.has(Capability::KernelSender);
+                stage.given("signaled", if sure { &status } else { &[] })
+            }
             Blow::Crash | Blow::KillTask => stage.given("signaled", &status),
             Blow::Hog => stage.given("oom_killed", &[Capability::KernelOom]),
             Blow::KillMonitor if stage.behaviour().kills_orphans => {

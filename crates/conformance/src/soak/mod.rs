@@ -1,6 +1,7 @@
 //! A long run of seeded random operations and faults, checked against what was really done.
 
 mod blows;
+mod load;
 mod usage;
 
 use std::collections::BTreeMap;
@@ -10,14 +11,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use blows::{Blow, Patient};
 use fastrand::Rng;
-use futures::future::try_join_all;
+use futures::future::{OptionFuture, try_join_all};
+use load::{Hardship, Spinners};
 use sandbox_driver_api::{Cause, ConditionKind, RecoverOptions, Status};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 pub use usage::Usage;
 
 use crate::stage::Stage;
-use crate::{Fault, Harness, Reach, time_scale};
+use crate::{Fault, Harness, LinkFault, Reach, time_scale};
 
 /// The most sandboxes that are struck at the same time.
 const AT_ONCE: usize = 6;
@@ -38,11 +40,14 @@ pub struct Soak {
     pub time: Option<Duration>,
     /// Whether the driver may use the kernel witness. The default is true.
     pub witness: bool,
+    /// Whether to keep every core oversubscribed, slow the runtime's replies and freeze the driver.
+    /// `unknown` then passes for any cause. The default is false.
+    pub load: bool,
 }
 
 impl Default for Soak {
     fn default() -> Self {
-        Self { seed: 1, sandboxes: 20, faults: 1000, time: None, witness: true }
+        Self { seed: 1, sandboxes: 20, faults: 1000, time: None, witness: true, load: false }
     }
 }
 
@@ -54,6 +59,9 @@ pub struct SoakReport {
     pub backend: String,
     /// The seed.
     pub seed: u64,
+    /// Whether it ran under [load](Soak::load).
+    #[serde(default)]
+    pub load: bool,
     /// How many faults were injected behind the driver's back.
     pub faults: u64,
     /// How many operations were made between them, not counting those that mend a fault.
@@ -94,10 +102,12 @@ impl Soak {
             report: SoakReport {
                 backend: harness.name().to_owned(),
                 seed: self.seed,
+                load: self.load,
                 ..SoakReport::default()
             },
         };
         ward.stage.setup.relist_interval = None;
+        (ward.stage.setup.faulty_link, ward.stage.tolerates_unknown) = (self.load, self.load);
         let played = self.play(&mut ward, progress).await;
         let Ward { stage, mut report, .. } = ward;
         let right = "each end has the cause that fits its fault, and nothing else ends";
@@ -114,6 +124,7 @@ impl Soak {
         for index in 0..self.sandboxes {
             ward.patients.push(Patient::admit(&mut ward.stage, index).await?);
         }
+        let _spinners = self.load.then(Spinners::start).transpose()?;
         let (began, mut early, mut late) = (Instant::now(), Vec::new(), Vec::new());
         for round in 1.. {
             let by_time = self.time.map_or(0.0, |time| began.elapsed().div_duration_f64(time));
@@ -148,8 +159,12 @@ impl Ward {
             self.patients[..count].iter().map(|p| p.choose(&self.stage, &mut self.dice)).collect();
         let driver = self.stage.driver().await?;
         let struck = self.patients.iter().zip(&blows);
-        try_join_all(struck.map(|(patient, blow)| patient.strike(*blow, &self.stage, &*driver)))
-            .await?;
+        let strikes = struck.map(|(patient, blow)| patient.strike(*blow, &self.stage, &*driver));
+        let hardship = self.report.load.then(|| Hardship::choose(&mut self.dice));
+        let hardship = OptionFuture::from(hardship.map(|hardship| hardship.impose(&self.stage)));
+        let (imposed, struck) = futures::join!(hardship, try_join_all(strikes));
+        imposed.transpose()?;
+        struck?;
         for (index, blow) in blows.iter().enumerate() {
             let patient = &self.patients[index];
             let ended = patient.verify(*blow, &mut self.stage).await;
@@ -158,6 +173,9 @@ impl Ward {
             self.count(cause);
             self.report.faults += u64::from(blow.is_fault());
             self.report.operations += u64::from(!blow.is_fault());
+        }
+        if self.report.load {
+            self.stage.link(LinkFault::None).await?;
         }
         self.revive(blows.iter().map(|blow| blow.next_run())).await
     }

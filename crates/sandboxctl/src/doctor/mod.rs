@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use problems::{Problem, Severity};
 use sandbox_driver::{
     Capabilities, Capability, Detected, DriverConfig, DriverInfo, Error, ErrorKind, Finding,
-    OwnerId,
+    OwnerId, WitnessSource,
 };
 use serde::Serialize;
 
@@ -43,13 +43,16 @@ struct Runtime {
     backend: String,
     version: String,
     capabilities: Capabilities,
+    witness_sources: Vec<WitnessSource>,
     witness_limit: Option<String>,
 }
 
 impl From<Detected> for Runtime {
     fn from(detected: Detected) -> Self {
-        let Detected { url, backend, version, capabilities, witness_limit, .. } = detected;
-        Self { url, backend, version, capabilities, witness_limit }
+        let Detected {
+            url, backend, version, capabilities, witness_sources, witness_limit, ..
+        } = detected;
+        Self { url, backend, version, capabilities, witness_sources, witness_limit }
     }
 }
 
@@ -72,7 +75,7 @@ pub(crate) async fn run(
             Ok(Some(info)) => {
                 (runtime.capabilities, runtime.witness_limit) =
                     (info.capabilities, info.witness_limit);
-                owner = Some(info.owner);
+                (runtime.witness_sources, owner) = (info.witness_sources, Some(info.owner));
             }
             Ok(None) => {}
             Err(error) => problems.push(problems::with_state(&error)),
@@ -168,6 +171,7 @@ impl Report {
                 ["using", &runtime.url],
                 ["version", &format!("{} {}", runtime.backend, runtime.version)],
                 ["capabilities", &listed(runtime.capabilities.iter())],
+                ["sources", &listed(runtime.witness_sources.iter())],
                 ["witness", runtime.witness_limit.as_deref().unwrap_or("complete")],
                 ["state", &format!("{}{}", self.state.display(), owner.unwrap_or_default())],
             ])

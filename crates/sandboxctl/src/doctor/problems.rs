@@ -126,11 +126,11 @@ pub(super) fn lacking(runtime: &Detected, capability: Capability, severity: Seve
 
 /// What this runtime could do or know on a host that is set up for it, and does not here.
 pub(super) fn with_runtime(runtime: &Detected, witness: bool) -> Vec<Problem> {
-    use Capability::{KernelLiveness, KernelOom, KernelWaitStatus};
+    use Capability::{KernelLiveness, KernelOom, KernelSender, KernelWaitStatus};
     let has = |capability| runtime.capabilities.has(capability);
     let matters = |capability: &Capability| match capability {
         KernelLiveness => witness,
-        KernelWaitStatus | KernelOom => has(KernelLiveness),
+        KernelWaitStatus | KernelOom | KernelSender => has(KernelLiveness),
         _ => true,
     };
     let lacked = Capability::ALL.iter().copied().filter(|capability| !has(*capability));
@@ -153,7 +153,11 @@ fn gap(runtime: &Detected, capability: Capability) -> Option<(&'static str, &'st
         ),
         (Capability::KernelWaitStatus, _) => (
             "the kernel gives no wait status, so SIGKILL and an own `exit 137` are both unknown",
-            "run with the witness, on Linux 6.15 or later",
+            "run with the witness, as root in the host's pid namespace, or on Linux 6.15 or later",
+        ),
+        (Capability::KernelSender, _) => (
+            "signals are not traced, so an exit names no sender, and a busy host gives more unknown",
+            "run with the witness, as root in the host's pid namespace, where BPF is allowed",
         ),
         (Capability::KernelOom, _) => (
             "the kernel's OOM notices are out of reach, so only the runtime can report an OOM kill",

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use futures::{StreamExt, stream};
-use sandbox_driver::Error;
+use sandbox_driver::{Error, WitnessSource};
 use sandbox_driver_conformance::{
     Harness, Outcome, Report, Scenario, ScenarioResult, run, scenarios, subject, time_scale,
 };
@@ -21,6 +21,7 @@ use crate::tables::table;
 struct Plan {
     scenarios: Vec<Scenario>,
     witnesses: &'static [bool],
+    without: Vec<WitnessSource>,
     output: Output,
 }
 
@@ -40,7 +41,7 @@ pub(crate) async fn conformance(
         Witness::Off => &[false],
         Witness::Both => &[true, false],
     };
-    let plan = Plan { scenarios, witnesses, output };
+    let plan = Plan { scenarios, witnesses, without: target.witness_without.clone(), output };
     let report = match target.runtime.as_ref().filter(|_| !target.inherited) {
         Some(_) if !arguments.backend.is_empty() => {
             return Err(Error::invalid("give --runtime or --backend, and not both").into());
@@ -106,9 +107,11 @@ impl Plan {
             [] => Runtime::DEFAULTS.iter().map(|runtime| Bed::Private(*runtime, None)).collect(),
             named => named.to_vec(),
         };
-        let runs = beds.iter().enumerate().map(async |(place, bed)| match bed.start().await {
-            Ok(harness) => (place, self.on(&harness).await),
-            Err(error) => (place, self.failed(&bed.name(), &error)),
+        let runs = beds.iter().enumerate().map(async |(place, bed)| {
+            match bed.start(&self.without).await {
+                Ok(harness) => (place, self.on(&harness).await),
+                Err(error) => (place, self.failed(&bed.name(), &error)),
+            }
         });
         let mut parts: Vec<_> = tokio::select! {
             parts = stream::iter(runs).buffer_unordered(arguments.jobs.get()).collect() => parts,
@@ -127,7 +130,8 @@ impl Plan {
         let failure = |error: anyhow::Error| {
             error.downcast().unwrap_or_else(|other| Error::runtime(format!("{other:#}")))
         };
-        let mut existing = Existing::connect(url).await.map_err(failure)?;
+        let existing = Existing::connect(url).await.map_err(failure)?;
+        let mut existing = existing.witness_without(self.without.iter().copied());
         if let Some(program) = &arguments.daemon_control {
             existing = existing.daemon_control(program);
         }

@@ -8,6 +8,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 pub(crate) use conformance::conformance;
+use sandbox_driver::WitnessSource;
 use sandbox_driver::memory::Flavor;
 use sandbox_driver_conformance::Harness;
 use sandbox_driver_testbed::{Runtime, Simulated, Testbed};
@@ -33,14 +34,16 @@ impl Bed {
         }
     }
 
-    async fn start(&self) -> anyhow::Result<Arc<dyn Harness>> {
-        Ok(match self {
-            Self::Private(runtime, None) => Arc::new(Testbed::start(*runtime).await?),
-            Self::Private(runtime, Some(folder)) => {
-                Arc::new(Testbed::start_from(*runtime, folder).await?)
+    async fn start(&self, without: &[WitnessSource]) -> anyhow::Result<Arc<dyn Harness>> {
+        let without = without.iter().copied();
+        let testbed = match self {
+            Self::Private(runtime, None) => Testbed::start(*runtime).await?,
+            Self::Private(runtime, Some(folder)) => Testbed::start_from(*runtime, folder).await?,
+            Self::Simulation => {
+                return Ok(Arc::new(Simulated::new(Flavor::Docker).witness_without(without)));
             }
-            Self::Simulation => Arc::new(Simulated::new(Flavor::Docker)),
-        })
+        };
+        Ok(Arc::new(testbed.witness_without(without)))
     }
 }
 

@@ -19,7 +19,7 @@ pub(crate) async fn soak(target: &Target, given: args::Soak, output: Output) -> 
     let mut soak = Soak::default();
     (soak.seed, soak.time, soak.sandboxes) = (given.seed, given.time, given.sandboxes.get());
     soak.faults = given.faults.map_or(given.time.map_or(soak.faults, |_| u64::MAX), Into::into);
-    soak.witness = !target.no_witness;
+    (soak.witness, soak.load) = (!target.no_witness, given.load);
     let mut shown = 0;
     let progress = |report: &SoakReport| {
         if !output.json && report.faults / PROGRESS_EVERY > shown {
@@ -30,7 +30,10 @@ pub(crate) async fn soak(target: &Target, given: args::Soak, output: Output) -> 
             ));
         }
     };
-    let played = async { anyhow::Ok(soak.run(&given.backend.start().await?, progress).await) };
+    let played = async {
+        let harness = given.backend.start(&target.witness_without).await?;
+        anyhow::Ok(soak.run(&harness, progress).await)
+    };
     let report = tokio::select! {
         played = played => played.map_err(|error| Error::runtime(format!("{error:#}")))?,
         () = interrupted()? => return Ok(super::INTERRUPTED.into()),

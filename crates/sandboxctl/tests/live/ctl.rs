@@ -122,14 +122,14 @@ impl Ctl {
 /// A `watch` or `supervise` in another process.
 pub(crate) struct Follower {
     lines: Lines<BufReader<ChildStdout>>,
-    _child: Child,
+    pub child: Child,
 }
 
 impl Follower {
     /// Reads its output up to `synced`.
     pub(crate) async fn of(mut child: Child) -> Result<Self> {
         let lines = BufReader::new(child.stdout.take().context("no output")?).lines();
-        let mut follower = Self { lines, _child: child };
+        let mut follower = Self { lines, child };
         while follower.next().await? != Event::Synced {}
         Ok(follower)
     }

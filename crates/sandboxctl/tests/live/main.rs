@@ -8,6 +8,7 @@ mod existing;
 mod images;
 mod interruptions;
 mod memory;
+mod obstacles;
 mod remaking;
 #[path = "../common/schemas.rs"]
 mod schemas;
@@ -17,6 +18,7 @@ mod spec;
 mod streams;
 mod terminal;
 mod traces;
+mod witness;
 
 fn main() -> std::process::ExitCode {
     sandbox_driver_testbed::run_live_tests(&[
@@ -49,5 +51,12 @@ fn main() -> std::process::ExitCode {
         ("an_images_health_check_is_off", |bed| Box::pin(setups::health_check(bed))),
         ("an_unknown_default_runtime_is_noticed", |bed| Box::pin(setups::default_runtime(bed))),
         ("a_user_is_served_or_refused_at_once", |bed| Box::pin(setups::without_root(bed))),
+        ("an_adopted_sandbox_keeps_its_files", |bed| Box::pin(obstacles::lost_files(bed))),
+        ("a_missing_device_ends_nothing", |bed| Box::pin(obstacles::missing_device(bed))),
+        ("hints_name_the_cause", |bed| Box::pin(obstacles::hints(bed))),
+        ("a_stuck_removal_has_a_remedy", |bed| Box::pin(obstacles::stuck_removal(bed))),
+        ("explain_names_who_killed_it", |bed| Box::pin(witness::sender(bed))),
+        ("an_old_kernel_has_a_wait_status", |bed| Box::pin(witness::old_kernel(bed))),
+        ("a_stopped_watcher_blames_no_oom_kill", |bed| Box::pin(witness::stopped_watcher(bed))),
     ])
 }

@@ -15,7 +15,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::Message;
 use tokio::net::UnixStream;
 
-use super::{Link, Treatment};
+use super::{Link, Treatment, pause};
 
 type Body = UnsyncBoxBody<Bytes, anyhow::Error>;
 
@@ -33,11 +33,13 @@ const PREFIX_BYTES: usize = 5;
 pub(super) async fn relay(client: UnixStream, daemon: UnixStream, link: Arc<Link>) -> Result<()> {
     let (daemon, upstream) =
         hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(daemon)).await?;
+    // It lasts as long as any call does, since a held request outlives its sender.
+    let upstream = tokio::spawn(upstream);
     let service =
         hyper::service::service_fn(move |request| call(request, daemon.clone(), link.clone()));
     let server = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
     tokio::select! {
-        ended = upstream => Ok(ended?),
+        ended = upstream => Ok(ended??),
         ended = server.serve_connection(TokioIo::new(client), service) => Ok(ended?),
     }
 }
@@ -52,14 +54,22 @@ async fn call(
     let changes = CHANGES.iter().any(|method| path.ends_with(method));
     let treatment =
         link.treatment(changes, path.ends_with("Tasks/Get"), &String::from_utf8_lossy(&body));
-    if treatment == Treatment::HoldRequest {
-        link.hold().await;
-    }
-    let reply = daemon.send_request(Request::from_parts(head, Full::new(body)));
+    let (on_its_way, answer) = link.delays(path.ends_with("Tasks/Kill"));
+    let request = Request::from_parts(head, Full::new(body));
     if path.ends_with("Events/Subscribe") {
-        return events(reply, link).await;
+        return events(daemon.send_request(request), link).await;
     }
-    let reply = reply.await?;
+    let holder = link.clone();
+    let reply = async move {
+        if treatment == Treatment::HoldRequest {
+            holder.hold().await;
+        }
+        pause(on_its_way).await;
+        daemon.send_request(request).await
+    };
+    let is_late = treatment == Treatment::HoldRequest || !on_its_way.is_zero();
+    let reply = if is_late { tokio::spawn(reply).await?? } else { reply.await? };
+    pause(answer).await;
     if treatment == Treatment::HoldReply {
         link.hold().await;
     }

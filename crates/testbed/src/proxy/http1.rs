@@ -5,7 +5,7 @@ use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-use super::{Link, Treatment};
+use super::{Link, Treatment, pause};
 
 pub(super) async fn relay(
     mut client: UnixStream,
@@ -33,6 +33,8 @@ pub(super) async fn relay(
     if treatment == Treatment::HoldRequest {
         link.hold().await;
     }
+    let (on_its_way, mut answer) = link.delays(path.ends_with("/kill"));
+    pause(on_its_way).await;
     daemon.write_all(&request).await?;
 
     let ((mut from_client, mut to_client), (mut from_daemon, mut to_daemon)) =
@@ -45,6 +47,8 @@ pub(super) async fn relay(
                 link.hold().await;
             } else if is_events {
                 link.events_flow().await;
+            } else {
+                pause(std::mem::take(&mut answer)).await;
             }
             to_client.write_all(&reply).await?;
             reply.clear();

@@ -113,6 +113,15 @@ impl Link {
         }
     }
 
+    /// How late a request is, and how late its reply.
+    fn delays(&self, signals: bool) -> (Duration, Duration) {
+        match *self.fault.borrow() {
+            LinkFault::SlowSignals(delay) if signals => (delay, delay),
+            LinkFault::SlowReplies(delay) => (Duration::ZERO, delay),
+            _ => (Duration::ZERO, Duration::ZERO),
+        }
+    }
+
     /// Waits until the present fault is lifted.
     async fn hold(&self) {
         self.holding.store(true, Ordering::SeqCst);
@@ -129,9 +138,17 @@ impl Link {
 
     async fn events_flow(&self) {
         self.until(|fault| *fault != LinkFault::StallEvents).await;
+        pause(self.delays(false).1).await;
     }
 
     async fn events_cut(&self) {
         self.until(|fault| *fault == LinkFault::CutEvents).await;
+    }
+}
+
+/// A sleep of no time would still wait for the timer's next tick.
+async fn pause(time: Duration) {
+    if !time.is_zero() {
+        tokio::time::sleep(time).await;
     }
 }
