@@ -68,7 +68,7 @@ matrix: setup release
 	sed -i '/^| backend |/,$$d' docs/matrix.md
 	cat $(TARGET)/matrix.md >>docs/matrix.md
 
-## The restart, OOM and pause-death scenarios and a real reboot, in Debian 12 under QEMU.
+## The Provenance and restart scenarios and a real reboot, in Debian 12 under QEMU.
 vm-test: release
 	$(AS_ROOT) env ACCEL=$(ACCEL) CONFORMANCE_TIME_SCALE=$(CONFORMANCE_TIME_SCALE) \
 		scripts/vm-test $(RELEASE)/sandboxctl $(TARGET)/vm $(ARGS)

@@ -48,11 +48,11 @@ pub(super) enum Message {
 /// A socket that has joined the kernel's events, and lets no exit through yet.
 pub(super) fn listen() -> io::Result<OwnedFd> {
     match open().and_then(join) {
-        // The connector answers only in the first network namespace, which is that of pid 1. A
+        // The connector answers only in the first network namespace, where kthreadd always is. A
         // thread of its own enters it and then ends, and the socket stays where it was made.
         Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
             let enter = || {
-                let first = File::open("/proc/1/ns/net")?;
+                let first = File::open("/proc/2/ns/net")?;
                 let network = Some(LinkNameSpaceType::Network);
                 rustix::thread::move_into_link_name_space(first.as_fd(), network)?;
                 open()
