@@ -177,7 +177,8 @@ fn remedies(status: &Status) -> &'static [Remedy] {
             &[Remedy::Start, Remedy::Recover, Remedy::Replace]
         }
         Phase::Gone if failed => &[Remedy::Recover, Remedy::Replace],
-        Phase::Stopped if wanted => &[Remedy::Start],
+        // Release 0.1 asked drivers for the second.
+        Phase::Stopped if wanted => &[Remedy::Start, Remedy::None],
         Phase::Paused | Phase::Stopped => &[Remedy::None],
         Phase::Exited if status.exit.as_ref().is_some_and(Exit::is_success) => &[Remedy::None],
         Phase::Created | Phase::Exited => &[Remedy::Start],

@@ -45,7 +45,8 @@ pub struct RecoverOptions {
     pub grace: Option<Duration>,
     /// Why. It is stored with the exit.
     pub reason: Option<String>,
-    /// Act only if the status still has this revision, and keep its backoff count.
+    /// Act only if the status still has this revision, and keep its backoff count. Such a call
+    /// never gives up the files of a container that no longer starts.
     pub if_revision: Option<u64>,
 }
 

@@ -261,9 +261,14 @@ impl Backend for ContainerdBackend {
     async fn inspect_launch(&self, id: &ContainerId) -> Result<Launch> {
         let mut spec = oci::decode(&self.existing(id).await?)?;
         let process = oci::process(&mut spec)?;
-        Ok(Launch::new(
+        let mut launch = Launch::new(
             process.args().clone().unwrap_or_default(),
             process.env().clone().unwrap_or_default(),
-        ))
+        );
+        for mount in spec.mounts().iter().flatten() {
+            let target = mount.destination().display().to_string();
+            launch.binds.extend(mount.source().clone().map(|source| (target, source)));
+        }
+        Ok(launch)
     }
 }

@@ -19,8 +19,6 @@ pub(crate) const MEMBER: &str = "sandbox-driver.member";
 pub(crate) const TAG: &str = "sandbox-driver.tag";
 /// The name of an anchor's image.
 pub(crate) const IMAGE: &str = "sandbox-driver.image";
-/// The folder that its mounted files are in, if it has any.
-pub(crate) const FILES: &str = "sandbox-driver.files";
 /// Rises with each replace, to tell old containers from new.
 const GENERATION: &str = "sandbox-driver.generation";
 const FORMAT: &str = "sandbox-driver.format";
@@ -148,7 +146,7 @@ impl Blueprint {
 
     /// The spec with this workload alone, made whole from what the container really runs.
     pub(crate) fn complete(self, launch: Launch) -> Result<SandboxSpec> {
-        let Launch { mut argv, env } = launch;
+        let Launch { mut argv, env, .. } = launch;
         let mut last = |words: Option<usize>| match words.map(|n| argv.len().checked_sub(n)) {
             Some(Some(at)) => Ok(Some(argv.split_off(at))),
             Some(None) => Err(Error::runtime("its command line is shorter than its labels say")),

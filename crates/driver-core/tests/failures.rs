@@ -148,6 +148,20 @@ async fn recover_makes_only_the_damaged_container_again() -> Result<()> {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_supervisor_gives_up_no_files() -> Result<()> {
+    let scene = Scene::running(web("any").restart(RestartPolicy::Always)).await?;
+    tokio::spawn(Supervisor::new(scene.driver.clone()).run());
+    scene.file("web", "write", "/damage").await?;
+    let damaged = scene.simulation.containers().remove(0).id;
+    scene.simulation.exit(&damaged, 1);
+    sleep(MINUTE * 10).await;
+    let status = scene.status().await?;
+    assert!(status.backoff.is_some_and(|backoff| backoff.attempt > 2), "{status:#?}");
+    assert_eq!((status.remedy, &status.containers[0].id), (Remedy::Recover, &Some(damaged)));
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_backend_that_goes_by_the_name_gets_no_other_image_and_ends_nothing() -> Result<()> {
     let scene =
         Scene::running(web("any").container(ContainerSpec::new("any").name("side"))).await?;

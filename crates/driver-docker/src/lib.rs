@@ -325,9 +325,12 @@ impl Backend for DockerBackend {
     }
 
     async fn inspect_launch(&self, id: &ContainerId) -> Result<Launch> {
-        let config = self.describe(id).await?.and_then(|container| container.config);
-        let config = config.ok_or_else(|| backend::container_gone(id))?;
+        let found = self.describe(id).await?.and_then(|found| Some((found.config?, found.mounts)));
+        let (config, mounts) = found.ok_or_else(|| backend::container_gone(id))?;
         let argv = config.entrypoint.into_iter().chain(config.cmd).flatten().collect();
-        Ok(Launch::new(argv, config.env.unwrap_or_default()))
+        let mut launch = Launch::new(argv, config.env.unwrap_or_default());
+        let mounts = mounts.into_iter().flatten();
+        launch.binds = mounts.filter_map(|m| Some((m.destination?, m.source?.into()))).collect();
+        Ok(launch)
     }
 }

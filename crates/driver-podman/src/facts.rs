@@ -60,6 +60,7 @@ pub(crate) struct Container {
     network_settings: serde_json::Value,
     path: String,
     args: Option<Vec<String>>,
+    mounts: Option<Vec<Mount>>,
     state: State,
     config: Config,
 }
@@ -145,11 +146,19 @@ impl Container {
     pub(crate) fn launch(self) -> Launch {
         let args = self.args.unwrap_or_default();
         // With a command of one word, Podman repeats it in `Args`. Only the tail is ever read.
-        Launch::new(
-            [self.path].into_iter().chain(args).collect(),
-            self.config.env.unwrap_or_default(),
-        )
+        let argv = [self.path].into_iter().chain(args).collect();
+        let mut launch = Launch::new(argv, self.config.env.unwrap_or_default());
+        let mounts = self.mounts.into_iter().flatten();
+        launch.binds = mounts.map(|mount| (mount.destination, mount.source.into())).collect();
+        launch
     }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+struct Mount {
+    source: String,
+    destination: String,
 }
 
 /// Podman uses -1 for a code that conmon never wrote down.

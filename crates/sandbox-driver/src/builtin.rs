@@ -82,7 +82,7 @@ pub(crate) fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-/// The runtimes that the variables name, else the one in Docker's config, else the usual sockets.
+/// The runtimes that the variables name, else the one in Docker's config and the usual sockets.
 pub(crate) fn candidates(registry: &Registry, variable: Variables<'_>) -> Vec<Candidate> {
     let served = |habits: &&Habits| registry.schemes().any(|scheme| scheme == habits.scheme);
     let runtimes = || [&DOCKER, &PODMAN, &CONTAINERD].into_iter().filter(served);
@@ -94,9 +94,10 @@ pub(crate) fn candidates(registry: &Registry, variable: Variables<'_>) -> Vec<Ca
     if !named.is_empty() {
         return named;
     }
-    if runtimes().any(|habits| habits.context(variable).is_some()) {
-        return vec![Candidate::new(DOCKER.scheme)];
-    }
+    // A stored context is a habit and no order, so it hides no runtime that would have been found.
+    let is_local = |context: Context| context.address().is_ok_and(|at| socket_at(&at, "").is_ok());
+    let context = runtimes().find_map(|habits| habits.context(variable)).is_some_and(is_local);
+    let context = context.then(|| Candidate::new(DOCKER.scheme));
     let usual = |habits: &'static Habits| {
         let namespace = variable(NAMESPACE_VARIABLE)
             .filter(|_| habits.scheme == CONTAINERD.scheme)
@@ -110,7 +111,7 @@ pub(crate) fn candidates(registry: &Registry, variable: Variables<'_>) -> Vec<Ca
             Candidate::new(socket::url(habits.scheme, &path) + namespace.as_deref().unwrap_or(""))
         })
     };
-    runtimes().flat_map(usual).collect()
+    context.into_iter().chain(runtimes().flat_map(usual)).collect()
 }
 
 impl Habits {
@@ -228,7 +229,7 @@ mod tests {
         let socket = |set: &[(&str, &str)]| {
             let variable =
                 |name: &str| set.iter().find(|(key, _)| *key == name).map(|(_, v)| (*v).to_owned());
-            assert_eq!(urls(&Registry::default(), set), ["docker"]);
+            assert_eq!(urls(&Registry::default(), set)[0], "docker");
             DOCKER.socket(&"docker".parse().unwrap(), &variable)
         };
         assert_eq!(socket(&[home]).unwrap(), Path::new("/mine.sock"));
@@ -243,5 +244,11 @@ mod tests {
         let usual = urls(&Registry::default(), &[home, ("DOCKER_CONTEXT", "default")]);
         assert_eq!(usual[0], "docker:///var/run/docker.sock");
         assert_eq!(urls(&Registry::default(), &[home, ("CONTAINER_HOST", "/p.sock")]), ["podman"]);
+
+        let without = urls(&Registry::default(), &[home, ("DOCKER_CONFIG", "/nowhere")]);
+        assert_eq!(urls(&Registry::default(), &[home])[1..], without);
+        std::fs::write(Path::new(config).join("config.json"), r#"{"currentContext": "far"}"#)
+            .unwrap();
+        assert_eq!(urls(&Registry::default(), &[home]), without);
     }
 }

@@ -18,7 +18,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
 ///
 /// If `DOCKER_HOST` (or else `DOCKER_CONTEXT`), `CONTAINER_HOST` or `CONTAINERD_ADDRESS` is set,
 /// only the runtimes that they name are tried, in that order. If none is, a context that
-/// `docker context use` has chosen is the only one tried. Otherwise it is the first of Docker, Podman
+/// `docker context use` has chosen comes first, if it is on a Unix socket. Then it is the first of Docker, Podman
 /// and containerd that answers on a usual socket, rootful or rootless. [`Detector`] has the options.
 pub async fn detect() -> Result<String> {
     Detector::from_env().detect().await

@@ -218,12 +218,14 @@ pub struct Launch {
     pub argv: Vec<String>,
     /// The environment, the image's own variables included.
     pub env: Env,
+    /// The source on the host of each bind mount, by its target. It may be left empty.
+    pub binds: std::collections::BTreeMap<String, std::path::PathBuf>,
 }
 
 impl Launch {
     /// A command line, and an environment of `KEY=value` entries.
     pub fn new(argv: Vec<String>, entries: impl IntoIterator<Item = String>) -> Self {
-        Self { argv, env: super::common::env_of(entries) }
+        Self { argv, env: super::common::env_of(entries), binds: Default::default() }
     }
 }
 

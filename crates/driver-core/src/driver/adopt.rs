@@ -94,9 +94,10 @@ impl Engine {
             let blueprint = Blueprint::read(&container.labels)?;
             let launch = self.ask(self.backend.inspect_launch(&container.id)).await?;
             let probes = blueprint.loses_probes(&launch).then(|| "the probes".to_owned());
+            let binds = launch.binds.clone();
             let (index, mut part) = (blueprint.index, blueprint.complete(launch)?);
             for spec in &mut part.containers {
-                let (source, files) = self.read_back_files(id, container, spec).await?;
+                let (source, files) = self.read_back_files(id, container, &binds, spec).await?;
                 let files = files.into_iter().map(|target| format!("the file {target}"));
                 findings.insert(spec.name.clone(), (source, files.chain(probes.clone()).collect()));
             }

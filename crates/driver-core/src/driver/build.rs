@@ -112,12 +112,14 @@ impl Op {
             };
             let image = self.engine.member_spec(plan, &plan.members[index]).image;
             let (container, image_id) = self.create_container(plan, &plan.members[index]).await?;
+            let on_host = Some(self.engine.runs_on_host_kernel(&plan.spec));
             self.change(Durability::Intent, |record| {
                 if let Some(member) =
                     generation(record).and_then(|plan| plan.members.get_mut(index))
                 {
                     (member.container, member.absent) = (Some(container.clone()), false);
                     (member.image, member.image_id) = (Some(image.clone()), image_id.clone());
+                    member.on_host = on_host;
                     member.epoch += 1;
                 }
             })
@@ -139,9 +141,6 @@ impl Op {
         if member.role == Role::Anchor {
             labels.insert(labels::IMAGE.to_owned(), spec.image.clone());
         }
-        let folder = engine.mounted_from(&self.id, &member.tag, &spec);
-        labels
-            .extend(folder.map(|folder| (labels::FILES.to_owned(), folder.display().to_string())));
         if engine.backend.fields().contains(&"env") {
             let probes = labels::probe_env(&spec);
             spec.env.extend(probes);

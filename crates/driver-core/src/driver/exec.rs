@@ -118,7 +118,7 @@ impl Engine {
         let process = Arc::new(Process {
             engine: self.clone(),
             container: container.clone(),
-            on_host: record.current.runs_on_host_kernel(),
+            on_host: self.is_on_host(record, member),
             command: process,
             mark,
             user: request.user,

@@ -72,7 +72,10 @@ impl Engine {
             let label = |key| reservation.labels.get(key).cloned().unwrap_or_default();
             let (sandbox, name) = (SandboxId::new(label(labels::SANDBOX)), label(labels::NAME));
             let is_spare = match self.store.get(&sandbox) {
-                Ok(record) => !may_use(&record, &reservation.id),
+                Ok(record) => {
+                    let idle = record.lease == self.lapsed_lease(&record).await?;
+                    idle && !may_use(&record, &reservation.id)
+                }
                 Err(_) => self.store.was_deleted(&sandbox).await?,
             };
             if is_spare && self.is_of(&reservation.labels, &sandbox) {
@@ -126,7 +129,8 @@ impl Engine {
     }
 }
 
-/// Whether a sandbox may yet use a reservation that was listed before its record was read.
+/// Whether a sandbox that no operation holds may yet use a reservation that was listed before its
+/// record was read.
 ///
 /// An operation records a member or a replacement, reserves, makes the container, and only then
 /// records its id. Until then, a reservation that the record does not name may be in flight, or hold

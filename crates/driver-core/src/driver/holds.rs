@@ -72,8 +72,7 @@ pub(super) fn candidate<'a>(
     pid: u32,
 ) -> Option<Candidate<'a>> {
     let is_init = record.current.container_spec(member).is_some_and(|spec| spec.init);
-    let container =
-        member.container.as_ref().filter(|_| engine.runs_on_host_kernel(&record.current.spec))?;
+    let container = member.container.as_ref().filter(|_| engine.is_on_host(record, member))?;
     Some(Candidate { container, pid, is_init })
 }
 
@@ -83,6 +82,14 @@ impl Engine {
         let holds: Vec<_> =
             lock(&self.holds).of(id, member).map(|held| held.hold.clone()).collect();
         holds.iter().map(|hold| hold.read()).collect()
+    }
+
+    /// The same for each member. The anchor is read last: if it is sound then, it took no task along.
+    pub(super) fn all_sightings(&self, record: &Record) -> Vec<Vec<Sighting>> {
+        let members = record.members().iter().rev();
+        let mut seen: Vec<_> = members.map(|member| self.sightings(&record.id, member)).collect();
+        seen.reverse();
+        seen
     }
 
     /// The hold on a member's live task.
@@ -193,9 +200,9 @@ impl Engine {
 
     async fn record_sightings(self: &Arc<Self>, id: &SandboxId) {
         let Ok(record) = self.store.get(id) else { return };
-        let members = record.members().iter();
-        let seen: HashMap<_, _> =
-            members.map(|m| (m.tag.as_str(), self.sightings(id, m))).collect();
+        let seen = self.all_sightings(&record);
+        let tags = record.members().iter().map(|member| member.tag.as_str());
+        let seen: HashMap<_, _> = tags.zip(seen).collect();
         let of = |member: &Member| seen.get(member.tag.as_str()).map_or(&[][..], Vec::as_slice);
         self.note(id, |record| record.witness(of)).await;
         self.nudge(id);

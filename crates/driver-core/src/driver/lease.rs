@@ -150,7 +150,8 @@ impl Engine {
 }
 
 impl Op {
-    /// Runs `body`, gives the lease back, and mends any late call if the lease was lost.
+    /// Runs `body`, gives the lease back, and mends any late call if the lease was lost. Then it
+    /// frees what the backend had reserved for containers that are gone.
     pub(super) async fn run<F: Future<Output = Result<()>>>(
         self,
         deadline: Instant,
@@ -168,6 +169,11 @@ impl Op {
                 Err(error) => Err(error),
             };
             super::engine::log_failure(&self.id, mended);
+        }
+        if !result.as_ref().is_err_and(Error::is_retryable) && self.kind != Operation::Stop {
+            let own = (crate::labels::SANDBOX, self.id.as_str());
+            let freed = self.engine.cancel_spare_reservations(own, false).await;
+            super::engine::log_failure(&self.id, freed);
         }
         result.map_err(|e| if self.effects.may_show() { e.with_outcome_unknown() } else { e })
     }

@@ -196,6 +196,7 @@ impl Op {
         mut request: Request,
         grace: Option<Duration>,
         if_revision: Option<u64>,
+        may_renew: bool,
     ) -> Result<()> {
         let record = self.prepare().await?;
         let status = published(&record)?;
@@ -239,7 +240,7 @@ impl Op {
                 .member
                 .clone()
         };
-        match damaged(&record) {
+        match damaged(&record).filter(|_| may_renew) {
             Some(name)
                 if launched.as_ref().is_err_and(|error| !error.is_retryable())
                     && damaged(&*self.check().await?).as_ref() == Some(&name) =>
@@ -298,7 +299,7 @@ impl Op {
             Desired::Running if late.signalled.load(Ordering::Relaxed) => {
                 if self.engine.until(&self.id, KILL_WINDOW, broken).await? {
                     self.engine.settle(&self.id).await?;
-                    self.recover(request, None, None).await?;
+                    self.recover(request, None, None, false).await?;
                 }
                 Ok(())
             }

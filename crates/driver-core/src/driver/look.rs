@@ -21,7 +21,7 @@ pub(super) const PARALLEL_LOOKS: usize = 32;
 /// A death is not recorded until its look ends, so a ping or replay that hangs must not hold it up
 /// long. They get this long, or on a slow runtime four times what the inspect took.
 pub(super) const FOLLOW_UP_TIMEOUT: Duration = Duration::from_secs(2);
-/// Longer than the classifier waits on a runtime that answers.
+/// Longer than the classifier waits on a runtime that answers at once.
 pub(super) const SETTLE_TIMEOUT: Duration = Duration::from_secs(8);
 
 impl Engine {
@@ -73,14 +73,14 @@ impl Engine {
         if let Some(anchor) = record.current.anchor() {
             replies.insert(0, self.inspect(record, anchor).await);
         }
-        let pairs = record.members().iter().zip(replies);
+        let pairs = record.members().iter().zip(replies).zip(self.all_sightings(record));
         let mut members: Vec<MemberLook> = pairs
-            .map(|(member, reply)| MemberLook {
+            .map(|((member, reply), sightings)| MemberLook {
                 tag: member.tag.clone(),
                 epoch: member.epoch,
                 reply,
                 replay: None,
-                sightings: self.sightings(&record.id, member),
+                sightings,
             })
             .collect();
 

@@ -186,7 +186,8 @@ impl<B: Backend> SandboxDriver for Driver<B> {
         let (request, grace) =
             (request(Operation::Recover, options.reason)?, grace(options.grace)?);
         let recover = move |op: lease::Op| async move {
-            op.recover(request, grace, options.if_revision).await
+            // A supervisor's attempt names a revision, and must not give up a container's files.
+            op.recover(request, grace, options.if_revision, options.if_revision.is_none()).await
         };
         self.engine
             .operate(name, Operation::Recover, self.engine.stop_time(name, grace).await?, recover)

@@ -3,6 +3,7 @@
 //! A file is copied into its container, which works wherever the runtime is. Where a mount would
 //! hide the copy, or the root is read-only, it is mounted from the state folder instead.
 
+use std::collections::BTreeMap;
 use std::fs::{DirBuilder, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
@@ -151,15 +152,17 @@ impl Engine {
         &self,
         sandbox: &SandboxId,
         container: &Listed,
+        binds: &BTreeMap<String, PathBuf>,
         spec: &mut ContainerSpec,
     ) -> Result<(FileSource, Vec<String>)> {
         let tag = container.labels.get(labels::TAG).map_or("", String::as_str);
-        let labelled = container.labels.get(labels::FILES).map(PathBuf::from);
-        let mut source = match (self.mounted_from(sandbox, tag, spec), labelled) {
+        let first = mounted(spec).next().map(|file| Path::new(&file.target));
+        let bind = binds.iter().find(|(target, _)| first == Some(Path::new(target)));
+        let found = bind.and_then(|(_, source)| source.parent());
+        let mut source = match (self.mounted_from(sandbox, tag, spec), found) {
             (None, _) => FileSource::Own,
-            (Some(own), Some(labelled)) if own == labelled => FileSource::Own,
-            (_, Some(labelled)) => FileSource::Foreign(labelled),
-            // Release 0.1 did not say where.
+            (Some(own), Some(found)) if own == found => FileSource::Own,
+            (_, Some(found)) => FileSource::Foreign(found.to_owned()),
             (Some(own), None) if own.is_dir() => FileSource::Own,
             (Some(_), None) => FileSource::Lost,
         };

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::engine::{Engine, in_time};
 use crate::backend::{Backend, RuntimeInfo, RuntimeTraits};
-use crate::model::{Answer, Generation, Ping};
+use crate::model::{Answer, Generation, Member, Ping, Record};
 use crate::store::Store;
 use crate::witness::Kernel;
 use crate::{DriverConfig, lock};
@@ -161,6 +161,11 @@ impl Engine {
             Some("runc" | "nvidia") => true,
             Some(name) => Generation::is_host_runtime(&spec.clone().runtime(name)),
         }
+    }
+
+    /// The same for a container that exists. It keeps its OCI runtime when the default changes.
+    pub(super) fn is_on_host(&self, record: &Record, member: &Member) -> bool {
+        member.on_host.unwrap_or_else(|| self.runs_on_host_kernel(&record.current.spec))
     }
 
     /// Why TCP and HTTP probes cannot work, if they cannot.

@@ -42,6 +42,9 @@ pub(crate) struct Life {
     /// When the daemon went away without a word, leaving the task behind.
     pub orphaned: Option<Moment>,
     pub asks: Vec<Ask>,
+    /// Unused. A driver of release 0.1 on the same store cannot read a life without it.
+    #[serde(default)]
+    pub crossed: bool,
     pub death: Option<Death>,
     pub verdict: Option<Exit>,
     /// Whether its container is gone for good, and with it all hope of more evidence.
@@ -64,6 +67,9 @@ pub(crate) struct Death {
     /// Whether that answer came too soon after the death for a daemon to have restarted.
     #[serde(default)]
     pub served_at_once: bool,
+    /// The same for a refusal, which then shows that no daemon was starting or serving.
+    #[serde(default)]
+    pub refused_at_once: bool,
     /// Set once the runtime's record of requests has been read to the end.
     pub checked: Option<Checked>,
     /// Whether the anchor was already going, if the kernel could say.
@@ -133,6 +139,7 @@ impl Life {
                 contradicted: None,
                 daemon: None,
                 served_at_once: false,
+                refused_at_once: false,
                 checked: None,
                 anchor_exiting: None,
             }

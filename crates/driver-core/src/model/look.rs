@@ -104,7 +104,8 @@ impl MemberLook {
             _ if own_doing && !superseded => false,
             Reply::Failed(_) => false,
             Reply::Found(snapshot) if snapshot.task.is_alive() => life.is_some_and(|life| {
-                let given_up = life.contradicted_for() >= Some(MISMATCH_AFTER);
+                let dead_for = life.death.as_ref().map(|death| now.since(death.seen));
+                let given_up = life.awaits_report() && dead_for >= Some(MISMATCH_AFTER);
                 (superseded || given_up) && (life.is_alive() || life.is_open())
             }),
             Reply::Found(_) | Reply::Absent => true,

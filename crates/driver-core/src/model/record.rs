@@ -119,6 +119,9 @@ pub(crate) struct Member {
     /// The id of the container's image.
     #[serde(default)]
     pub image_id: Option<String>,
+    /// Whether its tasks are processes of the host, by the daemon's default as it was made.
+    #[serde(default)]
+    pub on_host: Option<bool>,
     /// Where the live task can be reached.
     #[serde(default)]
     pub endpoints: Endpoints,
@@ -270,10 +273,6 @@ impl Generation {
             .is_none_or(|name| name.rsplit('/').take(1).flat_map(|file| file.split('.')).any(known))
     }
 
-    pub(crate) fn runs_on_host_kernel(&self) -> bool {
-        Self::is_host_runtime(&self.spec)
-    }
-
     pub(crate) fn shares(&self, namespace: Namespace) -> bool {
         self.spec.effective_anchor().is_some_and(|anchor| anchor.share.contains(&namespace))
     }
@@ -295,6 +294,7 @@ impl Member {
             file_source: FileSource::Own,
             lost: Vec::new(),
             image_id: None,
+            on_host: None,
             endpoints: Endpoints::default(),
             absent: true,
             task_missing: false,
@@ -306,9 +306,11 @@ impl Member {
         }
     }
 
-    /// The id of the image to make it from again. A preserved image goes with its container.
+    /// The id of the image to make it from again. A preserved image goes with its container, and
+    /// any image of the name will do for an anchor.
     pub(crate) fn pinned_image(&self) -> Option<&String> {
-        self.origin.as_ref().or(self.image_id.as_ref().filter(|_| self.preserved.is_none()))
+        let own = self.image_id.as_ref().filter(|_| self.preserved.is_none());
+        self.origin.as_ref().or(own).filter(|_| self.role == Role::Workload)
     }
 
     pub(crate) fn existing(&self) -> Result<&ContainerId> {

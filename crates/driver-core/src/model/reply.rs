@@ -120,8 +120,9 @@ impl Member {
             let follows = death.report.is_some() || !ping.sent.since(death.seen).is_negative();
             if follows && death.daemon.is_none() {
                 death.daemon = Some(ping.answer.clone());
-                death.served_at_once = matches!(ping.answer, Answer::Serving(_))
-                    && now.since(death.seen) < TOO_SOON_TO_RESTART;
+                let at_once = now.since(death.seen) < TOO_SOON_TO_RESTART;
+                death.served_at_once = at_once && matches!(ping.answer, Answer::Serving(_));
+                death.refused_at_once = at_once && ping.answer == Answer::Refused;
             }
             if complete {
                 death.checked.get_or_insert(Checked { same_daemon });

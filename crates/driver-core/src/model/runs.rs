@@ -122,7 +122,14 @@ impl Record {
             let by_stamps = stamps_trusted && anchor.started_at > snapshot.started_at;
             let came_later =
                 by_stamps || by_kernel == Some(true) && anchor.born.boot == cx.now.boot;
-            member.role == Role::Workload && !came_later
+            // The task may have run under a later anchor, which came and went unseen.
+            let ended_before = !snapshot.task.is_alive()
+                && anchor
+                    .death
+                    .as_ref()
+                    .is_some_and(|death| look.began.since(death.seen).is_positive())
+                && anchor.verdict.is_some();
+            member.role == Role::Workload && !came_later && !ended_before
         });
         let began = snapshot.started_at.unwrap_or(cx.now.wall);
         // The replay is younger than the snapshot, so it may hold the start of the next life.
@@ -160,6 +167,7 @@ impl Record {
             denied: None,
             orphaned: None,
             asks: asks.unwrap_or_default(),
+            crossed: false,
             death: None,
             verdict: None,
             detached: false,

@@ -290,6 +290,21 @@ fn a_task_that_is_lost_with_its_monitor_and_the_daemon_shows_no_restart() {
 }
 
 #[test]
+fn behind_a_socket_that_hangs_only_an_end_unlike_a_stop_is_named() {
+    for (code, cause) in [(7, "exited"), (0, "unknown")] {
+        let mut bench = Bench::new(true);
+        bench.record.orphan(at(1000));
+        bench.daemon = Answer::Silent;
+        bench.kernel_sees(5000, WaitStatus::Exited(code), Some(false));
+        bench.sighting.as_mut().and_then(|seen| seen.death.as_mut()).unwrap().monitor_lingered =
+            true;
+        bench.look(5600, None);
+        bench.look(40_000, None);
+        assert_eq!(bench.cause(), cause);
+    }
+}
+
+#[test]
 fn an_oom_kill_counts_only_if_it_coincides_with_a_sigkill() {
     for (witness, event_at, wait, cause) in [
         (false, 4990, KILLED, "oom_killed"),

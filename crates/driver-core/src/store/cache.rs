@@ -18,7 +18,8 @@ pub(super) struct Cache {
     rows: HashMap<SandboxId, Row>,
     names: BTreeMap<String, SandboxId>,
     containers: HashMap<ContainerId, SandboxId>,
-    foreign: BTreeSet<SandboxId>,
+    /// What other processes have changed. Only a watcher takes these, so only it collects them.
+    foreign: Option<BTreeSet<SandboxId>>,
     changed: watch::Sender<()>,
     hub: Hub,
 }
@@ -57,18 +58,19 @@ impl Cache {
         self.hub.subscribe(statuses)
     }
 
+    /// Returns those that were changed since the last call, and nothing at the first.
     pub(super) fn take_foreign(&mut self) -> Vec<SandboxId> {
-        std::mem::take(&mut self.foreign).into_iter().collect()
+        self.foreign.replace(BTreeSet::new()).into_iter().flatten().collect()
     }
 
     /// Mirrors other processes' commits. Deletions go first, since a name may have been reused.
     pub(super) fn apply(&mut self, changes: Changes) {
         for id in changes.deleted {
             self.remove(&id);
-            self.foreign.insert(id);
+            self.foreign.as_mut().map(|foreign| foreign.insert(id));
         }
         for (seq, record) in changes.written {
-            self.foreign.insert(record.id.clone());
+            self.foreign.as_mut().map(|foreign| foreign.insert(record.id.clone()));
             self.put(seq, Arc::new(record), true);
         }
         self.seq = changes.seq;

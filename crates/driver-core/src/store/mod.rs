@@ -211,6 +211,7 @@ impl Store {
 
     /// Tells other drivers that this one watches.
     pub(crate) async fn announce_watcher(&self) -> Result<()> {
+        lock(&self.0.cache).take_foreign();
         self.run(|shared| shared.peers.announce_watcher()).await
     }
 

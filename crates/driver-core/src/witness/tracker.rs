@@ -146,6 +146,8 @@ impl Tracker {
             let order = match (was_dead, is_dead) {
                 (true, _) => Order::After,
                 (false, true) => Order::Unknown,
+                // It may have been killed first, and be slow to free its memory.
+                (false, false) if kernel.is_doomed(Who::Task) => Order::Unknown,
                 (false, false) => Order::Before,
             };
             let death = MonitorDeath { at: now, order, killed: None, killer: None };
@@ -170,7 +172,8 @@ impl Tracker {
             && !kernel.is_doomed(Who::Task)
             && kernel.victim_since(self.mark) != Victim::Task
         {
-            (self.seen.survived_ooms, self.mark, self.suspect) = (Some(count), mark, None);
+            (self.seen.survived_ooms, self.mark) = (Some(count), mark);
+            self.suspect = (kills > count).then_some((kills, now));
         }
     }
 

@@ -4,6 +4,7 @@ use sandbox_driver_api::WitnessSource::{KernelLog, ProcessEvents};
 use sandbox_driver_api::{Cause, Signal};
 use sandbox_driver_core::memory::Flavor;
 
+use crate::play::GRACE;
 use crate::timeline::{State, ms};
 use crate::truth::Death;
 
@@ -42,20 +43,28 @@ fn daemon_restart(death: &Death<'_>) -> bool {
 fn unanswered_request(death: &Death<'_>) -> bool {
     death.requests.iter().any(|request| {
         let unanswered = request.answered.is_none_or(|at| at >= death.judged);
-        let crossed = request.began <= death.life.started
-            && request.answered.is_none_or(|at| at + ms(100) >= death.life.started);
-        let own = request.began >= death.life.started;
-        crossed || own && unanswered
+        let own = request.began > death.life.started;
+        let crossed =
+            !own && request.answered.unwrap_or(request.began) + ms(65_000) >= death.end.at;
+        // Podman's record of another client's kill passes for that of any signal.
+        let fits = death.could_come_of(request.signal)
+            || death.timeline.flavor == Flavor::Podman
+                && death.end.cause == Some(Cause::ExternalRequest);
+        fits && (crossed || own && unanswered)
     })
 }
 
 /// It ended as a signal that it had got could make it, but later than that signal counts for.
 fn late_end(death: &Death<'_>) -> bool {
-    let like_a_stop = matches!(death.life.code, Some(0 | 137 | 143));
+    let like_a_stop = death.end.signal.is_none() && matches!(death.life.code, Some(0 | 143));
     let asked = death.life.incidents.iter().any(|incident| {
-        incident.signal == Some(Signal::TERM) && incident.at + ms(2000) < death.end.at
+        let after = death.end.at.saturating_duration_since(incident.at);
+        incident.signal == Some(Signal::TERM) && (ms(2000)..=ms(62_000) + GRACE).contains(&after)
     });
-    like_a_stop && asked
+    // Podman records the start of a restart, and not that it was given up.
+    let restarting = death.timeline.flavor == Flavor::Podman
+        && death.met(&Cause::ExternalRequest, 60_000, 0).is_some();
+    (like_a_stop || restarting) && asked
 }
 
 /// Podman does not say which signal a client sent, and the end looks like a stop's or a kill's.
@@ -103,12 +112,17 @@ fn unordered(death: &Death<'_>) -> bool {
     let anchor =
         death.met(&Cause::AnchorDied, 0, (death.judged - end).as_millis() as u64).is_some()
             && (death.end.cause != Some(Cause::AnchorDied) || frozen(end - ms(400)));
-    !death.is_traced() && death.was_sigkilled() && (child_oom || anchor)
-        || !death.is_traced() && !timeline.has(ProcessEvents) && frozen(end - ms(400))
+    let monitor = in_one_gap(Cause::MonitorDied) && !timeline.has(ProcessEvents);
+    !death.is_traced() && death.was_sigkilled() && (child_oom || anchor || monitor)
 }
 
 /// The wall clock was set, so a request in the runtime's record cannot be placed.
 fn clock_step(death: &Death<'_>) -> bool {
+    let signalled = death.lives.iter().flat_map(|life| &life.incidents).any(|incident| {
+        matches!(incident.cause, None | Some(Cause::ExternalRequest | Cause::RuntimeRestart))
+            && incident.at <= death.judged
+    });
     death.timeline.flavor.traits().records_kills
+        && signalled
         && death.timeline.held(State::ClockSet, death.end.at - ms(60_000), death.judged)
 }

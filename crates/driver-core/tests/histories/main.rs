@@ -12,7 +12,7 @@ mod truth;
 use sandbox_driver_core::memory::Flavor;
 
 /// Histories with a coincidence too rare for the first few thousand. Every run plays them.
-const RARE: &[u64] = &[];
+const RARE: &[u64] = &[5534, 7730, 7770, 13_276, 14_535, 16_194, 18_499, 20_929, 29_765];
 
 fn number(text: &str) -> u64 {
     text.trim().parse().expect("a number")

@@ -8,7 +8,7 @@ use sandbox_driver_core::memory::{Flavor, Incident, Simulation, TrueLife};
 use tokio::time::Instant;
 
 use crate::blind_spots;
-use crate::timeline::Timeline;
+use crate::timeline::{Timeline, ms};
 use crate::truth::Death;
 
 /// How many verdicts named each cause, and why the others were `unknown`.
@@ -160,40 +160,57 @@ impl Oracle {
         );
 
         let (lives, requests) = (simulation.lives(), simulation.requests());
-        let mut pids: BTreeMap<(&str, Option<Timestamp>), Option<u32>> = BTreeMap::new();
-        let mut alive: BTreeMap<&str, u32> = BTreeMap::new();
+        let mut pids: BTreeMap<(&str, Option<Timestamp>), Option<(u32, u64)>> = BTreeMap::new();
+        let mut alive: BTreeMap<(&str, &ContainerId), (u32, u64)> = BTreeMap::new();
         let mut judged = Vec::new();
-        let shown = self.statuses.values();
-        for (at, container) in shown.flat_map(|(at, s)| s.containers.iter().map(move |c| (*at, c)))
-        {
+        let shown = self.statuses.values().flat_map(|(at, status)| {
+            status.containers.iter().map(move |container| (*at, status.run, container))
+        });
+        for (at, run, container) in shown {
             let (Some(id), name) = (&container.id, container.name.as_str()) else { continue };
-            alive.extend(container.pid.map(|pid| (name, pid)));
+            alive.extend(container.pid.map(|pid| ((name, id), (pid, run))));
             let Some(exit) =
                 container.exit.as_ref().filter(|exit| !judged.contains(&(&container.name, *exit)))
             else {
                 continue;
             };
             judged.push((&container.name, exit));
-            // A task that was never shown alive may be any of its container's that never were.
-            let pid = *pids.entry((name, exit.started_at)).or_insert_with(|| alive.remove(name));
-            let candidates = lives.iter().filter(|life| {
-                Some(life.pid) == pid || life.container == *id && !self.was_shown(life)
-            });
+            let shown =
+                *pids.entry((name, exit.started_at)).or_insert_with(|| alive.remove(&(name, id)));
+            // A container that is made again shows the exit of the one before.
+            let earlier = alive.keys().filter(|(member, _)| *member == name && shown.is_none());
+            let earlier: Vec<&ContainerId> = earlier.map(|(_, id)| *id).collect();
+            let (pid, run) = shown.unzip();
+            let own = || lives.iter().filter(|life| life.container == *id);
+            let candidates = lives.iter().filter(|life| Some(life.pid) == pid);
+            let candidates = candidates
+                .chain(own().filter(|life| !self.was_shown(life)))
+                .chain(lives.iter().filter(|life| earlier.contains(&&life.container)));
             let deaths = candidates.filter_map(|life| {
-                let end = life.end.as_ref()?;
+                let end = life.end.as_ref().filter(|end| end.at <= at)?;
                 let requests = requests.iter();
-                let requests =
-                    requests.filter(|r| r.container == life.container && r.began <= end.at);
+                let requests = requests.filter(|r| {
+                    let done = r.answered.is_some_and(|at| at + ms(100) < life.started);
+                    r.container == life.container && r.began <= end.at && !done
+                });
                 Some(Death {
                     life,
                     end,
                     judged: at,
                     requests: requests.collect(),
+                    lives: own().collect(),
                     timeline: &self.timeline,
                 })
             });
             let mut deaths: Vec<_> = deaths.collect();
-            deaths.sort_by_key(|death| Some(death.life.pid) != pid);
+            // Unless a watcher followed the task that was shown, it may be one that never was.
+            let is_workload = container.role == Role::Workload;
+            if is_workload
+                && run == Some(exit.run)
+                && deaths.first().is_some_and(Death::is_witnessed)
+            {
+                deaths.truncate(1);
+            }
             let verdicts: Vec<_> = deaths.iter().map(|death| judge(exit, death)).collect();
             let facts: Vec<_> = exit.evidence.iter().map(|evidence| &evidence.fact).collect();
             let Some((death, excuse)) = deaths
@@ -202,7 +219,8 @@ impl Oracle {
                 .find_map(|(death, verdict)| Some((death, *verdict.as_ref().ok()?)))
             else {
                 let (run, flavor) = (exit.run, self.timeline.flavor);
-                let why = verdicts.into_iter().find_map(Result::err).unwrap_or_default();
+                let why =
+                    Vec::from_iter(verdicts.into_iter().filter_map(Result::err)).join(", and ");
                 return self.require(
                     false,
                     format!("{why} on {flavor:?}: {facts:?}\n{name} in run {run}"),

@@ -14,8 +14,10 @@ pub(crate) struct Death<'a> {
     pub end: &'a Incident,
     /// When the verdict was first shown.
     pub judged: Instant,
-    /// The drivers' calls to signal its container, up to its end.
+    /// The drivers' calls to signal its container that could have reached it.
     pub requests: Vec<&'a TrueRequest>,
+    /// Every life of its container.
+    pub lives: Vec<&'a TrueLife>,
     pub timeline: &'a Timeline,
 }
 
@@ -62,7 +64,9 @@ impl Death<'_> {
     /// Whether a request of a driver's was on its way, or its time to act had not run out.
     fn was_requested(&self) -> bool {
         let (end, timeline) = (self.end.at, self.timeline);
-        self.requests.iter().any(|request| {
+        let meant =
+            |request: &&&TrueRequest| request.answered.is_none_or(|at| at > self.life.started);
+        self.requests.iter().filter(meant).any(|request| {
             let stops = request.signal == Signal::TERM;
             let window = ms(2025) + if stops { GRACE } else { ms(0) };
             let waiting = request.answered.is_none()

@@ -33,6 +33,17 @@ const CALLS: [(&[&str], &str); 6] = [
 const REMOVE: &str = "rm --grace 0s --volumes web";
 const NOT_FOUND: Option<i32> = Some(3);
 
+/// With no caller killed, nothing waits for `gc`.
+pub(crate) async fn whole_calls(bed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(bed);
+    for call in [RUN, "replace --grace 0s web", REMOVE] {
+        ctl.text(call).await?;
+        let left = ctl.text("gc --dry-run").await?;
+        ensure!(left.trim() == "[]", "`{call}` left {left}");
+    }
+    Ok(())
+}
+
 pub(crate) async fn killed_callers(bed: &Testbed) -> Result<()> {
     let ctl = Ctl::new(bed);
     let step = std::env::var(STEP).ok().map(|ms| ms.parse().map(Duration::from_millis));

@@ -44,6 +44,7 @@ fn main() -> std::process::ExitCode {
         ("the_safe_mode_touches_only_its_own", |bed| Box::pin(existing::safe_mode(bed))),
         ("few_descriptors_cost_only_the_witness", |bed| Box::pin(descriptors::too_few(bed))),
         ("sigkills_of_the_driver_lose_nothing", |bed| Box::pin(crashes::sigkills(bed))),
+        ("a_whole_call_leaves_nothing", |bed| Box::pin(interruptions::whole_calls(bed))),
         ("a_killed_caller_leaves_nothing", |bed| Box::pin(interruptions::killed_callers(bed))),
         ("gc_spares_a_create_in_flight", |bed| Box::pin(interruptions::gc_beside_create(bed))),
         ("files_outlast_each_death_of_the_monitor", |bed| Box::pin(remaking::lost_monitors(bed))),

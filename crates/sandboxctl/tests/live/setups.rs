@@ -39,7 +39,7 @@ pub(crate) async fn default_runtime(bed: &Testbed) -> Result<()> {
 
 async fn changes_its_default(bed: &Testbed) -> Result<()> {
     let ctl = Ctl::new(bed);
-    ctl.status("run --name old --network bridge IMAGE").await?;
+    let old = ctl.status("run --name old --network bridge IMAGE").await?;
     ctl.text("run --name probed --readiness tcp:80 IMAGE").await?;
     bed.restart_with_other_default_runtime().await?;
     ctl.refused("run --name refused --readiness tcp:80 IMAGE", 2, "default `runtime`").await?;
@@ -52,6 +52,11 @@ async fn changes_its_default(bed: &Testbed) -> Result<()> {
     let ended = |status: &Status| status.name == "web" && status.exit.is_some();
     let exit = watch.until(ended).await?.exit;
     ensure!(exit.as_ref().is_some_and(|exit| exit.cause == Cause::Unknown), "{exit:#?}");
+
+    // A container from before keeps its runtime, and with it the witness.
+    bed.inject(Fault::KillTask(id(&old, "main")?)).await?;
+    let exit = watch.until(|status| status.name == "old" && status.exit.is_some()).await?.exit;
+    ensure!(exit.as_ref().is_some_and(|exit| exit.signal.is_some()), "{exit:#?}");
     Ok(())
 }
 

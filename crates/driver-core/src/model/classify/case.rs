@@ -9,7 +9,7 @@ use crate::backend::EventKind;
 use crate::clock::{Moment, ms};
 use crate::model::journal::Note;
 use crate::model::life::Death;
-use crate::model::{Answer, Context, Life, Member, Order, Record, Sent, WaitStatus};
+use crate::model::{Answer, Context, Life, Member, Order, Origin, Record, Sent, WaitStatus};
 
 pub(super) struct Case<'a> {
     pub record: &'a Record,
@@ -93,6 +93,11 @@ impl<'a> Case<'a> {
     pub(super) fn fatal(&self) -> Option<Sent> {
         let signal = self.wait_status()?.signal()?;
         self.life.kernel_death()?.fatal.filter(|sent| sent.signal == signal)
+    }
+
+    /// The same, unless the task sent it to itself, as a handler that raises its signal again does.
+    pub(super) fn fatal_from_outside(&self) -> Option<Sent> {
+        self.fatal().filter(|sent| sent.origin == Origin::Kernel || Some(sent.pid) != self.life.pid)
     }
 
     /// The last signal other than SIGKILL that reached it through its monitor, if that was traced.
@@ -230,28 +235,35 @@ impl<'a> Case<'a> {
         self.code().is_some_and(|code| !asked_for.contains(&code))
     }
 
+    /// Whether no daemon handled the exit. A slow one lets the monitor linger too, but it listens.
+    fn went_unhandled(&self) -> bool {
+        self.monitor_lingered() && self.is_prompt() && self.death.refused_at_once
+    }
+
+    fn monitor_lingered(&self) -> bool {
+        self.life.kernel_death().is_some_and(|death| death.monitor_lingered)
+    }
+
     /// Whether the daemon's event stream had ended before the task did, with no word of a stop.
     pub(super) fn outlived_its_daemon(&self) -> bool {
         // A later daemon may have stopped it and then been lost too, with its record of that.
-        let unlike_a_stop = self.is_unlike_a_stop();
-        let unhandled = self
-            .life
-            .kernel_death()
-            .map_or(unlike_a_stop, |death| death.monitor_lingered || unlike_a_stop);
+        let unhandled = self.is_unlike_a_stop() || self.went_unhandled();
         unhandled && self.life.orphaned.and_then(|at| self.died_after(at)) > Some(SLACK)
     }
 
     /// Whether no daemon handled the exit, and none can have asked for it just before it went.
     pub(super) fn no_daemon_was_there(&self) -> bool {
-        let unhandled = self.cx.traits.reaps_monitors
-            && self.death.daemon == Some(Answer::Refused)
-            && self.life.kernel_death().is_some_and(|death| death.monitor_lingered);
         // A daemon's last requests are lost with it, unless its stream was read to the end.
         let heard_out = self.life.orphaned.and_then(|at| self.died_after(at)) > Some(SLACK);
-        let takes = if self.seems_sigkilled() { SLACK } else { STOP_WINDOW };
         let outage = self.member.outage.as_ref();
-        let long_gone = outage.and_then(|outage| self.died_after(outage.since)) > Some(takes);
-        unhandled && (heard_out || long_gone || self.is_unlike_a_stop())
+        let long_gone = outage.and_then(|outage| self.died_after(outage.since)) > Some(STOP_WINDOW);
+        let from_elsewhere = self.fatal().is_some_and(|sent| sent.origin != Origin::Monitor);
+        // Under socket activation a connection hangs, whether or not a daemon is starting.
+        let unanswered = self.death.daemon == Some(Answer::Silent) && self.monitor_lingered();
+        let unasked = self.is_unlike_a_stop() || from_elsewhere;
+        self.cx.traits.reaps_monitors
+            && (self.went_unhandled() && (heard_out || long_gone || unasked)
+                || unanswered && heard_out && unasked)
     }
 
     /// The exit for this death, with the reason for its cause after what was seen.

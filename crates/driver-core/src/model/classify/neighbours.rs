@@ -27,7 +27,8 @@ pub(super) fn anchor_died(case: &Case<'_>) -> Fit {
     let Some(anchor) = host_of(case) else { return Fit::No };
     let (traced, exiting) = (killed_by_its_anchor(case), case.death.anchor_exiting);
     let by_a_process = case.fatal().is_some_and(|sent| sent.origin != Origin::Kernel);
-    if !case.could_be_ended_by(Some(Signal::KILL)) || by_a_process || exiting == Some(false) {
+    let outlived = exiting == Some(false) && !traced;
+    if !case.could_be_ended_by(Some(Signal::KILL)) || by_a_process || outlived {
         return Fit::No;
     }
     let unsure = Fit::Unsure("the anchor ended too, and nothing shows which went first");

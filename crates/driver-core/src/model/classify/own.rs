@@ -93,7 +93,8 @@ fn unconfirmed(case: &Case<'_>, ask: &Ask) -> Fit {
     let traits = case.cx.traits;
     let timely = (awaited || ended_within(case, ask, window) == Some(true))
         && case.died_after(ask.at).is_some_and(|after| !after.is_negative());
-    let from_elsewhere = case.fatal().is_some_and(|sent| sent.origin == Origin::Process);
+    let from_elsewhere =
+        case.fatal_from_outside().is_some_and(|sent| sent.origin == Origin::Process);
     match was_carried_out(case, ask) {
         Some(false) => unless_answered(Fit::No),
         // The runtime's answer may yet say that the signal reached no task.

@@ -77,14 +77,15 @@ fn has_request_in_doubt(case: &Case<'_>) -> bool {
 
 /// A task's monitor signals it only on a request, and none of the driver's own fits by now.
 fn relayed(case: &Case<'_>) -> Option<Requester> {
-    let sent = match case.fatal() {
+    let fatal = case.fatal_from_outside();
+    let sent = match fatal {
         Some(fatal) => Some(fatal).filter(|sent| sent.origin == model::Origin::Monitor)?,
         None => case.relayed().filter(|sent| case.could_be_ended_by(Some(sent.signal)))?,
     };
-    let after = case.died_after(sent.at).filter(|_| case.fatal().is_none());
+    let after = case.died_after(sent.at).filter(|_| fatal.is_none());
     let same_daemon = case.death.checked.is_some_and(|checked| checked.same_daemon);
     Some(match after {
-        _ if case.fatal().is_none() && after.is_none_or(|after| after > signed(KILL_WINDOW)) => {
+        _ if fatal.is_none() && after.is_none_or(|after| after > signed(KILL_WINDOW)) => {
             let may_be = case.looks_like_the_effect_of(sent.signal) && after <= Some(STOP_WINDOW);
             may_be.then_some(Requester::Unclear("it ended long after another client's signal"))?
         }
@@ -218,7 +219,7 @@ fn explains(case: &Case<'_>, note: &Note, end: Timestamp) -> Option<bool> {
         let after_report = |died: &Note| note.at.duration_since(died.at) > window;
         unless(!case.died_note().is_some_and(after_report) && -before <= STOP_WINDOW)
     };
-    let traced = case.fatal().filter(|_| case.cx.same_clock && !case.doubts_clock());
+    let traced = case.fatal_from_outside().filter(|_| case.cx.same_clock && !case.doubts_clock());
     match note.kind {
         EventKind::Kill(signal) if !case.could_be_ended_by(signal) => Some(false),
         EventKind::Kill(_) if traced.is_some_and(|sent| sent.origin == model::Origin::Kernel) => {

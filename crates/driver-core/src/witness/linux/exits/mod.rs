@@ -45,6 +45,8 @@ struct Account {
     thread: Option<(i32, u64)>,
     /// Whether further records may be those of a stranger that got its pid.
     closed: bool,
+    /// Whether `exit` is from the records that are being read now, and so may be long past.
+    fresh: bool,
 }
 
 /// One process whose exit is awaited.
@@ -55,7 +57,7 @@ pub(super) struct Subscription {
 
 impl Account {
     const fn new(process: Process) -> Self {
-        Self { process, exit: None, thread: None, closed: false }
+        Self { process, exit: None, thread: None, closed: false, fresh: false }
     }
 
     /// Every thread of a process that ends has its status. But the first thread may have left
@@ -65,11 +67,19 @@ impl Account {
         if self.closed {
             return;
         }
+        if let Some((known, _)) = self.exit.filter(|_| self.fresh) {
+            // After a freeze, a later thread cannot be told from a stranger that got the pid.
+            if known != status {
+                (self.exit, self.closed) = (None, true);
+            }
+            return;
+        }
         let first = self.thread.filter(|(same, _)| *same == status).unwrap_or((status, stamp));
         if thread != self.process.pid {
             self.thread = Some(first);
         }
         if thread == self.process.pid || self.exit.is_some() {
+            self.fresh = self.exit.is_none();
             self.exit = Some(if libc::WIFSIGNALED(status) { first } else { (status, stamp) });
             self.closed = thread == self.process.pid && status != 0;
         }
@@ -123,17 +133,21 @@ impl Exits {
     }
 
     fn read(&self, state: &mut State) {
-        let mut lost = false;
+        let (mut lost, mut touched) = (false, Vec::new());
         while let Some(message) = socket::receive(&*self.socket) {
             match message {
                 Message::Exit(record) => {
                     let accounts = state.followed.get(&record.process).into_iter().flatten();
-                    accounts.filter_map(Weak::upgrade).for_each(|of| lock(&of).take(record));
+                    for account in accounts.filter_map(Weak::upgrade) {
+                        lock(&account).take(record);
+                        touched.push(account);
+                    }
                 }
                 Message::Overflow => lost = true,
                 Message::Acknowledged(_) | Message::Other => {}
             }
         }
+        touched.iter().for_each(|account| lock(account).fresh = false);
         // The kernel drops the newest records, until the queue is empty. So all that was read is
         // sound, and only a process that has begun to exit by now can have lost one.
         if lost {
@@ -155,10 +169,11 @@ impl Subscription {
     /// How the process ended. It must be known to have.
     pub(super) fn ending(&self) -> Ending {
         self.exits.read(&mut lock(&self.exits.state));
-        let account = lock(&self.account);
+        let mut account = lock(&self.account);
         let Some((status, stamp)) = account.exit else {
             return Ending { incomplete: !account.closed, ..Ending::default() };
         };
+        account.closed = true;
         let stamp = Some(super::moment_of(stamp, &*self.exits.clock));
         Ending { wait: super::wait_status(status), stamp, incomplete: false }
     }
@@ -183,9 +198,14 @@ mod tests {
 
     /// The exit of the process 7, given the thread and the status of each record.
     fn exit(records: &[(u32, i32)]) -> Option<(i32, u64)> {
+        read(records, true)
+    }
+
+    fn read(records: &[(u32, i32)], one_by_one: bool) -> Option<(i32, u64)> {
         let mut account = Account::new(Process { pid: 7, started: 0 });
         for (stamp, &(thread, status)) in (1..).zip(records) {
             account.take(ThreadExit { process: 7, thread, status, stamp });
+            account.fresh &= !one_by_one;
         }
         account.exit
     }
@@ -210,5 +230,7 @@ mod tests {
     #[test]
     fn a_stranger_that_gets_the_pid_changes_nothing() {
         assert_eq!(exit(&[(7, 9), (7, 0x100)]), Some((9, 1)));
+        assert_eq!(read(&[(7, 0), (8, 0), (7, 0)], false), Some((0, 1)));
+        assert_eq!(read(&[(7, 0), (7, 13)], false), None);
     }
 }

@@ -105,9 +105,7 @@ impl Traced {
         let (pid, stamp) =
             (word(record::PID)?, u64::from_ne_bytes(bytes_at(&found, record::STAMP as usize)?));
         let origin = match word(record::CODE)?.cast_signed() {
-            libc::SI_USER | libc::SI_TKILL | libc::SI_QUEUE if word(record::RELAYED)? == 1 => {
-                Origin::Monitor
-            }
+            _ if word(record::RELAYED)? == 1 => Origin::Monitor,
             libc::SI_USER | libc::SI_TKILL | libc::SI_QUEUE => Origin::Process,
             _ => Origin::Kernel,
         };

@@ -100,6 +100,8 @@ fn on_signal(fields: &Format, maps: &Maps) -> io::Result<Vec<[u8; 8]>> {
     p.point(R1, RECORD + record::NAME).set(R2, 16).call(NAME);
 
     p.set(R0, 0).store(RECORD + record::RELAYED, R0).jump(IS, monitor, 0, "record");
+    // A timer's signal is sent from an interrupt, in whichever process happens to be running.
+    p.load(R0, STACK, RECORD + record::CODE).jump(IS_NOT, R0, libc::SI_USER, "record");
     p.jump_by(IS, sender, monitor, "relayed");
     p.on_map(LOOKUP, &maps.parents, RECORD + record::PID).jump(IS, R0, 0, "record");
     p.load(R0, R0, 0).jump_by(IS_NOT, R0, monitor, "record");
