@@ -38,6 +38,11 @@ impl Blow {
         !matches!(self, Self::Stop | Self::Restart | Self::Kill | Self::Replace | Self::Recreate)
     }
 
+    /// Whether the driver may be called before the run's end is checked.
+    pub(super) fn may_need_an_operation(self) -> bool {
+        !self.is_fault() || matches!(self, Self::KillMonitor | Self::KillAnchor)
+    }
+
     /// The run that the sandbox is in once it has been brought back, from the one that it was in.
     pub(super) fn next_run(self) -> fn(u64) -> u64 {
         match self {

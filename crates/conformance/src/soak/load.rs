@@ -45,11 +45,12 @@ pub(super) struct Hardship {
 }
 
 impl Hardship {
-    pub(super) fn choose(dice: &mut Rng) -> Self {
+    /// An operation makes dozens of calls, and with seconds for each it would rightly time out.
+    pub(super) fn choose(dice: &mut Rng, with_operations: bool) -> Self {
         let ms = Duration::from_millis;
         let link = match dice.u8(..20) {
-            0 => LinkFault::SlowReplies(ms(dice.u64(500..2500))),
-            1..3 => LinkFault::SlowSignals(ms(dice.u64(1000..4000))),
+            0 | 1 if !with_operations => LinkFault::SlowReplies(ms(dice.u64(500..2500))),
+            2 | 3 => LinkFault::SlowSignals(ms(dice.u64(1000..4000))),
             _ => LinkFault::SlowReplies(ms(dice.u64(..200))),
         };
         let offset = if dice.bool() { 0 } else { dice.u64(..300) };

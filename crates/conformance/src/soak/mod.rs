@@ -160,7 +160,8 @@ impl Ward {
         let driver = self.stage.driver().await?;
         let struck = self.patients.iter().zip(&blows);
         let strikes = struck.map(|(patient, blow)| patient.strike(*blow, &self.stage, &*driver));
-        let hardship = self.report.load.then(|| Hardship::choose(&mut self.dice));
+        let operates = blows.iter().any(|blow| blow.may_need_an_operation());
+        let hardship = self.report.load.then(|| Hardship::choose(&mut self.dice, operates));
         let hardship = OptionFuture::from(hardship.map(|hardship| hardship.impose(&self.stage)));
         let (imposed, struck) = futures::join!(hardship, try_join_all(strikes));
         imposed.transpose()?;
