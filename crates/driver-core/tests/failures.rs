@@ -148,6 +148,17 @@ async fn recover_makes_only_the_damaged_container_again() -> Result<()> {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_slow_replay_costs_no_cause() -> Result<()> {
+    let (simulation, link) = (Simulation::new(Flavor::Podman), Link::default());
+    let driver = simulation.driver_through(&link, DriverConfig::new("state")).await?;
+    driver.run(web("any")).await?;
+    link.set(LinkState::ReplaysSlow(Duration::from_millis(3500)));
+    simulation.signal_task(&simulation.containers()[0].id, Signal::KILL);
+    assert_eq!(driver.wait_exit("web", MINUTE).await?.cause, Cause::Signaled);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_supervisor_gives_up_no_files() -> Result<()> {
     let scene = Scene::running(web("any").restart(RestartPolicy::Always)).await?;
     tokio::spawn(Supervisor::new(scene.driver.clone()).run());

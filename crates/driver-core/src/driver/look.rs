@@ -11,6 +11,7 @@ use sandbox_driver_api::{Result, SandboxId, Status};
 use super::engine::{Engine, if_found, in_time, published};
 use super::tend::patience;
 
+use crate::clock::Moment;
 use crate::labels::Identity;
 
 use crate::model::{Answer, Context, Look, Member, MemberLook, Record, Reply};
@@ -19,7 +20,7 @@ use crate::store::Durability;
 /// How many sandboxes are looked at together.
 pub(super) const PARALLEL_LOOKS: usize = 32;
 /// A death is not recorded until its look ends, so a ping or replay that hangs must not hold it up
-/// long. They get this long, or on a slow runtime four times what the inspect took.
+/// long.
 pub(super) const FOLLOW_UP_TIMEOUT: Duration = Duration::from_secs(2);
 /// Longer than the classifier waits on a runtime that answers at once.
 pub(super) const SETTLE_TIMEOUT: Duration = Duration::from_secs(8);
@@ -85,9 +86,8 @@ impl Engine {
             .collect();
 
         let answered = members.iter().all(|seen| !matches!(seen.reply, Reply::Failed(_)));
-        let took = self.clock.now().since(began).unsigned_abs();
-        let limit = (took * 4).min(self.config.read_timeout);
-        let limit = if answered { limit.max(FOLLOW_UP_TIMEOUT) } else { FOLLOW_UP_TIMEOUT };
+        let limit =
+            if answered { self.follow_up_timeout(record, began) } else { FOLLOW_UP_TIMEOUT };
         let traits = self.traits();
         let needs_ping = record.members().iter().zip(&members).any(|(member, seen)| {
             seen.needs_evidence(member) || traits.restart_ends_tasks && member.journal.awaits_ping()
@@ -102,6 +102,17 @@ impl Engine {
         });
         join_all(replays).await;
         Look { began, members, ping, continuous, known_instance }
+    }
+
+    /// A slow runtime gets longer. So does a death that is on record and still has no cause, since
+    /// a replay can be far slower than an inspect, as Podman's from the journal is.
+    fn follow_up_timeout(&self, record: &Record, began: Moment) -> Duration {
+        let inspects = self.clock.now().since(began).unsigned_abs();
+        let lives = record.members().iter().filter_map(|member| member.life.as_ref());
+        let open = lives.filter(|life| life.is_open()).filter_map(|life| life.death.as_ref());
+        let waited = open.map(|death| began.since(death.seen).unsigned_abs()).max();
+        let wanted = (inspects * 4).max(waited.unwrap_or_default());
+        wanted.min(self.config.read_timeout).max(FOLLOW_UP_TIMEOUT)
     }
 
     async fn inspect(self: &Arc<Self>, record: &Record, member: &Member) -> Reply {

@@ -252,6 +252,9 @@ impl Backend for MemoryBackend {
             return Ok(Vec::new());
         }
         Self::events_flow(&self.link).await?;
+        if let LinkState::ReplaysSlow(delay) = self.link.state() {
+            tokio::time::sleep(delay).await;
+        }
         self.ask(|state| state.log.get(id).cloned().unwrap_or_default()).await
     }
 

@@ -39,6 +39,8 @@ pub enum LinkState {
     HangsWhileDown,
     /// Each reply and each event is this late.
     Slow(Duration),
+    /// Each replay of past events is this late.
+    ReplaysSlow(Duration),
     /// A request to send a signal is late, and then its reply. It arrives even if its sender dies.
     SignalsDelayed {
         /// How long the request is on its way.
