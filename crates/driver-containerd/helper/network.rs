@@ -11,6 +11,7 @@
 //!
 //! `attached` is the plan with the host ports that it got. It exists from before the first plugin
 //! runs until all have let go, so whatever breaks off can be undone. `result` is their answer.
+//! `failure` says why attaching failed, since crun does not pass on what a hook prints.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
@@ -28,7 +29,8 @@ struct Plan(Vec<Vec<String>>);
 
 pub(crate) fn run(verb: &str, folder: &Path) -> io::Result<()> {
     match verb {
-        "attach" => attach(folder),
+        "attach" => attach(folder)
+            .inspect_err(|error| _ = fs::write(folder.join("failure"), error.to_string())),
         "hold" => hold(folder).inspect_err(|error| _ = writeln!(io::stdout(), "{error}")),
         "detach" => lock(&folder.join("lock")).and_then(|_held| undo(folder, "")),
         // For a caller outside the daemon's network, after a reboot: only the addresses are left.

@@ -90,6 +90,15 @@ impl ContainerdBackend {
                     tokio::time::sleep(CLEARING_POLL).await;
                 }
                 Err(status) if swept < 2 && lost_its_bundle(status.message(), id) => swept += 1,
+                Err(status) if settings.is_bridged() => {
+                    let why = self.networks().await?.failure(id).await;
+                    let error = start_failed(client.error(&status));
+                    return Err(if error.message().contains(&why) {
+                        error
+                    } else {
+                        error.context(why)
+                    });
+                }
                 created => break client.answer(created).map_err(start_failed)?.pid,
             }
         };

@@ -131,12 +131,18 @@ impl Networks<'_> {
         let written = async {
             private_folder(&self.data.leases()).await?;
             private_folder(&folder).await?;
+            fs::write(folder.join("failure"), "").await?;
             fs::write(folder.join("plan"), plan).await
         };
         written.await.map_err(|error| file_error(&folder, &error))?;
         let helper = self.data.helper().await?;
         let hook = |verb| json!([{"path": helper, "args": [helper, verb, folder]}]);
         Ok(json!({"createRuntime": hook("attach"), "poststop": hook("detach")}))
+    }
+
+    /// Why the hooks failed in this start. It is empty if they did not.
+    pub(crate) async fn failure(&self, id: &ContainerId) -> String {
+        fs::read_to_string(self.folder(id).join("failure")).await.unwrap_or_default()
     }
 
     /// Where a live task can be reached.
