@@ -160,7 +160,7 @@ impl Oracle {
         );
 
         let (lives, requests) = (simulation.lives(), simulation.requests());
-        let mut pids: BTreeMap<(&str, Option<Timestamp>), Option<(u32, u64)>> = BTreeMap::new();
+        let mut pids = BTreeMap::new();
         let mut alive: BTreeMap<(&str, &ContainerId), (u32, u64)> = BTreeMap::new();
         let mut judged = Vec::new();
         let shown = self.statuses.values().flat_map(|(at, status)| {
