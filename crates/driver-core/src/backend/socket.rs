@@ -124,7 +124,10 @@ mod tests {
         let path = folder.path().join("activated.sock");
         let listener = tokio::net::UnixListener::bind(&path).unwrap();
         let activate = async {
-            let stream = listener.accept().await.unwrap().0.into_std().unwrap();
+            let (mut stream, _) = listener.accept().await.unwrap();
+            // A daemon answers only a request. What is written before it may not name its writer.
+            tokio::io::AsyncReadExt::read_u8(&mut stream).await.unwrap();
+            let stream = stream.into_std().unwrap();
             stream.set_nonblocking(false).unwrap();
             let mut cat = tokio::process::Command::new("cat");
             // It prints its own status, and then waits for its input.
