@@ -32,7 +32,9 @@ impl User {
         let read = || Ok((accounts("/etc/passwd")?, accounts("/etc/group")?));
         let (passwd, group) = root.await?.run(read).await?;
         resolve(named, &passwd, &group).ok_or_else(|| {
-            Error::new(ErrorKind::StartFailed, format!("the container has no `user` {named:?}"))
+            let message =
+                format!("the container has no `user` {named:?} in its passwd and group files");
+            Error::new(ErrorKind::StartFailed, message)
         })
     }
 }

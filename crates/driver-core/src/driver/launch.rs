@@ -11,16 +11,10 @@ use crate::store::Durability;
 
 /// How long a runtime gets to report the end of an anchor that a workload could not join.
 const ANCHOR_REPORT: Duration = Duration::from_millis(500);
-/// How runc, crun and the daemons word a program, a user or a folder that a container lacks.
-const OWN_FILES: [&str; 7] = [
-    "exec: ",
-    "executable file",
-    "exec format",
-    "passwd",
-    "unable to find group",
-    "chdir",
-    "container has no `user`",
-];
+/// How runc and crun word a program, a user or a folder that a container lacks. Every runtime
+/// passes their words on, and none has a code for them.
+const OWN_FILES: [&str; 6] =
+    ["exec: ", "executable file", "exec format", "passwd", "unable to find group", "chdir"];
 
 impl Op {
     /// Starts every member that is not alive, the anchor first. A failure stops the others again.

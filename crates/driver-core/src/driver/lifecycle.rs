@@ -13,6 +13,16 @@ use super::lease::{Effects, Op};
 use crate::model::{KILL_WINDOW, Member, Pending, Record};
 use crate::store::Durability;
 
+/// On whose behalf a sandbox is recovered. Only a caller's attempt may give up a container's files.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Recovery {
+    Caller,
+    /// A supervisor, which decided on this revision of the status.
+    Supervisor(u64),
+    /// The driver, whose late signal ended the run.
+    Mending,
+}
+
 impl Engine {
     pub(super) async fn finish(self: &Arc<Self>, name: &str) -> Result<()> {
         let Some(pending) = self.find(name).await?.pending.clone() else { return Ok(()) };
@@ -195,12 +205,12 @@ impl Op {
         &self,
         mut request: Request,
         grace: Option<Duration>,
-        if_revision: Option<u64>,
-        may_renew: bool,
+        by: Recovery,
     ) -> Result<()> {
         let record = self.prepare().await?;
         let status = published(&record)?;
-        if if_revision.is_some_and(|revision| revision != status.revision) {
+        let supervised = matches!(by, Recovery::Supervisor(_));
+        if supervised && by != Recovery::Supervisor(status.revision) {
             return Err(Error::new(
                 ErrorKind::Conflict,
                 format!("{} has changed since", status.name),
@@ -213,18 +223,14 @@ impl Op {
         if let Err(error) = self.preflight().await {
             // It counts as a supervisor's attempt, so that the next one waits longer.
             self.change(Durability::Observation, |record| {
-                record
-                    .backoff
-                    .iter_mut()
-                    .filter(|_| if_revision.is_some())
-                    .for_each(|b| b.next_at = None);
+                record.backoff.iter_mut().filter(|_| supervised).for_each(|b| b.next_at = None);
             })
             .await?;
             return Err(error);
         }
         self.change(Durability::Intent, |record| {
             record.desired = Desired::Running;
-            record.backoff = record.backoff.filter(|_| if_revision.is_some());
+            record.backoff = record.backoff.filter(|_| supervised);
             record.backoff.iter_mut().for_each(|backoff| backoff.next_at = None);
             record.pending = Some(Pending::new(request.clone(), grace, record.run));
         })
@@ -240,7 +246,7 @@ impl Op {
                 .member
                 .clone()
         };
-        match damaged(&record).filter(|_| may_renew) {
+        match damaged(&record).filter(|_| by == Recovery::Caller) {
             Some(name)
                 if launched.as_ref().is_err_and(|error| !error.is_retryable())
                     && damaged(&*self.check().await?).as_ref() == Some(&name) =>
@@ -299,7 +305,7 @@ impl Op {
             Desired::Running if late.signalled.load(Ordering::Relaxed) => {
                 if self.engine.until(&self.id, KILL_WINDOW, broken).await? {
                     self.engine.settle(&self.id).await?;
-                    self.recover(request, None, None, false).await?;
+                    self.recover(request, None, Recovery::Mending).await?;
                 }
                 Ok(())
             }

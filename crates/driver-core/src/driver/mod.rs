@@ -34,6 +34,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use engine::Engine;
 pub(crate) use engine::Host;
+use lifecycle::Recovery;
 use sandbox_driver_api::{
     Backoff, CopyOptions, DeleteOptions, Deleted, DriverInfo, Error, ErrorKind, EventStream, Exec,
     ExecRequest, Exit, GcOptions, ImageInfo, KillOptions, Leftover, LogOptions, Operation,
@@ -185,10 +186,8 @@ impl<B: Backend> SandboxDriver for Driver<B> {
     async fn recover(&self, name: &str, options: RecoverOptions) -> Result<Status> {
         let (request, grace) =
             (request(Operation::Recover, options.reason)?, grace(options.grace)?);
-        let recover = move |op: lease::Op| async move {
-            // A supervisor's attempt names a revision, and must not give up a container's files.
-            op.recover(request, grace, options.if_revision, options.if_revision.is_none()).await
-        };
+        let by = options.if_revision.map_or(Recovery::Caller, Recovery::Supervisor);
+        let recover = move |op: lease::Op| async move { op.recover(request, grace, by).await };
         self.engine
             .operate(name, Operation::Recover, self.engine.stop_time(name, grace).await?, recover)
             .await

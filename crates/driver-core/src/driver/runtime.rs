@@ -187,9 +187,9 @@ impl Engine {
         (info.capabilities, info.simulated, info.kernel) = (capabilities, simulated, kernel);
 
         let (distrust, lapse) = lock(&self.holds).doubts();
-        let witness =
-            self.witness().and_then(|kernel| distrust.map_or(Ok(kernel.abilities()), Err));
-        let no_sender = self.witness().ok().and_then(|kernel| kernel.no_sender());
+        let witness = self.witness().and_then(|kernel| distrust.map_or(Ok(kernel), Err));
+        let no_sender = witness.as_ref().ok().and_then(|kernel| kernel.no_sender());
+        let witness = witness.map(Kernel::abilities);
         let traces = witness.is_ok() && no_sender.is_none();
         info.witness_sources.extend(witness.iter().flat_map(|w| &w.sources));
         info.witness_sources.extend(traces.then_some(WitnessSource::SignalTrace));

@@ -181,8 +181,7 @@ impl View {
     }
 
     fn traced(&self, sent: Sent) -> Option<Sent> {
-        let since = (*lock(&self.host.tracing))?;
-        let seen = sent.at.tick >= since.tick.max(self.attached.tick);
+        let seen = sent.at.tick >= self.traced_since()?.tick;
         seen.then(|| Sent { at: self.stamp(sent.at), ..sent })
     }
 
@@ -243,6 +242,11 @@ impl Gauges for View {
 
     fn relayed(&self) -> Option<Sent> {
         self.last_sent(|sent| sent.origin == Origin::Monitor && sent.signal != Signal::KILL)
+    }
+
+    fn traced_since(&self) -> Option<Moment> {
+        let since = (*lock(&self.host.tracing))?;
+        Some(std::cmp::max_by_key(since, self.attached, |moment| moment.tick))
     }
 
     fn oom_kills(&self) -> Option<u64> {

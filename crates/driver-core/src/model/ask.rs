@@ -6,6 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use sandbox_driver_api::{Request, Signal};
 use serde::{Deserialize, Serialize};
 
+use super::classify::STOP_WINDOW;
 use super::life::MISMATCH_AFTER;
 use super::{Life, Record};
 use crate::clock::{Moment, ms, signed};
@@ -113,7 +114,7 @@ impl Life {
 
     /// The asks that may strike the next life.
     pub(super) fn asks_in_transit(&self, start: Start, now: Moment) -> Vec<Ask> {
-        let recent = |ask: &Ask| now.since(ask.at) <= signed(ask.window + ANSWER_TIMEOUT * 2);
+        let recent = |ask: &Ask| now.since(ask.at) <= signed(ask.window) + STOP_WINDOW;
         let crossing = self.asks.iter().filter(|ask| ask.may_cross(start) && recent(ask));
         crossing.map(|ask| Ask { inherited: true, ..ask.clone() }).collect()
     }

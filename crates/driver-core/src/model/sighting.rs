@@ -56,6 +56,9 @@ pub(crate) struct KernelDeath {
     /// The last signal other than SIGKILL that reached it through its monitor.
     #[serde(default)]
     pub relayed: Option<Sent>,
+    /// Since when its signals were traced.
+    #[serde(default)]
+    pub traced_since: Option<Moment>,
     /// Whether the OOM killer took it. `None` without evidence either way.
     pub oom: Option<bool>,
     /// Whether its cgroup had an OOM kill that it was not seen to outlive, and that may be a child's.
@@ -76,6 +79,7 @@ impl KernelDeath {
             wait_expected: false,
             fatal: None,
             relayed: None,
+            traced_since: None,
             oom: None,
             oom_unclear: false,
             monitor_lingered: false,
@@ -209,12 +213,14 @@ impl Sighting {
                 };
                 let agrees =
                     |sent: &Sent| best.wait.is_none_or(|w| w.signal() == Some(sent.signal));
+                let traced = [mine.traced_since, theirs.traced_since];
                 Some(KernelDeath {
                     stamp: best.stamp.or(other.stamp.filter(|_| !overruled)),
                     wait: best.wait,
                     wait_expected: mine.wait_expected || theirs.wait_expected,
                     fatal: best.fatal.or(other.fatal.filter(agrees)),
                     relayed: mine.relayed.or(theirs.relayed),
+                    traced_since: traced.into_iter().flatten().min_by_key(|since| since.tick),
                     oom: mine.oom.or(theirs.oom),
                     oom_unclear: mine.oom_unclear || theirs.oom_unclear,
                     monitor_lingered: mine.monitor_lingered || theirs.monitor_lingered,

@@ -290,17 +290,27 @@ fn a_task_that_is_lost_with_its_monitor_and_the_daemon_shows_no_restart() {
 }
 
 #[test]
-fn behind_a_socket_that_hangs_only_an_end_unlike_a_stop_is_named() {
-    for (code, cause) in [(7, "exited"), (0, "unknown")] {
+fn behind_a_socket_that_hangs_only_the_trace_shows_that_no_daemon_asked() {
+    let (signal, origin, name) = (Signal::TERM, Origin::Monitor, Sent::pad(b"runc"));
+    let stop = Sent { signal, at: at(4900), origin, pid: 9, uid: 0, name };
+    for (code, traced_since, relayed, cause) in [
+        (7, Some(500), None, "exited"),
+        (0, Some(500), None, "unknown"),
+        // A slow daemon starts and stops it, and its handler exits with 7.
+        (7, Some(500), Some(stop), "unknown"),
+        (7, Some(4950), None, "unknown"),
+        (7, None, None, "unknown"),
+    ] {
         let mut bench = Bench::new(true);
         bench.record.orphan(at(1000));
         bench.daemon = Answer::Silent;
         bench.kernel_sees(5000, WaitStatus::Exited(code), Some(false));
-        bench.sighting.as_mut().and_then(|seen| seen.death.as_mut()).unwrap().monitor_lingered =
-            true;
+        let death = bench.sighting.as_mut().and_then(|seen| seen.death.as_mut()).unwrap();
+        (death.monitor_lingered, death.relayed) = (true, relayed);
+        death.traced_since = traced_since.map(at);
         bench.look(5600, None);
         bench.look(40_000, None);
-        assert_eq!(bench.cause(), cause);
+        assert_eq!(bench.cause(), cause, "{code}, traced since {traced_since:?}, {relayed:?}");
     }
 }
 

@@ -61,6 +61,21 @@ async fn writers_on_one_folder_lose_no_update_and_share_no_name() {
 }
 
 #[tokio::test]
+async fn only_a_watcher_collects_what_others_changed() {
+    let folder = tempfile::tempdir().unwrap();
+    let writer = Store::open(folder.path(), None).await.unwrap();
+    let reader = Store::open(folder.path(), None).await.unwrap();
+    writer.insert(record("early")).await.unwrap();
+    reader.sync().await.unwrap();
+    assert_eq!(lock(&reader.0.cache).take_foreign(), []);
+
+    reader.announce_watcher().await.unwrap();
+    writer.insert(record("late")).await.unwrap();
+    assert_eq!(reader.foreign_changes().await.unwrap(), [SandboxId::new("id-late")]);
+    assert_eq!(lock(&reader.0.cache).take_foreign(), []);
+}
+
+#[tokio::test]
 async fn a_holder_is_absent_the_moment_that_it_closes() {
     let folder = tempfile::tempdir().unwrap();
     let (first, second) = (

@@ -69,6 +69,8 @@ pub(crate) trait Gauges {
     fn sent(&self, who: Who, signal: Signal) -> Option<Sent>;
     /// The last signal other than SIGKILL that the monitor passed to the task.
     fn relayed(&self) -> Option<Sent>;
+    /// Since when the task's signals are traced.
+    fn traced_since(&self) -> Option<Moment>;
     /// The count of OOM kills in the task's cgroup. `None` if that cannot be read, or is removed.
     fn oom_kills(&self) -> Option<u64>;
     /// The present place in the kernel's log.
@@ -219,6 +221,7 @@ impl Tracker {
             prompt,
             fatal: sigkill,
             relayed: kernel.relayed(),
+            traced_since: kernel.traced_since(),
             oom,
             oom_unclear,
             ..KernelDeath::unwatched(now)

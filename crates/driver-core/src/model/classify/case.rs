@@ -100,6 +100,11 @@ impl<'a> Case<'a> {
         self.fatal().filter(|sent| sent.origin == Origin::Kernel || Some(sent.pid) != self.life.pid)
     }
 
+    /// Whether the trace shows that the kernel itself raised the signal that ended it.
+    pub(super) fn killed_by_the_kernel(&self) -> bool {
+        self.fatal().is_some_and(|sent| sent.origin == Origin::Kernel)
+    }
+
     /// The last signal other than SIGKILL that reached it through its monitor, if that was traced.
     pub(super) fn relayed(&self) -> Option<Sent> {
         self.life.kernel_death()?.relayed
@@ -218,7 +223,12 @@ impl<'a> Case<'a> {
         let own = &self.life.instance;
         self.is_prompt() && self.death.served_at_once
             || matches!(&self.death.daemon, Some(Answer::Serving(first)) if first == own)
-            || own.is_some() && self.death.checked.is_some_and(|checked| checked.same_daemon)
+            || own.is_some() && self.same_daemon()
+    }
+
+    /// Whether the record of requests was read from the daemon that the task ran under.
+    pub(super) fn same_daemon(&self) -> bool {
+        self.death.checked.is_some_and(|checked| checked.same_daemon)
     }
 
     /// Whether the kernel showed it alive with no monitor.
@@ -237,33 +247,43 @@ impl<'a> Case<'a> {
 
     /// Whether no daemon handled the exit. A slow one lets the monitor linger too, but it listens.
     fn went_unhandled(&self) -> bool {
-        self.monitor_lingered() && self.is_prompt() && self.death.refused_at_once
-    }
-
-    fn monitor_lingered(&self) -> bool {
-        self.life.kernel_death().is_some_and(|death| death.monitor_lingered)
+        let lingered = self.life.kernel_death().is_some_and(|death| death.monitor_lingered);
+        lingered && self.is_prompt() && self.death.refused_at_once
     }
 
     /// Whether the daemon's event stream had ended before the task did, with no word of a stop.
-    pub(super) fn outlived_its_daemon(&self) -> bool {
-        // A later daemon may have stopped it and then been lost too, with its record of that.
-        let unhandled = self.is_unlike_a_stop() || self.went_unhandled();
-        unhandled && self.life.orphaned.and_then(|at| self.died_after(at)) > Some(SLACK)
+    fn heard_out(&self) -> bool {
+        self.life.orphaned.and_then(|at| self.died_after(at)) > Some(SLACK)
     }
 
-    /// Whether no daemon handled the exit, and none can have asked for it just before it went.
-    pub(super) fn no_daemon_was_there(&self) -> bool {
-        // A daemon's last requests are lost with it, unless its stream was read to the end.
-        let heard_out = self.life.orphaned.and_then(|at| self.died_after(at)) > Some(SLACK);
+    /// Whether the trace covers all the time since that stream ended, and has no request.
+    fn left_alone_since(&self) -> bool {
+        let traced = self.life.kernel_death().and_then(|death| death.traced_since);
+        let covered = |(traced, orphaned): (Moment, Moment)| !orphaned.since(traced).is_negative();
+        let mut sent = self.fatal().into_iter().chain(self.relayed());
+        traced.zip(self.life.orphaned).is_some_and(covered)
+            && sent.all(|sent| sent.origin != Origin::Monitor)
+    }
+
+    /// Whether it ended after its daemon did, and not at the request of a later one.
+    pub(super) fn outlived_its_daemon(&self) -> bool {
+        // A later daemon may have stopped it and then been lost too, with its record of that.
+        self.heard_out() && (self.is_unlike_a_stop() || self.went_unhandled())
+    }
+
+    /// Whether no daemon can have asked for its end, though none answers.
+    pub(super) fn no_daemon_asked(&self) -> bool {
         let outage = self.member.outage.as_ref();
         let long_gone = outage.and_then(|outage| self.died_after(outage.since)) > Some(STOP_WINDOW);
         let from_elsewhere = self.fatal().is_some_and(|sent| sent.origin != Origin::Monitor);
-        // Under socket activation a connection hangs, whether or not a daemon is starting.
-        let unanswered = self.death.daemon == Some(Answer::Silent) && self.monitor_lingered();
         let unasked = self.is_unlike_a_stop() || from_elsewhere;
+        // A daemon's last requests are lost with it, unless its stream was read to the end.
+        let was_down = self.went_unhandled() && (self.heard_out() || long_gone || unasked);
+        // Under socket activation a connection hangs, whether or not a daemon is starting. Then
+        // only the trace shows that none has stopped the task.
+        let silent = self.death.daemon == Some(Answer::Silent);
         self.cx.traits.reaps_monitors
-            && (self.went_unhandled() && (heard_out || long_gone || unasked)
-                || unanswered && heard_out && unasked)
+            && (was_down || silent && self.heard_out() && unasked && self.left_alone_since())
     }
 
     /// The exit for this death, with the reason for its cause after what was seen.

@@ -12,11 +12,11 @@ mod windows;
 use case::Case;
 use requests::Requester;
 use sandbox_driver_api::{Cause, Evidence, Exit, Signal, Source};
-pub(super) use windows::AT_ONCE;
 pub(crate) use windows::KILL_WINDOW;
+pub(super) use windows::{AT_ONCE, STOP_WINDOW};
 use windows::{LONG_PATIENCE, PATIENCE, TRAILING};
 
-use super::{Context, Member, Origin, Record, WaitStatus};
+use super::{Context, Member, Record, WaitStatus};
 use crate::backend::EventKind;
 use crate::clock::ms;
 
@@ -126,7 +126,7 @@ fn runtime_restart_or_external_request(case: &Case<'_>) -> Fit {
         Requester::Relayed(fact) => return yes(Cause::ExternalRequest, Source::Kernel, fact),
         Requester::Perhaps { .. } if case.within(PATIENCE) => return Fit::Wait,
         Requester::Perhaps { like_a_stop } => {
-            if like_a_stop || !case.death.checked.is_some_and(|checked| checked.same_daemon) {
+            if like_a_stop || !case.same_daemon() {
                 let why = "another client signalled it, and may have been stopping it";
                 return case.wait(case.patience(), Fit::Unsure(why));
             }
@@ -146,7 +146,7 @@ fn runtime_restart_or_external_request(case: &Case<'_>) -> Fit {
         Some(_) => {
             Fit::Unsure("the daemon restarted meanwhile, and its shutdown may have ended it")
         }
-        None if case.no_daemon_was_there() => Fit::No,
+        None if case.no_daemon_asked() => Fit::No,
         // No stop is on record even when this runtime answers, and kills rarely end in an exit.
         None if !traits.records_stops
             && matches!(case.wait_status(), Some(WaitStatus::Exited(_))) =>
@@ -162,8 +162,8 @@ fn signaled(case: &Case<'_>) -> Fit {
     let Some(WaitStatus::Signaled(signal)) = case.wait_status() else { return Fit::No };
     // A runtime's silence rules out nothing: under systemd it can miss an OOM kill.
     let oom_ruled_out = case.life.kernel_death().is_some_and(|death| death.oom == Some(false));
-    let by_the_kernel = case.fatal().is_some_and(|sent| sent.origin == Origin::Kernel);
-    if signal == Signal::KILL && (case.has_memory_limit() || by_the_kernel) && !oom_ruled_out {
+    let may_be_oom = case.has_memory_limit() || case.killed_by_the_kernel();
+    if signal == Signal::KILL && may_be_oom && !oom_ruled_out {
         return Fit::Unsure("nothing shows whether it was killed for lack of memory");
     }
     // With its monitor gone already, this is all that a task lost with the daemon would show.

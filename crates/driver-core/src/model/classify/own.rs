@@ -11,8 +11,8 @@ use crate::model::{ANSWER_TIMEOUT, Ask, Origin};
 
 pub(super) fn requested(case: &Case<'_>) -> Fit {
     let fits: Vec<Fit> = case.life.asks.iter().map(|ask| weigh(case, ask)).collect();
-    match explaining_ask(case) {
-        Some(ask) if fits.iter().any(|fit| matches!(fit, Fit::Yes(..))) => explained_by(ask),
+    match case.life.asks.iter().zip(&fits).rfind(|(ask, fit)| explains(case, ask, fit)) {
+        Some((ask, _)) if fits.iter().any(|fit| matches!(fit, Fit::Yes(..))) => explained_by(ask),
         Some(_) => Fit::Wait,
         None => fits.into_iter().rfind(|fit| !matches!(fit, Fit::No)).unwrap_or(Fit::No),
     }
@@ -20,12 +20,15 @@ pub(super) fn requested(case: &Case<'_>) -> Fit {
 
 /// The latest of the driver's own signals that ended the task, or may turn out to have.
 pub(super) fn explaining_ask<'a>(case: &Case<'a>) -> Option<&'a Ask> {
-    let explains = |ask: &&Ask| match weigh(case, ask) {
+    case.life.asks.iter().rfind(|ask| explains(case, ask, &weigh(case, ask)))
+}
+
+fn explains(case: &Case<'_>, ask: &Ask, fit: &Fit) -> bool {
+    match fit {
         Fit::Yes(..) => true,
         Fit::Wait => !ask.inherited && ask.caller.is_some() && could_be_fatal(case, ask),
         Fit::No | Fit::Unsure(_) => false,
-    };
-    case.life.asks.iter().rfind(explains)
+    }
 }
 
 fn explained_by(ask: &Ask) -> Fit {
@@ -35,8 +38,7 @@ fn explained_by(ask: &Ask) -> Fit {
 }
 
 fn could_be_fatal(case: &Case<'_>, ask: &Ask) -> bool {
-    let by_the_kernel = case.fatal().is_some_and(|sent| sent.origin == Origin::Kernel);
-    !by_the_kernel && case.could_be_ended_by(Some(ask.signal))
+    !case.killed_by_the_kernel() && case.could_be_ended_by(Some(ask.signal))
 }
 
 /// Whether the task ended within `limit` of the ask, or `None` if the time of death is too vague.

@@ -83,13 +83,12 @@ fn relayed(case: &Case<'_>) -> Option<Requester> {
         None => case.relayed().filter(|sent| case.could_be_ended_by(Some(sent.signal)))?,
     };
     let after = case.died_after(sent.at).filter(|_| fatal.is_none());
-    let same_daemon = case.death.checked.is_some_and(|checked| checked.same_daemon);
     Some(match after {
         _ if fatal.is_none() && after.is_none_or(|after| after > signed(KILL_WINDOW)) => {
             let may_be = case.looks_like_the_effect_of(sent.signal) && after <= Some(STOP_WINDOW);
             may_be.then_some(Requester::Unclear("it ended long after another client's signal"))?
         }
-        _ if case.cx.traits.restart_ends_tasks && !same_daemon => {
+        _ if case.cx.traits.restart_ends_tasks && !case.same_daemon() => {
             Requester::Unclear("it was stopped, by a client or by the daemon's shutdown")
         }
         _ => Requester::Relayed(format!("{} came through its monitor", sent.signal)),
@@ -105,7 +104,8 @@ fn recorded(case: &Case<'_>) -> Requester {
         return Requester::Client("it was in the middle of another client's stop".to_owned());
     }
     let unmatched = case.life.asks.iter().any(|ask| !ask.sent || ask.inherited);
-    if unmatched && foreign_kill(case).is_none() && explaining_kill(case, &case.notes).is_some() {
+    let has_kill = |notes| explaining_kill(case, notes).is_some();
+    if unmatched && !has_kill(&notes) && has_kill(&case.notes) {
         return Requester::Unclear("a kill is on record, which may be another client's");
     }
     if !notes.iter().any(|note| is_request(note)) {
@@ -145,9 +145,10 @@ fn recorded(case: &Case<'_>) -> Requester {
         }
         // The event of a shutdown's first signal may have been lost.
         let served = |kill: &&Note| kill.is_kill() && origin(case, kill, &notes) == Origin::Client;
-        let same_daemon = case.death.checked.is_some_and(|checked| checked.same_daemon);
         if reason.is_some()
-            && !(same_daemon || origins.contains(&Origin::Client) || reason.is_some_and(served))
+            && !(case.same_daemon()
+                || origins.contains(&Origin::Client)
+                || reason.is_some_and(served))
         {
             return Requester::Unclear("it was stopped, by a client or by the daemon's shutdown");
         }

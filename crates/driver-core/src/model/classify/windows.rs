@@ -13,7 +13,7 @@ use crate::clock::ms;
 /// How soon after a signal the task must end for the signal to explain it. SIGKILL has no limit.
 pub(crate) const KILL_WINDOW: Duration = Duration::from_secs(2);
 /// For how long after that an end that looks like the signal's doing is `unknown`.
-pub(super) const STOP_WINDOW: SignedDuration = ms(60_000);
+pub(in crate::model) const STOP_WINDOW: SignedDuration = ms(60_000);
 /// How soon after its monitor's death a task must be killed for that to explain it.
 pub(super) const ORPHAN_WINDOW: SignedDuration = ms(10_000);
 /// How far a runtime's stamp may be off the event that it stamps.

@@ -27,7 +27,8 @@ struct Followed {
     process: Process,
     fd: PidFd,
     exit: Option<Subscription>,
-    traced: OnceLock<Option<Traced>>,
+    /// The trace, and when it began.
+    traced: OnceLock<Option<(Traced, Moment)>>,
     /// Its status, if it was caught before its parent had reaped it.
     zombie: OnceLock<WaitStatus>,
 }
@@ -58,7 +59,7 @@ impl Followed {
     }
 
     fn traced(&self) -> Option<&Traced> {
-        self.traced.get()?.as_ref()
+        self.traced.get()?.as_ref().map(|(traced, _)| traced)
     }
 
     /// For a watcher with no other source. The parent reaps at once, so it seldom gets there first.
@@ -107,8 +108,10 @@ impl Parts {
         if let Some(Ok(tracer)) = self.sources.tracer.get() {
             let monitor = self.monitor.as_ref();
             let trace = |of: &Followed, parent| {
-                of.traced
-                    .get_or_init(|| tracer.follow(of.process, parent).filter(|_| !of.fd.is_dead()));
+                of.traced.get_or_init(|| {
+                    let traced = tracer.follow(of.process, parent).filter(|_| !of.fd.is_dead())?;
+                    Some((traced, self.sources.clock.now()))
+                });
             };
             monitor.into_iter().for_each(|monitor| trace(monitor, None));
             trace(&self.task, monitor.map(|monitor| monitor.process.pid));
@@ -173,6 +176,10 @@ impl Gauges for Parts {
 
     fn relayed(&self) -> Option<Sent> {
         self.task.traced()?.relayed(&*self.sources.clock)
+    }
+
+    fn traced_since(&self) -> Option<Moment> {
+        self.task.traced.get()?.as_ref().map(|(_, since)| *since)
     }
 
     fn oom_kills(&self) -> Option<u64> {
