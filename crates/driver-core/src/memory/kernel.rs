@@ -75,8 +75,7 @@ impl Simulated {
         Self { host: Arc::new(host), abilities }
     }
 
-    fn proof(&self, pid: u32, monitored: bool) -> Proof {
-        let task = Process { pid, started: pid.into() };
+    fn proof(&self, task: Process, monitored: bool) -> Proof {
         Proof {
             task,
             monitor: monitored.then_some(task),
@@ -121,24 +120,28 @@ impl Kernel for Simulated {
     }
 
     fn attach(&self, task: &Candidate<'_>) -> Result<Arc<dyn Hold>, Refusal> {
-        let monitored = self.host.world.read(|state| {
+        let found = self.host.world.read(|state| {
             let alive = state.live_pid(task.container) == Some(task.pid);
-            alive.then(|| process(state, task.pid).monitor_end.is_none())
+            let found = alive.then(|| process(state, task.pid));
+            found.map(|found| (found.forked, found.monitor_end.is_none()))
         });
-        Ok(self.hold(self.proof(task.pid, monitored.ok_or(Refusal::NoSuchProcess)?), task))
+        let (forked, monitored) = found.ok_or(Refusal::NoSuchProcess)?;
+        // Zero stands for a start that is not known.
+        let started = (forked.tick / Process::TICK).max(1).cast_unsigned();
+        Ok(self.hold(self.proof(Process { pid: task.pid, started }, monitored), task))
     }
 
     fn reattach(&self, proof: &Proof, task: &Candidate<'_>) -> Option<Arc<dyn Hold>> {
         let boot = self.host.world.now().boot;
         let alive = self.host.world.read(|state| {
             let found = process(state, proof.task.pid);
-            found.end.is_none() && found.boot == boot
+            found.end.is_none() && found.forked.boot == boot
         });
         Some(if alive { self.hold(*proof, task) } else { self.gone(*proof) })
     }
 
     fn missed(&self, pid: u32) -> Arc<dyn Hold> {
-        self.gone(self.proof(pid, false))
+        self.gone(self.proof(Process { pid, started: 0 }, false))
     }
 
     fn kill_command(&self, _: &Candidate<'_>, _: &str) -> bool {

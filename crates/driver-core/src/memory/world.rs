@@ -75,7 +75,7 @@ pub(super) struct Container {
 
 pub(super) struct Process {
     pub truth: TrueLife,
-    pub boot: u64,
+    pub forked: Moment,
     pub program: Program,
     pub namespaces: BTreeMap<Namespace, u32>,
     pub ports: BTreeSet<u16>,
@@ -239,7 +239,7 @@ impl World {
                 code: None,
                 sender: None,
             },
-            boot: self.now().boot,
+            forked: self.now(),
             ports: program.ports.clone(),
             program,
             namespaces,

@@ -62,6 +62,8 @@ pub(super) enum Start {
     /// The driver began to start it then.
     Ours(Moment),
     Stamped(Timestamp),
+    /// The kernel made its process then.
+    Forked(Moment),
     Unknown,
 }
 
@@ -76,6 +78,7 @@ impl Ask {
         self.sent_by().is_none_or(|sent| match start {
             Start::Ours(began) => sent.since(began).is_positive(),
             Start::Stamped(began) => began.duration_since(sent.wall) <= IN_TRANSIT,
+            Start::Forked(began) => began.since(sent) <= IN_TRANSIT,
             Start::Unknown => true,
         })
     }
@@ -112,11 +115,14 @@ impl Life {
         }
     }
 
-    /// The asks that may strike the next life.
+    /// The asks that may strike the next life. None follows it into another container.
     pub(super) fn asks_in_transit(&self, start: Start, now: Moment) -> Vec<Ask> {
         let recent = |ask: &Ask| now.since(ask.at) <= signed(ask.window) + STOP_WINDOW;
         let crossing = self.asks.iter().filter(|ask| ask.may_cross(start) && recent(ask));
-        crossing.map(|ask| Ask { inherited: true, ..ask.clone() }).collect()
+        crossing
+            .filter(|_| !self.detached)
+            .map(|ask| Ask { inherited: true, ..ask.clone() })
+            .collect()
     }
 }
 

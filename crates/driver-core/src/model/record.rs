@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Life;
 use super::journal::Journal;
+use super::sighting::HOST_RUNTIMES;
 use super::step::Step;
 use crate::backend::Endpoints;
 use crate::clock::Moment;
@@ -267,7 +268,7 @@ impl Generation {
     /// the sandbox's own kernel, whose end says nothing of how the workload ended.
     pub(crate) fn is_host_runtime(spec: &SandboxSpec) -> bool {
         // As in `crun`, `/usr/bin/runc` and `io.containerd.runc.v2`, but not `crun-vm`.
-        let known = |word: &str| ["runc", "crun", "youki"].contains(&word);
+        let known = |word: &str| HOST_RUNTIMES.contains(&word);
         spec.runtime
             .as_ref()
             .is_none_or(|name| name.rsplit('/').take(1).flat_map(|file| file.split('.')).any(known))

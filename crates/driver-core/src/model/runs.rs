@@ -66,6 +66,10 @@ impl Record {
         let mut taken = false;
         for (index, seen) in look.members.iter().enumerate() {
             let member = &self.members()[index];
+            if member.role == Role::Anchor && member.outage.is_some() && member.alive().is_none() {
+                // It may have started again, and a workload would be put down to its last life.
+                break;
+            }
             let Some(snapshot) = seen.new_life(member) else { continue };
             if member.alive().is_some() {
                 // The kernel still shows the old task. Workloads must not get ahead of the anchor.
@@ -146,7 +150,11 @@ impl Record {
         let start = match (member.launched.and_then(|launched| launched.at), stamp) {
             (Some(at), _) => Start::Ours(at),
             (None, Some(at)) if Some(at) > self.clock_doubt => Start::Stamped(at),
-            (None, _) => Start::Unknown,
+            (None, _) => {
+                let mut proofs = look.members[index].sightings.iter().map(|seen| seen.proof);
+                let own = proofs.rfind(|proof| Some(proof.task.pid) == pid);
+                own.and_then(|proof| proof.forked(cx.now)).map_or(Start::Unknown, Start::Forked)
+            }
         };
         let asks = member.life.as_ref().map(|last| last.asks_in_transit(start, cx.now));
         let under_this_daemon = snapshot.task.is_alive() || remembered;

@@ -1,9 +1,13 @@
 //! What the kernel has shown of one task.
 
+use jiff::SignedDuration;
 use sandbox_driver_api::{Sender, Signal};
 use serde::{Deserialize, Serialize};
 
 use crate::clock::Moment;
+
+/// The OCI runtimes whose tasks are processes of the host.
+pub(super) const HOST_RUNTIMES: [&str; 3] = ["runc", "crun", "youki"];
 
 /// A process, told from any other that gets its pid by its start time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -22,6 +26,20 @@ pub(crate) struct Proof {
     pub boot: u64,
     /// The pid namespace in which these pids mean something.
     pub pid_namespace: u64,
+}
+
+impl Process {
+    /// The length of a clock tick in microseconds, which is part of Linux's ABI.
+    pub(crate) const TICK: i64 = 10_000;
+}
+
+impl Proof {
+    /// When the task's process was made, if that is known and was in the boot of `now`.
+    pub(crate) fn forked(&self, now: Moment) -> Option<Moment> {
+        let age = now.tick - self.task.started.cast_signed() * Process::TICK;
+        let known = self.task.started > 0 && self.boot == now.boot;
+        known.then(|| now.earlier_by(SignedDuration::from_micros(age)))
+    }
 }
 
 /// The kernel's account of a task so far. Facts are only ever added.
@@ -126,6 +144,16 @@ impl Sent {
         let name = self.name.split(|byte| *byte == 0).next().unwrap_or_default();
         let sender = || Sender::new(self.pid, &String::from_utf8_lossy(name), self.uid);
         (self.origin != Origin::Kernel).then(sender)
+    }
+
+    /// Whether the sender has a name that an OCI runtime may have. Podman runs those itself, and
+    /// not through the monitor.
+    pub(crate) fn may_be_from_oci_runtime(&self) -> bool {
+        self.sender().is_some_and(|Sender { name, .. }| {
+            // One that runs a sealed copy of itself can be named after the copy's descriptor.
+            let is_copy = name == "exe" || name.parse::<u32>().is_ok();
+            is_copy || HOST_RUNTIMES.iter().any(|known| name.contains(known))
+        })
     }
 
     /// A name as the kernel keeps it.

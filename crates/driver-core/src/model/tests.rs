@@ -315,6 +315,25 @@ fn behind_a_socket_that_hangs_only_the_trace_shows_that_no_daemon_asked() {
 }
 
 #[test]
+fn a_kill_with_no_signal_on_record_counts_only_if_an_oci_runtime_may_have_sent_the_fatal_one() {
+    for (name, cause) in [
+        ("runc", "external_request"),
+        ("memfd:crun_clon", "external_request"),
+        ("3", "external_request"),
+        ("earlyoom", "unknown"),
+    ] {
+        let mut bench = Bench::new(true);
+        bench.hear(EventKind::Kill(None), 5000);
+        bench.kernel_sees(5000, KILLED, Some(false));
+        let (signal, origin, padded) = (Signal::KILL, Origin::Process, Sent::pad(name.as_bytes()));
+        let death = bench.sighting.as_mut().and_then(|seen| seen.death.as_mut()).unwrap();
+        death.fatal = Some(Sent { signal, at: at(5000), origin, pid: 9, uid: 0, name: padded });
+        bench.look(5001, None);
+        assert_eq!(bench.dies(5000, KILLED, false), cause, "{name}");
+    }
+}
+
+#[test]
 fn an_oom_kill_counts_only_if_it_coincides_with_a_sigkill() {
     for (witness, event_at, wait, cause) in [
         (false, 4990, KILLED, "oom_killed"),

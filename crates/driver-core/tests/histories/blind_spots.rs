@@ -46,10 +46,11 @@ fn unanswered_request(death: &Death<'_>) -> bool {
         let own = request.began > death.life.started;
         let crossed =
             !own && request.answered.unwrap_or(request.began) + ms(65_000) >= death.end.at;
-        // Podman's record of another client's kill passes for that of any signal.
+        // Podman's record of the request could be that of another client's, with any signal.
         let fits = death.could_come_of(request.signal)
             || death.timeline.flavor == Flavor::Podman
-                && death.end.cause == Some(Cause::ExternalRequest);
+                && (death.end.cause == Some(Cause::ExternalRequest)
+                    || death.end.signal.is_some() && !death.is_traced());
         fits && (crossed || own && unanswered)
     })
 }
@@ -71,9 +72,10 @@ fn late_end(death: &Death<'_>) -> bool {
 fn unnamed_signal(death: &Death<'_>) -> bool {
     let asked_for = death.was_sigkilled() && !death.is_traced()
         || death.end.signal.is_none() && matches!(death.life.code, Some(0 | 143));
-    death.timeline.flavor == Flavor::Podman
-        && asked_for
-        && death.met(&Cause::ExternalRequest, 60_000, 0).is_some()
+    let requested = |before| death.met(&Cause::ExternalRequest, before, 0).is_some();
+    // The trace's stamp rules out a kill that was logged any earlier.
+    let at_once = death.end.signal.is_some() && requested(1);
+    death.timeline.flavor == Flavor::Podman && (asked_for && requested(60_000) || at_once)
 }
 
 /// It was killed after its monitor or with it, and the runtime is not shown to have done that.
@@ -86,7 +88,8 @@ fn lost_with_its_monitor(death: &Death<'_>) -> bool {
     death.was_sigkilled()
         && match monitor {
             Some(monitor) => {
-                timeline.any(away, monitor.at, death.judged)
+                // A watcher needs a moment to learn that a daemon is back.
+                timeline.any(away, timeline.awake_before(monitor.at) - ms(1500), death.judged)
                     || end >= monitor.at + ms(10_000) && timeline.flavor.traits().kills_orphans
                     || end == monitor.at
                     || unheld(monitor.at)

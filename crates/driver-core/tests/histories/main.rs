@@ -12,7 +12,10 @@ mod truth;
 use sandbox_driver_core::memory::Flavor;
 
 /// Histories with a coincidence too rare for the first few thousand. Every run plays them.
-const RARE: &[u64] = &[5534, 7730, 7770, 13_276, 14_535, 16_194, 18_499, 20_929, 29_765];
+const RARE: &[u64] = &[
+    5534, 7730, 7770, 11_910, 13_276, 14_535, 16_194, 18_499, 20_929, 29_765, 41_514, 67_758,
+    70_980, 80_641, 83_851, 88_399, 95_686,
+];
 
 fn number(text: &str) -> u64 {
     text.trim().parse().expect("a number")

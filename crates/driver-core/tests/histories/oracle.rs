@@ -1,6 +1,6 @@
 //! What a driver said, held against what really happened.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
 use sandbox_driver_api::*;
@@ -38,13 +38,16 @@ pub(crate) struct Oracle {
     statuses: BTreeMap<u64, (Instant, Status)>,
     /// The last revision that each driver showed.
     revisions: BTreeMap<usize, u64>,
+    /// The exits that calls returned, and when. A frozen watcher shows them only later.
+    returned: Vec<(Instant, Exit)>,
     faults: Vec<String>,
 }
 
 impl Oracle {
     pub(crate) fn new(title: String, timeline: Timeline) -> Self {
-        let (statuses, revisions, faults) = Default::default();
-        Self { timeline, began: Instant::now(), log: vec![title], statuses, revisions, faults }
+        let (statuses, revisions, returned, faults) = Default::default();
+        let (began, log) = (Instant::now(), vec![title]);
+        Self { timeline, began, log, statuses, revisions, returned, faults }
     }
 
     fn shown(&self) -> impl Iterator<Item = &Status> {
@@ -95,6 +98,11 @@ impl Oracle {
             status.revision, status.run, status.phase
         ));
         self.statuses.insert(revision, (Instant::now(), *status));
+    }
+
+    pub(crate) fn returned(&mut self, status: &Status) {
+        let exits = status.containers.iter().filter_map(|container| container.exit.clone());
+        self.returned.extend(exits.map(|exit| (Instant::now(), exit)));
     }
 
     /// Logs what ended each task so far, and what else was done to it.
@@ -162,12 +170,16 @@ impl Oracle {
         let (lives, requests) = (simulation.lives(), simulation.requests());
         let mut pids = BTreeMap::new();
         let mut alive: BTreeMap<(&str, &ContainerId), (u32, u64)> = BTreeMap::new();
-        let mut judged = Vec::new();
+        let (mut judged, mut containers) = (Vec::new(), BTreeSet::new());
         let shown = self.statuses.values().flat_map(|(at, status)| {
             status.containers.iter().map(move |container| (*at, status.run, container))
         });
+        let members = self.shown().flat_map(|status| &status.containers);
+        let workloads = members.filter(|member| member.role == Role::Workload);
+        let workloads = workloads.map(|member| &member.name).collect::<BTreeSet<_>>().len();
         for (at, run, container) in shown {
             let (Some(id), name) = (&container.id, container.name.as_str()) else { continue };
+            containers.insert((name, id));
             alive.extend(container.pid.map(|pid| ((name, id), (pid, run))));
             let Some(exit) =
                 container.exit.as_ref().filter(|exit| !judged.contains(&(&container.name, *exit)))
@@ -175,23 +187,28 @@ impl Oracle {
                 continue;
             };
             judged.push((&container.name, exit));
+            let returned = self.returned.iter().filter(|(_, returned)| returned == exit);
+            let at = returned.map(|(at, _)| *at).fold(at, Instant::min);
             let shown =
                 *pids.entry((name, exit.started_at)).or_insert_with(|| alive.remove(&(name, id)));
             // A container that is made again shows the exit of the one before.
             let earlier = alive.keys().filter(|(member, _)| *member == name && shown.is_none());
             let earlier: Vec<&ContainerId> = earlier.map(|(_, id)| *id).collect();
+            let of_member = |life: &&TrueLife| containers.contains(&(name, &life.container));
             let (pid, run) = shown.unzip();
             let own = || lives.iter().filter(|life| life.container == *id);
             let candidates = lives.iter().filter(|life| Some(life.pid) == pid);
             let candidates = candidates
-                .chain(own().filter(|life| !self.was_shown(life)))
+                .chain(lives.iter().filter(of_member).filter(|life| !self.was_shown(life)))
                 .chain(lives.iter().filter(|life| earlier.contains(&&life.container)));
             let deaths = candidates.filter_map(|life| {
                 let end = life.end.as_ref().filter(|end| end.at <= at)?;
                 let requests = requests.iter();
                 let requests = requests.filter(|r| {
                     let done = r.answered.is_some_and(|at| at + ms(100) < life.started);
-                    r.container == life.container && r.began <= end.at && !done
+                    // Without the witness, an end is dated by when the runtime noticed it.
+                    let lag = ms(if self.timeline.witness { 0 } else { 25 });
+                    r.container == life.container && r.began <= end.at + lag && !done
                 });
                 Some(Death {
                     life,
@@ -204,8 +221,9 @@ impl Oracle {
             });
             let mut deaths: Vec<_> = deaths.collect();
             // Unless a watcher followed the task that was shown, it may be one that never was.
-            let is_workload = container.role == Role::Workload;
-            if is_workload
+            // So it may if another workload kept the run going while this one started again.
+            if container.role == Role::Workload
+                && workloads == 1
                 && run == Some(exit.run)
                 && deaths.first().is_some_and(Death::is_witnessed)
             {

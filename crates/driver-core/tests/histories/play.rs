@@ -307,6 +307,7 @@ impl History {
                 _ => driver.pause(NAME).await,
             };
             stopping.map(|state| oracle().timeline.end(state));
+            outcome.iter().for_each(|status| oracle().returned(status));
             oracle().log(format!("{call} gave {:?}", outcome.map(|status| status.phase)));
         });
         if self.dice.u8(..5) == 0 {

@@ -57,8 +57,12 @@ impl Timeline {
         open.map(|span| span.2 = Some(Instant::now())).is_some()
     }
 
+    /// A frozen driver can show what it reads in the store, but takes hold of nothing.
     pub(crate) fn show(&mut self, driver: usize, pid: u32) {
-        self.shown.entry((driver, pid)).or_insert_with(Instant::now);
+        let soon = Instant::now() + ms(1);
+        if !self.held(State::Frozen(driver), soon, soon) {
+            self.shown.entry((driver, pid)).or_insert_with(Instant::now);
+        }
     }
 
     /// Whether some such state held at any time from `from` to `to`.
@@ -75,6 +79,14 @@ impl Timeline {
     /// Whether it began at any time from `from` to `to`.
     pub(crate) fn began(&self, state: State, from: Instant, to: Instant) -> bool {
         self.spans.iter().any(|span| span.0 == state && (from..=to).contains(&span.1))
+    }
+
+    /// When the freeze began that a driver was in at `time`, or else `time`.
+    pub(crate) fn awake_before(&self, time: Instant) -> Instant {
+        let freezes = self.spans.iter().filter(|(state, _, ended)| {
+            matches!(state, State::Frozen(_)) && ended.is_none_or(|ended| ended >= time)
+        });
+        freezes.map(|(_, began, _)| *began).fold(time, Instant::min)
     }
 
     /// The watchers that had shown a task alive before its end, and were still there at `judged`.

@@ -109,6 +109,7 @@ impl Death<'_> {
                 && incident.signal.is_some_and(|signal| self.could_come_of(signal))
                 && incident.at + ms(2000) >= self.end.at
                 && incident.at >= self.life.started + ms(3000)
+                && !self.timeline.witnesses_before(self.life, incident.at, self.judged).is_empty()
         };
         self.end.cause == Some(Cause::ExternalRequest)
             && !self.timeline.flavor.traits().records_stops

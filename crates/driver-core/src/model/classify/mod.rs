@@ -131,6 +131,10 @@ fn runtime_restart_or_external_request(case: &Case<'_>) -> Fit {
                 return case.wait(case.patience(), Fit::Unsure(why));
             }
         }
+        // The runtime's report will say when it ended.
+        Requester::Unclear(why) if case.end().is_none() && case.life.awaits_report() => {
+            return case.wait(case.patience(), Fit::Unsure(why));
+        }
         Requester::Unclear(why) if case.death.checked.is_some() || !traits.records_kills => {
             return case.wait(TRAILING, Fit::Unsure(why));
         }

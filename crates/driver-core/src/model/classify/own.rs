@@ -51,6 +51,10 @@ fn weigh(case: &Case<'_>, ask: &Ask) -> Fit {
     let came_first = case.death.seen.since(ask.at).is_negative()
         || case.died_after(ask.at).is_some_and(|after| after < -SLACK);
     match (ask.inherited, ask.sent) {
+        // The signal found a task, and a reboot hides any step of the clock that stamped its end.
+        (false, true) if came_first && case.rebooted() && case.died_at().is_none() => {
+            Fit::Unsure("the driver signalled it, and its end is stamped before that")
+        }
         _ if came_first => Fit::No,
         (true, _) => inherited(case, ask),
         (false, true) => confirmed(case, ask),

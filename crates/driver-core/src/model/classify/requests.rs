@@ -165,9 +165,9 @@ fn recorded(case: &Case<'_>) -> Requester {
         None if case.cx.traits.records_stops && notes.iter().any(|note| lately(note, stop)) => {
             Requester::Perhaps { like_a_stop: case.looks_like_the_effect_of(case.life.stop_signal) }
         }
-        None if notes.iter().any(|note| explains(case, note, end).is_none()) => {
-            Requester::Unclear("another client's request is on record, too far from the end to say")
-        }
+        None if notes.iter().any(|note| explains(case, note, end).is_none()) => Requester::Unclear(
+            "another client's request is on record, and may not be what ended it",
+        ),
         None => Requester::Nobody,
     }
 }
@@ -221,13 +221,16 @@ fn explains(case: &Case<'_>, note: &Note, end: Timestamp) -> Option<bool> {
         unless(!case.died_note().is_some_and(after_report) && -before <= STOP_WINDOW)
     };
     let traced = case.fatal_from_outside().filter(|_| case.cx.same_clock && !case.doubts_clock());
+    let from_another_program = case.fatal_from_outside().is_some_and(|fatal| {
+        fatal.origin == model::Origin::Process && !fatal.may_be_from_oci_runtime()
+    });
     match note.kind {
         EventKind::Kill(signal) if !case.could_be_ended_by(signal) => Some(false),
-        EventKind::Kill(_) if traced.is_some_and(|sent| sent.origin == model::Origin::Kernel) => {
-            Some(false)
-        }
+        EventKind::Kill(_) if case.killed_by_the_kernel() => Some(false),
         // A kill is logged after it is sent, so this was an earlier signal than the fatal one.
         EventKind::Kill(None) if traced.is_some() && before > ROUNDING => Some(false),
+        // Only a name speaks against it, and a process chooses its own.
+        EventKind::Kill(None) if before.abs() <= window && from_another_program => None,
         EventKind::Kill(_) if before.abs() <= window => Some(true),
         EventKind::Kill(_) if before.is_negative() => logged_late(),
         EventKind::Kill(Some(Signal::KILL)) => Some(true),
