@@ -73,8 +73,9 @@ pub(crate) async fn exec_ends(bed: &Testbed) -> Result<()> {
 
 pub(crate) async fn logs(bed: &Testbed) -> Result<()> {
     let ctl = Ctl::new(bed);
-    // The watcher of `logs -f` lets it go on, through a FIFO.
-    let script = "mkfifo /tmp/go; echo one; read a </tmp/go; echo oops >&2; read a </tmp/go; echo two; echo three";
+    // The watcher of `logs -f` lets it go on. Each step has its own FIFO, since a second read of
+    // one could end when the first writer closes it.
+    let script = "mkfifo /tmp/go /tmp/end; echo one; read a </tmp/go; echo oops >&2; read a </tmp/end; echo two; echo three";
     ctl.status(&format!("run --name web IMAGE -- {script}")).await?;
     let mut follow =
         ctl.command("logs -f web").stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
@@ -86,7 +87,7 @@ pub(crate) async fn logs(bed: &Testbed) -> Result<()> {
         ensure!(stderr.next_line().await?.as_deref() == Some("oops"));
         ctl.shell("date +%s.%N >between").await?;
         // This command may die with its container, so its own code says nothing.
-        ctl.command("exec web -- echo >/tmp/go").output().await?;
+        ctl.command("exec web -- echo >/tmp/end").output().await?;
         for line in [Some("two"), Some("three"), None] {
             ensure!(stdout.next_line().await?.as_deref() == line);
         }
