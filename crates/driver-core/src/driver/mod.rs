@@ -209,7 +209,7 @@ impl<B: Backend> SandboxDriver for Driver<B> {
     async fn watch(&self) -> Result<EventStream> {
         self.engine.start_watching().await?;
         self.engine.store.sync().await?;
-        Ok(self.engine.store.subscribe())
+        Ok(self.engine.statuses())
     }
 
     async fn history(&self, name: &str) -> Result<Vec<Exit>> {

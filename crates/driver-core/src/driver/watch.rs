@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::stream::{self, BoxStream, StreamExt};
-use sandbox_driver_api::{Result, SandboxId};
+use sandbox_driver_api::{Event, EventStream, Result, SandboxId};
+use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 
 use super::engine::{Engine, log_failure};
@@ -34,6 +35,23 @@ impl Engine {
             engine.started.get_or_try_init(|| engine.launch_loops()).await.copied()
         })
         .await
+    }
+
+    /// The stream of a watch. A task that another process started is held before it is shown, so
+    /// whatever the reader then does to it is witnessed.
+    pub(super) fn statuses(self: &Arc<Self>) -> EventStream {
+        let (engine, tokio) = (Arc::downgrade(self), Handle::current());
+        let hold = move |event: &Event| {
+            if let Event::Status { status, .. } = event
+                && let Some(engine) = engine.upgrade()
+                && let Ok(record) = engine.store.get(&status.id)
+            {
+                // The reader's thread may be none of Tokio's.
+                let _context = tokio.enter();
+                engine.rehold(&record);
+            }
+        };
+        self.store.subscribe().inspect(hold).boxed()
     }
 
     async fn launch_loops(self: &Arc<Self>) -> Result<()> {

@@ -86,6 +86,8 @@ pub(crate) struct Tracker {
     suspect: Option<(u64, Moment)>,
     /// The place in the kernel's log before which the task has survived every OOM kill.
     mark: usize,
+    /// Whether it was dying when it was taken hold of, perhaps of an OOM kill from before the mark.
+    found_dying: bool,
     /// Whether the kernel has more to say of a death.
     incomplete: bool,
     /// When the task was last read alive.
@@ -95,10 +97,11 @@ pub(crate) struct Tracker {
 impl Tracker {
     pub(crate) fn new(proof: Proof, is_init: bool, kernel: &impl Gauges) -> Self {
         let (mark, kills) = (kernel.log_mark(), kernel.oom_kills());
-        let survived_ooms =
-            kills.map(|kills| if kills > 0 && kernel.is_doomed(Who::Task) { 0 } else { kills });
-        let seen = Sighting { survived_ooms, ..Sighting::new(proof) };
-        Self { seen, is_init, suspect: None, mark, incomplete: false, alive: kernel.now() }
+        // Asked last, since the kernel signals a victim before it logs it.
+        let found_dying = kills != Some(0) && kernel.is_doomed(Who::Task);
+        let survived_ooms = kills.map(|kills| if found_dying { 0 } else { kills });
+        let (seen, alive) = (Sighting { survived_ooms, ..Sighting::new(proof) }, kernel.now());
+        Self { seen, is_init, suspect: None, mark, found_dying, incomplete: false, alive }
     }
 
     pub(crate) fn seen(&self) -> Sighting {
@@ -206,7 +209,15 @@ impl Tracker {
             Some(kills) => Some(Some(kills) != self.seen.survived_ooms),
             None => self.suspect.map(|_| true),
         };
-        let (oom, oom_unclear) = match (kernel.victim_since(self.mark), counted) {
+        let victim = match kernel.victim_since(self.mark) {
+            Victim::Nobody if self.found_dying => Victim::Unknown,
+            victim => victim,
+        };
+        // For a task that was found dying, the count covers its whole life.
+        let is_young = |forked| now.since(forked) <= signed(UNNOTICED_GAP);
+        let fresh =
+            prompt && (!self.found_dying || self.seen.proof.forked(now).is_some_and(is_young));
+        let (oom, oom_unclear) = match (victim, counted) {
             _ if sigkill.is_some_and(|sent| sent.origin != Origin::Kernel) => (Some(false), false),
             (Victim::Task, _) => (Some(true), false),
             (_, Some(false)) | (Victim::Nobody, None) => (Some(false), false),
@@ -215,7 +226,7 @@ impl Tracker {
             (Victim::Another | Victim::Unplaced, _) => (None, true),
             // A child is OOM-killed, the host kills the task, and only then the watcher runs again:
             // the count looks just as if the task had been the victim. See `watcher-frozen`.
-            (Victim::Nobody | Victim::Unknown, Some(true)) => (prompt.then_some(true), !prompt),
+            (Victim::Nobody | Victim::Unknown, Some(true)) => (fresh.then_some(true), !fresh),
         };
         KernelDeath {
             prompt,
@@ -247,5 +258,81 @@ impl Tracker {
             _ => return,
         };
         (monitor.at, monitor.order) = (stamp, order);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use jiff::Timestamp;
+
+    use super::*;
+    use crate::model::Process;
+
+    /// A task that has been sent SIGKILL, with no trace and nothing new in the kernel's log.
+    struct Killed {
+        age: SignedDuration,
+        kills: Option<u64>,
+        dead: bool,
+    }
+
+    impl Gauges for Killed {
+        fn now(&self) -> Moment {
+            let tick = Process::TICK + self.age.as_micros() as i64;
+            Moment { wall: Timestamp::UNIX_EPOCH, tick, boot: 0 }
+        }
+        fn is_steady(&self) -> bool {
+            true
+        }
+        fn is_dead(&self, _: Who) -> bool {
+            self.dead
+        }
+        fn is_exiting(&self) -> bool {
+            true
+        }
+        fn is_doomed(&self, _: Who) -> bool {
+            true
+        }
+        fn ending(&self, _: Who) -> Ending {
+            Ending::default()
+        }
+        fn sent(&self, _: Who, _: Signal) -> Option<Sent> {
+            None
+        }
+        fn relayed(&self) -> Option<Sent> {
+            None
+        }
+        fn traced_since(&self) -> Option<Moment> {
+            None
+        }
+        fn oom_kills(&self) -> Option<u64> {
+            self.kills
+        }
+        fn log_mark(&self) -> usize {
+            0
+        }
+        fn victim_since(&self, _: usize) -> Victim {
+            Victim::Nobody
+        }
+    }
+
+    #[test]
+    fn a_task_that_is_found_dying_gets_no_verdict_from_what_the_watcher_missed() {
+        let task = Process { pid: 7, started: 1 };
+        let proof = Proof { task, monitor: None, boot: 0, pid_namespace: 0 };
+        let (young, old) = (ms(100), ms(60_000));
+        // The counts are those as it is taken hold of, and as it is seen dead.
+        for (age, counts, oom) in [
+            (old, [None, None], None),
+            (young, [Some(1), None], None),
+            (old, [Some(1), Some(1)], None),
+            (young, [Some(1), Some(1)], Some(true)),
+            (old, [Some(0), Some(0)], Some(false)),
+            (old, [Some(0), None], Some(false)),
+        ] {
+            let dying = Killed { age, kills: counts[0], dead: false };
+            let dead = Killed { age, kills: counts[1], dead: true };
+            let death = Tracker::new(proof, false, &dying).read(&dead).death.unwrap();
+            assert_eq!(death.oom, oom, "{age:?} {counts:?}");
+        }
     }
 }

@@ -18,7 +18,7 @@ async fn run(bed: &Testbed, watch: &mut Follower, name: &str, flags: &str) -> Re
     let status =
         Ctl::new(bed).status(&format!("run --name {name} {flags}IMAGE -- {script}")).await?;
     bed.inject(Fault::Tell(id(&status, "main")?, Act::Nothing)).await?;
-    // It takes hold of a task before it shows a later change.
+    // It takes hold of a task before it shows it.
     watch.until(|shown| shown.name == name && shown.revision >= status.revision).await
 }
 
