@@ -24,6 +24,8 @@ const LINGER: SignedDuration = ms(500);
 /// A killed monitor closes its socket before its exit is stamped. By then the runtime may have
 /// noticed and killed the task, so an exit that is stamped this soon after the task's proves no order.
 const STAMP_LAG: SignedDuration = ms(500);
+/// How many of the host's earlier OOM kills are searched for a task that was found dying.
+const EARLIER_VICTIMS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Who {
@@ -209,15 +211,11 @@ impl Tracker {
             Some(kills) => Some(Some(kills) != self.seen.survived_ooms),
             None => self.suspect.map(|_| true),
         };
-        let victim = match kernel.victim_since(self.mark) {
-            Victim::Nobody if self.found_dying => Victim::Unknown,
-            victim => victim,
-        };
         // For a task that was found dying, the count covers its whole life.
         let is_young = |forked| now.since(forked) <= signed(UNNOTICED_GAP);
         let fresh =
             prompt && (!self.found_dying || self.seen.proof.forked(now).is_some_and(is_young));
-        let (oom, oom_unclear) = match (victim, counted) {
+        let (oom, oom_unclear) = match (self.victim(kernel), counted) {
             _ if sigkill.is_some_and(|sent| sent.origin != Origin::Kernel) => (Some(false), false),
             (Victim::Task, _) => (Some(true), false),
             (_, Some(false)) | (Victim::Nobody, None) => (Some(false), false),
@@ -236,6 +234,21 @@ impl Tracker {
             oom,
             oom_unclear,
             ..KernelDeath::unwatched(now)
+        }
+    }
+
+    /// Whom the kernel's log names as killed since the task was last shown to have survived.
+    fn victim(&self, kernel: &impl Gauges) -> Victim {
+        match kernel.victim_since(self.mark) {
+            // What was logged before the hold can cast doubt on the count, but proves nothing: it
+            // may be about an earlier holder of the pid.
+            Victim::Nobody if self.found_dying => {
+                match kernel.victim_since(self.mark.saturating_sub(EARLIER_VICTIMS)) {
+                    other @ (Victim::Another | Victim::Unplaced) => other,
+                    Victim::Nobody | Victim::Unknown | Victim::Task => Victim::Unknown,
+                }
+            }
+            victim => victim,
         }
     }
 
@@ -272,6 +285,8 @@ mod tests {
     struct Killed {
         age: SignedDuration,
         kills: Option<u64>,
+        /// The log's one entry, from before the task was taken hold of.
+        logged: Victim,
         dead: bool,
     }
 
@@ -308,10 +323,10 @@ mod tests {
             self.kills
         }
         fn log_mark(&self) -> usize {
-            0
+            1
         }
-        fn victim_since(&self, _: usize) -> Victim {
-            Victim::Nobody
+        fn victim_since(&self, mark: usize) -> Victim {
+            if mark == 0 { self.logged } else { Victim::Nobody }
         }
     }
 
@@ -321,18 +336,22 @@ mod tests {
         let proof = Proof { task, monitor: None, boot: 0, pid_namespace: 0 };
         let (young, old) = (ms(100), ms(60_000));
         // The counts are those as it is taken hold of, and as it is seen dead.
-        for (age, counts, oom) in [
-            (old, [None, None], None),
-            (young, [Some(1), None], None),
-            (old, [Some(1), Some(1)], None),
-            (young, [Some(1), Some(1)], Some(true)),
-            (old, [Some(0), Some(0)], Some(false)),
-            (old, [Some(0), None], Some(false)),
+        for (age, counts, logged, oom) in [
+            (old, [None, None], Victim::Nobody, None),
+            (young, [Some(1), None], Victim::Nobody, None),
+            (old, [Some(1), Some(1)], Victim::Nobody, None),
+            (old, [Some(1), Some(1)], Victim::Task, None),
+            (young, [Some(1), Some(1)], Victim::Nobody, Some(true)),
+            (young, [Some(1), Some(1)], Victim::Task, Some(true)),
+            (young, [Some(1), Some(1)], Victim::Another, None),
+            (young, [Some(1), Some(1)], Victim::Unplaced, None),
+            (old, [Some(0), Some(0)], Victim::Another, Some(false)),
+            (old, [Some(0), None], Victim::Nobody, Some(false)),
         ] {
-            let dying = Killed { age, kills: counts[0], dead: false };
-            let dead = Killed { age, kills: counts[1], dead: true };
+            let dying = Killed { age, kills: counts[0], logged, dead: false };
+            let dead = Killed { age, kills: counts[1], logged, dead: true };
             let death = Tracker::new(proof, false, &dying).read(&dead).death.unwrap();
-            assert_eq!(death.oom, oom, "{age:?} {counts:?}");
+            assert_eq!(death.oom, oom, "{age:?} {counts:?} {logged:?}");
         }
     }
 }
