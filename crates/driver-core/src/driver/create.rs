@@ -63,7 +63,11 @@ impl Engine {
     /// One create makes a volume and is abandoned; another sandbox fills the volume, and is
     /// deleted without it; `gc` clears the first. So no other operation may count these as its own.
     pub(super) async fn claim_volumes(&self, spec: &SandboxSpec) -> Result<Vec<String>> {
-        let is_used = |volume: &String| volumes_of(spec).contains(volume.as_str());
+        let volumes = volumes_of(spec);
+        if volumes.is_empty() {
+            return Ok(Vec::new());
+        }
+        let is_used = |volume: &String| volumes.contains(volume.as_str());
         self.store.sync().await?;
         for other in self.store.all() {
             if other.pending.iter().flat_map(|pending| &pending.volumes).any(is_used) {
@@ -75,7 +79,7 @@ impl Engine {
             }
         }
         let mut new = Vec::new();
-        for volume in volumes_of(spec) {
+        for volume in volumes {
             if self.ask(self.backend.inspect_volume(volume)).await?.is_none() {
                 new.push(volume.to_owned());
             }

@@ -7,7 +7,7 @@ use sandbox_driver_api::{ContainerId, SandboxId};
 
 use super::engine::Engine;
 use crate::clock::{Moment, ms};
-use crate::model::{Life, Member, Record, Sighting};
+use crate::model::{Life, Member, Proof, Record, Sighting};
 use crate::witness::{Candidate, Hold, Refusal};
 use crate::{lock, telemetry};
 
@@ -76,6 +76,10 @@ pub(super) fn candidate<'a>(
     Some(Candidate { container, pid, is_init })
 }
 
+fn live_proof(member: &Member) -> Option<Proof> {
+    Some(member.alive()?.kernel?.proof)
+}
+
 impl Engine {
     /// What the kernel shows of a member's tasks at this instant.
     pub(super) fn sightings(&self, id: &SandboxId, member: &Member) -> Vec<Sighting> {
@@ -102,9 +106,7 @@ impl Engine {
     pub(super) fn rehold(self: &Arc<Self>, record: &Record) {
         let Ok(kernel) = self.witness() else { return };
         for member in record.members() {
-            let Some(proof) = member.alive().and_then(|life| Some(life.kernel?.proof)) else {
-                continue;
-            };
+            let Some(proof) = live_proof(member) else { continue };
             let mut holds = lock(&self.holds);
             if holds.of(&record.id, member).all(|held| held.pid != proof.task.pid)
                 && let Some(task) = candidate(self, record, member, proof.task.pid)
@@ -114,6 +116,14 @@ impl Engine {
                 self.keep(&mut holds, &record.id, &task, hold);
             }
         }
+    }
+
+    /// The same for many sandboxes at once.
+    pub(super) fn rehold_all(self: &Arc<Self>, records: &[Arc<Record>]) {
+        let Ok(kernel) = self.witness() else { return };
+        let members = records.iter().flat_map(|record| record.members());
+        kernel.expect(&members.filter_map(live_proof).collect::<Vec<_>>());
+        records.iter().for_each(|record| self.rehold(record));
     }
 
     /// Takes hold of the process that the runtime says is a member's task, if that can be proven.

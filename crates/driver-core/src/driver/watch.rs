@@ -231,7 +231,7 @@ impl Engine {
             self.look_at(records).await;
             return;
         }
-        records.iter().for_each(|record| self.rehold(record));
+        self.rehold_all(&records);
         let uneventful = |record: &Record| {
             let mut seen = record.members().iter().flat_map(|m| self.sightings(&record.id, m));
             self.is_vouched_for(record) && seen.all(|seen| seen.survived_ooms == Some(0))

@@ -37,6 +37,9 @@ pub(crate) trait Kernel: Send + Sync {
     /// means nothing in this process.
     fn reattach(&self, proof: &Proof, task: &Candidate<'_>) -> Option<Arc<dyn Hold>>;
 
+    /// Announces that all of these are about to be reattached, which may make that cheaper.
+    fn expect(&self, _proofs: &[Proof]) {}
+
     /// A stand-in for a task that ended before anyone could take hold of it.
     fn missed(&self, pid: u32) -> Arc<dyn Hold>;
 

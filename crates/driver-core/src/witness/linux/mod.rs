@@ -203,6 +203,14 @@ impl Kernel for Linux {
         }
     }
 
+    fn expect(&self, proofs: &[Proof]) {
+        let processes =
+            proofs.iter().flat_map(|proof| proof.monitor.into_iter().chain([proof.task]));
+        if let Some(exits) = &self.sources.exits {
+            exits.expect(processes.map(|process| process.pid).collect());
+        }
+    }
+
     fn missed(&self, pid: u32) -> Arc<dyn Hold> {
         self.gone(self.proof(Process { pid, started: 0 }, None), false)
     }

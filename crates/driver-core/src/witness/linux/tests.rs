@@ -60,6 +60,31 @@ async fn an_own_exit_137_is_told_from_sigkill_where_the_kernel_can() {
 }
 
 #[tokio::test]
+async fn expecting_many_tasks_loses_the_exit_of_none() {
+    let (earlier, kernel, container) = (kernel(None), old_kernel(), anywhere());
+    let mut children = [child(), child(), child(), child()];
+    let tasks = children.each_ref().map(|child| candidate(&container, child));
+    let proofs = tasks.each_ref().map(|task| earlier.attach(task).unwrap().read().proof);
+    let reattach = |index: usize| kernel.reattach(&proofs[index], &tasks[index]).unwrap();
+    // The first is held already, and the third comes unannounced between two that are expected.
+    let first = reattach(0);
+    kernel.expect(&[proofs[1], proofs[3]]);
+    let second = reattach(1);
+    let mut holds = vec![first, second];
+    for (index, child) in children.iter_mut().enumerate() {
+        if index == 2 {
+            holds.extend([reattach(2), reattach(3)]);
+        }
+        writeln!(child.stdin.as_ref().unwrap(), "137").unwrap();
+        child.wait().unwrap();
+        let hold = &holds[index];
+        while hold.read().death.is_none_or(|death| death.wait.is_none()) && hold.changed().await {}
+        let owed = kernel.abilities.no_wait_status.is_none().then_some(WaitStatus::Exited(137));
+        assert_eq!(hold.read().death.unwrap().wait, owed, "{index}");
+    }
+}
+
+#[tokio::test]
 async fn a_pid_is_trusted_only_in_its_container_and_only_as_the_same_process() {
     let (kernel, container, mut child) = (kernel(None), anywhere(), child());
     let elsewhere = ContainerId::new("0123456789abcdef");

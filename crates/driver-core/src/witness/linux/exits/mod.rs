@@ -4,7 +4,7 @@
 mod filter;
 mod socket;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, Weak};
@@ -120,16 +120,29 @@ impl Exits {
             other.closed |= other.process != process;
         }
         accounts.push(Arc::downgrade(&account));
-        if !state.passed.contains(process.pid) {
-            let wanted = Ranges::covering(state.followed.keys().copied());
-            if let Err(error) = socket::attach(&*self.socket, &wanted.program()) {
-                tracing::warn!(%error, "the filter on the kernel's process events was refused");
-                state.followed.remove(&process.pid);
-                return None;
-            }
-            state.passed = wanted;
+        if let Err(error) = self.pass(&mut state, [process.pid].into()) {
+            tracing::warn!(%error, "the filter on the kernel's process events was refused");
+            state.followed.remove(&process.pid);
+            return None;
         }
         Some(Subscription { exits: self.clone(), account })
+    }
+
+    /// Makes one filter for many subscriptions to come, since the kernel compiles each anew.
+    pub(super) fn expect(&self, pids: BTreeSet<u32>) {
+        // If it is refused, each subscription asks again and reports that.
+        self.pass(&mut lock(&self.state), pids).ok();
+    }
+
+    /// Sees to it that the filter passes these pids, beside the followed ones.
+    fn pass(&self, state: &mut State, mut pids: BTreeSet<u32>) -> io::Result<()> {
+        if !pids.iter().all(|pid| state.passed.contains(*pid)) {
+            pids.extend(state.followed.keys());
+            let wanted = Ranges::covering(pids.into_iter());
+            socket::attach(&*self.socket, &wanted.program())?;
+            state.passed = wanted;
+        }
+        Ok(())
     }
 
     fn read(&self, state: &mut State) {
