@@ -154,7 +154,7 @@ pub struct Setup {
 pub enum Fault {
     /// The puppet in this container does something. It works while the daemon is down.
     Tell(ContainerId, Act),
-    /// The runtime's own start.
+    /// The runtime's own start. The suite waits until [`Harness::containers`] shows the task ended.
     Start(ContainerId),
     /// The runtime's own stop, with this grace period.
     Stop(ContainerId, Duration),

@@ -11,10 +11,11 @@ use sandbox_driver_api::{
 };
 use tokio::task::JoinSet;
 
+use crate::inside::eventually;
 use crate::puppet::{self, Act};
 use crate::tape::{Tape, summary};
 use crate::time::patience;
-use crate::{Behaviour, Fault, Harness, LinkFault, NotApplicable, Reach, Setup};
+use crate::{Behaviour, Fault, FoundContainer, Harness, LinkFault, NotApplicable, Reach, Setup};
 
 /// The driver declares that it lacks what the scenario needs.
 #[derive(Debug)]
@@ -166,6 +167,12 @@ impl Stage {
         }
         if fault.is_load() {
             self.require_load_faults()?;
+        }
+        if let Fault::Start(id) = &fault {
+            // A witness knows of a death before the runtime, which until then has nothing to start.
+            let is_over = |all: &Vec<FoundContainer>| !all.iter().any(|c| c.id == *id && c.alive);
+            eventually("the runtime to notice a death", || self.harness.containers(), is_over)
+                .await?;
         }
         self.tape.fault(&fault);
         self.harness.inject(fault).await

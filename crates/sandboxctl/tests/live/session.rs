@@ -6,7 +6,7 @@ use sandbox_driver_conformance::{Fault, Harness, puppet::Act};
 use sandbox_driver_testbed::{Runtime, Testbed};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::ctl::{Ctl, id};
+use crate::ctl::{Ctl, DEADLINE, id};
 
 pub(crate) async fn watch_while_others_act(bed: &Testbed) -> Result<()> {
     let ctl = Ctl::new(bed);
@@ -26,7 +26,13 @@ pub(crate) async fn watch_while_others_act(bed: &Testbed) -> Result<()> {
     bed.inject(Fault::KillTask(id(&web, "main")?)).await?;
     // This one-shot call comes in the middle of the watcher's work, and must not spoil it.
     ensure!(ctl.status("status web").await?.phase == Phase::Exited);
-    bed.inject(Fault::Start(id(&web, "main")?)).await?;
+    // The runtime has nothing to start until it has noticed the death too.
+    let (main, began) = (id(&web, "main")?, std::time::Instant::now());
+    while bed.containers().await?.iter().any(|found| found.id == main && found.alive) {
+        ensure!(began.elapsed() < DEADLINE, "the runtime never noticed the death");
+        tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+    }
+    bed.inject(Fault::Start(main)).await?;
     watch.until(ready(3)).await?;
     bed.inject(Fault::KillTask(id(&web, "anchor")?)).await?;
     watch.until(|status| status.phase == Phase::Degraded).await?;
