@@ -11,11 +11,10 @@ use sandbox_driver_api::{
 };
 use tokio::task::JoinSet;
 
-use crate::inside::eventually;
 use crate::puppet::{self, Act};
 use crate::tape::{Tape, summary};
-use crate::time::patience;
-use crate::{Behaviour, Fault, FoundContainer, Harness, LinkFault, NotApplicable, Reach, Setup};
+use crate::time::{patience, until};
+use crate::{Behaviour, Fault, Harness, LinkFault, NotApplicable, Reach, Setup};
 
 /// The driver declares that it lacks what the scenario needs.
 #[derive(Debug)]
@@ -170,12 +169,19 @@ impl Stage {
         }
         if let Fault::Start(id) = &fault {
             // A witness knows of a death before the runtime, which until then has nothing to start.
-            let is_over = |all: &Vec<FoundContainer>| !all.iter().any(|c| c.id == *id && c.alive);
-            eventually("the runtime to notice a death", || self.harness.containers(), is_over)
-                .await?;
+            self.all_dead(std::slice::from_ref(id)).await?;
         }
         self.tape.fault(&fault);
         self.harness.inject(fault).await
+    }
+
+    /// Waits until the runtime itself calls none of these alive.
+    pub(crate) async fn all_dead(&self, containers: &[ContainerId]) -> Result<()> {
+        let dead = || async {
+            let found = self.harness.containers().await?;
+            Ok(!found.iter().any(|found| found.alive && containers.contains(&found.id)))
+        };
+        until("the end of the tasks", dead).await
     }
 
     pub(crate) async fn tell(&self, container: &ContainerId, act: Act) -> Result<()> {

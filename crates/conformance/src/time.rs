@@ -25,3 +25,17 @@ pub fn scaled(deadline: Duration) -> Duration {
 pub(crate) fn patience() -> Duration {
     scaled(Duration::from_secs(45))
 }
+
+/// Waits for something that no driver announces.
+pub(crate) async fn until<F>(what: &str, holds: impl Fn() -> F) -> Result<()>
+where
+    F: Future<Output = Result<bool>>,
+{
+    let poll = async {
+        while !holds().await? {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        Ok(())
+    };
+    tokio::time::timeout(patience(), poll).await.with_context(|| format!("{what} never came"))?
+}

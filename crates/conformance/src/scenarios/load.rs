@@ -2,34 +2,20 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use sandbox_driver_api::{ByteSize, Capability, ContainerId, KillOptions, Phase, SandboxSpec};
+use anyhow::{Result, ensure};
+use sandbox_driver_api::{ByteSize, Capability, KillOptions, Phase, SandboxSpec};
 
 use super::grace;
 use super::lifecycle::WAIT_STATUS;
 use crate::puppet::Act;
 use crate::stage::Stage;
-use crate::time::patience;
+use crate::time::until;
 use crate::{Fault, LinkFault};
 
 /// Longer than a signal explains a death for by its time alone.
 const LATE: Duration = Duration::from_millis(3000);
 /// Long enough for a driver to notice that it was frozen.
 const FREEZE: Duration = Duration::from_millis(1000);
-
-/// Waits for something that no driver announces.
-async fn eventually<F>(what: &str, holds: impl Fn() -> F) -> Result<()>
-where
-    F: Future<Output = Result<bool>>,
-{
-    let poll = async {
-        while !holds().await? {
-            tokio::time::sleep(Duration::from_millis(10)).await;
-        }
-        Ok(())
-    };
-    tokio::time::timeout(patience(), poll).await.with_context(|| format!("{what} never came"))?
-}
 
 pub(super) async fn kill_slow(stage: &mut Stage) -> Result<()> {
     stage.require_load_faults()?;
@@ -51,7 +37,7 @@ pub(super) async fn stop_slow_driver_killed(stage: &mut Stage) -> Result<()> {
         stage.link(LinkFault::HoldChange { skip: 0, applied: false }).await?;
         let driver = stage.driver().await?;
         stage.tasks.spawn(async move { drop(driver.stop(name, grace(milliseconds)).await) });
-        eventually("the stop's signal", || async { Ok(stage.harness.is_holding()) }).await?;
+        until("the stop's signal", || async { Ok(stage.harness.is_holding()) }).await?;
         stage.close().await?;
         stage.driver().await?;
         // The time is the fault.
@@ -85,7 +71,7 @@ pub(super) async fn watcher_frozen(stage: &mut Stage) -> Result<()> {
         stage.inject(Fault::KillMonitor(orphan.clone())).await?;
         dying.push(orphan);
     }
-    all_dead(stage, &dying).await?;
+    stage.all_dead(&dying).await?;
     // The time is the fault.
     tokio::time::sleep(FREEZE).await;
     stage.inject(Fault::KillTask(killed)).await?;
@@ -100,12 +86,4 @@ pub(super) async fn watcher_frozen(stage: &mut Stage) -> Result<()> {
         stage.exited("orphan", &stage.given("monitor_died", &traced)).await?;
     }
     Ok(())
-}
-
-async fn all_dead(stage: &Stage, containers: &[ContainerId]) -> Result<()> {
-    let dead = || async {
-        let found = stage.harness.containers().await?;
-        Ok(!found.iter().any(|found| found.alive && containers.contains(&found.id)))
-    };
-    eventually("the end of the tasks", dead).await
 }
