@@ -26,7 +26,7 @@ use tokio_util::io::ReaderStream;
 use crate::client::Client;
 use crate::data::file_error;
 use crate::files::User;
-use crate::{ContainerdBackend, oci};
+use crate::{ContainerdBackend, fifos, oci};
 
 const PIECE_BYTES: usize = 1 << 16;
 /// More than the pipes between a command and the driver can hold.
@@ -62,7 +62,7 @@ impl ContainerdBackend {
         };
         let spec = oci::exec_process(oci::decode(&self.existing(id).await?)?, request, user)?;
         let home = self.data().await?.container(id);
-        let folder = tempfile::Builder::new().prefix("exec-").tempdir_in(&home);
+        let folder = tempfile::Builder::new().prefix(fifos::PREFIX).tempdir_in(&home);
         let folder = folder.map_err(|error| file_error(&home, &error))?;
         let fifo = |name: &str, wanted: bool| {
             let path = wanted.then(|| folder.path().join(name));
@@ -94,9 +94,9 @@ impl ContainerdBackend {
             stderr,
             spec: Some(spec),
         };
-        client.answer(client.api.tasks().exec(client.request(exec)).await)?;
+        client.answer(self.unblocked(id, client.api.tasks().exec(client.request(exec))).await)?;
         let start = client.request(StartRequest { container_id, exec_id });
-        let pid = match client.answer(client.api.tasks().start(start).await) {
+        let pid = match client.answer(self.unblocked(id, client.api.tasks().start(start)).await) {
             Ok(started) => started.pid,
             Err(error) => {
                 handle.delete().await?;

@@ -10,6 +10,7 @@ mod container;
 mod data;
 mod events;
 mod exec;
+mod fifos;
 mod files;
 mod image;
 mod logs;
@@ -173,7 +174,7 @@ impl Backend for ContainerdBackend {
     }
 
     async fn signal(&self, id: &ContainerId, signal: Signal) -> Result<Delivery> {
-        self.client.kill(id, "", signal).await
+        self.unblocked(id, self.client.kill(id, "", signal)).await
     }
 
     async fn release(&self, id: &ContainerId) -> Result<()> {

@@ -33,8 +33,8 @@ impl ContainerdBackend {
     pub(crate) async fn task(&self, id: &ContainerId) -> Result<Option<Process>> {
         let (client, request) =
             (&self.client, GetRequest { container_id: id.to_string(), ..Default::default() });
-        let found =
-            client.unless(Code::NotFound, client.api.tasks().get(client.request(request)).await)?;
+        let reply = self.unblocked(id, client.api.tasks().get(client.request(request))).await;
+        let found = client.unless(Code::NotFound, reply)?;
         found
             .map(|reply| {
                 reply.process.ok_or_else(|| Error::runtime("containerd's reply has no task"))

@@ -68,10 +68,7 @@ pub(crate) async fn killed_callers(bed: &Testbed) -> Result<()> {
             let starts = kills % 2 == 0;
             let round = async {
                 set(&ctl, stage).await?;
-                let mut victim = ctl.command(call).stdout(Stdio::null()).spawn()?;
-                if tokio::time::timeout(moment, victim.wait()).await.is_err() {
-                    victim.kill().await?;
-                }
+                kill_into(&ctl, call, moment).await?;
                 if starts {
                     start_again(&ctl, call).await?;
                 }
@@ -83,6 +80,31 @@ pub(crate) async fn killed_callers(bed: &Testbed) -> Result<()> {
     }
     ensure!(kills > 0, "{ONLY} names no call");
     println!("{kills} kills on {}", bed.name());
+    Ok(())
+}
+
+/// A command's start is a short part of the call, so the kills are close together.
+pub(crate) async fn killed_execs(bed: &Testbed) -> Result<()> {
+    const KILLS: u32 = 16;
+    let (ctl, call) = (Ctl::new(bed), "exec web -- true");
+    ctl.text("run --name web IMAGE").await?;
+    let window = timed(&ctl, call).await?;
+    for moment in (1..=KILLS).map(|point| window * point / KILLS) {
+        kill_into(&ctl, call, moment).await?;
+        // A blocked shim of containerd's gives up by itself after 30 s, which must not pass.
+        let next = tokio::time::timeout(DEADLINE / 3, ctl.text("exec web -- echo up")).await;
+        let next = next.context("the next command hangs").flatten();
+        let said = next.with_context(|| format!("after SIGKILL {moment:?} into `{call}`"))?;
+        ensure!(said == "up\n", "the next command said {said:?}");
+    }
+    Ok(())
+}
+
+async fn kill_into(ctl: &Ctl, call: &str, moment: Duration) -> Result<()> {
+    let mut victim = ctl.command(call).stdout(Stdio::null()).spawn()?;
+    if tokio::time::timeout(moment, victim.wait()).await.is_err() {
+        victim.kill().await?;
+    }
     Ok(())
 }
 

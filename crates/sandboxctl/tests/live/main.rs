@@ -46,6 +46,7 @@ fn main() -> std::process::ExitCode {
         ("sigkills_of_the_driver_lose_nothing", |bed| Box::pin(crashes::sigkills(bed))),
         ("a_whole_call_leaves_nothing", |bed| Box::pin(interruptions::whole_calls(bed))),
         ("a_killed_caller_leaves_nothing", |bed| Box::pin(interruptions::killed_callers(bed))),
+        ("a_killed_exec_blocks_no_later_call", |bed| Box::pin(interruptions::killed_execs(bed))),
         ("gc_spares_a_create_in_flight", |bed| Box::pin(interruptions::gc_beside_create(bed))),
         ("files_outlast_each_death_of_the_monitor", |bed| Box::pin(remaking::lost_monitors(bed))),
         ("an_image_id_outlasts_its_tag", |bed| Box::pin(remaking::moved_tag(bed))),
