@@ -115,6 +115,7 @@ pub trait SandboxDriver: Send + Sync + std::fmt::Debug {
     }
 
     /// Unpacks a tar archive in a folder of a container, running or not, with its owners and modes.
+    /// The archive may be compressed with gzip, zstd, xz or bzip2.
     ///
     /// Fails with `PathNotFound` before it reads anything if there is no such folder, and with
     /// `InvalidInput` at the first entry that would leave it.
@@ -150,7 +151,8 @@ pub trait SandboxDriver: Send + Sync + std::fmt::Debug {
         Err(Error::unsupported("inspecting images"))
     }
 
-    /// Loads the images of a `docker save` archive, and returns their names. Idempotent.
+    /// Loads the images of a `docker save` archive or an OCI layout, and returns their names.
+    /// It may be a folder, a file or a pipe, plain or compressed. Idempotent.
     async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {
         let _ = archive;
         Err(Error::unsupported("loading images"))
@@ -220,12 +222,15 @@ pub struct Deleted {
     pub name: String,
     /// Its id.
     pub id: SandboxId,
+    /// In the answer to `delete`, the names of its images' volumes that were kept.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub kept_volumes: Vec<String>,
 }
 
 impl Deleted {
     /// Names a deleted sandbox.
     pub fn new(name: impl Into<String>, id: SandboxId) -> Self {
-        Self { name: name.into(), id }
+        Self { name: name.into(), id, kept_volumes: Vec::new() }
     }
 }
 

@@ -38,9 +38,12 @@ pub struct ImageInfo {
     pub env: crate::Env,
     /// Its labels.
     pub labels: BTreeMap<String, String>,
+    /// The absolute paths that it declares as volumes, in order.
+    #[serde(default)]
+    pub volumes: Vec<String>,
 }
 
-/// A login at a registry. `Debug` leaves the password out.
+/// A login at a registry. `Debug` leaves the secrets out.
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Credentials {
@@ -48,13 +51,21 @@ pub struct Credentials {
     pub username: String,
     /// The password, or an access token.
     pub password: String,
+    /// An OAuth refresh token, in place of the password.
+    pub identity_token: Option<String>,
+    /// A bearer token that goes to the registry as it is, in place of any other login.
+    pub registry_token: Option<String>,
 }
 
 impl Credentials {
     /// A name and a password.
     pub fn new(username: impl Into<String>, password: impl Into<String>) -> Self {
-        Self { username: username.into(), password: password.into() }
+        let (username, password) = (username.into(), password.into());
+        Self { username, password, identity_token: None, registry_token: None }
     }
+
+    setter!(identity_token: Option<impl Into<String>>);
+    setter!(registry_token: Option<impl Into<String>>);
 }
 
 impl fmt::Debug for Credentials {

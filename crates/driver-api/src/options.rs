@@ -80,7 +80,8 @@ impl ReplaceOptions {
 pub struct DeleteOptions {
     /// The grace period for what is still alive. The default is none.
     pub grace: Option<Duration>,
-    /// Also remove the named volumes that this owner made and no other sandbox uses.
+    /// Also remove the volumes of its images, and the named volumes that this owner made, unless
+    /// another sandbox uses them.
     pub volumes: bool,
 }
 
@@ -114,6 +115,8 @@ pub struct LogOptions {
     pub since: Option<Timestamp>,
     /// Go on with new output until the container's task ends.
     pub follow: bool,
+    /// Give each piece its [`time`](field@crate::Output::time).
+    pub timestamps: bool,
 }
 
 impl LogOptions {
@@ -121,6 +124,7 @@ impl LogOptions {
     setter!(tail: Option<u64>);
     setter!(since: Option<Timestamp>);
     setter!(follow: bool);
+    setter!(timestamps: bool);
 }
 
 /// Options of `copy_in` and `copy_out`.
@@ -129,8 +133,12 @@ impl LogOptions {
 pub struct CopyOptions {
     /// The container. The default is the first workload.
     pub container: Option<String>,
+    /// For `copy_out` of a link, pack what it leads to. For `copy_in`, put a top-level file that
+    /// lands on a link where that leads.
+    pub follow_link: bool,
 }
 
 impl CopyOptions {
     setter!(container: Option<impl Into<String>>);
+    setter!(follow_link: bool);
 }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::Result;
+use crate::{Result, Timestamp};
 
 /// Bytes to read.
 pub type Reader = Pin<Box<dyn AsyncRead + Send>>;
@@ -25,13 +25,18 @@ pub struct Output {
     pub stream: StreamKind,
     /// What was written.
     pub bytes: Bytes,
+    /// When the runtime got it, in a log that was asked for
+    /// [`timestamps`](field@crate::LogOptions::timestamps).
+    pub time: Option<Timestamp>,
 }
 
 impl Output {
     /// A piece of one stream.
     pub fn new(stream: StreamKind, bytes: impl Into<Bytes>) -> Self {
-        Self { stream, bytes: bytes.into() }
+        Self { stream, bytes: bytes.into(), time: None }
     }
+
+    setter!(time: Option<Timestamp>);
 }
 
 /// One of a process's two output streams.

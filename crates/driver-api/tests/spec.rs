@@ -114,3 +114,32 @@ fn sizes_and_signals_parse_in_their_usual_spellings() {
     }
     assert!("0".parse::<Signal>().is_err() && "SIGNOPE".parse::<Signal>().is_err());
 }
+
+#[test]
+fn a_cr_stays_out_of_a_multi_line_content_and_of_an_env_value() {
+    let clean = "name = 'a'\nimage = 'b'\n[[files]]\ntarget = '/f'\ncontent = \'\'\'\none\ntwo\n\'\'\'\n";
+    let spec = SandboxSpec::from_toml(&clean.replace('\n', "\r\n")).unwrap();
+    assert_eq!(spec.containers[0].files, [File::new("/f", "one\ntwo\n")]);
+    let env = Env::from_file_text("A=1\r\nB=2\r", |_| None).unwrap();
+    assert_eq!(env.entries(), ["A=1", "B=2"]);
+}
+
+#[test]
+fn a_decimal_mode_is_refused_unless_it_makes_sense_as_it_stands() {
+    let spec = |list: &str, mode: &str| {
+        let content = if list == "files" { ", content = ''" } else { "" };
+        format!("name = 'a'\nimage = 'b'\n{list} = [{{ target = '/f', mode = {mode}{content} }}]")
+    };
+    for digits in ["400", "440", "444", "500", "555", "600", "644", "700", "755", "777", "1777"] {
+        let fix = format!("line 3: the mode {digits} is a decimal number: write 0o{digits} or \"");
+        for list in ["files", "tmpfs"] {
+            assert!(refusal(&spec(list, digits)).starts_with(&fix), "{list} {digits}");
+        }
+    }
+    for bits in [0, 0o400, 0o440, 0o444, 0o500, 0o555, 0o600, 0o644, 0o660, 0o755, 0o777, 0o1777] {
+        for written in [format!("{bits}"), format!("{bits:#o}"), format!("'{bits:o}'")] {
+            let read = SandboxSpec::from_toml(&spec("tmpfs", &written)).unwrap();
+            assert_eq!(read.containers[0].tmpfs[0].mode, Some(bits), "{written}");
+        }
+    }
+}

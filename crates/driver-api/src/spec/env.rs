@@ -21,7 +21,7 @@ impl Env {
     pub fn from_file_text(text: &str, inherit: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let mut env = Self::default();
         for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
-            let line = line.trim_start();
+            let line = line.trim_start().trim_end_matches('\r');
             if line.is_empty() || line.starts_with('#') {
                 continue;
             }

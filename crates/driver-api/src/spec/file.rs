@@ -143,15 +143,22 @@ impl SandboxSpec {
             let limit = ByteSize::new(limits::SPEC_BYTES as u64);
             return Err(Error::invalid(format!("the spec is larger than the limit of {limit}")));
         }
+        // The parser would keep the CR inside a multi-line string.
+        let text = text.trim_end_matches('\r').replace("\r\n", "\n");
+        let at = |offset: usize, message: String| {
+            let line = text.get(..offset).unwrap_or_default().split('\n').count();
+            Error::invalid(format!("line {line}: {message}"))
+        };
         // The parser's own rendering quotes the line, which may hold a secret.
-        let file: SpecFile = toml::from_str(text).map_err(|error| {
-            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            Error::invalid(format!(
-                "line {}: {}",
-                before.split('\n').count(),
-                without_value(error.message())
-            ))
-        })?;
+        let refused = |error: toml::de::Error| {
+            at(error.span().map_or(0, |span| span.start), without_value(error.message()))
+        };
+        let table = toml::de::DeTable::parse(&text).map_err(refused)?;
+        if let Some((offset, digits)) = super::modes::meant_as_octal(table.get_ref()) {
+            let fix = format!("write 0o{digits} or \"{digits}\"");
+            return Err(at(offset, format!("the mode {digits} is a decimal number: {fix}")));
+        }
+        let file = SpecFile::deserialize(toml::de::Deserializer::from(table)).map_err(refused)?;
         let mut spec = Self::try_from(file)?;
         spec.resolve_paths(folder);
         spec.validate()?;

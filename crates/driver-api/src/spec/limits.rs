@@ -37,3 +37,21 @@ pub const EXEC_OUTPUT_BYTES: usize = 16 << 20;
 
 /// Label keys that start with this belong to the driver.
 pub const RESERVED_LABEL_PREFIX: &str = "sandbox-driver.";
+
+/// The size of a name or a link's target in an archive. Linux takes no longer path.
+pub const ARCHIVE_NAME_BYTES: usize = 4096;
+
+/// The size of one entry's extended headers in an archive, or of its map of holes.
+pub const ARCHIVE_HEADER_BYTES: usize = 1 << 20;
+
+/// The entries in an archive that is copied.
+pub const ARCHIVE_ENTRIES: u64 = 10_000_000;
+
+/// The entries in an archive of images, not counting what is inside its layers.
+pub const IMAGE_ARCHIVE_ENTRIES: usize = 20_000;
+
+/// The size of an image's index, manifest or config.
+pub const MANIFEST_BYTES: u64 = 16 << 20;
+
+/// The size of a seccomp profile, of Docker's config file, or of a credential helper's answer.
+pub const SETTINGS_BYTES: u64 = 4 << 20;

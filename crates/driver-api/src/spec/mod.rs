@@ -5,6 +5,7 @@ mod cpus;
 mod env;
 mod file;
 pub mod limits;
+mod modes;
 mod mount;
 mod network;
 mod placed;
@@ -133,7 +134,10 @@ impl SandboxSpec {
     /// The names of the optional fields that are set, here or in a container, for a driver to
     /// refuse by name.
     pub fn fields_in_use(&self) -> BTreeSet<&'static str> {
+        let tmpfs = || self.containers.iter().flat_map(|container| &container.tmpfs);
         let own = [
+            ("tmpfs.uid", tmpfs().all(|tmpfs| tmpfs.uid.is_none())),
+            ("tmpfs.gid", tmpfs().all(|tmpfs| tmpfs.gid.is_none())),
             ("labels", self.labels.is_empty()),
             ("network", is_default(&self.network)),
             ("ports", self.ports.is_empty()),

@@ -111,7 +111,7 @@ impl FromStr for Mount {
 }
 
 text_or_table! {
-    /// A file system in memory. As text: `TARGET[:size=64m,mode=1777,noexec]`.
+    /// A file system in memory. As text: `TARGET[:size=64m,mode=1777,uid=0,gid=0,noexec]`.
     Tmpfs {
         /// The absolute path inside the container.
         target: String,
@@ -125,18 +125,26 @@ text_or_table! {
         /// Whether programs in it are kept from running.
         #[serde(default)]
         noexec: bool,
+        /// The owner of its root. The default is root.
+        #[serde(default)]
+        uid: Option<u32>,
+        /// The group of its root. The default is root's.
+        #[serde(default)]
+        gid: Option<u32>,
     }
 }
 
 impl Tmpfs {
     /// A tmpfs at this path.
     pub fn new(target: impl Into<String>) -> Self {
-        Self { target: target.into(), size: None, mode: None, noexec: false }
+        Self { target: target.into(), size: None, mode: None, noexec: false, uid: None, gid: None }
     }
 
     setter!(size: Option<ByteSize>);
     setter!(mode: Option<u32>);
     setter!(noexec: bool);
+    setter!(uid: Option<u32>);
+    setter!(gid: Option<u32>);
 }
 
 impl FromStr for Tmpfs {
@@ -147,7 +155,7 @@ impl FromStr for Tmpfs {
         options.split(',').try_fold(Self::new(target), |tmpfs, option| {
             let bad = || {
                 Error::invalid(format!(
-                    "{option:?} is not an option of a tmpfs: use size=, mode= or noexec"
+                    "{option:?} is not an option of a tmpfs: use size=, mode=, uid=, gid= or noexec"
                 ))
             };
             match option.split_once('=') {
@@ -155,6 +163,8 @@ impl FromStr for Tmpfs {
                 Some(("mode", mode)) => {
                     Ok(tmpfs.mode(u32::from_str_radix(mode, 8).map_err(|_| bad())?))
                 }
+                Some(("uid", id)) => Ok(tmpfs.uid(id.parse().map_err(|_| bad())?)),
+                Some(("gid", id)) => Ok(tmpfs.gid(id.parse().map_err(|_| bad())?)),
                 None if matches!(option, "exec" | "noexec") => Ok(tmpfs.noexec(option == "noexec")),
                 None if matches!(option, "rw" | "nosuid" | "nodev") => Ok(tmpfs),
                 _ => Err(bad()),
