@@ -10,7 +10,7 @@ AS_ROOT = scripts/as-root
 # ARGS="--backend podman --filter oom".
 ARGS ?=
 
-.PHONY: conformance test setup build lint unit live suite old-kernel histories release matrix vm-test soak bench
+.PHONY: conformance test setup build lint unit live suite old-kernel histories trees release matrix vm-test soak bench
 .NOTPARALLEL:
 
 ## The Lifecycle scenarios on Docker, Podman and containerd.
@@ -53,6 +53,12 @@ old-kernel: build
 histories:
 	HISTORIES=100000 $(CARGO) test --locked --release --workspace --all-features \
 		--test histories -- --nocapture
+
+## 500 generated trees into each runtime and out again.
+trees: setup
+	$(CARGO) test --locked --workspace --all-features --test live \
+		--config "target.'cfg(all())'.runner = '$(CURDIR)/$(AS_ROOT) env TREES=500'" \
+		-- --ignored --nocapture generated_trees
 
 release:
 	$(CARGO) build --locked --release --workspace --all-features

@@ -5,7 +5,7 @@ use clap::{Parser, ValueEnum};
 use sandbox_driver_testbed::Runtime;
 
 use crate::rig::Rig;
-use crate::{calls, death, figures, fleet, scale};
+use crate::{calls, copy, death, figures, fleet, scale};
 
 /// Measures the driver beside its baselines. It needs root, and `sandboxctl` in its own folder.
 #[derive(Parser)]
@@ -14,7 +14,7 @@ struct Cli {
     #[arg(long, value_delimiter = ',', default_value = "docker,podman,containerd")]
     backend: Vec<String>,
     /// The figures to measure
-    #[arg(long, value_delimiter = ',', default_value = "death,calls,fleet,scale")]
+    #[arg(long, value_delimiter = ',', default_value = "death,calls,copy,fleet,scale")]
     only: Vec<Part>,
     /// How many samples each figure of `death` and `calls` gets at least
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..))]
@@ -34,6 +34,7 @@ struct Cli {
 enum Part {
     Death,
     Calls,
+    Copy,
     Fleet,
     Scale,
 }
@@ -55,6 +56,7 @@ pub(crate) fn main() -> Result<()> {
                 match part {
                     Part::Death => death::measure(&rig, cli.rounds.into()).await,
                     Part::Calls => calls::measure(&rig, cli.rounds.into()).await,
+                    Part::Copy => copy::measure(&rig).await,
                     _ => fleet::measure(&rig, cli.sandboxes.into(), cli.idle).await,
                 }
             })?;

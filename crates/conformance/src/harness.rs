@@ -12,7 +12,7 @@ use futures::future::BoxFuture;
 use sandbox_driver_api::{ContainerId, Credentials, ImageInfo, OwnerId, SandboxDriver};
 
 use crate::puppet::Act;
-use crate::{Access, Host, PushedImage, Reach};
+use crate::{Access, Host, PushedImage, Reach, RealisticImage};
 
 /// One runtime under test. Everything but [`open`](Self::open) goes behind the driver's back.
 #[async_trait]
@@ -96,6 +96,11 @@ pub trait Harness: Send + Sync {
     /// The bytes that the runtime and its containers take up on disk.
     async fn disk_usage(&self) -> Result<u64> {
         Err(NotApplicable("the harness cannot measure the disk".to_owned()).into())
+    }
+
+    /// Loads an image like those that people run. The feature scenarios are played on it as well.
+    async fn realistic_image(&self) -> Result<RealisticImage> {
+        Err(NotApplicable("the harness has no realistic image".to_owned()).into())
     }
 
     /// Puts a new image in a registry of the harness's own: the files of [`image`](Self::image)

@@ -68,3 +68,32 @@ impl PushedImage {
     /// The file by which a container can tell which image it was made from.
     pub const STAMP: &'static str = "/stamp";
 }
+
+/// A loaded image like those that people run, with all that the harness's usual image has.
+///
+/// - `/bin` and `/lib` are links into `/usr`, `/var/run` is one to `/run`, and `/bin/sh` is a hard link
+///   to `/usr/bin/busybox`.
+/// - A later layer removes all that is in `/opt`, and all in `/var/cache` but for a file `fresh`.
+/// - It runs as `app` (1000:100), who is also in group 29. Root is also in group 10.
+/// - Its stop signal is SIGUSR1.
+/// - It declares [`VOLUME`](Self::VOLUME), where `app` may write. That has ten entries of every
+///   kind, among them a file `table`, a folder `sys`, and a `busybox` with the capability
+///   `NET_BIND_SERVICE`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RealisticImage {
+    /// Its name.
+    pub name: String,
+}
+
+impl RealisticImage {
+    /// Its volume.
+    pub const VOLUME: &'static str = "/var/lib/app";
+    /// A folder that is no volume, and has just the same in it.
+    pub const VOLUME_TWIN: &'static str = "/usr/share/app";
+
+    /// The image of this name.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into() }
+    }
+}

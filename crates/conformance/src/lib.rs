@@ -21,7 +21,7 @@ mod tape;
 mod time;
 
 pub use harness::{Behaviour, Fault, FoundContainer, Harness, LinkFault, NotApplicable, Setup};
-pub use host::{Access, Host, PushedImage};
+pub use host::{Access, Host, PushedImage, RealisticImage};
 pub use play::{run, subject};
 pub use report::{Outcome, Report, ScenarioResult, Subject};
 pub use scenarios::{Group, Reach, Scenario, scenarios};

@@ -9,6 +9,7 @@ use anyhow::{Result, anyhow};
 use futures::FutureExt;
 use tokio::time::Instant;
 
+use crate::scenarios::Setting;
 use crate::stage::{Stage, Unsupported};
 use crate::{
     Group, Harness, NotApplicable, Outcome, Scenario, ScenarioResult, Setup, Subject, scaled,
@@ -72,6 +73,11 @@ async fn judge(
 }
 
 async fn play(stage: &mut Stage, scenario: &Scenario) -> Result<()> {
+    match scenario.setting {
+        Setting::Usual => {}
+        Setting::Realistic => stage.image = Some(stage.harness.realistic_image().await?.name),
+        Setting::Proxied => stage.setup.faulty_link = true,
+    }
     let played = AssertUnwindSafe((scenario.play)(stage)).catch_unwind().await;
     let played = played.unwrap_or_else(|_| Err(anyhow!("the driver or the harness panicked")));
     if played.as_ref().is_err_and(|error| error.is::<Unsupported>() || error.is::<NotApplicable>())

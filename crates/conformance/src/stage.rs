@@ -48,6 +48,8 @@ pub(crate) struct Stage {
     reach: Reach,
     /// Sets its volumes apart from any that the runtime has.
     nonce: u64,
+    /// An image in place of the usual one. Its containers run as root, as the usual one's do.
+    pub image: Option<String>,
 }
 
 impl Stage {
@@ -65,6 +67,7 @@ impl Stage {
             vetted: HashMap::new(),
             reach,
             nonce: fastrand::u64(..),
+            image: None,
         }
     }
 
@@ -194,8 +197,11 @@ impl Stage {
 
     /// A container that runs the puppet with these arguments.
     pub(crate) fn puppet(&self, arguments: &str) -> ContainerSpec {
-        ContainerSpec::new(self.harness.image())
-            .command([puppet::PATH].into_iter().chain(arguments.split(' ')))
+        let container = match &self.image {
+            Some(image) => ContainerSpec::new(image).user("root"),
+            None => ContainerSpec::new(self.harness.image()),
+        };
+        container.command([puppet::PATH].into_iter().chain(arguments.split(' ')))
     }
 
     /// A sandbox of one puppet.

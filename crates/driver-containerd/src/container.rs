@@ -91,7 +91,7 @@ impl ContainerdBackend {
         };
         let request = CreateContainerRequest { container: Some(container.clone()) };
         client.answer(client.api.containers().create(client.request(request)).await)?;
-        if let Err(error) = self.seed_volumes(&container, &config.spec).await {
+        if let Err(error) = self.fill_volumes(&container, config).await {
             self.remove_container(&id).await?;
             return Err(error);
         }

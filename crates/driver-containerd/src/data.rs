@@ -15,6 +15,7 @@ use std::sync::LazyLock;
 
 use sandbox_driver_api::{ContainerId, Error, ErrorKind, Result};
 use sandbox_driver_core::backend::{Label, Labels};
+use sandbox_driver_helper::PROGRAM as HELPER;
 use sha2::{Digest, Sha256};
 use tokio::fs;
 
@@ -22,8 +23,6 @@ use crate::ContainerdOptions;
 use crate::client::Client;
 use crate::network::names;
 use crate::settings::Settings;
-
-const HELPER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/helper"));
 
 /// Begins the name of what is still being made.
 const DRAFT: &str = ".new-";
@@ -98,15 +97,17 @@ impl Data {
                 fs::write(folder.join(name), text).await?;
                 fs::set_permissions(folder.join(name), Permissions::from_mode(0o644)).await?;
             }
-            remove(&folder.join("shm")).await?;
-            fs::create_dir(folder.join("shm")).await?;
-            fs::set_permissions(folder.join("shm"), Permissions::from_mode(0o1777)).await
+            // The log helper mounts a tmpfs there.
+            if settings.is_anchor { private_folder(&folder.join("shm")).await } else { Ok(()) }
         };
         furnished.await.map_err(|error| file_error(&folder, &error))
     }
 
     pub(crate) async fn remove_container(&self, id: &ContainerId) -> Result<()> {
         let folder = self.container(id);
+        // A helper that was killed has left it mounted.
+        #[cfg(target_os = "linux")]
+        let _ = rustix::mount::unmount(folder.join("shm"), rustix::mount::UnmountFlags::DETACH);
         remove(&folder).await.map_err(|error| file_error(&folder, &error))
     }
 
@@ -146,6 +147,12 @@ impl Data {
             }
         };
         created.await.map_err(|error| file_error(&self.volumes(), &error))
+    }
+
+    pub(crate) async fn clear_volume(&self, name: &str) -> Result<()> {
+        let folder = self.volume(name);
+        let cleared = async { remove(&folder).await.and(fs::create_dir(&folder).await) };
+        cleared.await.map_err(|error| file_error(&folder, &error))
     }
 
     /// The labels go last, so that a removal that is cut short can be repeated.

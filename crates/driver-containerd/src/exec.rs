@@ -25,7 +25,6 @@ use tokio_util::io::ReaderStream;
 
 use crate::client::Client;
 use crate::data::file_error;
-use crate::files::User;
 use crate::{ContainerdBackend, fifos, oci};
 
 const PIECE_BYTES: usize = 1 << 16;
@@ -56,11 +55,12 @@ impl ContainerdBackend {
         request: &ExecRequest,
     ) -> Result<Spawned> {
         let client = &self.client;
+        let container = self.existing(id).await?;
         let user = match &request.user {
-            Some(named) => Some(User::find(named, self.root(id)).await?),
+            Some(named) => Some(self.user(&container, named).await?),
             None => None,
         };
-        let spec = oci::exec_process(oci::decode(&self.existing(id).await?)?, request, user)?;
+        let spec = oci::exec_process(oci::decode(&container)?, request, user)?;
         let home = self.data().await?.container(id);
         let folder = tempfile::Builder::new().prefix(fifos::PREFIX).tempdir_in(&home);
         let folder = folder.map_err(|error| file_error(&home, &error))?;

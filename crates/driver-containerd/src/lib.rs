@@ -23,6 +23,7 @@ mod strays;
 mod task;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use client::Client;
@@ -33,8 +34,8 @@ use sandbox_driver_api::{
     PullOptions, Reader, Result, Signal,
 };
 use sandbox_driver_core::backend::{
-    self, Backend, ContainerConfig, Delivery, Label, Labels, Launch, Listed, Pong, Reference,
-    Reservation, RuntimeEvent, RuntimeInfo, Snapshot, Spawned, socket,
+    self, Backend, ContainerConfig, Delivery, Files, Label, Labels, Launch, Listed, Pong,
+    Reference, Reservation, RuntimeEvent, RuntimeInfo, Snapshot, Spawned, socket,
 };
 use tokio::sync::OnceCell;
 
@@ -61,6 +62,9 @@ pub struct ContainerdOptions {
     pub cni_bin: Option<PathBuf>,
     /// The addresses of the default bridge. The default is `10.89.128.0/20`.
     pub subnet: String,
+    /// The folders with each registry's `hosts.toml` or certificates. The default is
+    /// `/etc/containerd/certs.d`, then `/etc/docker/certs.d`.
+    pub hosts_dirs: Vec<PathBuf>,
 }
 
 impl ContainerdOptions {
@@ -75,6 +79,7 @@ impl ContainerdOptions {
             cni_config: "/etc/cni/net.d".into(),
             cni_bin: None,
             subnet: "10.89.128.0/20".to_owned(),
+            hosts_dirs: vec!["/etc/containerd/certs.d".into(), "/etc/docker/certs.d".into()],
         }
     }
 }
@@ -123,7 +128,7 @@ impl Backend for ContainerdBackend {
     }
 
     fn fields(&self) -> &[&str] {
-        backend::FIELDS_0_1
+        backend::FIELDS
     }
 
     async fn info(&self) -> Result<RuntimeInfo> {
@@ -218,27 +223,37 @@ impl Backend for ContainerdBackend {
     }
 
     async fn logs(&self, id: &ContainerId, options: &LogOptions) -> Result<OutputStream> {
-        logs::read(self.data().await?.log(id), options.clone(), self.end_of_task(id))
+        let size = settings::Settings::of(&self.existing(id).await?)?.log_bytes;
+        let log = logs::Log(self.data().await?.log(id), size);
+        backend::logs::read_files(log, options.clone(), self.end_of_task(id))
+    }
+
+    async fn files(&self, id: &ContainerId, writes: bool) -> Result<Option<Arc<dyn Files>>> {
+        self.open_files(&self.existing(id).await?, writes).await.map(Some)
     }
 
     async fn is_folder(&self, id: &ContainerId, path: &str) -> Result<bool> {
-        self.root(id).await?.has_folder(path).await
+        self.copier(id, false).await?.is_folder(path).await
     }
 
     async fn copy_in(&self, id: &ContainerId, folder: &str, archive: Reader) -> Result<()> {
-        self.root(id).await?.unpack(folder, archive).await
+        self.copier(id, true).await?.copy_in(folder, archive, false).await
     }
 
     async fn copy_out(&self, id: &ContainerId, path: &str) -> Result<Reader> {
-        self.root(id).await?.pack(path).await
+        self.copier(id, false).await?.copy_out(path, false).await
     }
 
     async fn inspect_image(&self, image: &str) -> Result<Option<ImageInfo>> {
-        Ok(image::Image::find(&self.client, image).await?.map(|image| image.info()))
+        let found = match image::Image::find(&self.client, image).await? {
+            None if image.starts_with("sha256:") => self.image_with_id(image, image).await?,
+            found => found,
+        };
+        Ok(found.map(|image| image.info()))
     }
 
     async fn pull_image(&self, image: &Reference, options: &PullOptions) -> Result<()> {
-        image::pull(&self.client, &self.options.snapshotter, image, options).await
+        image::pull(&self.client, &self.options, image, options).await
     }
 
     async fn inspect_volume(&self, name: &str) -> Result<Option<Labels>> {
@@ -247,6 +262,10 @@ impl Backend for ContainerdBackend {
 
     async fn create_volume(&self, name: &str, label: Label<'_>) -> Result<()> {
         self.data().await?.create_volume(name, label).await
+    }
+
+    async fn clear_volume(&self, name: &str) -> Result<()> {
+        self.data().await?.clear_volume(name).await
     }
 
     async fn remove_volume(&self, name: &str) -> Result<()> {

@@ -22,28 +22,31 @@ const IMAGE_ID: &str = "sandbox-driver.containerd.image";
 const MANIFEST: &str = "sandbox-driver.containerd.manifest";
 
 impl ContainerdBackend {
-    /// The image that a config asks for. One with an id is sought under its name, among those that
-    /// are reserved, and then under every other name.
+    /// The image that a config asks for. One with an id is sought under its name first.
     pub(crate) async fn image_for(&self, config: &ContainerConfig) -> Result<Image> {
-        let (client, name, wanted) = (&self.client, &config.spec.image, config.image());
-        if wanted == name {
-            return Image::find(client, name).await?.ok_or_else(|| image_not_found(name));
-        }
-        let fits = |image: &Image| image.info().id == wanted;
-        if let Some(image) = Image::find(client, name).await?.filter(fits) {
-            return Ok(image);
-        }
+        let (name, wanted) = (&config.spec.image, config.image());
+        let named = Image::find(&self.client, name).await?;
+        let found = match named.filter(|image| wanted == name || image.info().id == wanted) {
+            None if wanted.starts_with("sha256:") => self.image_with_id(wanted, name).await?,
+            named => named,
+        };
+        found.ok_or_else(|| image_not_found(wanted))
+    }
+
+    /// Seeks an image among those that are reserved, and then under every name.
+    pub(crate) async fn image_with_id(&self, wanted: &str, name: &str) -> Result<Option<Image>> {
+        let client = &self.client;
         let leases = self.leases((IMAGE_ID, wanted)).await?;
         let reserved = leases.into_iter().filter_map(|mut lease| lease.labels.remove(MANIFEST));
         for manifest in reserved.chain(Image::targets(client).await?) {
             // Another image may be for another platform, or half fetched.
-            match Image::read(client, name.clone(), manifest).await {
-                Ok(image) if fits(&image) => return Ok(image),
+            match Image::read(client, name.to_owned(), manifest).await {
+                Ok(image) if image.info().id == wanted => return Ok(Some(image)),
                 Err(error) if error.is_retryable() => return Err(error),
                 _ => {}
             }
         }
-        Err(image_not_found(wanted))
+        Ok(None)
     }
 
     /// Makes the container's lease, and returns a client that works under it.

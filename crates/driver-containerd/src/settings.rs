@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use containerd_client::services::v1::Container;
 use prost_types::Any;
-use sandbox_driver_api::{Error, Network, Port, Result};
+use sandbox_driver_api::{AnchorSpec, Error, Network, Port, Result};
 use sandbox_driver_core::backend::ContainerConfig;
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +19,7 @@ pub(crate) struct Settings {
     /// `USER[:GROUP]`, which the container's own files give numbers.
     pub user: String,
     pub log_bytes: u64,
+    pub is_anchor: bool,
     /// `None` if it joins its anchor's.
     pub network: Option<Network>,
     pub ports: Vec<Port>,
@@ -34,6 +35,7 @@ impl Settings {
             image_id: image.id,
             user: config.spec.user.clone().or(image.user).unwrap_or_default(),
             log_bytes: config.log_bytes(),
+            is_anchor: config.is_anchor,
             ..Self::default()
         };
         if let Some(networking) = config.networking.clone() {
@@ -47,9 +49,13 @@ impl Settings {
     /// Another client's container has none, and gets the defaults.
     pub(crate) fn of(container: &Container) -> Result<Self> {
         let Some(stored) = container.extensions.get(EXTENSION) else { return Ok(Self::default()) };
-        serde_json::from_slice(&stored.value).map_err(|error| {
+        let mut settings: Self = serde_json::from_slice(&stored.value).map_err(|error| {
             Error::runtime(format!("the settings of {} make no sense: {error}", container.id))
-        })
+        })?;
+        // Release 0.1 said so only in the driver's label.
+        let member = container.labels.get("sandbox-driver.member");
+        settings.is_anchor |= member.is_some_and(|name| name == AnchorSpec::NAME);
+        Ok(settings)
     }
 
     pub(crate) fn extensions(&self) -> HashMap<String, Any> {

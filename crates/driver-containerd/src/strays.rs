@@ -47,7 +47,7 @@ impl ContainerdBackend {
     pub(crate) async fn end_strays(&self, id: &ContainerId) -> Result<()> {
         let log = self.data().await?.log(id);
         // Release 0.1 made no mark, and its strays show by the log's lock.
-        if crate::logs::is_written(&log).unwrap_or(false) {
+        if sandbox_driver_helper::segments::is_written(&log).unwrap_or(false) {
             self.expect_shim(id).await?;
         }
         let Ok(mark) = File::open(self.shim_mark(id).await?) else { return Ok(()) };

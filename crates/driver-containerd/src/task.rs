@@ -10,11 +10,10 @@ use containerd_client::types::Mount;
 use containerd_client::types::v1::{Process, Status};
 use oci_spec::runtime::Spec;
 use sandbox_driver_api::{ContainerId, Error, ErrorKind, Result, Signal};
-use sandbox_driver_core::backend::start_failed;
+use sandbox_driver_core::backend::{socket, start_failed};
 
 use crate::container::ANCHOR;
 use crate::data::file_error;
-use crate::files::User;
 use crate::network::names;
 use crate::settings::Settings;
 use crate::{ContainerdBackend, oci};
@@ -128,7 +127,7 @@ impl ContainerdBackend {
         Ok(self.client.answer(self.client.api.snapshots().mounts(request).await)?.mounts)
     }
 
-    /// Stores what is known only now: the user's ids, the network's hooks, and the anchor's task.
+    /// Stores what is known only now: the user's ids and limits, the network's hooks, and the anchor's task.
     async fn complete_spec(
         &self,
         container: &Container,
@@ -136,8 +135,13 @@ impl ContainerdBackend {
         stored: Spec,
     ) -> Result<()> {
         let (id, mut spec) = (ContainerId::new(&container.id), stored.clone());
-        let user = User::find(&settings.user, self.stored_root(container, true)).await?;
-        oci::run_as(oci::process(&mut spec)?, user);
+        let user = self.user(container, &settings.user).await?;
+        let process = oci::process(&mut spec)?;
+        oci::run_as(process, user);
+        oci::limit_open_files(process, socket::peer_pid(&self.options.socket).await?)?;
+        if process.apparmor_profile().as_deref() == Some(oci::apparmor::DEFAULT) {
+            oci::apparmor::load_default().await?;
+        }
         if settings.is_bridged() {
             spec.set_hooks(Some(oci::typed(self.networks().await?.hooks(&id, settings).await?)?));
         }

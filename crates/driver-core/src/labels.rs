@@ -5,11 +5,12 @@
 //! container's own configuration. Such probes are put in its environment for that.
 
 use sandbox_driver_api::{
-    Check, ContainerSpec, Env, Error, OwnerId, Probe, Result, SandboxId, SandboxSpec,
+    AnchorSpec, Check, ContainerSpec, Env, Error, OwnerId, Probe, Result, SandboxId, SandboxSpec,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::backend::{Labels, Launch, Listed};
+use crate::model::OwnVolumes;
 
 pub(crate) const OWNER: &str = "sandbox-driver.owner";
 pub(crate) const SANDBOX: &str = "sandbox-driver.sandbox";
@@ -23,6 +24,7 @@ pub(crate) const IMAGE: &str = "sandbox-driver.image";
 const GENERATION: &str = "sandbox-driver.generation";
 const FORMAT: &str = "sandbox-driver.format";
 const BLUEPRINT: &str = "sandbox-driver.spec.";
+const VOLUMES: &str = "sandbox-driver.volumes.";
 const CURRENT_FORMAT: &str = "1";
 /// Four bytes for each character still fit containerd's limit of 4096 for a label.
 const CHUNK_CHARS: usize = 1000;
@@ -57,6 +59,30 @@ impl Identity<'_> {
         }
         labels
     }
+}
+
+/// Whose a container is, and nothing else.
+pub(crate) fn owner(of: &Labels) -> Labels {
+    let mut own = of.clone();
+    own.retain(|key, _| [OWNER, SANDBOX, NAME].contains(&key.as_str()));
+    own
+}
+
+/// The labels of a container that is no member: `adopt` passes over an anchor of no generation.
+pub(crate) fn draft(of: &Labels) -> Labels {
+    let mut labels = owner(of);
+    let own = [(MEMBER, AnchorSpec::NAME), (GENERATION, "0"), (FORMAT, CURRENT_FORMAT)];
+    labels.extend(own.map(|(key, value)| (key.to_owned(), value.to_owned())));
+    labels
+}
+
+/// Adds what `adopt` needs to know of the volumes that the spec does not name.
+pub(crate) fn add_volumes(labels: &mut Labels, volumes: &OwnVolumes) {
+    labels.extend(split(VOLUMES, volumes));
+}
+
+pub(crate) fn volumes(container: &Listed) -> OwnVolumes {
+    serde_json::from_str(&join(VOLUMES, &container.labels)).unwrap_or_default()
 }
 
 pub(crate) fn generation(container: &Listed) -> Option<u64> {

@@ -12,12 +12,15 @@ pub mod memory;
 
 mod clock;
 mod config;
+mod copy;
 mod driver;
 mod freezer;
 mod labels;
+mod load;
 mod model;
 #[cfg(target_os = "linux")]
 mod reactor;
+mod settings;
 mod store;
 mod supervisor;
 mod telemetry;

@@ -4,31 +4,27 @@ use std::collections::HashMap;
 
 use bollard::models::{
     ContainerCreateBody, DeviceMapping, HealthConfig, HostConfig, HostConfigLogConfig, Mount,
-    MountType, PortBinding, RestartPolicy, RestartPolicyNameEnum,
+    MountType, MountVolumeOptions, MountVolumeOptionsDriverConfig, PortBinding, RestartPolicy,
+    RestartPolicyNameEnum,
 };
 use sandbox_driver_api::{
     ContainerSpec, Error, MountSource, Namespace, Network, Relabel, Result, Seccomp,
 };
 use sandbox_driver_core::backend::{self, ContainerConfig, Networking};
 
-const LOG_FILES: u64 = 4;
+use crate::logs::FILES as LOG_FILES;
 
-/// The security modules that the daemon uses.
+/// What a request depends on in the daemon's host.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Modules {
+pub(crate) struct Host {
     pub apparmor: bool,
     pub selinux: bool,
+    /// Whether its runc gives a tmpfs the mode of the folder beneath, which on a read-only root the
+    /// driver cannot set.
+    pub overrides_tmpfs_mode: bool,
 }
 
-impl Modules {
-    /// Whether the request depends on them.
-    pub(crate) fn matter_to(config: &ContainerConfig) -> bool {
-        let relabels = config.spec.volumes.iter().any(|mount| mount.relabel.is_some());
-        relabels || config.apparmor_profile().is_some()
-    }
-}
-
-pub(crate) async fn body(config: &ContainerConfig, host: Modules) -> Result<ContainerCreateBody> {
+pub(crate) async fn body(config: &ContainerConfig, host: Host) -> Result<ContainerCreateBody> {
     let spec = &config.spec;
     let joined = |namespace| config.joins(namespace).map(|anchor| format!("container:{anchor}"));
     let own_ipc = if config.is_anchor { "shareable" } else { "private" };
@@ -43,6 +39,10 @@ pub(crate) async fn body(config: &ContainerConfig, host: Modules) -> Result<Cont
         cgroup_permissions: Some(device.access.clone()),
     });
     let tmpfs = config.tmpfs_mounts().map(|(at, options)| (at.to_owned(), options.join(",")));
+    let (as_volumes, tmpfs): (Vec<_>, Vec<_>) = tmpfs.partition(|_| host.overrides_tmpfs_mode);
+    let mounts =
+        plain.into_iter().map(mount).chain(as_volumes.into_iter().map(tmpfs_volume).map(Ok));
+    let mounts = mounts.collect::<Result<_>>()?;
     let mut host_config = HostConfig {
         network_mode: joined(Namespace::Net),
         ipc_mode: joined(Namespace::Ipc).or_else(|| Some(own_ipc.to_owned())),
@@ -53,9 +53,9 @@ pub(crate) async fn body(config: &ContainerConfig, host: Modules) -> Result<Cont
         cpu_period,
         pids_limit: spec.pids.map(Into::into),
         init: Some(spec.init),
-        mounts: Some(plain.into_iter().map(mount).collect::<Result<_>>()?),
+        mounts: Some(mounts),
         binds: Some(relabelled.into_iter().map(bind).collect::<Result<_>>()?),
-        tmpfs: Some(tmpfs.collect()),
+        tmpfs: Some(tmpfs.into_iter().collect()),
         readonly_rootfs: Some(spec.read_only),
         cap_add: Some(cap_add),
         cap_drop: Some(cap_drop),
@@ -124,7 +124,7 @@ fn capabilities(spec: &ContainerSpec) -> (Vec<String>, Vec<String>) {
     if held.len() > lacked.len() { (all, names(lacked)) } else { (names(held), all) }
 }
 
-async fn security_options(config: &ContainerConfig, host: Modules) -> Result<Vec<String>> {
+async fn security_options(config: &ContainerConfig, host: Host) -> Result<Vec<String>> {
     let spec = &config.spec;
     // Without AppArmor, Docker takes a profile's name and confines nothing.
     if config.apparmor_profile().is_some() && !host.apparmor {
@@ -163,6 +163,25 @@ fn mount(mount: &sandbox_driver_api::Mount) -> Result<Mount> {
         read_only: Some(mount.read_only),
         ..Default::default()
     })
+}
+
+/// A tmpfs that Docker mounts itself, for as long as the container runs.
+fn tmpfs_volume((target, options): (String, String)) -> Mount {
+    let options = [("type", "tmpfs"), ("device", "tmpfs"), ("o", &options)];
+    let options = options.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+    let driver =
+        MountVolumeOptionsDriverConfig { name: Some("local".to_owned()), options: Some(options) };
+    let volume = MountVolumeOptions {
+        no_copy: Some(true),
+        driver_config: Some(driver),
+        ..Default::default()
+    };
+    Mount {
+        typ: Some(MountType::VOLUME),
+        target: Some(target),
+        volume_options: Some(volume),
+        ..Default::default()
+    }
 }
 
 /// Only the older, textual form of a mount can relabel.

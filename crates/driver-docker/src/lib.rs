@@ -4,8 +4,10 @@ mod client;
 mod create;
 mod events;
 mod facts;
+mod files;
 mod images;
 mod logs;
+mod volumes;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -18,8 +20,8 @@ use bollard::models::{
     ContainerConfig as CommitConfig, ContainerSummaryStateEnum, VolumeCreateRequest,
 };
 use bollard::query_parameters::{
-    CommitContainerOptions, CreateContainerOptions, ImportImageOptions, KillContainerOptions,
-    ListContainersOptions, RemoveContainerOptions, RemoveImageOptions, RemoveVolumeOptions,
+    CommitContainerOptions, CreateContainerOptions, KillContainerOptions, ListContainersOptions,
+    RemoveContainerOptions, RemoveImageOptions, RemoveVolumeOptions,
 };
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
@@ -28,10 +30,9 @@ use sandbox_driver_api::{
     PullOptions, Reader, Result, Signal,
 };
 use sandbox_driver_core::backend::{
-    self, Backend, ContainerConfig, Delivery, Label, Labels, Launch, Listed, Pong, Reference,
-    RuntimeEvent, RuntimeInfo, Snapshot, Spawned, socket,
+    self, Backend, ContainerConfig, Delivery, Files, Label, Labels, Launch, Listed, Pong,
+    Reference, RuntimeEvent, RuntimeInfo, Snapshot, Spawned, socket,
 };
-use tokio_util::io::ReaderStream;
 
 use crate::client::status;
 
@@ -68,11 +69,26 @@ impl DockerBackend {
         }
     }
 
-    async fn modules(&self) -> Result<create::Modules> {
-        let system = self.client().await?.info().await.map_err(|e| self.error(e))?;
-        let options = system.security_options.unwrap_or_default();
-        let uses = |module| options.iter().any(|option| option.starts_with(module));
-        Ok(create::Modules { apparmor: uses("name=apparmor"), selinux: uses("name=selinux") })
+    /// What the request for this container needs to know of the daemon's host.
+    async fn host(&self, config: &ContainerConfig) -> Result<create::Host> {
+        let (spec, mut host) = (&config.spec, create::Host::default());
+        if spec.volumes.iter().any(|mount| mount.relabel.is_some())
+            || config.apparmor_profile().is_some()
+        {
+            let system = self.client().await?.info().await.map_err(|e| self.error(e))?;
+            let options = system.security_options.unwrap_or_default();
+            let uses = |module| options.iter().any(|option| option.starts_with(module));
+            (host.apparmor, host.selinux) = (uses("name=apparmor"), uses("name=selinux"));
+        }
+        if spec.read_only && !spec.tmpfs.is_empty() {
+            let parts = self.client().await?.version().await.map_err(|e| self.error(e))?.components;
+            let runc = parts.into_iter().flatten().find(|part| part.name == "runc");
+            host.overrides_tmpfs_mode = runc.is_some_and(|runc| {
+                let numbers = runc.version.split(|c: char| !c.is_ascii_digit()).take(3);
+                numbers.filter_map(|number| number.parse::<u32>().ok()).lt([1, 1, 8])
+            });
+        }
+        Ok(host)
     }
 }
 
@@ -91,7 +107,7 @@ impl Backend for DockerBackend {
     }
 
     fn fields(&self) -> &[&str] {
-        backend::FIELDS_0_1
+        backend::FIELDS
     }
 
     async fn info(&self) -> Result<RuntimeInfo> {
@@ -142,14 +158,11 @@ impl Backend for DockerBackend {
             let found = self.unless(&[404], client.inspect_network(name, None).await)?;
             found.ok_or_else(|| backend::network_not_found(name))?;
         }
-        let modules = match create::Modules::matter_to(config) {
-            true => self.modules().await?,
-            false => create::Modules::default(),
-        };
+        let body = create::body(config, self.host(config).await?).await?;
+        self.fill_volumes(config).await?;
         let options =
             CreateContainerOptions { name: Some(config.name.clone()), ..Default::default() };
-        let created =
-            client.create_container(Some(options), create::body(config, modules).await?).await;
+        let created = client.create_container(Some(options), body).await;
         let created = created.map_err(|failure| match status(&failure) {
             Some(404) => backend::image_not_found(config.image()),
             Some(400)
@@ -251,11 +264,12 @@ impl Backend for DockerBackend {
     }
 
     async fn logs(&self, id: &ContainerId, options: &LogOptions) -> Result<OutputStream> {
-        let tty = self.describe(id).await?.and_then(|container| container.config?.tty);
-        let server = self.client().await?.version().await.map_err(|e| self.error(e))?.version;
-        let log = self.api().logs(id, options, tty != Some(true)).await?;
-        let is_old = server.is_some_and(|version| version.starts_with("20."));
-        Ok(if is_old && tty != Some(true) { logs::end_long_lines(log) } else { log })
+        self.read_log(id, options).await
+    }
+
+    async fn files(&self, id: &ContainerId, _: bool) -> Result<Option<Arc<dyn Files>>> {
+        let container = self.describe(id).await?.ok_or_else(|| backend::container_gone(id))?;
+        Ok(Some(Arc::new(files::DockerFiles::new(self.clone(), id.clone(), container))))
     }
 
     async fn is_folder(&self, id: &ContainerId, path: &str) -> Result<bool> {
@@ -284,6 +298,11 @@ impl Backend for DockerBackend {
         Ok(volume.map(|volume| volume.labels.into_iter().collect()))
     }
 
+    async fn volume_folder(&self, name: &str) -> Result<Option<PathBuf>> {
+        let volume = self.unless(&[404], self.client().await?.inspect_volume(name).await)?;
+        Ok(volume.map(|volume| volume.mountpoint.into()))
+    }
+
     async fn create_volume(&self, name: &str, (key, value): Label<'_>) -> Result<()> {
         let labels = Some(HashMap::from([(key.to_owned(), value.to_owned())]));
         let request =
@@ -301,12 +320,12 @@ impl Backend for DockerBackend {
     }
 
     async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {
-        let bytes = ReaderStream::with_capacity(backend::open_archive(archive).await?, 1 << 18);
-        let options = ImportImageOptions { quiet: true, ..Default::default() };
-        let progress = self.client().await?.import_image_stream(options, bytes, None);
-        let lines: Vec<_> = progress.try_collect().await.map_err(|e| self.error(e))?;
+        let (api, archive) = (self.api(), Box::pin(backend::open_archive(archive).await?));
+        let reply =
+            api.post("/images/load").query("quiet", true).archive(archive).accepted().await?;
+        let lines: Vec<_> = reply.reports().try_collect().await?;
         let names =
-            lines.iter().filter_map(|line| line.stream.as_deref()?.strip_prefix("Loaded image"));
+            lines.iter().filter_map(|line| line["stream"].as_str()?.strip_prefix("Loaded image"));
         Ok(names.filter_map(|rest| Some(rest.split_once(": ")?.1.trim().to_owned())).collect())
     }
 
@@ -329,8 +348,11 @@ impl Backend for DockerBackend {
         let (config, mounts) = found.ok_or_else(|| backend::container_gone(id))?;
         let argv = config.entrypoint.into_iter().chain(config.cmd).flatten().collect();
         let mut launch = Launch::new(argv, config.env.unwrap_or_default());
-        let mounts = mounts.into_iter().flatten();
-        launch.binds = mounts.filter_map(|m| Some((m.destination?, m.source?.into()))).collect();
+        for mount in mounts.into_iter().flatten() {
+            let Some(target) = mount.destination else { continue };
+            launch.volumes.extend(mount.name.map(|name| (target.clone(), name)));
+            launch.binds.extend(mount.source.map(|source| (target, source.into())));
+        }
         Ok(launch)
     }
 }

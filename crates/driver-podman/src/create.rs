@@ -1,10 +1,11 @@
 //! The request that creates a container.
 
 use sandbox_driver_api::{
-    ContainerId, ContainerSpec, Error, MountSource, Namespace, Network, Relabel, Result,
+    ContainerId, ContainerSpec, Error, ErrorKind, MountSource, Namespace, Network, Relabel, Result,
 };
-use sandbox_driver_core::backend::http::{Api, Refusal};
+use sandbox_driver_core::backend::http::Api;
 use sandbox_driver_core::backend::{self, ContainerConfig, Networking};
+use sandbox_driver_helper::segments::CONMON_MARGIN_BYTES;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -19,22 +20,26 @@ pub(crate) struct Created {
     pub warnings: Option<Vec<String>>,
 }
 
-pub(crate) async fn send(api: &Api, config: &ContainerConfig) -> Result<Created> {
+/// `profile` is the path on Podman's host of the spec's own seccomp profile.
+pub(crate) async fn send(
+    api: &Api,
+    config: &ContainerConfig,
+    profile: Option<String>,
+) -> Result<Created> {
     // Podman would find that out only at the start.
     if config.apparmor_profile().is_some()
         && !direct::info(api).await?.host.security.apparmor_enabled
     {
         return Err(backend::not_on_this_host("apparmor"));
     }
-    // Podman reads the file itself, and a bad one should get the same error everywhere.
-    config.seccomp_profile().await?;
-    let reply = api.post("/containers/create").json(&body(config)?).send().await?;
-    if reply.status() < 300 {
-        return reply.json().await;
-    }
-    let Refusal { message, .. } = reply.json().await?;
-    let (error, says) = (api.says(&message), |words| message.contains(words));
-    Err(match config.named_network() {
+    let call = api.post("/containers/create").json(&body(config, profile)?);
+    call.accepted().await.map_err(|error| explain(config, error))?.json().await
+}
+
+/// Gives a refusal to make a container its kind, which only its words tell.
+pub(crate) fn explain(config: &ContainerConfig, error: Error) -> Error {
+    let says = |words| error.kind() == ErrorKind::Runtime && error.message().contains(words);
+    match config.named_network() {
         Some(name) if says("network not found") => backend::network_not_found(name),
         _ if says("image not known") || says("no such image") => {
             backend::image_not_found(config.image())
@@ -44,10 +49,10 @@ pub(crate) async fn send(api: &Api, config: &ContainerConfig) -> Result<Created>
         }
         _ if says("statfs") || says("invalid reference format") => Error::invalid(error.message()),
         _ => error,
-    })
+    }
 }
 
-fn body(config: &ContainerConfig) -> Result<Value> {
+fn body(config: &ContainerConfig, profile: Option<String>) -> Result<Value> {
     let spec = &config.spec;
     let namespace = |kind, own: &str| match config.joins(kind) {
         Some(anchor) => json!({"nsmode": "container", "value": anchor}),
@@ -65,6 +70,8 @@ fn body(config: &ContainerConfig) -> Result<Value> {
     let devices = spec.devices.iter().map(
         |device| json!({"path": format!("{}:{}:{}", device.source, device.path_inside(), device.access)}),
     );
+    let margin =
+        if config.labels.contains_key(crate::logs::SIZE) { CONMON_MARGIN_BYTES } else { 0 };
     let process = json!({
         "entrypoint": spec.entrypoint,
         "command": spec.command,
@@ -86,7 +93,7 @@ fn body(config: &ContainerConfig) -> Result<Value> {
         "cap_drop": cap_drop,
         "no_new_privileges": spec.no_new_privileges,
         "privileged": spec.privileged,
-        "seccomp_profile_path": spec.seccomp,
+        "seccomp_profile_path": profile.map_or(json!(spec.seccomp), Value::from),
         "apparmor_profile": spec.apparmor,
         "devices": devices.collect::<Vec<_>>(),
         "oci_runtime": config.runtime,
@@ -102,7 +109,7 @@ fn body(config: &ContainerConfig) -> Result<Value> {
         "netns": namespace(Namespace::Net, network),
         "ipcns": namespace(Namespace::Ipc, own_ipc),
         "pidns": namespace(Namespace::Pid, "private"),
-        "log_configuration": {"driver": "k8s-file", "size": config.log_bytes()},
+        "log_configuration": {"driver": "k8s-file", "size": config.log_bytes().saturating_add(margin).min(i64::MAX as u64)},
         "restart_policy": "no",
         "remove": false,
         // An image's own health check would run commands inside that no spec asked for.
@@ -134,6 +141,7 @@ fn networking(networking: &Networking) -> Value {
         "hostadd": hosts.collect::<Vec<_>>(),
         "dns_server": networking.dns,
         "dns_search": networking.dns_search,
+        "sysctl": networking.sysctls().into_iter().collect::<Value>(),
     })
 }
 
@@ -153,6 +161,14 @@ fn resources(config: &ContainerConfig) -> Option<Value> {
 /// The tmpfs and bind mounts, and the named volumes.
 fn mounts(config: &ContainerConfig) -> Result<(Vec<Value>, Vec<Value>)> {
     let tmpfs = config.tmpfs_mounts().map(|(at, mut options)| {
+        // Podman 4 refuses these as options of their own, and passes the mode's text on unread.
+        let is_owner =
+            |option: &mut String| option.starts_with("uid=") || option.starts_with("gid=");
+        let owners: String = options.extract_if(.., is_owner).map(|id| format!(",{id}")).collect();
+        options
+            .iter_mut()
+            .filter(|option| option.starts_with("mode="))
+            .for_each(|mode| *mode += &owners);
         options.push("notmpcopyup".to_owned());
         json!({"type": "tmpfs", "source": "tmpfs", "destination": at, "options": options})
     });

@@ -1,6 +1,6 @@
 //! The calls that podman-api gets wrong, as direct requests.
 //!
-//! Its create misspells a key, its inspect always has the container's size computed, its events
+//! Its create and its remove each misspell a key, its inspect always has the container's size computed, its events
 //! cannot be replayed, its load needs the whole archive in memory, its ping hides the socket, its
 //! commit cannot squash, and its info decodes every field, though their types change between
 //! Podman's releases.
@@ -9,6 +9,7 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use sandbox_driver_api::{ContainerId, Error, Reader, Result};
+use sandbox_driver_core::archive::{self, Entries};
 use sandbox_driver_core::backend::http::{Api, Refusal};
 use sandbox_driver_core::backend::{PRESERVED_IMAGES, RuntimeEvent};
 use serde::Deserialize;
@@ -51,6 +52,13 @@ pub(crate) async fn inspect(api: &Api, id: &ContainerId) -> Result<Option<facts:
     }
 }
 
+/// Removes a container with its nameless volumes.
+pub(crate) async fn remove(api: &Api, id: &ContainerId) -> Result<()> {
+    let call = api.delete(&format!("/containers/{id}")).query("force", true).query("timeout", 0);
+    // The key is `volumes` in some releases and `v` in others.
+    call.query("v", true).query("volumes", true).done_or_gone().await
+}
+
 /// Follows the events of all containers, or replays those of one.
 pub(crate) async fn events(
     api: &Api,
@@ -76,6 +84,18 @@ pub(crate) async fn load(api: &Api, archive: Reader) -> Result<Vec<String>> {
         #[serde(rename = "Names")]
         names: Vec<String>,
     }
+    // Docker also saves an OCI index, which Podman would go by, and which may have only bare tags.
+    let archive = archive::blocking(archive, &tokio::runtime::Handle::current());
+    let archive = archive::produce(|out| {
+        let mut entries = Entries::new(archive::decompress(archive)?.0);
+        while let Some(entry) = entries.next_entry()? {
+            if !["", "index.json", "oci-layout"].iter().any(|name| entry.name.as_os_str() == *name)
+            {
+                entry.write(&mut entries, out)?;
+            }
+        }
+        archive::write_end(out)
+    });
     let reply = api.post("/images/load").archive(archive).accepted().await?;
     Ok(reply.json::<Loaded>().await?.names)
 }

@@ -53,7 +53,9 @@ pub(crate) struct Container {
     pub image_name: String,
     #[serde(default, rename = "OCIRuntime")]
     pub oci_runtime: String,
-    image: String,
+    pub image: String,
+    #[serde(default)]
+    pub static_dir: String,
     #[serde(default)]
     created: String,
     #[serde(default)]
@@ -70,6 +72,8 @@ pub(crate) struct Container {
 struct State {
     status: String,
     pid: u32,
+    #[serde(default)]
+    conmon_pid: u32,
     exit_code: i32,
     #[serde(rename = "OOMKilled")]
     oom_killed: bool,
@@ -82,6 +86,8 @@ struct State {
 struct Config {
     labels: Option<Labels>,
     env: Option<Vec<String>>,
+    #[serde(default)]
+    user: String,
     /// A number in Podman 4 and a name in Podman 5.
     #[serde(default)]
     stop_signal: serde_json::Value,
@@ -90,6 +96,27 @@ struct Config {
 impl Container {
     pub(crate) fn pid(&self) -> Option<u32> {
         (self.state.pid > 0).then_some(self.state.pid)
+    }
+
+    pub(crate) fn conmon_pid(&self) -> u32 {
+        self.state.conmon_pid
+    }
+
+    pub(crate) fn is_alive(&self) -> bool {
+        ["running", "stopping", "paused"].contains(&self.state.status.as_str())
+    }
+
+    pub(crate) fn labels(&self) -> Labels {
+        self.config.labels.clone().unwrap_or_default()
+    }
+
+    pub(crate) fn user(&self) -> &str {
+        &self.config.user
+    }
+
+    /// Its volumes and bind mounts.
+    pub(crate) fn mounts(&self) -> impl Iterator<Item = &Mount> {
+        self.mounts.iter().flatten()
     }
 
     /// The earliest of its stamps. That is not its creation if the clock was set back since.
@@ -148,17 +175,33 @@ impl Container {
         // With a command of one word, Podman repeats it in `Args`. Only the tail is ever read.
         let argv = [self.path].into_iter().chain(args).collect();
         let mut launch = Launch::new(argv, self.config.env.unwrap_or_default());
-        let mounts = self.mounts.into_iter().flatten();
-        launch.binds = mounts.map(|mount| (mount.destination, mount.source.into())).collect();
+        for Mount { name, source, destination, .. } in self.mounts.into_iter().flatten() {
+            launch.volumes.extend((!name.is_empty()).then(|| (destination.clone(), name)));
+            launch.binds.insert(destination, source.into());
+        }
         launch
     }
 }
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-struct Mount {
-    source: String,
-    destination: String,
+pub(crate) struct Mount {
+    /// Empty for a bind mount.
+    pub name: String,
+    pub source: String,
+    pub destination: String,
+    #[serde(rename = "RW")]
+    pub is_writable: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct Volume {
+    pub name: String,
+    pub labels: Option<Labels>,
+    pub mountpoint: std::path::PathBuf,
+    #[serde(default)]
+    pub needs_copy_up: bool,
 }
 
 /// Podman uses -1 for a code that conmon never wrote down.

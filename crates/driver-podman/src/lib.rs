@@ -2,17 +2,19 @@
 
 mod create;
 mod direct;
+mod drafts;
 mod facts;
+mod files;
+mod logs;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
 use podman_api::api::Container;
-use podman_api::opts::{
-    ContainerDeleteOpts, ContainerListFilter, ContainerListOpts, VolumeCreateOpts,
-};
+use podman_api::opts::{ContainerListFilter, ContainerListOpts, VolumeCreateOpts};
 use podman_api::{Error as Failure, Podman, conn};
 use sandbox_driver_api::{
     Capability, ContainerId, Error, ErrorKind, ExecRequest, ImageInfo, LogOptions, OutputStream,
@@ -20,11 +22,10 @@ use sandbox_driver_api::{
 };
 use sandbox_driver_core::backend::http::Api;
 use sandbox_driver_core::backend::{
-    self, Backend, ContainerConfig, Delivery, Label, Labels, Launch, Listed, Pong, Reference,
-    RuntimeEvent, RuntimeInfo, Snapshot, Spawned, socket,
+    self, Backend, ContainerConfig, Delivery, Files, Label, Labels, Launch, Listed, Pong,
+    Reference, RuntimeEvent, RuntimeInfo, Snapshot, Spawned, socket,
 };
 
-const LONGEST_TAIL: u64 = 4_000_000;
 /// A replay begins this long before a container's first stamp. That covers a kill which came just
 /// after the clock was set back, and before the exit that it caused was stamped.
 const REPLAY_MARGIN_SECS: i64 = 3600;
@@ -81,6 +82,16 @@ impl PodmanBackend {
         // Podman also finds a container whose name is the id that was asked for.
         Ok(found.filter(|container| container.id == id.as_str()))
     }
+
+    async fn volume(&self, name: &str) -> Result<Option<facts::Volume>> {
+        let reply = self.api.get(&format!("/volumes/{name}/json")).send().await?;
+        if reply.status() == 404 {
+            return Ok(None);
+        }
+        // Podman also finds a volume by a prefix of its name.
+        Ok(Some(reply.accepted().await?.json::<facts::Volume>().await?)
+            .filter(|volume| volume.name == name))
+    }
 }
 
 fn fault(failure: &Failure) -> Option<(u16, &str)> {
@@ -108,7 +119,7 @@ impl Backend for PodmanBackend {
     }
 
     fn fields(&self) -> &[&str] {
-        backend::FIELDS_0_1
+        backend::FIELDS
     }
 
     async fn info(&self) -> Result<RuntimeInfo> {
@@ -140,7 +151,14 @@ impl Backend for PodmanBackend {
     }
 
     async fn create(&self, config: &ContainerConfig) -> Result<ContainerId> {
-        let create::Created { id, warnings } = create::send(&self.api, config).await?;
+        let mut config = config.clone();
+        if self.shares_host().await {
+            config.labels.insert(logs::SIZE.to_owned(), config.log_bytes().to_string());
+        }
+        let create::Created { id, warnings } = match config.seccomp_profile().await? {
+            Some(profile) => self.create_with_profile(&config, profile).await?,
+            None => create::send(&self.api, &config, None).await?,
+        };
         // Podman drops a limit that the host cannot enforce, with only a warning.
         if let Some(field) = config.dropped_limit(&warnings.unwrap_or_default()) {
             self.remove(&id).await?;
@@ -159,11 +177,18 @@ impl Backend for PodmanBackend {
     }
 
     async fn prepare(&self, id: &ContainerId) -> Result<Option<u32>> {
+        if let Some(container) = self.describe(id).await? {
+            container.await_log_helper().await;
+        }
         match self.unless(&[304], self.container(id).init().await) {
             // It leaves its ports forwarded. The start fails alike, and does clear up.
             Err(error) if error.kind() == ErrorKind::Runtime => Ok(None),
             Err(error) => Err(error),
-            Ok(_) => Ok(self.describe(id).await?.and_then(|container| container.pid())),
+            Ok(_) => {
+                let Some(container) = self.describe(id).await? else { return Ok(None) };
+                container.start_log_helper().await;
+                Ok(container.pid())
+            }
         }
     }
 
@@ -184,12 +209,12 @@ impl Backend for PodmanBackend {
 
     async fn remove(&self, id: &ContainerId) -> Result<()> {
         let Some(container) = self.describe(id).await? else { return Ok(()) };
-        // `volumes` removes anonymous volumes only.
-        let options = ContainerDeleteOpts::builder().force(true).volumes(true).timeout(0).build();
-        let removed = self.unless(&[404], self.container(id).delete(&options).await);
+        // Podman fails to remove a folder that is still being written to.
+        container.await_log_helper().await;
+        let removed = direct::remove(&self.api, id).await;
         // Without a conmon, Podman reports that it could not stop what it then removed.
         if removed.is_err() && self.describe(id).await?.is_some() {
-            return removed.map(drop);
+            return removed;
         }
         if backend::is_preserved(&container.image_name) {
             self.unless(
@@ -244,10 +269,11 @@ impl Backend for PodmanBackend {
     }
 
     async fn logs(&self, id: &ContainerId, options: &LogOptions) -> Result<OutputStream> {
-        // Podman reserves memory for every line of a tail, and stalls on billions.
-        let mut options = options.clone();
-        options.tail.take_if(|lines| *lines > LONGEST_TAIL);
-        self.api.logs(id, &options, true).await
+        self.read_log(id, options).await
+    }
+
+    async fn files(&self, id: &ContainerId, _: bool) -> Result<Option<Arc<dyn Files>>> {
+        Ok(Some(Arc::new(files::PodmanFiles::open(self, id).await?)))
     }
 
     async fn is_folder(&self, id: &ContainerId, path: &str) -> Result<bool> {
@@ -259,11 +285,9 @@ impl Backend for PodmanBackend {
     }
 
     async fn copy_out(&self, id: &ContainerId, path: &str) -> Result<Reader> {
-        // Podman would pack what a link leads to.
-        match self.api.copy_link(id, path).await? {
-            Some(link) => Ok(link),
-            None => self.api.copy_out(id, path).await,
-        }
+        let files = Arc::new(files::PodmanFiles::open(self, id).await?);
+        let mounts = files.mounts();
+        backend::Copier::new(files, mounts, None).copy_out(path, false).await
     }
 
     async fn inspect_image(&self, image: &str) -> Result<Option<ImageInfo>> {
@@ -271,6 +295,13 @@ impl Backend for PodmanBackend {
     }
 
     async fn pull_image(&self, image: &Reference, options: &PullOptions) -> Result<()> {
+        if options.credentials.as_ref().is_some_and(|own| {
+            own.registry_token.is_some() && own.password.is_empty() && own.identity_token.is_none()
+        }) {
+            return Err(Error::unsupported(
+                "a login that is only a `registrytoken`, which Podman's API has no place for",
+            ));
+        }
         let mut call = self.api.post("/images/pull").query("reference", image);
         if image.is_local() {
             call = call.query("tlsVerify", false);
@@ -279,10 +310,11 @@ impl Backend for PodmanBackend {
     }
 
     async fn inspect_volume(&self, name: &str) -> Result<Option<Labels>> {
-        let volume = self.unless(&[404], self.client.volumes().get(name).inspect().await)?;
-        // Podman also finds a volume by a prefix of its name.
-        let volume = volume.filter(|volume| volume.name == name);
-        Ok(volume.map(|volume| volume.labels.into_iter().collect()))
+        Ok(self.volume(name).await?.map(|volume| volume.labels.unwrap_or_default()))
+    }
+
+    async fn volume_folder(&self, name: &str) -> Result<Option<PathBuf>> {
+        Ok(self.volume(name).await?.map(|volume| volume.mountpoint))
     }
 
     async fn create_volume(&self, name: &str, label: Label<'_>) -> Result<()> {

@@ -61,7 +61,16 @@ pub(crate) fn register(registry: &mut Registry) {
     });
     #[cfg(feature = "containerd")]
     registry.register_backend(CONTAINERD.scheme, |endpoint| {
-        let known = ["namespace", "snapshotter", "data", "init", "cni-config", "cni-bin", "subnet"];
+        let known = [
+            "namespace",
+            "snapshotter",
+            "data",
+            "init",
+            "cni-config",
+            "cni-bin",
+            "subnet",
+            "hosts-dir",
+        ];
         endpoint.allow_options(&known)?;
         let path = CONTAINERD.socket(endpoint, &variable)?;
         let mut options = crate::ContainerdOptions::new(path);
@@ -74,6 +83,7 @@ pub(crate) fn register(registry: &mut Registry) {
         options.cni_config = option("cni-config").map_or(options.cni_config, Into::into);
         options.cni_bin = option("cni-bin").map(Into::into);
         options.subnet = option("subnet").unwrap_or(options.subnet);
+        options.hosts_dirs = option("hosts-dir").map_or(options.hosts_dirs, |own| vec![own.into()]);
         crate::ContainerdBackend::new(options)
     });
 }

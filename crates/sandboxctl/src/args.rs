@@ -149,7 +149,7 @@ pub(crate) enum Command {
     },
     /// Pull an image from its registry
     Pull(Pull),
-    /// Load the images of a `docker save` archive
+    /// Load the images of a `docker save` archive or an OCI layout
     Load(Load),
     /// Inspect, pull or load images
     #[command(subcommand)]
@@ -297,6 +297,9 @@ pub(crate) struct Logs {
     /// Go on with new output until the container's task ends
     #[arg(short, long)]
     pub follow: bool,
+    /// Begin each line with its time, in UTC
+    #[arg(short, long)]
+    pub timestamps: bool,
     /// Only this many of the last lines
     #[arg(short = 'n', long, default_value = "all", value_name = "N")]
     pub tail: Tail,
@@ -315,6 +318,9 @@ pub(crate) struct Cp {
     /// The container [default: the first workload]
     #[arg(short, long)]
     pub container: Option<String>,
+    /// If SRC is a link, copy what it leads to
+    #[arg(short = 'L', long)]
+    pub follow_link: bool,
     /// NAME:PATH, a path of this host, or - for a tar archive on standard input
     #[arg(value_parser = Place::parser(), value_name = "SRC")]
     pub from: Place,
@@ -332,7 +338,7 @@ pub(crate) enum Image {
     },
     /// Pull an image from its registry
     Pull(Pull),
-    /// Load the images of a `docker save` archive
+    /// Load the images of a `docker save` archive or an OCI layout
     Load(Load),
 }
 
@@ -353,7 +359,7 @@ pub(crate) struct Pull {
 
 #[derive(Args)]
 pub(crate) struct Load {
-    /// The archive
+    /// A folder, a tar archive that may be compressed, or - for standard input
     pub archive: PathBuf,
 }
 

@@ -193,7 +193,14 @@ async fn remove(target: &Target, remove: Remove, output: Output) -> Result<()> {
     let mut outcome = Ok(());
     for name in names {
         outcome = outcome.and(match driver.delete(&name, options.clone()).await {
-            Ok(Some(deleted)) => output.print(&Event::Deleted(deleted), |_| name),
+            Ok(Some(deleted)) => {
+                for volume in &deleted.kept_volumes {
+                    output.hint(&format!(
+                        "its image's volume {volume} is kept: --volumes would have removed it"
+                    ));
+                }
+                output.print(&Event::Deleted(deleted), |_| name)
+            }
             Ok(None) if remove.force || remove.all => Ok(()),
             Ok(None) => Err(Error::no_such_sandbox(&name).into()),
             Err(error) => Err(error.into()),

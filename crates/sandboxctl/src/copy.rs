@@ -13,9 +13,11 @@ use crate::values::Place;
 pub(crate) async fn run(target: &Target, cp: Cp) -> Result<()> {
     let mut options = CopyOptions::default();
     options.container = cp.container;
+    options.follow_link = cp.follow_link;
     match (cp.from, cp.to) {
         (Place::Host(from), Place::Sandbox { name, path }) => {
-            archive::upload(&*target.open_for(&name).await?, &name, &from, &path, options).await?;
+            let driver = target.open_for(&name).await?;
+            archive::upload(&*driver, &name, &from, &path, options).await?;
         }
         (Place::Sandbox { name, path }, Place::Host(to)) => {
             archive::download(&*target.open_for(&name).await?, &name, &path, &to, options).await?;
@@ -55,7 +57,7 @@ pub(crate) async fn run(target: &Target, cp: Cp) -> Result<()> {
     Ok(())
 }
 
-fn refuse_terminal(stream: impl IsTerminal) -> Result<()> {
+pub(crate) fn refuse_terminal(stream: impl IsTerminal) -> Result<()> {
     if stream.is_terminal() {
         return Err(Error::invalid(
             "- stands for a tar archive: use a pipe or a file, not a terminal",

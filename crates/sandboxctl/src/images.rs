@@ -28,8 +28,14 @@ pub(crate) async fn run(target: &Target, command: Image, output: Output) -> Resu
         Image::Inspect { image } => {
             output.print(&driver().await?.inspect_image(&image).await?, tables::image)
         }
-        Image::Load(load) => output
-            .print(&driver().await?.load_image(&load.archive).await?, |names| names.join("\n")),
+        Image::Load(mut load) => {
+            if load.archive.as_os_str() == "-" {
+                crate::copy::refuse_terminal(io::stdin())?;
+                load.archive = "/dev/stdin".into();
+            }
+            output
+                .print(&driver().await?.load_image(&load.archive).await?, |names| names.join("\n"))
+        }
         Image::Pull(arguments) => {
             validate_image_name(&arguments.image)?;
             let mut options = PullOptions::default();

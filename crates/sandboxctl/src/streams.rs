@@ -3,8 +3,8 @@
 use std::io;
 use std::os::fd::AsFd;
 
-use futures::{FutureExt, StreamExt};
-use sandbox_driver::{LogOptions, OutputStream, SandboxDriver, StreamKind};
+use futures::{FutureExt, StreamExt, TryStreamExt};
+use sandbox_driver::{LogOptions, Output, OutputStream, SandboxDriver, StreamKind};
 use tokio::fs::File;
 use tokio::io::{AsyncWriteExt, BufReader, BufWriter};
 
@@ -56,7 +56,26 @@ pub(crate) async fn relay(output: &mut OutputStream) -> Result<()> {
 }
 
 pub(crate) async fn logs(driver: &dyn SandboxDriver, logs: Logs) -> Result<()> {
-    let mut options = LogOptions::default().follow(logs.follow);
+    let mut options = LogOptions::default().follow(logs.follow).timestamps(logs.timestamps);
     (options.container, options.tail, options.since) = (logs.container, logs.tail.0, logs.since);
-    relay(&mut driver.logs(&logs.name, options).await?).await
+    let log = driver.logs(&logs.name, options).await?;
+    relay(&mut if logs.timestamps { with_times(log) } else { log }).await
+}
+
+/// Begins each line with the time of its first piece, as wide as `docker logs -t` prints it.
+fn with_times(log: OutputStream) -> OutputStream {
+    let mut is_open = [false; 2];
+    let stamp = move |piece: Output| {
+        let (is_open, mut text) =
+            (&mut is_open[usize::from(piece.stream == StreamKind::Stderr)], Vec::new());
+        let time = piece.time.map(|time| format!("{time:.9} ")).unwrap_or_default();
+        for part in piece.bytes.split_inclusive(|byte| *byte == b'\n') {
+            if !std::mem::replace(is_open, !part.ends_with(b"\n")) {
+                text.extend(time.as_bytes());
+            }
+            text.extend(part);
+        }
+        Output::new(piece.stream, text)
+    };
+    log.map_ok(stamp).boxed()
 }

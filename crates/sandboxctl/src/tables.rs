@@ -199,5 +199,13 @@ pub(crate) fn image(image: &ImageInfo) -> String {
     ];
     let env = image.env.entries().into_iter().map(|entry| ("env", entry));
     let labels = image.labels.iter().map(|(key, value)| ("label", format!("{key}={value}")));
-    table(single.into_iter().chain(env).chain(labels).map(|(key, value)| [key.to_owned(), value]))
+    let volumes = image.volumes.iter().map(|target| ("volume", target.clone()));
+    table(
+        single
+            .into_iter()
+            .chain(volumes)
+            .chain(env)
+            .chain(labels)
+            .map(|(key, value)| [key.to_owned(), value]),
+    )
 }

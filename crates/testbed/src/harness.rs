@@ -14,12 +14,13 @@ use sandbox_driver::{
     ContainerId, DriverConfig, Freezer, ImageInfo, SandboxDriver, Supervisor, WitnessSource,
 };
 use sandbox_driver_conformance::{
-    Access, Behaviour, Fault, FoundContainer, Harness, Host, LinkFault, PushedImage, Setup, scaled,
+    Access, Behaviour, Fault, FoundContainer, Harness, Host, LinkFault, PushedImage,
+    RealisticImage, Setup, scaled,
 };
 
 use crate::faults::Saboteur;
 use crate::registry::Registry;
-use crate::{IMAGE, NETWORK, Runtime, Testbed, daemon, lock};
+use crate::{IMAGE, NETWORK, REALISTIC_IMAGE, Runtime, Testbed, daemon, lock, realistic};
 
 /// What [`Harness::supervise`] returns.
 pub(crate) type Supervising = Option<BoxFuture<'static, Result<()>>>;
@@ -181,6 +182,16 @@ impl Harness for Testbed {
 
     async fn disk_usage(&self) -> Result<u64> {
         Ok(self.bytes_on_disk())
+    }
+
+    async fn realistic_image(&self) -> Result<RealisticImage> {
+        let load = async || {
+            let archive = self.host.path("realistic.tar");
+            realistic::write(&archive)?;
+            anyhow::Ok(drop(self.operator.backend().load_image(&archive).await?))
+        };
+        self.realistic.get_or_try_init(load).await?;
+        Ok(RealisticImage::new(REALISTIC_IMAGE))
     }
 
     async fn push_image(

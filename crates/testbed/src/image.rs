@@ -19,6 +19,8 @@ pub const IMAGE: &str = "localhost/sandbox-driver-test:1";
 /// a working directory (`/tmp`), an entrypoint (`sh -c`), `FROM_IMAGE=yes` and the stop signal USR1.
 pub const CONFIGURED_IMAGE: &str = "localhost/sandbox-driver-configured:1";
 
+pub(crate) const PASSWD: &str = "root:x:0:0::/:/bin/sh\napp:x:1000:100::/tmp:/bin/sh\n";
+
 /// [`IMAGE`] with a stamp in [`PushedImage::STAMP`], and whatever else a test needs.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -42,21 +44,26 @@ impl CustomImage {
 
     /// Writes it as a `docker save` archive.
     pub fn write(&self, path: &Path) -> Result<()> {
-        let (layers, mut archive) = (stamped_layers(&self.stamp)?, Tar::new());
-        let names = layers.each_ref().map(|layer| format!("{}.tar", digest(layer)));
-        for (name, layer) in names.iter().zip(&layers) {
-            archive.file(name, 0o644, layer)?;
-        }
+        let layers = stamped_layers(&self.stamp)?;
         let mut config: serde_json::Map<_, _> =
             serde_json::from_str(&config_file(architecture(), &self.config, &layers))?;
         config.retain(|key, _| self.history || key != "history");
-        let config = Value::from(config).to_string();
-        let file = format!("{}.json", digest(config.as_bytes()));
-        archive.file(&file, 0o644, config.as_bytes())?;
-        let manifest = json!([{"Config": file, "RepoTags": [self.name], "Layers": names}]);
-        archive.file("manifest.json", 0o644, manifest.to_string().as_bytes())?;
-        Ok(fs::write(path, archive.0.into_inner()?)?)
+        save(path, &self.name, &Value::from(config).to_string(), &layers)
     }
+}
+
+/// Writes one image as a `docker save` archive.
+pub(crate) fn save(path: &Path, tag: &str, config: &str, layers: &[Vec<u8>]) -> Result<()> {
+    let mut archive = Tar::new();
+    let names: Vec<_> = layers.iter().map(|layer| format!("{}.tar", digest(layer))).collect();
+    for (name, layer) in names.iter().zip(layers) {
+        archive.file(name, 0o644, layer)?;
+    }
+    let file = format!("{}.json", digest(config.as_bytes()));
+    archive.file(&file, 0o644, config.as_bytes())?;
+    let manifest = json!([{"Config": file, "RepoTags": [tag], "Layers": names}]);
+    archive.file("manifest.json", 0o644, manifest.to_string().as_bytes())?;
+    Ok(fs::write(path, archive.0.into_inner()?)?)
 }
 
 struct Tar(Builder<Vec<u8>>);
@@ -90,18 +97,23 @@ impl Tar {
     }
 }
 
-fn busybox_layer() -> Result<Vec<u8>> {
+/// The program, and its other names.
+pub(crate) fn busybox() -> Result<(Vec<u8>, Vec<String>)> {
     let path = find_program("busybox").context("busybox is not installed")?;
     let program = fs::read(&path)?;
     let head = String::from_utf8_lossy(&program[..program.len().min(4096)]);
     ensure!(!head.contains("/ld-"), "{} is not static: install busybox-static", path.display());
-    let mut layer = Tar::new();
+    let applets = String::from_utf8(Command::new(&path).arg("--list").output()?.stdout)?;
+    Ok((program, applets.lines().filter(|applet| *applet != "busybox").map(String::from).collect()))
+}
+
+fn busybox_layer() -> Result<Vec<u8>> {
+    let (mut layer, (program, applets)) = (Tar::new(), busybox()?);
     for (folder, mode) in [("bin", 0o755), ("etc", 0o755), ("tmp", 0o1777)] {
         layer.folder(folder, mode)?;
     }
     layer.file("bin/busybox", 0o755, &program)?;
-    let applets = Command::new(&path).arg("--list").output()?.stdout;
-    for applet in String::from_utf8_lossy(&applets).lines().filter(|applet| *applet != "busybox") {
+    for applet in applets {
         layer.0.append_link(
             &mut Tar::header(EntryType::Symlink, 0o777, 0),
             format!("bin/{applet}"),
@@ -114,7 +126,7 @@ fn busybox_layer() -> Result<Vec<u8>> {
 fn puppet_layer() -> Result<Vec<u8>> {
     let mut layer = Tar::new();
     layer.file(puppet::PATH.trim_start_matches('/'), 0o755, puppet::SCRIPT.as_bytes())?;
-    layer.file("etc/passwd", 0o644, b"root:x:0:0::/:/bin/sh\napp:x:1000:100::/tmp:/bin/sh\n")?;
+    layer.file("etc/passwd", 0o644, PASSWD.as_bytes())?;
     layer.file("etc/group", 0o644, b"root:x:0:\nusers:x:100:\n")?;
     layer.folder("www", 0o755)?;
     layer.file("www/index.html", 0o644, b"hello\n")?;

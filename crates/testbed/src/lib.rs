@@ -20,6 +20,7 @@ mod image;
 mod operator;
 mod process;
 mod proxy;
+mod realistic;
 mod registry;
 mod simulated;
 mod traces;
@@ -38,6 +39,7 @@ use host::Host;
 pub use image::{CONFIGURED_IMAGE, CustomImage, IMAGE};
 use operator::Operator;
 use proxy::Proxy;
+pub use realistic::REALISTIC_IMAGE;
 use registry::Registry;
 use sandbox_driver::WitnessSource;
 pub use simulated::Simulated;
@@ -129,6 +131,8 @@ pub struct Testbed {
     resets: AtomicU32,
     /// Without and with a password. Each starts when it is first needed.
     registries: [OnceCell<Registry>; 2],
+    /// Set once the realistic image is loaded, which takes seconds.
+    realistic: OnceCell<()>,
     host: Host,
 }
 
@@ -177,6 +181,7 @@ impl Testbed {
             boots: AtomicU32::new(0),
             resets: AtomicU32::new(0),
             registries: Default::default(),
+            realistic: OnceCell::new(),
             host,
         };
         testbed.start_daemons().await?;

@@ -11,7 +11,8 @@ use crate::{Runtime, Testbed};
 /// A test that gets a testbed of its own.
 pub type LiveTest = for<'a> fn(&'a Testbed) -> LocalBoxFuture<'a, anyhow::Result<()>>;
 
-/// The `main` of a test with `harness = false`: runs each test on each of the three runtimes.
+/// The `main` of a test with `harness = false`: runs each test on each of the three runtimes, or one
+/// that is named `RUNTIME::NAME` on that runtime alone.
 ///
 /// They need root, so they are ignored unless `--ignored` or `--include-ignored` is given.
 /// `TESTBED_BACKENDS` names other runtimes, as `sandboxctl conformance --backend` does.
@@ -21,7 +22,9 @@ pub fn run_live_tests(tests: &[(&str, LiveTest)]) -> ExitCode {
     let backends = std::env::var("TESTBED_BACKENDS").unwrap_or_else(|_| usual());
     let mut trials = Vec::new();
     for &(name, test) in tests {
-        trials.extend(backends.split_whitespace().map(|backend| {
+        let (only, name) = name.split_once("::").unwrap_or(("", name));
+        let backends = backends.split_whitespace().filter(|backend| backend.starts_with(only));
+        trials.extend(backends.map(|backend| {
             let owned = backend.to_owned();
             let run = move || {
                 tokio::runtime::Runtime::new()?

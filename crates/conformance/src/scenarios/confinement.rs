@@ -113,6 +113,21 @@ pub(super) async fn seccomp(stage: &mut Stage) -> Result<()> {
     Ok(())
 }
 
+pub(super) async fn seccomp_spelling(stage: &mut Stage) -> Result<()> {
+    let (host, driver) = (stage.host().await?, stage.driver().await?);
+    let profile = "\u{feff}{\"DefaultAction\": \"SCMP_ACT_ALLOW\", \"Syscalls\": [\r\n\
+        {\"Names\": [\"symlink\", \"symlinkat\"], \"Action\": \"SCMP_ACT_ERRNO\"}]}\r\n";
+    let own = Seccomp::Profile(host.write("saved.json", profile)?);
+    stage.launch(SandboxSpec::new("web", stage.idle().seccomp(own))).await?;
+    stage.sees("web", &[("ln -s /www /link 2>&1 | grep -c 'not permitted'", "1")]).await?;
+    for (right, wrong) in [("Syscalls", "Syscals"), ("SCMP_ACT_ERRNO", "SCMP_ACT_DENY")] {
+        let faulty = Seccomp::Profile(host.write("faulty.json", profile.replace(right, wrong))?);
+        let ran = driver.run(SandboxSpec::new("bad", stage.idle().seccomp(faulty))).await;
+        refused(ran, ErrorKind::InvalidInput, wrong)?;
+    }
+    Ok(())
+}
+
 pub(super) async fn apparmor(stage: &mut Stage) -> Result<()> {
     let enforced = stage.host().await?.apparmor;
     let confined = SandboxSpec::new("confined", stage.idle().apparmor("no-such-profile"));

@@ -16,7 +16,7 @@ use crate::stage::Stage;
 
 /// What an archive holds under one name.
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Entry {
+pub(super) enum Entry {
     Folder,
     /// Its mode, its owner and its content. Owners count only on the way in.
     File(u32, u64, Vec<u8>),
@@ -25,11 +25,11 @@ enum Entry {
 
 type Entries = BTreeMap<String, Entry>;
 
-fn text(content: &str) -> Entry {
+pub(super) fn text(content: &str) -> Entry {
     Entry::File(0o644, 0, content.into())
 }
 
-fn entries<const N: usize>(list: [(&str, Entry); N]) -> Entries {
+pub(super) fn entries<const N: usize>(list: [(&str, Entry); N]) -> Entries {
     list.into_iter().map(|(name, entry)| (name.to_owned(), entry)).collect()
 }
 
@@ -58,7 +58,7 @@ fn pack(entries: &Entries) -> std::io::Result<Vec<u8>> {
     archive.into_inner()
 }
 
-async fn put(
+pub(super) async fn put(
     driver: &dyn SandboxDriver,
     folder: &str,
     entries: &Entries,
@@ -85,7 +85,11 @@ async fn get(driver: &dyn SandboxDriver, path: &str) -> Result<Entries> {
     Ok(entries)
 }
 
-async fn holds(driver: &dyn SandboxDriver, path: &str, expected: &Entries) -> Result<()> {
+pub(super) async fn holds(
+    driver: &dyn SandboxDriver,
+    path: &str,
+    expected: &Entries,
+) -> Result<()> {
     let found = get(driver, path).await.with_context(|| format!("cannot copy {path} out"))?;
     let shown = |entries: &Entries| {
         let each = entries.iter().map(|entry| format!("{:.80}", format!("{entry:?}")));
@@ -193,6 +197,68 @@ pub(super) async fn mounts(stage: &mut Stage) -> Result<()> {
     Ok(())
 }
 
+pub(super) async fn links(stage: &mut Stage) -> Result<()> {
+    stage.host().await?;
+    stage.require(Capability::Copy).await?;
+    let main = stage.idle().volume(stage.volume("/app/data")).tmpfs(Tmpfs::new("/hold/memory"));
+    stage.launch(SandboxSpec::new("web", main)).await?;
+    let prepare = "cd /app; ln -s /app/data absolute; ln -s ../app/absolute chain; ln -s /hold/memory ram
+        mkdir data/sys; printf x >data/sys/x; printf odd >'data/a*['; ln -s sys data/inner; printf m >ram/m";
+    stage.sh("web", prepare).await?;
+    let (driver, file) = (stage.driver().await?, entries([("f", text("new"))]));
+    let link = |target: &str| Entry::Link(target.to_owned());
+
+    for (folder, path) in [("/dev/shm", "/dev/shm/f"), ("/app/ram", "/hold/memory/f")] {
+        match put(&*driver, folder, &file).await {
+            Ok(()) => stage.sees("web", &[(&format!("cat {path}"), "new")]).await?,
+            copied => refused(copied, ErrorKind::Unsupported, "tmpfs")?,
+        }
+    }
+    match driver.copy_out("web", "/hold", CopyOptions::default()).await.map(drop) {
+        Ok(()) => ensure!(
+            get(&*driver, "/hold").await?.contains_key("hold/memory/m"),
+            "a tmpfs was left out"
+        ),
+        copied => refused(copied, ErrorKind::Unsupported, "tmpfs")?,
+    }
+
+    let mut expected = entries([
+        ("app", Entry::Folder),
+        ("app/absolute", link("/app/data")),
+        ("app/chain", link("../app/absolute")),
+        ("app/ram", link("/hold/memory")),
+        ("app/data", Entry::Folder),
+        ("app/data/a*[", text("odd")),
+        ("app/data/inner", link("sys")),
+        ("app/data/sys", Entry::Folder),
+        ("app/data/sys/x", text("x")),
+    ]);
+    for phase in ["running", "stopped"] {
+        let [first, second, third] = [1, 2, 3].map(|number| format!("{phase}{number}"));
+        put(&*driver, "/app/chain/inner", &entries([(&first, text("1"))])).await?;
+        let spanning = [(&*format!("absolute/{second}"), text("2")), (&third, text("3"))];
+        put(&*driver, "/app", &entries(spanning)).await?;
+        expected.extend(entries([
+            (&format!("app/data/sys/{first}"), text("1")),
+            (&format!("app/data/{second}"), text("2")),
+            (&format!("app/{third}"), text("3")),
+        ]));
+        for (folder, clash) in
+            [("/app", ("chain", Entry::Folder)), ("/app/data", ("sys", text("")))]
+        {
+            let name = clash.0;
+            refused(put(&*driver, folder, &entries([clash])).await, ErrorKind::InvalidInput, name)?;
+        }
+        holds(&*driver, "/app", &expected).await.with_context(|| format!("while {phase}"))?;
+        holds(&*driver, "/app/chain", &entries([("chain", link("../app/absolute"))])).await?;
+        holds(&*driver, "/app/chain/inner", &entries([("inner", link("sys"))])).await?;
+        holds(&*driver, "/app/chain/a*[", &entries([("a*[", text("odd"))])).await?;
+        driver.stop("web", StopOptions::default()).await?;
+    }
+    holds(&*driver, "/hold", &entries([("hold", Entry::Folder), ("hold/memory", Entry::Folder)]))
+        .await
+}
+
 pub(super) async fn confined(stage: &mut Stage) -> Result<()> {
     let host = stage.host().await?;
     stage.require(Capability::Copy).await?;
@@ -207,10 +273,13 @@ pub(super) async fn confined(stage: &mut Stage) -> Result<()> {
     for phase in ["running", "stopped"] {
         for hostile in [
             entries([("../planted", text("x"))]),
-            entries([("/planted", text("x"))]),
             entries([("own", Entry::Link("/".to_owned())), ("own/planted", text("x"))]),
         ] {
             refused(put(&*driver, "/in", &hostile).await, ErrorKind::InvalidInput, "planted")?;
+        }
+        // An absolute name is refused, or starts in the folder.
+        if put(&*driver, "/in", &entries([("/planted", text("x"))])).await.is_ok() {
+            holds(&*driver, "/in/planted", &planted).await?;
         }
         refused(put(&*driver, "/in/..", &planted).await, ErrorKind::InvalidInput, "..")?;
         let [absolute, relative] = [&*outside, &up].map(|target| Entry::Link(target.to_owned()));
@@ -218,6 +287,7 @@ pub(super) async fn confined(stage: &mut Stage) -> Result<()> {
         let mut found = get(&*driver, "/in").await?;
         // A refused archive may have got as far as its own link.
         found.remove("in/own");
+        found.remove("in/planted");
         ensure!(found == entries(folder), "/in holds {found:?}");
         for name in ["absolute", "relative"] {
             let link = format!("/in/{name}");

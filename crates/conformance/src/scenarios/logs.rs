@@ -130,6 +130,69 @@ pub(super) async fn bytes(stage: &mut Stage) -> Result<()> {
     eventually("the second workload's log", look, |log| *log == ["side\n", ""]).await.map(drop)
 }
 
+pub(super) async fn whole(stage: &mut Stage) -> Result<()> {
+    begin(stage).await?;
+    let (all, before) = (LogOptions::default, Timestamp::now());
+    let script = "seq 60000; head -c 40000 /dev/zero | tr '\\0' x; printf '\\nopen'";
+    stage.launch(SandboxSpec::new("web", stage.script(script))).await?;
+    let (driver, long) = (stage.driver().await?, "x".repeat(40_000));
+    let expected: String = (1..=60_000).map(|number| format!("{number}\n")).collect();
+    for when in ["while it runs", "after its end"] {
+        let [log, _] = read(&*driver, "web", all().follow(true)).await?;
+        ensure!(
+            log == format!("{expected}{long}\nopen"),
+            "{when}, it gave {} lines",
+            log.lines().count()
+        );
+        stage.exited("web", &["exited"]).await?;
+    }
+    gives(stage, all().tail(1), ["open", ""]).await?;
+    gives(stage, all().tail(3).follow(true), [&format!("60000\n{long}\nopen"), ""]).await?;
+
+    // Some runtimes give only whole seconds.
+    let (during, stamped) =
+        (before.as_second()..=Timestamp::now().as_second(), all().timestamps(true));
+    let pieces: Vec<_> = driver.logs("web", stamped.tail(3)).await?.try_collect().await?;
+    let times: Vec<_> = pieces.iter().map(|piece| piece.time).collect();
+    let fits =
+        |time: &Option<Timestamp>| time.is_some_and(|time| during.contains(&time.as_second()));
+    ensure!(!times.is_empty() && times.iter().all(fits), "expected times in {during:?}: {times:?}");
+    Ok(())
+}
+
+pub(super) async fn rotated(stage: &mut Stage) -> Result<()> {
+    const LIMIT: ByteSize = ByteSize::mib(1);
+    /// Lines of 100 bytes, which are written at once.
+    const BATCH: usize = 1000;
+    begin(stage).await?;
+    stage.launch(SandboxSpec::new("web", stage.idle().log_size(LIMIT))).await?;
+    let (driver, all) = (stage.driver().await?, LogOptions::default);
+    // Docker may hold back its reply until there is output.
+    stage.sh("web", "echo begin >/proc/1/fd/1").await?;
+    let mut follower = driver.logs("web", all().follow(true)).await?;
+    let (mut written, mut followed) = (String::from("begin\n"), Vec::new());
+    for numbers in (0..40).map(|batch| batch * BATCH..(batch + 1) * BATCH) {
+        let (first, last) = (numbers.start, numbers.end - 1);
+        stage.sh("web", &format!("printf '%099d\\n' $(seq {first} {last}) >/proc/1/fd/1")).await?;
+        written.extend(numbers.map(|number| format!("{number:099}\n")));
+        while followed.len() < written.len() {
+            let piece = tokio::time::timeout(patience(), follower.try_next()).await??;
+            followed.extend(piece.context("following ended early")?.bytes);
+        }
+        ensure!(followed == written.as_bytes(), "lines were repeated or skipped before {last}");
+        let [kept, _] = read(&*driver, "web", all()).await?;
+        let is_end =
+            written.strip_suffix(&kept).is_some_and(|gone| gone.is_empty() || gone.ends_with('\n'));
+        let least = written.len().min(LIMIT.bytes() as usize / 4);
+        ensure!(
+            is_end && kept.len() >= least,
+            "after line {last} it keeps {} bytes: {kept:.200}",
+            kept.len()
+        );
+    }
+    Ok(())
+}
+
 pub(super) async fn bounded(stage: &mut Stage) -> Result<()> {
     const LIMIT: ByteSize = ByteSize::mib(1);
     begin(stage).await?;

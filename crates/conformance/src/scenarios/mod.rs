@@ -15,10 +15,12 @@ mod logs;
 mod network;
 mod outages;
 mod process;
+mod realistic;
 mod recovery;
 mod replace;
 mod storage;
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -41,7 +43,18 @@ pub struct Scenario {
     pub involves_witness: bool,
     /// How much it disturbs.
     pub reach: Reach,
+    pub(crate) setting: Setting,
     pub(crate) play: for<'a> fn(&'a mut Stage) -> BoxFuture<'a, Result<()>>,
+}
+
+/// What a scenario is played on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Setting {
+    Usual,
+    /// The harness's realistic image.
+    Realistic,
+    /// A driver behind the link, which cannot tell that it shares the runtime's host.
+    Proxied,
 }
 
 /// How much a scenario disturbs, from the least to the most.
@@ -124,6 +137,7 @@ macro_rules! list {
             description: $description,
             involves_witness: $witness,
             reach: list!(@reach $($reach)?),
+            setting: Setting::Usual,
             play: |stage| Box::pin($play(stage)),
         },)+)+]
     };
@@ -131,6 +145,32 @@ macro_rules! list {
 
 /// Every scenario, in the order in which they run.
 pub fn scenarios() -> &'static [Scenario] {
+    static ALL: LazyLock<Vec<Scenario>> = LazyLock::new(|| {
+        let again = |scenario: &Scenario, setting, suffix| Scenario {
+            name: format!("{}-{suffix}", scenario.name).leak(),
+            reach: Reach::Host,
+            setting,
+            ..*scenario
+        };
+        let is_feature = |scenario: &&Scenario| {
+            matches!(scenario.group, Group::Spec | Group::Streams)
+                && scenario.reach == Reach::Containers
+        };
+        let realistic =
+            once().iter().filter(is_feature).map(|s| again(s, Setting::Realistic, "realistic"));
+        // conmon empties a log that no driver on its host rotates.
+        let streams = |scenario: &&Scenario| {
+            ["copy", "logs"].iter().any(|kind| scenario.name.starts_with(kind))
+                && scenario.name != "logs-rotated"
+        };
+        let proxied = once().iter().filter(streams).map(|s| again(s, Setting::Proxied, "proxied"));
+        once().iter().copied().chain(realistic).chain(proxied).collect()
+    });
+    &ALL
+}
+
+/// Every scenario in its usual setting.
+fn once() -> &'static [Scenario] {
     list! {
         Lifecycle(witness: true) {
             "exit-zero" => lifecycle::exit_zero: "The workload exits 0, also at once: exited, with that code",
@@ -210,6 +250,7 @@ pub fn scenarios() -> &'static [Scenario] {
             "env-files" => process::env_files: "Env files with a BOM and CRLF: read once, in order, beneath env",
             "binds" => storage::binds: "Bind mounts: read-only, nested, relabelled, and a missing source refused",
             "read-only-root" => storage::read_only_root: "A read-only root, and tmpfs with a size and a mode",
+            "tmpfs-owner" => realistic::tmpfs: "A tmpfs has its own mode and owner, over a folder of the image too",
             "files" => storage::files: "Files and secrets: mode and owner, and absent from env, status and inspect",
             "restart-refused" => failures::restart_refused: "A bind source is gone: restart and recover fail, and end nothing",
             "program-removed" => failures::program_removed: "The workload removes its program or its user: start_failed, and recover works",
@@ -217,9 +258,11 @@ pub fn scenarios() -> &'static [Scenario] {
             "replace-output" => failures::replace_output: "The new container prints and exits: the error and the status have both",
             "resources" => process::resources: "Limits on memory, CPU and pids",
             "default-confinement" => confinement::defaults: "The same capabilities, filter and masks by default, for exec too",
+            "default-limits" => realistic::defaults: "A bounded /dev/shm and open files, and low ports for any user",
             "capabilities" => confinement::capabilities: "Capabilities added and dropped, and no-new-privileges",
             "privileged" reaches Host => confinement::privileged: "A privileged container has the host's devices and no filter",
             "seccomp" => confinement::seccomp: "The default filter, none, and a profile of one's own",
+            "seccomp-spelling" => confinement::seccomp_spelling: "A profile with a BOM and capitals is applied, and one with a fault is refused",
             "apparmor" => confinement::apparmor: "An AppArmor profile that cannot be enforced is refused",
             "devices" reaches Host => confinement::devices: "A device with its access and name, and no other",
             "oci-runtime" reaches Host => process::oci_runtime: "Another OCI runtime runs every container, and an unknown one is refused",
@@ -243,9 +286,12 @@ pub fn scenarios() -> &'static [Scenario] {
             "logs" => logs::history: "Two streams across runs and drivers, with tail and since",
             "logs-follow" => logs::follow: "Following a log up to the end of the task",
             "logs-bytes" => logs::bytes: "Binary, long and unfinished lines, a terminal, and a second workload",
+            "logs-whole" => logs::whole: "60,000 lines are followed to their end, and a tail counts lines and not records",
+            "logs-rotated" => logs::rotated: "A follower gets each line once while the log rotates, and a quarter stays",
             "logs-bounded" reaches Host => logs::bounded: "A flood of output: the end is kept, and the disk is not filled",
             "copy" => copy::round_trip: "Files, folders and links in and out, whether it runs or not",
             "copy-mounts" => copy::mounts: "Copies reach bind mounts, and never what is read-only or hidden",
+            "copy-links" => copy::links: "Copies go through links and across volumes, and never miss a tmpfs in silence",
             "copy-confined" => copy::confined: "No path or link leads a copy out of its folder or to the host",
         }
         Images(witness: false) {
@@ -253,6 +299,9 @@ pub fn scenarios() -> &'static [Scenario] {
             "image-policy" reaches Host => images::policies: "Each pull policy, and a container keeps its image when the tag moves",
             "image-pinned" reaches Host => failures::image_pinned: "The tag moves and the container is removed: recover keeps the image",
             "image-anchor-exits" reaches Host => failures::anchor_exits: "An anchor's image exits at once: the words name it",
+            "image-config" reaches Host => realistic::config: "An image's user, groups, whiteouts, hard links and stop signal",
+            "image-volume" reaches Host => realistic::filled: "Its volume and a named one are filled as by cp -a, and are writable",
+            "image-volume-kept" reaches Host => realistic::kept: "Its volume outlasts restart, recover, replace and a rollback",
             "image-credentials" reaches Host => images::credentials: "A login that is given, in Docker's config, missing or wrong",
         }
     }

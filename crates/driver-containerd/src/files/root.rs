@@ -1,61 +1,112 @@
-//! Doing work with a container's root as one's own, so that no path or link can lead outside it.
-//!
-//! The work gets a thread with a root of its own, which ends with it.
+//! Opening a container's root: its live task's, or else its snapshot's.
 
 use std::fs::{self, File};
-use std::io;
-use std::os::unix::fs::chroot;
+use std::io::{self, IoSliceMut, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
+use containerd_client::services::v1::Container;
 use containerd_client::types::Mount;
+use containerd_client::types::v1::Status;
 use nix::mount::{MntFlags, MsFlags};
 use nix::sched::{CloneFlags, unshare};
-use rustix::fs::{CWD, Mode, OFlags, openat};
-use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
-use rustix::process::fchdir;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use sandbox_driver_api::{ContainerId, Error, Result};
+use sandbox_driver_core::archive::on_thread;
+use sandbox_driver_core::backend::{Files, LocalFiles};
+use sandbox_driver_helper::segments;
 
-use super::{Bind, Root};
+use crate::ContainerdBackend;
 
 const NONE: Option<&str> = None;
+const HELPER_TIMEOUT: Duration = Duration::from_secs(10);
 
-impl Root {
-    /// Does `work` inside. The calling thread is of no use afterwards.
-    pub(super) fn enter<T>(self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        unshare(CloneFlags::CLONE_FS)?;
-        rustix::process::umask(Mode::from_raw_mode(0o022));
-        match self {
-            Self::Folder(path) => std::env::set_current_dir(path)?,
-            Self::Task { pid, container } => fchdir(task_root(pid, container.as_str())?)?,
-            Self::Snapshot { at, layers, binds, read_only } => {
-                unshare(CloneFlags::CLONE_NEWNS)?;
-                nix::mount::mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
-                let host = File::open("/")?;
-                fs::create_dir_all(&at)?;
-                layers.iter().try_for_each(|layer| mount(layer, &at))?;
-                let done = furnish(&at, &binds, read_only).and_then(|()| work());
-                // The thread's mounts would outlast it for a moment, and a task may start next.
-                fchdir(host)?;
-                chroot(".")?;
-                nix::mount::umount2(&at, MntFlags::MNT_DETACH)?;
-                return done;
+fn unusable(error: io::Error) -> Error {
+    Error::runtime(format!("cannot use the container's files: {error}"))
+}
+
+impl ContainerdBackend {
+    /// A container's files as its task sees them, or as its next task will.
+    pub(crate) async fn open_files(
+        &self,
+        container: &Container,
+        writes: bool,
+    ) -> Result<Arc<dyn Files>> {
+        let id = ContainerId::new(&container.id);
+        let alive = |status| matches!(status, Status::Running | Status::Pausing | Status::Paused);
+        match self.task(&id).await?.filter(|task| alive(task.status())) {
+            Some(task) if crate::programs::is_plain_runc(container) => {
+                let log = self.data().await?.log(&id);
+                let root = on_thread(move || {
+                    let seen = LocalFiles::root_of(task.pid, &id);
+                    seen.or_else(|error| ask_helper(&log, task.pid).map_err(|_| unusable(error)))
+                });
+                Ok(Arc::new(LocalFiles::of_task(root.await?)))
             }
+            // The process of another runtime may be a sandbox's kernel, with a root of its own.
+            _ => Ok(Arc::new(self.stored_files(container, writes).await?)),
         }
-        chroot(".").and_then(|()| work())
+    }
+
+    pub(super) async fn stored_files(
+        &self,
+        container: &Container,
+        writes: bool,
+    ) -> Result<LocalFiles> {
+        let at = self.data().await?.container(&ContainerId::new(&container.id)).join("root");
+        let layers = self.rootfs(container).await?;
+        let root = on_thread(move || open_snapshot(&layers, &at, writes).map_err(unusable)).await?;
+        let sources = super::mounts_of(container)?.volumes.into_iter().map(|mount| {
+            let source = PathBuf::from(String::from(mount.source));
+            (mount.target.into(), fs::canonicalize(&source).unwrap_or(source))
+        });
+        Ok(LocalFiles::at_rest(root, sources.collect()))
     }
 }
 
-/// The root of a process, once that is shown to be the container's.
-fn task_root(pid: u32, container: &str) -> io::Result<std::os::fd::OwnedFd> {
-    let process = File::open(format!("/proc/{pid}"))?;
-    let open = |name| openat(&process, name, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
-    if !io::read_to_string(File::from(open("cgroup")?))?.contains(container) {
-        return Err(io::Error::other("its task is not among this host's processes"));
-    }
-    Ok(open("root")?)
+/// From another pid namespace the task cannot be seen. Its log helper can see it.
+fn ask_helper(log: &Path, pid: u32) -> io::Result<OwnedFd> {
+    // The whole path may be too long for a socket.
+    let folder = File::open(log)?;
+    let mut helper =
+        UnixStream::connect(format!("/proc/self/fd/{}/{}", folder.as_raw_fd(), segments::ROOT))?;
+    helper.set_read_timeout(Some(HELPER_TIMEOUT))?;
+    helper.write_all(&pid.to_le_bytes())?;
+    let (mut space, mut byte) = ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [0]);
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    rustix::net::recvmsg(
+        &helper,
+        &mut [IoSliceMut::new(&mut byte)],
+        &mut control,
+        RecvFlags::CMSG_CLOEXEC,
+    )?;
+    let root = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut sent) => sent.next(),
+        _ => None,
+    });
+    root.ok_or(io::ErrorKind::NotFound.into())
 }
 
-fn mount(layer: &Mount, at: &Path) -> io::Result<()> {
-    let (mut flags, mut data) = (MsFlags::empty(), Vec::new());
+/// Mounts a snapshot where only this thread sees it, and keeps it by its open root alone. So it goes
+/// when that is closed, or the process dies. The thread is of no use afterwards.
+fn open_snapshot(layers: &[Mount], at: &Path, writes: bool) -> io::Result<OwnedFd> {
+    unshare(CloneFlags::CLONE_FS | CloneFlags::CLONE_NEWNS)?;
+    nix::mount::mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
+    fs::create_dir_all(at)?;
+    // Letting go of a writable overlay waits for the whole disk to be synced.
+    let flags = if writes { MsFlags::empty() } else { MsFlags::MS_RDONLY };
+    layers.iter().try_for_each(|layer| mount(layer, at, flags))?;
+    let root = File::open(at)?;
+    nix::mount::umount2(at, MntFlags::MNT_DETACH)?;
+    Ok(root.into())
+}
+
+fn mount(layer: &Mount, at: &Path, mut flags: MsFlags) -> io::Result<()> {
+    let mut data = Vec::new();
     for option in &layer.options {
         match (option.as_str(), option.strip_prefix("lowerdir=")) {
             ("bind" | "rbind", _) => flags |= MsFlags::MS_BIND,
@@ -75,29 +126,4 @@ fn shortened(folders: &str) -> io::Result<String> {
     std::env::set_current_dir(common)?;
     let short = folders.iter().map(|folder| folder.strip_prefix(common).unwrap_or(folder));
     Ok(short.map(|folder| folder.display().to_string()).collect::<Vec<_>>().join(":"))
-}
-
-/// Enters `root`, and mounts the volumes from inside, where a link cannot misplace them.
-fn furnish(root: &Path, binds: &[Bind], read_only: bool) -> io::Result<()> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE
-        | OpenTreeFlags::OPEN_TREE_CLOEXEC
-        | OpenTreeFlags::AT_RECURSIVE;
-    let present = binds.iter().filter(|bind| bind.source.exists());
-    let trees =
-        present.map(|bind| Ok((bind, bind.source.is_dir(), open_tree(CWD, &bind.source, flags)?)));
-    let trees = trees.collect::<io::Result<Vec<_>>>()?;
-    std::env::set_current_dir(root)?;
-    chroot(".")?;
-    let mut sealed: Vec<PathBuf> = read_only.then(|| "/".into()).into_iter().collect();
-    for (Bind { target, read_only, .. }, is_folder, tree) in trees {
-        fs::create_dir_all(if is_folder { target } else { target.parent().unwrap_or(target) })?;
-        if target.symlink_metadata().is_err() {
-            File::create_new(target)?;
-        }
-        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
-        move_mount(tree, "", CWD, target, flags)?;
-        sealed.extend(read_only.then(|| target.clone()));
-    }
-    let flags = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY;
-    Ok(sealed.iter().try_for_each(|path| nix::mount::mount(NONE, path, NONE, flags, NONE))?)
 }

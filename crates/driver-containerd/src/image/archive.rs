@@ -16,10 +16,9 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncReadExt, AsyncSeekExt};
 
-use super::{Image, content, descriptor, digest, name_image};
+use super::{Image, MANIFEST, content, descriptor, digest, name_image};
 use crate::client::Client;
 
-const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 const CONFIG: &str = "application/vnd.oci.image.config.v1+json";
 const LAYER: &str = "application/vnd.oci.image.layer.v1.tar";
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];

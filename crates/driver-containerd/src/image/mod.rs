@@ -2,7 +2,11 @@
 
 mod archive;
 mod content;
+mod hosts;
 mod pull;
+mod registry;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use archive::import;
 use containerd_client::services::v1::snapshots::{
@@ -14,54 +18,33 @@ use containerd_client::services::v1::{
 };
 use containerd_client::tonic::Code;
 use containerd_client::types::Descriptor as Stored;
-use oci_spec::image::{Arch, Config, Descriptor};
 pub(crate) use pull::pull;
 use sandbox_driver_api::{Error, ImageInfo, Result};
-use sandbox_driver_core::backend::{Reference, image_info};
+use sandbox_driver_core::backend::{
+    Descriptor, INDEX_DEPTH, Manifest, Platform, Reference, image_info,
+};
 use serde::Deserialize;
+use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use crate::client::Client;
 
-/// How deep indexes may nest before a manifest.
-const INDEX_DEPTH: usize = 4;
+const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 
 /// An image for this host's platform.
 pub(crate) struct Image {
     pub name: String,
     pub manifest_digest: String,
     config_digest: String,
-    config: Config,
+    config: Value,
     layers: Vec<Descriptor>,
     diff_ids: Vec<String>,
 }
 
-/// A manifest or an index, in Docker's format or the OCI's.
-#[derive(Deserialize)]
-struct Manifest {
-    #[serde(rename = "mediaType")]
-    media_type: Option<String>,
-    #[serde(default)]
-    manifests: Vec<Descriptor>,
-    config: Option<Descriptor>,
-    #[serde(default)]
-    layers: Vec<Descriptor>,
-}
-
-impl Manifest {
-    /// The entry of an index that runs here.
-    fn for_this_host(&self) -> Option<&Descriptor> {
-        self.manifests.iter().find(|entry| {
-            entry.platform().as_ref().is_none_or(|p| {
-                *p.architecture() == Arch::default() && p.os().to_string() == "linux"
-            })
-        })
-    }
-}
-
 #[derive(Deserialize)]
 struct Configuration {
-    config: Option<Config>,
+    #[serde(default)]
+    config: Value,
     rootfs: RootFs,
 }
 
@@ -95,30 +78,37 @@ impl Image {
         for _ in 0..INDEX_DEPTH {
             let manifest: Manifest = content::read_json(client, &digest).await?;
             if let Some(config) = manifest.config {
-                let config_digest = config.digest().to_string();
+                let config_digest = config.digest;
                 let Configuration { config, rootfs } =
                     content::read_json(client, &config_digest).await?;
-                if rootfs.diff_ids.len() != manifest.layers.len() {
+                let layers = manifest.layers.unwrap_or_default();
+                if rootfs.diff_ids.len() != layers.len() {
                     return Err(Error::runtime(format!(
                         "the config of {name} does not match its layers"
                     )));
                 }
-                let (config, layers) = (config.unwrap_or_default(), manifest.layers);
                 let (manifest_digest, diff_ids) = (digest, rootfs.diff_ids);
                 return Ok(Self { name, manifest_digest, config_digest, config, layers, diff_ids });
             }
-            let Some(entry) = manifest.for_this_host() else { break };
-            digest = entry.digest().to_string();
+            // Whoever fetched the image may have chosen another variant.
+            let mut fetched = None;
+            for entry in manifest.for_this_architecture() {
+                if fetched.is_none() && content::has(client, &entry.digest).await? {
+                    fetched = Some(entry.digest.clone());
+                }
+            }
+            let Some(entry) = fetched else { break };
+            digest = entry;
         }
         Err(nothing_for_this_host(&name))
     }
 
     pub(crate) fn info(&self) -> ImageInfo {
-        image_info(&self.config_digest, &serde_json::json!(self.config))
+        image_info(&self.config_digest, &self.config)
     }
 
     pub(crate) fn stop_signal(&self) -> Option<String> {
-        self.config.stop_signal().clone()
+        self.config["StopSignal"].as_str().filter(|name| !name.is_empty()).map(str::to_owned)
     }
 
     /// Makes a snapshot of each layer that has none, and returns the name of the top one.
@@ -173,14 +163,14 @@ async fn apply(
     };
     let mounts =
         client.answer(client.api.snapshots().prepare(client.request(request)).await)?.mounts;
-    let diff = descriptor(layer.media_type().to_string(), layer.digest().to_string(), layer.size());
+    let diff = descriptor(layer.media_type.clone(), layer.digest.clone(), layer.size);
     let request = ApplyRequest { diff: Some(diff), mounts, ..Default::default() };
     let applied = client.answer(client.api.diff().apply(client.request(request)).await)?.applied;
     // Other images share a snapshot by its name, so it must hold just what the name says.
     if applied.is_none_or(|applied| applied.digest != diff_id) {
         return Err(Error::invalid(format!(
             "the layer {} is not what the image's config says",
-            layer.digest()
+            layer.digest
         )));
     }
     let request =
@@ -213,5 +203,5 @@ fn descriptor(media_type: String, digest: String, size: u64) -> Stored {
 }
 
 fn nothing_for_this_host(name: &str) -> Error {
-    Error::runtime(format!("the image {name} has nothing for linux/{}", Arch::default()))
+    Error::runtime(format!("the image {name} has nothing for {}", Platform::host()))
 }

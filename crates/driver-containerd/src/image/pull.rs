@@ -2,55 +2,45 @@
 
 use std::collections::HashMap;
 use std::io::Cursor;
+use std::sync::Arc;
 
 use containerd_client::types::Descriptor as Stored;
 use futures::{StreamExt, TryStreamExt};
-use oci_client::client::{ClientConfig, ClientProtocol};
-use oci_client::manifest::{
-    IMAGE_MANIFEST_LIST_MEDIA_TYPE, IMAGE_MANIFEST_MEDIA_TYPE, OCI_IMAGE_INDEX_MEDIA_TYPE,
-    OCI_IMAGE_MEDIA_TYPE,
-};
-use oci_client::secrets::RegistryAuth;
-use oci_spec::image::Descriptor;
+use sandbox_driver_api::limits::{LIST_ITEMS, MANIFEST_BYTES};
 use sandbox_driver_api::{Error, PullOptions, PullProgress, Result};
-use sandbox_driver_core::backend::Reference;
+use sandbox_driver_core::backend::{Descriptor, INDEX_DEPTH, Manifest, Reference};
 use tokio_util::io::StreamReader;
 
+use super::registry::Registry;
 use super::{
-    INDEX_DEPTH, Image, Manifest, content, descriptor, digest, name_image, nothing_for_this_host,
+    Image, MANIFEST, content, descriptor, digest, hosts, name_image, nothing_for_this_host,
 };
+use crate::ContainerdOptions;
 use crate::client::Client;
 
 const DOWNLOADS: usize = 3;
-const MANIFEST_TYPES: [&str; 4] = [
-    OCI_IMAGE_INDEX_MEDIA_TYPE,
-    IMAGE_MANIFEST_LIST_MEDIA_TYPE,
-    OCI_IMAGE_MEDIA_TYPE,
-    IMAGE_MANIFEST_MEDIA_TYPE,
-];
+const INDEX: &str = "application/vnd.oci.image.index.v1+json";
 
 struct Pull<'a> {
     /// It holds a lease.
     client: &'a Client,
-    registry: oci_client::Client,
-    source: oci_client::Reference,
+    registry: Arc<Registry>,
     options: &'a PullOptions,
 }
 
 pub(crate) async fn pull(
     client: &Client,
-    snapshotter: &str,
+    settings: &ContainerdOptions,
     name: &Reference,
     options: &PullOptions,
 ) -> Result<()> {
-    let source =
-        name.as_str().parse().map_err(|error| Error::invalid(format!("{name}: {error}")))?;
-    let registry = registry(name)?;
+    let hosts = hosts::of(name, &settings.hosts_dirs)?;
+    let registry = Arc::new(Registry::new(hosts, name, options.credentials.clone()));
     let leased = client.leased().await?;
     let pulled = async {
-        let target = Pull { client: &leased, registry, source, options }.fetch().await?;
+        let target = Pull { client: &leased, registry, options }.fetch(name).await?;
         let image = Image::read(&leased, name.to_string(), target.digest.clone()).await?;
-        image.unpack(&leased, snapshotter).await?;
+        image.unpack(&leased, &settings.snapshotter).await?;
         name_image(&leased, name.as_str(), &target).await
     };
     let pulled = pulled.await;
@@ -58,63 +48,42 @@ pub(crate) async fn pull(
     pulled
 }
 
-fn registry(name: &Reference) -> Result<oci_client::Client> {
-    // It fails if the program has chosen its own provider, which then serves.
-    #[allow(deprecated, reason = "the other provider needs CMake and a long C build")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    let mut config = ClientConfig::default();
-    if name.is_local() {
-        config.protocol = ClientProtocol::HttpsExcept(vec![name.registry().to_owned()]);
-        // Naming a proxy is the only way to keep the environment's from getting the login.
-        config.http_proxy = Some(format!("http://{}", name.registry()));
-        config.no_proxy = Some("localhost,127.0.0.0/8".to_owned());
-    }
-    config.try_into().map_err(|error| refused(&error))
-}
-
-fn refused(error: &(dyn std::error::Error + 'static)) -> Error {
-    let chain = std::iter::successors(Some(error), |error| error.source());
-    Error::runtime(chain.map(ToString::to_string).collect::<Vec<_>>().join(": "))
-}
-
 impl Pull<'_> {
     /// Stores the image's manifests and blobs, and returns its top manifest.
-    async fn fetch(&self) -> Result<Stored> {
-        let login = self.options.credentials.clone().map_or(RegistryAuth::Anonymous, |login| {
-            RegistryAuth::Basic(login.username, login.password)
-        });
-        let (mut source, mut top) = (self.source.clone(), None);
+    async fn fetch(&self, name: &Reference) -> Result<Stored> {
+        let (mut version, mut top) = (name.version().to_owned(), None);
         for _ in 0..INDEX_DEPTH {
-            let fetched = self.registry.pull_manifest_raw(&source, &login, &MANIFEST_TYPES).await;
-            let (bytes, _) = fetched.map_err(|error| refused(&error))?;
+            let bytes = self.registry.manifest(&version).await?;
             let manifest: Manifest = serde_json::from_slice(&bytes)
                 .map_err(|error| Error::runtime(format!("its manifest makes no sense: {error}")))?;
-            let usual = if manifest.config.is_some() {
-                OCI_IMAGE_MEDIA_TYPE
-            } else {
-                OCI_IMAGE_INDEX_MEDIA_TYPE
-            };
+            let layers = manifest.layers.as_deref().unwrap_or_default();
+            if layers.len() > LIST_ITEMS
+                || manifest.config.as_ref().is_some_and(|c| c.size > MANIFEST_BYTES)
+            {
+                let limit = MANIFEST_BYTES >> 20;
+                return Err(Error::runtime(format!(
+                    "it is past the limits of {LIST_ITEMS} layers and {limit} MiB of config"
+                )));
+            }
+            let usual = if manifest.config.is_some() { MANIFEST } else { INDEX };
             let kind = manifest.media_type.clone().unwrap_or_else(|| usual.to_owned());
             let stored = descriptor(kind, digest(&bytes), bytes.len() as u64);
             // Stored first, it keeps a blob that is here already from the garbage collector.
-            let children = manifest
-                .for_this_host()
-                .into_iter()
-                .chain(&manifest.config)
-                .chain(&manifest.layers);
+            let children =
+                manifest.for_this_host().into_iter().chain(&manifest.config).chain(layers);
             let references = children.enumerate().map(|(index, child)| {
-                (format!("containerd.io/gc.ref.content.{index}"), child.digest().to_string())
+                child.sha256().map(|_| {
+                    (format!("containerd.io/gc.ref.content.{index}"), child.digest.clone())
+                })
             });
-            content::write(self.client, &stored, references.collect(), Cursor::new(bytes)).await?;
+            let references = references.collect::<Result<_>>()?;
+            content::write(self.client, &stored, references, Cursor::new(bytes)).await?;
             let top = top.get_or_insert(stored);
 
             if let Some(config) = &manifest.config {
                 self.download(config, &PullOptions::default()).await?;
-                let layers: Vec<_> = manifest
-                    .layers
-                    .iter()
-                    .map(|layer| self.download(layer, self.options))
-                    .collect();
+                let layers: Vec<_> =
+                    layers.iter().map(|layer| self.download(layer, self.options)).collect();
                 futures::stream::iter(layers)
                     .buffer_unordered(DOWNLOADS)
                     .try_collect::<()>()
@@ -122,23 +91,22 @@ impl Pull<'_> {
                 return Ok(top.clone());
             }
             let Some(entry) = manifest.for_this_host() else { break };
-            source = source.clone_with_digest(entry.digest().to_string());
+            version.clone_from(&entry.digest);
         }
-        Err(nothing_for_this_host(&self.source.whole()))
+        Err(nothing_for_this_host(name.as_str()))
     }
 
     async fn download(&self, blob: &Descriptor, listener: &PullOptions) -> Result<()> {
-        let (name, size) = (blob.digest().to_string(), blob.size());
+        let (name, size) = (blob.digest.clone(), blob.size);
         if content::has(self.client, &name).await? {
             return Ok(());
         }
-        let chunks = self.registry.pull_blob_stream(&self.source, name.as_str()).await;
         let (layer, listener, mut done) = (name.clone(), listener.clone(), 0);
-        let chunks = chunks.map_err(|error| refused(&error))?.inspect_ok(move |chunk| {
+        let chunks = self.registry.clone().blob(&name, size).inspect_ok(move |chunk| {
             done += chunk.len() as u64;
             listener.report(PullProgress::new(&layer, done, Some(size)));
         });
-        let stored = descriptor(blob.media_type().to_string(), name, size);
+        let stored = descriptor(blob.media_type.clone(), name, size);
         content::write(self.client, &stored, HashMap::new(), StreamReader::new(chunks)).await
     }
 }

@@ -57,7 +57,10 @@ impl Networks<'_> {
     /// The first configuration with this name. One that makes no sense may be the one, so it is
     /// named if no other is.
     async fn named(&self, name: &str) -> Result<Value> {
-        let files = self.options.cni_config.read_dir().into_iter().flatten().flatten();
+        // nerdctl keeps its networks in a folder for each namespace.
+        let top = &self.options.cni_config;
+        let folders = [top.clone(), top.join(&self.options.namespace)];
+        let files = folders.iter().flat_map(|folder| folder.read_dir()).flatten().flatten();
         let mut files: Vec<_> = files.map(|entry| entry.path()).collect();
         files.retain(|path| {
             path.extension().is_some_and(|end| end == "conflist" || end == "conf" || end == "json")

@@ -1,5 +1,6 @@
 //! The OCI runtime spec of a container, confined as Docker confines one by default.
 
+pub(crate) mod apparmor;
 mod devices;
 mod mounts;
 mod seccomp;
@@ -13,13 +14,12 @@ use prost_types::Any;
 use sandbox_driver_api::{
     ContainerId, Env, Error, ExecRequest, ImageInfo, Namespace, Network, Result,
 };
-use sandbox_driver_core::backend::{ContainerConfig, not_on_this_host};
+use sandbox_driver_core::backend::{ContainerConfig, User, not_on_this_host};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::ContainerdOptions;
 use crate::data::Data;
-use crate::files::User;
 use crate::programs::USUAL_PATH;
 
 const TYPE_PREFIX: &str = "types.containerd.io/opencontainers/runtime-spec/1/";
@@ -74,6 +74,7 @@ impl Draft<'_> {
             "linux": {
                 "cgroupsPath": format!("/{}/{}", self.options.namespace, self.id),
                 "namespaces": self.namespaces(),
+                "sysctl": config.networking.iter().flat_map(|own| own.sysctls()).collect::<Value>(),
                 "devices": nodes,
                 "resources": {"devices": rules, "memory": memory, "cpu": cpu, "pids": pids},
                 "seccomp": profile.map(|profile| seccomp::resolve(profile, &capabilities)).transpose()?,
@@ -113,12 +114,11 @@ impl Draft<'_> {
                 spec.image
             )));
         }
-        let enabled = std::fs::read("/sys/module/apparmor/parameters/enabled");
-        if self.config.apparmor_profile().is_some()
-            && !enabled.is_ok_and(|flag| flag.starts_with(b"Y"))
-        {
+        if self.config.apparmor_profile().is_some() && !apparmor::is_enabled() {
             return Err(not_on_this_host("apparmor"));
         }
+        let by_default =
+            || apparmor::default().filter(|_| spec.apparmor.is_none() && !spec.privileged);
         let init = [INIT_INSIDE, "--"].into_iter().filter(|_| spec.init);
         let hostname = self.hostname();
         let defaults = [("PATH", USUAL_PATH), ("HOSTNAME", &hostname)].into_iter();
@@ -133,7 +133,10 @@ impl Draft<'_> {
             // Another user than root loses all but the bounding set as the command starts.
             "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
             "noNewPrivileges": spec.no_new_privileges,
-            "apparmorProfile": self.config.apparmor_profile(),
+            "apparmorProfile": self.config.apparmor_profile().or_else(by_default),
+            // Or it would inherit containerd's own shelter from the OOM killer. It takes a
+            // capability to go below what this process has.
+            "oomScoreAdj": own_oom_score().max(0),
         }))
     }
 
@@ -167,6 +170,29 @@ fn environment<'a>(
     let own = own.iter().map(|(key, value)| (key.as_str(), value.as_str()));
     let merged: BTreeMap<_, _> = defaults.chain(entries).chain(own).collect();
     merged.iter().map(|(key, value)| format!("{key}={value}")).collect()
+}
+
+fn own_oom_score() -> i32 {
+    let text = std::fs::read_to_string("/proc/self/oom_score_adj").unwrap_or_default();
+    text.trim().parse().unwrap_or(0)
+}
+
+/// Bounds a task's open files. It would inherit containerd's limit, which is often a billion, and
+/// then a program that closes every descriptor, or keeps a slot for each, never gets going.
+pub(crate) fn limit_open_files(process: &mut Process, daemon: Option<u32>) -> Result<()> {
+    const MOST: u64 = 1 << 20;
+    let limits = std::fs::read_to_string(format!("/proc/{}/limits", daemon.unwrap_or(0)))
+        .unwrap_or_default();
+    let line = limits.lines().find_map(|line| line.strip_prefix("Max open files"));
+    let theirs = line.map(|line| line.split_whitespace().nth(1).and_then(|hard| hard.parse().ok()));
+    // It takes a capability to go above the daemon's. If that is out of sight, this process's stands in.
+    let hard = theirs
+        .unwrap_or_else(|| rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum);
+    let limit = hard.unwrap_or(MOST).min(MOST);
+    process.set_rlimits(Some(vec![typed(
+        json!({"type": "RLIMIT_NOFILE", "soft": limit, "hard": limit}),
+    )?]));
+    Ok(())
 }
 
 fn bounding_set() -> Option<u64> {

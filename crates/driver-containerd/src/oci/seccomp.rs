@@ -6,8 +6,12 @@ use serde_json::{Value, json};
 
 const ALLOW: &str = "SCMP_ACT_ALLOW";
 const ENOSYS: u32 = 38;
-/// A socket of this family reaches the hypervisor, past any network namespace.
+/// The first opens the kernel's ciphers to a workload. The second reaches the hypervisor, past any
+/// network namespace.
+const AF_ALG: u32 = 38;
 const AF_VSOCK: u32 = 40;
+/// Above every family that Linux has.
+const FAMILIES: u32 = 64;
 /// Every `CLONE_NEW*` flag that `clone` takes.
 const NEW_NAMESPACES: u32 = 0x7e02_0000;
 /// Linux, 32-bit Linux, both with an old `uname`, and the query.
@@ -32,8 +36,12 @@ pub(super) fn default_profile() -> Value {
     for rule in [&mut clone, &mut clone3] {
         rule["excludes"] = json!({"caps": ["CAP_SYS_ADMIN"]});
     }
+    // A filter sees 64 bits of an argument and the kernel only 32. So the families are listed: a rule
+    // against one would let it through with a high bit set.
+    let later = (AF_ALG + 1..FAMILIES).filter(|family| *family != AF_VSOCK);
     let rules = listed
-        .chain([clone, clone3, allow_if("socket", false, "SCMP_CMP_NE", AF_VSOCK)])
+        .chain([clone, clone3, allow_if("socket", false, "SCMP_CMP_LT", AF_ALG)])
+        .chain(later.map(|family| allow_if("socket", false, "SCMP_CMP_EQ", family)))
         .chain(PERSONALITIES.map(|kind| allow_if("personality", false, "SCMP_CMP_EQ", kind)));
     let families = [("X86_64", "X86"), ("AARCH64", "ARM")].map(|(own, narrow)| {
         json!({"architecture": format!("SCMP_ARCH_{own}"), "subArchitectures": [format!("SCMP_ARCH_{narrow}")]})
@@ -111,6 +119,9 @@ mod tests {
             ("mount", false, true),
             ("clone", false, true),
             ("clone3", false, true),
+            ("statmount", true, true),
+            ("getxattrat", true, true),
+            ("socket", false, false),
             ("keyctl", false, false),
             ("io_uring_setup", false, false),
         ] {
@@ -121,6 +132,24 @@ mod tests {
                 "{call}"
             );
         }
+    }
+
+    #[test]
+    fn no_spelling_of_a_closed_family_opens_a_socket() {
+        let profile = resolve(default_profile(), &[]).unwrap();
+        let opens = |family: u64| {
+            let rules =
+                list(&profile["syscalls"]).iter().filter(|rule| rule["names"][0] == "socket");
+            rules.map(|rule| &rule["args"][0]).any(|arg| {
+                match (arg["op"].as_str(), arg["value"].as_u64()) {
+                    (Some("SCMP_CMP_LT"), Some(value)) => family < value,
+                    (Some("SCMP_CMP_EQ"), Some(value)) => family == value,
+                    other => panic!("{other:?}"),
+                }
+            })
+        };
+        assert!([1, 2, 10, 16, 39, 44].into_iter().all(opens));
+        assert!(![38, 40, 1 << 32 | 38, 1 << 32 | 40].into_iter().any(opens));
     }
 
     #[test]

@@ -2,10 +2,13 @@
 
 use std::ffi::OsStr;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
 
-use rustix::fs::{Mode, OFlags, openat};
+use rustix::fs::{CWD, Mode, OFlags, fchmod, mkdirat, openat};
+
+/// The mode of a folder that an archive needs and does not list.
+const IMPLIED_MODE: Mode = Mode::from_raw_mode(0o755);
 
 /// Opens a folder, unless the last part of its path is a link.
 pub(super) fn open(within: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
@@ -14,42 +17,70 @@ pub(super) fn open(within: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
 }
 
 /// A place that the caller has named, and the way to what is below it.
-pub(super) struct Tree<'a> {
-    top: &'a Path,
+#[derive(Debug)]
+pub(crate) struct Tree {
+    /// What `top` is relative to, if not the working directory.
+    base: Option<OwnedFd>,
+    top: PathBuf,
     opened: Option<OwnedFd>,
+    /// The folder that was last needed, since the next entry is most often in it too.
+    last: Option<(PathBuf, OwnedFd)>,
 }
 
-/// A name, and the folder that it is relative to.
-pub(super) struct Place<'a> {
-    within: Option<OwnedFd>,
-    pub name: &'a Path,
-}
-
-impl<'a> Tree<'a> {
-    pub(super) fn new(top: &'a Path) -> Self {
-        Self { top, opened: None }
+impl Tree {
+    pub(crate) fn new(base: Option<OwnedFd>, top: impl Into<PathBuf>) -> Self {
+        Self { base, top: top.into(), opened: None, last: None }
     }
 
-    /// Finds a path below the top, or the top itself if it is empty, through no link.
-    pub(super) fn place<'b>(&mut self, below: &'b Path) -> io::Result<Place<'b>>
-    where
-        'a: 'b,
-    {
+    pub(super) fn top(&self) -> &Path {
+        &self.top
+    }
+
+    /// The folder that holds a path below the top, and the path's name in it. It goes through no
+    /// link. An empty path is the top itself.
+    pub(crate) fn place<'a>(
+        &'a mut self,
+        below: &'a Path,
+    ) -> io::Result<(BorrowedFd<'a>, &'a Path)> {
+        self.find(below, false)
+    }
+
+    /// The same, and makes the folders that are missing on the way.
+    pub(super) fn make_place<'a>(
+        &'a mut self,
+        below: &'a Path,
+    ) -> io::Result<(BorrowedFd<'a>, &'a Path)> {
+        self.find(below, true)
+    }
+
+    fn find<'a>(
+        &'a mut self,
+        below: &'a Path,
+        make: bool,
+    ) -> io::Result<(BorrowedFd<'a>, &'a Path)> {
+        let base = self.base.as_ref().map_or(CWD, AsFd::as_fd);
         let Some((parent, name)) = below.parent().zip(below.file_name()) else {
-            return Ok(Place { within: None, name: self.top });
+            return Ok((base, &self.top));
         };
         let top = match &self.opened {
             Some(top) => top,
-            None => self.opened.insert(open(rustix::fs::CWD, self.top)?),
+            None => self.opened.insert(open(base, &self.top)?),
         };
-        let descend = |folder, part: &OsStr| open(folder, part.as_ref());
-        let within = parent.iter().try_fold(top.try_clone()?, descend)?;
-        Ok(Place { within: Some(within), name: name.as_ref() })
-    }
-}
-
-impl Place<'_> {
-    pub(super) fn within(&self) -> std::os::fd::BorrowedFd<'_> {
-        self.within.as_ref().map_or(rustix::fs::CWD, AsFd::as_fd)
+        let (known, from) = match self.last.take().filter(|(last, _)| parent.starts_with(last)) {
+            Some((last, folder)) => (last.iter().count(), folder),
+            None => (0, top.try_clone()?),
+        };
+        let descend = |folder: OwnedFd, part: &OsStr| match open(&folder, part.as_ref()) {
+            Err(error) if make && error.kind() == io::ErrorKind::NotFound => {
+                mkdirat(&folder, part, IMPLIED_MODE)?;
+                let made = open(&folder, part.as_ref())?;
+                fchmod(&made, IMPLIED_MODE)?;
+                Ok(made)
+            }
+            opened => opened,
+        };
+        let within = parent.iter().skip(known).try_fold(from, descend)?;
+        let (_, within) = &*self.last.insert((parent.to_owned(), within));
+        Ok((within.as_fd(), name.as_ref()))
     }
 }

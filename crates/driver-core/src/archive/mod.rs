@@ -1,10 +1,12 @@
 //! Copying between the host's files and a sandbox, and the tar streams that carry them.
 
-mod entries;
+mod compression;
+mod entry;
 mod folder;
 mod pack;
 mod pipe;
-mod relay;
+mod read;
+mod sparse;
 #[cfg(test)]
 mod tests;
 mod unpack;
@@ -13,18 +15,27 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use futures::StreamExt;
+#[doc(hidden)]
+pub use compression::{Compression, decompress};
+pub(crate) use entry::escapes;
+#[doc(hidden)]
+pub use entry::{Entry, Kind, write_end};
+pub(crate) use folder::Tree;
+pub(crate) use pack::pack_tree;
 #[doc(hidden)]
 pub use pack::{Owners, pack};
+pub(crate) use pipe::{CHUNK_BYTES, PipeWriter, pipe};
 #[doc(hidden)]
-pub use pipe::produce;
-pub(crate) use relay::relay;
+pub use pipe::{blocking, consume, on_thread, produce};
+#[doc(hidden)]
+pub use read::Entries;
 use sandbox_driver_api::{CopyOptions, Error, ErrorKind, Result, SandboxDriver};
-use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
+pub(crate) use unpack::{Side, unpack};
 
 /// Copies a file or folder of the host into a sandbox, as `docker cp` does: into `to` if that is a
 /// folder, and else under that name. A `from` that ends in `/.` means a folder's content. The
-/// copies belong to root, and links stay links.
+/// copies belong to root, and links stay links. A link at `to` is followed, and one at `from`
+/// with [`follow_link`](field@CopyOptions::follow_link).
 pub async fn upload(
     driver: &dyn SandboxDriver,
     name: &str,
@@ -34,18 +45,24 @@ pub async fn upload(
 ) -> Result<()> {
     let unreadable = |error| host_error("read", from, &error);
     tokio::fs::symlink_metadata(from).await.map_err(unreadable)?;
-    let send = |folder: PathBuf, top: Option<&OsStr>| {
-        let (from, top, options) =
-            (from.to_owned(), PathBuf::from(top.unwrap_or_default()), options.clone());
+    let source = match options.follow_link {
+        true => tokio::fs::canonicalize(from).await.map_err(unreadable)?,
+        false => from.to_owned(),
+    };
+    let send = |folder: PathBuf, top: Option<&OsStr>, options| {
+        let (from, top) = (source.clone(), PathBuf::from(top.unwrap_or_default()));
         let archive = produce(move |out| pack(&from, &top, Owners::Root, out));
         async move { driver.copy_in(name, &folder.to_string_lossy(), archive, options).await }
     };
     let place = Path::new(to);
-    match (send(place.to_owned(), top_name(from)).await, place.parent()) {
+    match (
+        send(place.to_owned(), top_name(from), options.clone().follow_link(false)).await,
+        place.parent(),
+    ) {
         (Err(error), Some(parent))
             if error.kind() == ErrorKind::PathNotFound && (!to.ends_with('/') || from.is_dir()) =>
         {
-            send(parent.to_owned(), place.file_name()).await
+            send(parent.to_owned(), place.file_name(), options.follow_link(true)).await
         }
         (sent, _) => sent,
     }
@@ -54,8 +71,8 @@ pub async fn upload(
 /// Copies a file or folder out of a sandbox, with the same rules for names as [`upload`].
 ///
 /// Nothing is written outside `to`, whatever the workload has made: a link is copied as a link and
-/// never followed, devices and FIFOs are left out, and setuid bits are dropped. An earlier copy may
-/// have left a link at `to`, so one there is followed only if `to` ends in `/`.
+/// never followed, devices are left out, and setuid bits and capabilities are dropped. An earlier
+/// copy may have left a link at `to`, so one there is followed only if `to` ends in `/`.
 pub async fn download(
     driver: &dyn SandboxDriver,
     name: &str,
@@ -63,17 +80,14 @@ pub async fn download(
     to: &Path,
     options: CopyOptions,
 ) -> Result<()> {
-    // The thread that unpacks finds the archive cut short once this call is dropped.
-    let (_wanted, dropped) = tokio::sync::oneshot::channel::<()>();
-    let chunks =
-        ReaderStream::with_capacity(driver.copy_out(name, from, options).await?, pipe::CHUNK_BYTES);
-    let archive = SyncIoBridge::new(StreamReader::new(chunks.take_until(dropped)));
+    let archive = driver.copy_out(name, from, options).await?;
     let top = match top_name(Path::new(from)) {
         Some(top) if to.symlink_metadata().is_ok_and(|found| found.is_dir()) => to.join(top),
         _ => to.to_owned(),
     };
-    let unpacked = tokio::task::spawn_blocking(move || unpack::unpack(archive, &top)).await;
-    unpacked.map_err(io::Error::other).flatten().map_err(|error| host_error("copy to", to, &error))
+    let (tree, to) = (Tree::new(None, top), to.to_owned());
+    let failed = move |error| host_error("copy to", &to, &error);
+    consume(archive, |archive| unpack(archive, tree, Side::Host).map_err(failed)).await
 }
 
 /// The name that a copy of `path` has. `None` if only its content is meant.
@@ -88,4 +102,13 @@ fn host_error(doing: &str, path: &Path, error: &io::Error) -> Error {
         ErrorKind::Runtime
     };
     Error::new(kind, format!("cannot {doing} {}: {error}", path.display()))
+}
+
+pub(crate) fn malformed(why: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, why.into())
+}
+
+/// The error for an entry that would replace a folder, or is a folder and would replace a file.
+pub(crate) fn clash(name: &Path) -> io::Error {
+    malformed(format!("{name:?}: a folder and a file or a link cannot take each other's place"))
 }

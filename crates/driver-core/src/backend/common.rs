@@ -1,6 +1,7 @@
 //! Small things that every backend needs, so that all word them alike.
 
-use std::path::Path;
+use std::collections::BTreeSet;
+use std::path::{Component, Path, PathBuf};
 
 use jiff::Timestamp;
 use sandbox_driver_api::{ContainerId, Env, Error, ErrorKind, ImageInfo, Result};
@@ -17,6 +18,12 @@ pub fn preserved_image(id: &ContainerId) -> String {
 /// Whether an image holds a container's preserved files, and goes with the container made from it.
 pub fn is_preserved(image: &str) -> bool {
     image.strip_prefix(PRESERVED_IMAGES).is_some_and(|tag| tag.starts_with(':'))
+}
+
+/// The labels of a container that is made for a moment on behalf of the one that has these. If it
+/// is left behind, they make it a leftover to `gc` and nothing to `adopt`.
+pub fn draft_labels(of: &super::Labels) -> super::Labels {
+    crate::labels::draft(of)
 }
 
 /// The error for an image that the runtime does not have.
@@ -67,6 +74,20 @@ pub fn image_info(id: &str, config: &Value) -> ImageInfo {
     (image.user, image.workdir) = (named("User"), named("WorkingDir"));
     (image.entrypoint, image.command) = (field(config, "Entrypoint"), field(config, "Cmd"));
     (image.env, image.labels) = (env_of(field::<Vec<_>>(config, "Env")), field(config, "Labels"));
+    // Docker takes a relative path from the root.
+    let clean = |target: &String| {
+        let step = |mut path: PathBuf, part| {
+            match part {
+                Component::ParentDir => _ = path.pop(),
+                part => path.push(part),
+            }
+            path
+        };
+        let path = Path::new("/").join(target).components().fold(PathBuf::new(), step);
+        path.file_name().map(|_| path.to_string_lossy().into_owned())
+    };
+    let targets = config["Volumes"].as_object().into_iter().flat_map(|volumes| volumes.keys());
+    image.volumes = Vec::from_iter(targets.filter_map(clean).collect::<BTreeSet<_>>());
     image
 }
 

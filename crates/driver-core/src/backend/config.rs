@@ -5,13 +5,14 @@ use std::net::IpAddr;
 
 use sandbox_driver_api::{
     ByteSize, ContainerId, ContainerSpec, Env, Error, Namespace, Network, Port, Result, Seccomp,
-    Tmpfs, limits,
+    Tmpfs,
 };
-use tokio::io::AsyncReadExt;
 
 use super::Labels;
 use crate::labels;
 
+/// Where a container has the volume that holds its mounted files.
+pub(crate) const FILE_VOLUME: &str = "/dev/.sandbox-files";
 const DEFAULT_LOG_SIZE: ByteSize = ByteSize::mib(100);
 
 /// Every field that release 0.1 asks a backend to honour. The list never grows.
@@ -47,6 +48,15 @@ pub const FIELDS_0_1: &[&str] = &[
     "workdir",
 ];
 
+/// Every field that this release's own backends honour.
+pub const FIELDS: &[&str] = &{
+    let mut all = [""; FIELDS_0_1.len() + 2];
+    let (first, later) = all.split_at_mut(FIELDS_0_1.len());
+    first.copy_from_slice(FIELDS_0_1);
+    later.copy_from_slice(&["tmpfs.gid", "tmpfs.uid"]);
+    all
+};
+
 /// One container to create.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -57,7 +67,8 @@ pub struct ContainerConfig {
     pub hostname: Option<String>,
     /// The labels to put on it, the driver's own included.
     pub labels: Labels,
-    /// What it runs, and how. Named volumes exist already. Probes and `files` are not the
+    /// What it runs, and how. Named volumes exist already, and the image's own are among them.
+    /// Probes and `files` are not the
     /// backend's concern.
     pub spec: ContainerSpec,
     /// The [id](super::Snapshot::image_id) of the image to make it from, whatever `spec.image` has
@@ -71,6 +82,8 @@ pub struct ContainerConfig {
     pub join: Option<Join>,
     /// Whether other containers are going to join this one.
     pub is_anchor: bool,
+    /// Whether it is made for a moment and never started, so that its volumes need no filling.
+    pub is_draft: bool,
 }
 
 /// The network of a container that does not join another's.
@@ -87,6 +100,14 @@ pub struct Networking {
     pub dns: Vec<IpAddr>,
     /// Search domains in place of the host's.
     pub dns_search: Vec<String>,
+}
+
+impl Networking {
+    /// The kernel's settings for a network of the container's own. As on Docker, any user may
+    /// listen on a low port.
+    pub fn sysctls(&self) -> Option<(&'static str, &'static str)> {
+        (self.network != Network::Host).then_some(("net.ipv4.ip_unprivileged_port_start", "0"))
+    }
 }
 
 impl ContainerConfig {
@@ -109,6 +130,7 @@ impl ContainerConfig {
             runtime: None,
             join: None,
             is_anchor: false,
+            is_draft: false,
         }
     }
 
@@ -122,9 +144,13 @@ impl ContainerConfig {
     /// The labels that say whose it is, for a [`Reservation`](super::Reservation). There are none
     /// if no driver asks.
     pub fn owner_labels(&self) -> Labels {
-        let mut own = self.labels.clone();
-        own.retain(|key, _| [labels::OWNER, labels::SANDBOX, labels::NAME].contains(&key.as_str()));
-        own
+        labels::owner(&self.labels)
+    }
+
+    /// The named volumes that the image is to fill if they are empty: each name and its target.
+    pub fn volumes_to_fill(&self) -> impl Iterator<Item = (&str, &str)> {
+        let mounts = self.spec.volumes.iter().filter(|m| !self.is_draft && m.target != FILE_VOLUME);
+        mounts.filter_map(|mount| Some((mount.volume_name()?, mount.target.as_str())))
     }
 
     /// About how many bytes of its output to keep.
@@ -134,11 +160,13 @@ impl ContainerConfig {
 
     /// Each tmpfs's target, and its mount options.
     pub fn tmpfs_mounts(&self) -> impl Iterator<Item = (&str, Vec<String>)> {
-        self.spec.tmpfs.iter().map(|Tmpfs { target, size, mode, noexec, .. }| {
+        self.spec.tmpfs.iter().map(|Tmpfs { target, size, mode, noexec, uid, gid, .. }| {
             let exec = if *noexec { "noexec" } else { "exec" };
             let mut options = Vec::from(["rw", "nosuid", "nodev", exec].map(String::from));
             options.push(format!("mode={:o}", mode.unwrap_or(0o1777)));
             options.extend(size.map(|size| format!("size={}", size.bytes())));
+            options.extend(uid.map(|uid| format!("uid={uid}")));
+            options.extend(gid.map(|gid| format!("gid={gid}")));
             (target.as_str(), options)
         })
     }
@@ -167,16 +195,12 @@ impl ContainerConfig {
         limits.into_iter().find(|(_, words, set)| *set && warned(words)).map(|(field, ..)| field)
     }
 
-    /// Reads the spec's own seccomp profile, if it names one.
+    /// Reads the spec's own seccomp profile, if it names one, with each key in its usual spelling.
     pub async fn seccomp_profile(&self) -> Result<Option<serde_json::Value>> {
         let Some(Seccomp::Profile(path)) = &self.spec.seccomp else { return Ok(None) };
-        let read = async {
-            let (file, mut text) = (tokio::fs::File::open(path).await?, String::new());
-            file.take(limits::SPEC_BYTES as u64).read_to_string(&mut text).await?;
-            std::io::Result::Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
-        };
-        read.await.map(Some).map_err(|error| {
-            Error::invalid(format!("cannot read the seccomp profile {}: {error}", path.display()))
+        let read = crate::settings::read_file(path).await.map_err(|error| error.to_string());
+        read.and_then(|profile| super::seccomp::canonical(&profile)).map(Some).map_err(|why| {
+            Error::invalid(format!("cannot read the seccomp profile {}: {why}", path.display()))
         })
     }
 
@@ -220,12 +244,15 @@ pub struct Launch {
     pub env: Env,
     /// The source on the host of each bind mount, by its target. It may be left empty.
     pub binds: std::collections::BTreeMap<String, std::path::PathBuf>,
+    /// The name of each volume, by its target. Needed if the runtime makes volumes by itself.
+    pub volumes: BTreeMap<String, String>,
 }
 
 impl Launch {
     /// A command line, and an environment of `KEY=value` entries.
     pub fn new(argv: Vec<String>, entries: impl IntoIterator<Item = String>) -> Self {
-        Self { argv, env: super::common::env_of(entries), binds: Default::default() }
+        let env = super::common::env_of(entries);
+        Self { argv, env, binds: BTreeMap::new(), volumes: BTreeMap::new() }
     }
 }
 

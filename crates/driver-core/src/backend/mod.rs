@@ -1,38 +1,63 @@
 //! What a runtime must tell the driver. A backend reports facts about single containers, never
 //! causes, and holds no lifecycle logic.
 
+mod accounts;
 mod common;
 mod config;
 mod facts;
+mod files;
 #[cfg(feature = "http")]
 #[doc(hidden)]
 pub mod http;
 mod io;
+#[cfg(target_os = "linux")]
+mod local;
+#[doc(hidden)]
+pub mod logs;
+mod manifest;
 mod reference;
+mod seccomp;
 pub mod socket;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+#[doc(hidden)]
+pub use accounts::User;
 use async_trait::async_trait;
 #[doc(hidden)]
 pub use common::{
-    PRESERVED_IMAGES, container_gone, is_preserved, open_archive, parse_time, preserved_image,
+    PRESERVED_IMAGES, container_gone, draft_labels, is_preserved, open_archive, parse_time,
+    preserved_image,
 };
 pub use common::{
     image_info, image_not_found, network_not_found, not_on_this_host, path_not_found, start_failed,
 };
+#[doc(hidden)]
+pub use config::FIELDS;
+pub(crate) use config::FILE_VOLUME;
 pub use config::{ContainerConfig, FIELDS_0_1, Join, Launch, Networking};
 pub use facts::{
     Delivery, Endpoints, EventKind, Listed, Pong, Reservation, RuntimeEvent, RuntimeInfo,
     RuntimeTraits, Snapshot, Task,
 };
+pub(crate) use files::{ByPath, NAME_FILES};
+pub use files::{Files, Node, Place, Sight};
 use futures::stream::BoxStream;
 pub use io::{Spawned, SpawnedProcess};
+#[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub use local::LocalFiles;
+#[doc(hidden)]
+pub use manifest::{Descriptor, INDEX_DEPTH, Manifest, Platform};
 pub use reference::Reference;
 use sandbox_driver_api::{
     ContainerId, Error, ExecRequest, ImageInfo, LogOptions, OutputStream, PullOptions, Reader,
     Result, Signal,
 };
+
+#[doc(hidden)]
+pub use crate::copy::Copier;
 
 /// A label's key and value.
 pub type Label<'a> = (&'a str, &'a str);
@@ -74,6 +99,9 @@ pub trait Backend: Send + Sync + 'static {
 
     /// Makes a container from [`ContainerConfig::image`], with the runtime's own restart policy and
     /// auto-remove off.
+    ///
+    /// Each named volume that is empty gets what the image has at its target, as from `cp -a`, or
+    /// belongs to the container's user if the image has nothing there.
     ///
     /// Fails with `ImageNotFound`, or with `Unsupported` for a field that it cannot honour.
     async fn create(&self, config: &ContainerConfig) -> Result<ContainerId>;
@@ -148,10 +176,17 @@ pub trait Backend: Send + Sync + 'static {
         Err(Error::unsupported("exec"))
     }
 
-    /// What the container has written.
+    /// What the container has written. With `timestamps`, each piece has its time.
     async fn logs(&self, id: &ContainerId, options: &LogOptions) -> Result<OutputStream> {
         let _ = (id, options);
         Err(Error::unsupported("logs"))
+    }
+
+    /// Opens the container's files for one copy, which only reads unless it `writes`. With `None`
+    /// the driver uses the three calls below, and cannot know where a link leads.
+    async fn files(&self, id: &ContainerId, writes: bool) -> Result<Option<Arc<dyn Files>>> {
+        let _ = (id, writes);
+        Ok(None)
     }
 
     /// Whether a path in the container is a folder, or a link to one.
@@ -196,13 +231,28 @@ pub trait Backend: Send + Sync + 'static {
         Err(Error::unsupported("volumes"))
     }
 
+    /// The folder on the runtime's host that holds a named volume's files, or `None` if there is no
+    /// such volume. With it the driver keeps a spec's mounted files in a volume, and needs no file of
+    /// its own on that host.
+    async fn volume_folder(&self, name: &str) -> Result<Option<PathBuf>> {
+        let _ = name;
+        Err(Error::unsupported("a volume's folder"))
+    }
+
+    /// Empties a named volume. Needed if the runtime makes no volume for an image's `VOLUME` by
+    /// itself, and has containers that release 0.1 made.
+    async fn clear_volume(&self, name: &str) -> Result<()> {
+        let _ = name;
+        Err(Error::unsupported("emptying a volume"))
+    }
+
     /// Removes a named volume. Succeeds if it is absent; fails with `Conflict` if it is in use.
     async fn remove_volume(&self, name: &str) -> Result<()> {
         let _ = name;
         Err(Error::unsupported("volumes"))
     }
 
-    /// Loads a `docker save` archive, and returns the names of its images.
+    /// Loads a plain `docker save` archive, which the driver has checked, and returns the names of its images.
     async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {
         let _ = archive;
         Err(Error::unsupported("loading images"))

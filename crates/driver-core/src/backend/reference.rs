@@ -33,6 +33,17 @@ impl Reference {
         self.0.split('/').next().unwrap_or_default()
     }
 
+    /// The image's path in its registry, such as `library/busybox`.
+    pub fn repository(&self) -> &str {
+        let path = self.0.split_once('/').map_or("", |(_, path)| path);
+        path.split([':', '@']).next().unwrap_or(path)
+    }
+
+    /// Its digest if it has one, and else its tag.
+    pub fn version(&self) -> &str {
+        self.0.split_once('@').or(self.0.rsplit_once(':')).map_or("", |(_, version)| version)
+    }
+
     /// Whether the registry is on the loopback address, where plain HTTP is in order.
     pub fn is_local(&self) -> bool {
         let host = self.registry().split(':').next().unwrap_or_default();

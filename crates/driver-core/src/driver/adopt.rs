@@ -61,6 +61,10 @@ impl Engine {
         {
             record.desired = Desired::Running;
         }
+        for own in containers.iter().map(labels::volumes) {
+            record.image_volumes.extend(own.image.into_iter().flat_map(|all| all.into_values()));
+            record.file_volumes.extend(own.files);
+        }
         self.restore_files(id, &record.current).await?;
         self.store.insert(record).await?;
         self.look(id).await?;
@@ -120,6 +124,7 @@ impl Engine {
             if let Some(found) = kept.iter().find(|container| member(container) == planned.name) {
                 planned.tag = found.labels.get(labels::TAG).cloned().unwrap_or_default();
                 planned.image = found.labels.get(labels::IMAGE).cloned();
+                planned.image_volumes = labels::volumes(found).image;
                 (planned.file_source, planned.lost) =
                     findings.remove(&planned.name).unwrap_or_default();
                 (planned.container, planned.absent) = (Some(found.id.clone()), false);

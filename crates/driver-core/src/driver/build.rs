@@ -1,23 +1,26 @@
 //! Making a sandbox's containers, for the first time or again.
 
 use sandbox_driver_api::{
-    ContainerId, ContainerSpec, Error, ErrorKind, Namespace, Network, Result, Role,
+    AnchorSpec, Capability, ContainerId, ContainerSpec, Error, ErrorKind, Namespace, Network,
+    Result, Role,
 };
 
 use super::engine::Engine;
 use super::lease::Op;
+use super::volumes::with_image_volumes;
 use crate::backend::{ContainerConfig, Join, Networking};
 use crate::labels::{self, Identity};
-use crate::model::{Generation, Life, Member, Record};
+use crate::model::{FileSource, Generation, Life, Member, OwnVolumes, Record};
 use crate::store::Durability;
 
 impl Engine {
-    /// What a member runs. An anchor has only an image.
+    /// What a member runs, with its image's volumes. An anchor has only an image.
     pub(super) fn member_spec(&self, plan: &Generation, member: &Member) -> ContainerSpec {
-        plan.container_spec(member).cloned().unwrap_or_else(|| {
+        let spec = plan.container_spec(member).cloned().unwrap_or_else(|| {
             let image = plan.image_of(member).unwrap_or(&self.config.anchor_image);
             ContainerSpec::new(image).name(&member.name)
-        })
+        });
+        with_image_volumes(spec, member.image_volumes.as_ref())
     }
 
     /// Makes a container, and gives its id and its image's. It has the image that the config pins,
@@ -111,7 +114,9 @@ impl Op {
                 return Ok(());
             };
             let image = self.engine.member_spec(plan, &plan.members[index]).image;
-            let (container, image_id) = self.create_container(plan, &plan.members[index]).await?;
+            let mut made = plan.members[index].clone();
+            made.image_volumes = self.plan_image_volumes(plan, &made).await?;
+            let (container, image_id) = self.create_container(plan, &mut made).await?;
             let on_host = Some(self.engine.runs_on_host_kernel(&plan.spec));
             self.change(Durability::Intent, |record| {
                 if let Some(member) =
@@ -119,7 +124,8 @@ impl Op {
                 {
                     (member.container, member.absent) = (Some(container.clone()), false);
                     (member.image, member.image_id) = (Some(image.clone()), image_id.clone());
-                    member.on_host = on_host;
+                    member.image_volumes.clone_from(&made.image_volumes);
+                    (member.on_host, member.file_source) = (on_host, made.file_source.clone());
                     member.epoch += 1;
                 }
             })
@@ -127,10 +133,11 @@ impl Op {
         }
     }
 
+    /// Makes a member's container, and notes in the member where its mounted files are.
     async fn create_container(
         &self,
         plan: &Generation,
-        member: &Member,
+        member: &mut Member,
     ) -> Result<(ContainerId, Option<String>)> {
         let (engine, sandbox) = (&self.engine, &plan.spec);
         let anchor = sandbox.effective_anchor();
@@ -167,7 +174,12 @@ impl Op {
         });
         let named =
             (sandbox.network != Network::Host).then(|| sandbox.name.replace(['_', '.'], "-"));
-        let files = engine.stage_files(&self.id, &member.tag, &mut spec).await?;
+        let (files, in_volume) = self.stage_files(sandbox, member, &mut spec).await?;
+        if in_volume.is_some() {
+            member.file_source = FileSource::Volume;
+        }
+        let volumes = OwnVolumes { image: member.image_volumes.clone(), files: in_volume };
+        labels::add_volumes(&mut labels, &volumes);
         let config = ContainerConfig {
             name: member.tag.clone(),
             hostname: sandbox.hostname.clone().or(named),
@@ -178,6 +190,7 @@ impl Op {
             runtime: sandbox.runtime.clone(),
             join,
             is_anchor: member.role == Role::Anchor,
+            is_draft: false,
         };
         let (container, image_id) =
             engine.create_pinned(&config).await.map_err(|error| match member.role {
@@ -186,9 +199,27 @@ impl Op {
             })?;
         // Preserved files hold the spec's already, as the workload left them.
         if member.preserved.is_none() {
-            engine.place_files(&container, files).await?;
+            engine.place_files(&container, &config.spec, files).await?;
+        }
+        if !config.spec.tmpfs.is_empty() && engine.require(Capability::Copy, "").is_ok() {
+            engine.copier(&container, config.spec, false, true).await?.shape_mount_points().await?;
         }
         Ok((container, image_id))
+    }
+
+    /// Has the runtime make a container that is never started, does `work` on it, and removes it.
+    pub(super) async fn with_draft(
+        &self,
+        mut config: ContainerConfig,
+        work: impl AsyncFnOnce(&ContainerId) -> Result<()>,
+    ) -> Result<()> {
+        let (record, engine) = (self.check().await?, &self.engine);
+        let identity =
+            Identity { owner: engine.store.owner(), sandbox: &self.id, tag: &config.name };
+        config.labels = labels::draft(&identity.labels(&record.current.spec, AnchorSpec::NAME, 0));
+        config.is_draft = true;
+        let (container, _) = engine.create_pinned(&config).await?;
+        work(&container).await.and(engine.remove_container(&self.id, &container).await)
     }
 }
 
@@ -198,6 +229,7 @@ fn successor(record: &Record, member: &Member) -> Member {
     (fresh.image, fresh.origin) = (member.image.clone(), member.pinned_image().cloned());
     (fresh.life, fresh.lost) = (member.life.clone(), member.lost.clone());
     fresh.life.iter_mut().for_each(Life::detach);
+    fresh.image_volumes.clone_from(&member.image_volumes);
     fresh.fallback.clone_from(&member.fallback);
     fresh
 }

@@ -182,7 +182,7 @@ impl Engine {
 }
 
 /// Turns silence into an `Unreachable` error.
-pub(super) async fn in_time<T>(
+pub(crate) async fn in_time<T>(
     limit: Duration,
     call: impl Future<Output = Result<T>>,
 ) -> Result<T> {

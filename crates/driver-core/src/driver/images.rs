@@ -1,43 +1,38 @@
-//! Pulling and loading images, and finding the login for a pull.
+//! Pulling and loading images.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
-use docker_credential::{CredentialRetrievalError as Failure, DockerCredential};
 use sandbox_driver_api::{
-    Capability, Credentials, Error, ErrorKind, ImageInfo, PullOptions, PullPolicy, Result,
-    SandboxSpec, validate_image_name,
+    Capability, Error, ErrorKind, ImageInfo, PullOptions, PullPolicy, Result, SandboxSpec,
+    validate_image_name,
 };
 
 use super::engine::{Engine, in_time};
+use super::logins::{self, Login};
 use crate::backend::{Reference, image_not_found};
+use crate::{archive, load};
 
-/// The key under which `docker login` keeps the login at Docker Hub.
-const HUB: &str = "https://index.docker.io/v1/";
 /// The time that a load gets for each MiB, which is far more than a slow disk needs.
 const LOAD_TIME_PER_MIB: Duration = Duration::from_secs(4);
 
 impl Engine {
+    pub(super) async fn load_image(&self, given: &Path) -> Result<Vec<String>> {
+        self.verify_runtime().await?;
+        let (path, shown) = (given.to_owned(), given.display());
+        let prepare =
+            move || load::prepare(&path).map_err(|error| Error::invalid(error.to_string()));
+        let loaded = async { self.load_prepared(archive::on_thread(prepare).await?).await };
+        loaded.await.map_err(|error| error.context(format!("cannot load {shown}")))
+    }
+
     /// A backend reports no progress of a load. So the deadline grows with the archive, and
     /// meanwhile the runtime must keep answering.
-    pub(super) async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {
-        let unreadable =
-            |why: String| Error::invalid(format!("cannot read {}: {why}", archive.display()));
-        let file =
-            tokio::fs::metadata(archive).await.map_err(|error| unreadable(error.to_string()))?;
-        if file.is_dir() {
-            return Err(unreadable("it is a folder".to_owned()));
-        }
-        self.verify_runtime().await?;
+    async fn load_prepared(&self, archive: load::Prepared) -> Result<Vec<String>> {
         let patience = self.config.operation_timeout;
-        let mib = u32::try_from(file.len() >> 20).unwrap_or(u32::MAX);
-        // A pipe has no size, and is as slow as its writer.
-        let limit = if file.is_file() {
-            patience * 2 + LOAD_TIME_PER_MIB * mib
-        } else {
-            crate::config::FOREVER
-        };
+        let limit = patience * 2
+            + LOAD_TIME_PER_MIB * u32::try_from(archive.bytes >> 20).unwrap_or(u32::MAX);
         let silence = async {
             loop {
                 tokio::time::sleep(patience).await;
@@ -47,8 +42,8 @@ impl Engine {
             }
         };
         tokio::select! {
-            loaded = tokio::time::timeout(limit, self.backend.load_image(archive)) => loaded.unwrap_or_else(|_| {
-                let message = format!("the runtime did not load {} within {limit:?}", archive.display());
+            loaded = tokio::time::timeout(limit, self.backend.load_image(&archive.path)) => loaded.unwrap_or_else(|_| {
+                let message = format!("the runtime did not load it within {limit:?}");
                 Err(Error::new(ErrorKind::Timeout, message).with_outcome_unknown())
             }),
             error = silence => Err(error),
@@ -69,16 +64,20 @@ impl Engine {
         self.require(Capability::Images, "pulling images")?;
         validate_image_name(image)?;
         let name = Reference::new(image);
-        if options.credentials.is_none() {
-            options.credentials = self.login_at(name.registry()).await?;
-        }
+        let Login { credentials, fault } = match options.credentials.take() {
+            None => self.login_at(name.registry()).await,
+            credentials => Login { credentials, fault: None },
+        };
+        options.credentials = credentials;
+        fault.iter().for_each(|fault| tracing::info!(image, fault, "the pull may lack its login"));
         let limit = self.config.pull_timeout;
         let pulled = tokio::time::timeout(limit, self.backend.pull_image(&name, &options)).await;
         let late =
             |_| Err(Error::new(ErrorKind::Timeout, format!("it took longer than {limit:?}")));
         pulled.unwrap_or_else(late).map_err(|error| {
+            let fault = fault.map(|fault| format!("; and {fault}")).unwrap_or_default();
             match error.kind() {
-                ErrorKind::Runtime => Error::new(ErrorKind::Registry, error.message()),
+                ErrorKind::Runtime => Error::new(ErrorKind::Registry, format!("{error}{fault}")),
                 _ => error,
             }
             .context(format!("cannot pull {image}"))
@@ -113,47 +112,13 @@ impl Engine {
         Ok(())
     }
 
-    async fn login_at(&self, registry: &str) -> Result<Option<Credentials>> {
-        if let Some(given) = self.config.credentials.get(registry) {
-            return Ok(Some(given.clone()));
-        }
-        let usual = || {
-            let folder = std::env::var_os("DOCKER_CONFIG").map(PathBuf::from);
-            Some(
-                folder.or_else(|| Some(std::env::home_dir()?.join(".docker")))?.join("config.json"),
-            )
-        };
-        let Some(path) =
-            self.config.docker_config.clone().or_else(usual).filter(|path| path.exists())
-        else {
-            return Ok(None);
-        };
-        let fault = |why: &str| {
-            Error::invalid(format!(
-                "cannot get the login at {registry} from {}: {why}",
-                path.display()
-            ))
-        };
-        let text =
-            tokio::fs::read_to_string(&path).await.map_err(|error| fault(&error.to_string()))?;
-        let server = if registry == "docker.io" { HUB } else { registry }.to_owned();
-        // It may run a credential helper.
-        let find = move || {
-            docker_credential::get_credential_from_reader(
-                text.trim_start_matches('\u{feff}').as_bytes(),
-                &server,
-            )
-        };
-        match tokio::task::spawn_blocking(find).await.map_err(|error| fault(&error.to_string()))? {
-            Ok(DockerCredential::UsernamePassword(name, password)) => {
-                Ok(Some(Credentials::new(name, password)))
+    async fn login_at(&self, registry: &str) -> Login {
+        let credentials = self.config.credentials.get(registry).cloned();
+        match self.config.docker_config.clone().or_else(logins::usual_config) {
+            Some(path) if credentials.is_none() => {
+                logins::find(&path, registry, self.config.operation_timeout).await
             }
-            Ok(DockerCredential::IdentityToken(_)) => {
-                Err(fault("it is an identity token; give a password or access token"))
-            }
-            // A helper fails for a registry that it does not know, and its words may be secret.
-            Err(Failure::NoCredentialConfigured | Failure::HelperFailure { .. }) => Ok(None),
-            Err(error) => Err(fault(&error.to_string())),
+            _ => Login { credentials, fault: None },
         }
     }
 }

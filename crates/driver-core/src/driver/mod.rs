@@ -15,6 +15,7 @@ mod images;
 mod launch;
 mod lease;
 mod lifecycle;
+mod logins;
 mod look;
 mod placed;
 mod preflight;
@@ -24,6 +25,7 @@ mod replace;
 mod runtime;
 mod stall;
 mod tend;
+mod volumes;
 mod watch;
 
 use std::fmt;
@@ -33,7 +35,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use engine::Engine;
-pub(crate) use engine::Host;
+pub(crate) use engine::{Host, in_time};
 use lifecycle::Recovery;
 use sandbox_driver_api::{
     Backoff, CopyOptions, DeleteOptions, Deleted, DriverInfo, Error, ErrorKind, EventStream, Exec,
@@ -41,6 +43,7 @@ use sandbox_driver_api::{
     OutputStream, PullOptions, Reader, RecoverOptions, ReplaceOptions, Request, Result,
     SandboxDriver, SandboxSpec, Status, StopOptions, limits,
 };
+pub(crate) use stall::unless_stalled;
 
 use crate::backend::Backend;
 use crate::clock::SystemClock;

@@ -1,35 +1,39 @@
 //! The files that a spec places in its containers.
 //!
-//! A file is copied into its container, which works wherever the runtime is. Where a mount would
-//! hide the copy, or the root is read-only, it is mounted from the state folder instead.
+//! A file is copied into its container. Where a mount would hide the copy, or the root is read-only,
+//! it is mounted instead: from a volume of its own, or if the backend cannot say where a volume is,
+//! from the state folder.
 
 use std::collections::BTreeMap;
 use std::fs::{DirBuilder, Permissions};
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use futures::TryStreamExt;
 use sandbox_driver_api::{
-    ContainerId, ContainerSpec, Error, ErrorKind, ExecRequest, File, Mount, Result, SandboxId,
-    StreamKind, limits,
+    ContainerId, ContainerSpec, Error, ErrorKind, ExecRequest, File, Mount, Reader, Result, Role,
+    SandboxId, SandboxSpec, StreamKind, Tmpfs, limits,
 };
-use tokio::io::AsyncReadExt;
 
 use super::engine::{Engine, in_time};
-use crate::archive;
-use crate::backend::Listed;
+use super::lease::Op;
+use super::volumes::with_image_volumes;
+use crate::archive::{self, Entry, Kind};
+use crate::backend::{ContainerConfig, FILE_VOLUME, Listed, NAME_FILES};
 use crate::labels;
 use crate::model::{FileSource, Generation, Member};
+use crate::store::Durability;
 
 const DEFAULT_MODE: u32 = 0o644;
+/// The folder in a volume of files. Only root may enter it, so it is no second way to them.
+const PRIVATE: &str = "files";
 
 fn is_mounted(spec: &ContainerSpec, file: &File) -> bool {
     let mounts = spec.volumes.iter().map(|mount| &*mount.target);
     let mut covers = mounts.chain(spec.tmpfs.iter().map(|tmpfs| &*tmpfs.target));
-    let by_runtime = ["/dev", "/etc/hostname", "/etc/hosts", "/etc/resolv.conf"];
     let covered = |mount| Path::new(&file.target).starts_with(mount);
-    spec.read_only || covers.any(covered) || by_runtime.into_iter().any(covered)
+    spec.read_only || covers.any(covered) || covered("/dev") || NAME_FILES.into_iter().any(covered)
 }
 
 fn content(file: &File) -> &[u8] {
@@ -40,10 +44,30 @@ fn mounted(spec: &ContainerSpec) -> impl Iterator<Item = &File> {
     spec.files.iter().filter(|file| is_mounted(spec, file))
 }
 
+/// The spec with a mount for each mounted file, whose source is of no concern to a copy.
+pub(super) fn with_mounted_files(mut spec: ContainerSpec) -> ContainerSpec {
+    let mounts = mounted(&spec).map(|file| Mount::bind("/", &file.target).read_only(true));
+    spec.volumes.extend(mounts.collect::<Vec<_>>());
+    spec
+}
+
+/// An archive of these folders, and then of these files under the names given.
+fn pack(folders: Vec<Entry>, files: Vec<(PathBuf, File)>) -> Reader {
+    archive::produce(move |out| {
+        folders.iter().try_for_each(|folder| folder.write(io::empty(), out))?;
+        for (name, file) in files {
+            let (size, mode) = (content(&file).len() as u64, file.mode.unwrap_or(DEFAULT_MODE));
+            let entry = Entry::new(name, Kind::File(size), mode);
+            Entry { owner: (file.uid, file.gid), ..entry }.write(content(&file), out)?;
+        }
+        archive::write_end(out)
+    })
+}
+
 /// Whether the files that a member's container mounts are there, or can be written again.
 pub(super) fn can_mount(member: &Member) -> bool {
     match &member.file_source {
-        FileSource::Own => true,
+        FileSource::Own | FileSource::Volume => true,
         FileSource::Foreign(folder) => folder.join("0").is_file(),
         FileSource::Lost => false,
     }
@@ -69,7 +93,7 @@ impl Engine {
     pub(super) async fn restore_files(&self, sandbox: &SandboxId, plan: &Generation) -> Result<()> {
         let own = |member: &&Member| !member.absent && member.file_source == FileSource::Own;
         for member in plan.members.iter().filter(own) {
-            let Some(spec) = plan.container_spec(member) else { continue };
+            let spec = &self.member_spec(plan, member);
             let Some(folder) = self.mounted_from(sandbox, &member.tag, spec) else { continue };
             for (number, file) in mounted(spec).enumerate() {
                 let path = folder.join(number.to_string());
@@ -81,54 +105,20 @@ impl Engine {
         Ok(())
     }
 
-    /// Takes the files out of a container's spec. Those to be mounted become bind mounts, and
-    /// the others are returned.
-    pub(super) async fn stage_files(
-        &self,
-        sandbox: &SandboxId,
-        tag: &str,
-        spec: &mut ContainerSpec,
-    ) -> Result<Vec<File>> {
-        let files = std::mem::take(&mut spec.files);
-        let (mounted, copied): (Vec<_>, _) =
-            files.into_iter().partition(|file| is_mounted(spec, file));
-        for (number, file) in mounted.into_iter().enumerate() {
-            let path = self.files_folder(sandbox).join(tag).join(number.to_string());
-            let target = file.target.clone();
-            let path = keep(path, file).await?;
-            spec.volumes.push(Mount::bind(path, target).read_only(true));
-        }
-        Ok(copied)
-    }
-
     /// Copies files into a container that has not been started.
     pub(super) async fn place_files(
         &self,
         container: &ContainerId,
+        spec: &ContainerSpec,
         files: Vec<File>,
     ) -> Result<()> {
         if files.is_empty() {
             return Ok(());
         }
-        let now = self.clock.now().wall.as_second().unsigned_abs();
-        let archive = archive::produce(move |out| {
-            let mut archive = tar::Builder::new(out);
-            for file in &files {
-                let mut header = tar::Header::new_gnu();
-                header.set_mode(file.mode.unwrap_or(DEFAULT_MODE));
-                header.set_uid(file.uid.into());
-                header.set_gid(file.gid.into());
-                header.set_mtime(now);
-                header.set_size(content(file).len() as u64);
-                archive.append_data(
-                    &mut header,
-                    file.target.trim_start_matches('/'),
-                    content(file),
-                )?;
-            }
-            archive.finish()
-        });
-        let placed = self.backend.copy_in(container, "/", archive).await;
+        let named = |file: File| (file.target.trim_start_matches('/').into(), file);
+        let archive = pack(Vec::new(), files.into_iter().map(named).collect());
+        let copier = self.copier(container, spec.clone(), false, true).await?;
+        let placed = copier.copy_in("/", archive, false).await;
         placed.map_err(|error| error.context("cannot place the spec's files"))
     }
 
@@ -156,10 +146,13 @@ impl Engine {
         spec: &mut ContainerSpec,
     ) -> Result<(FileSource, Vec<String>)> {
         let tag = container.labels.get(labels::TAG).map_or("", String::as_str);
-        let first = mounted(spec).next().map(|file| Path::new(&file.target));
+        let own = labels::volumes(container);
+        let whole = &with_image_volumes(spec.clone(), own.image.as_ref());
+        let first = mounted(whole).next().map(|file| Path::new(&file.target));
         let bind = binds.iter().find(|(target, _)| first == Some(Path::new(target)));
         let found = bind.and_then(|(_, source)| source.parent());
-        let mut source = match (self.mounted_from(sandbox, tag, spec), found) {
+        let mut source = match (self.mounted_from(sandbox, tag, whole), found) {
+            _ if own.files.is_some() => FileSource::Volume,
             (None, _) => FileSource::Own,
             (Some(own), Some(found)) if own == found => FileSource::Own,
             (_, Some(found)) => FileSource::Foreign(found.to_owned()),
@@ -169,12 +162,12 @@ impl Engine {
         let mut lost = Vec::new();
         for mut file in std::mem::take(&mut spec.files) {
             let read = async {
-                match self.copy_file(&container.id, &file).await {
+                match self.copy_file(container, whole, &file).await {
                     // Docker and Podman copy a mounted file from its source, which may be gone.
                     Err(error)
                         if !error.is_retryable()
                             && container.running
-                            && is_mounted(spec, &file) =>
+                            && is_mounted(whole, &file) =>
                     {
                         self.cat_file(&container.id, &file).await
                     }
@@ -189,7 +182,7 @@ impl Engine {
                 Err(error) if error.is_retryable() => return Err(error),
                 Err(error) => {
                     tracing::warn!(file = file.target, %error, "a file of the spec is lost");
-                    if is_mounted(spec, &file) {
+                    if is_mounted(whole, &file) && source != FileSource::Volume {
                         source = FileSource::Lost;
                     }
                     lost.push(file.target);
@@ -199,11 +192,16 @@ impl Engine {
         Ok((source, lost))
     }
 
-    async fn copy_file(&self, container: &ContainerId, file: &File) -> Result<Vec<u8>> {
-        let (archive, mut bytes) =
-            (self.backend.copy_out(container, &file.target).await?, Vec::new());
-        let read = archive.take(2 * limits::SPEC_BYTES as u64).read_to_end(&mut bytes).await;
-        read.and_then(|_| first_entry(&bytes)).map_err(|error| Error::runtime(error.to_string()))
+    async fn copy_file(
+        &self,
+        container: &Listed,
+        spec: &ContainerSpec,
+        file: &File,
+    ) -> Result<Vec<u8>> {
+        let spec = with_mounted_files(spec.clone());
+        let copier = self.copier(&container.id, spec, container.running, false).await?;
+        let content = copier.read(&file.target, limits::SPEC_BYTES as u64).await?;
+        content.ok_or_else(|| Error::runtime("it is no longer a file"))
     }
 
     /// Reads a file as the live task sees it. It needs `cat` in the image.
@@ -226,6 +224,86 @@ impl Engine {
     }
 }
 
+impl Op {
+    /// Takes the files out of a container's spec. Those to be mounted become bind mounts. It
+    /// returns the others, and the volume that holds the mounted ones if they are in one.
+    pub(super) async fn stage_files(
+        &self,
+        sandbox: &SandboxSpec,
+        member: &Member,
+        spec: &mut ContainerSpec,
+    ) -> Result<(Vec<File>, Option<String>)> {
+        let files = std::mem::take(&mut spec.files);
+        let (mounted, copied): (Vec<_>, _) =
+            files.into_iter().partition(|file| is_mounted(spec, file));
+        if mounted.is_empty() {
+            return Ok((copied, None));
+        }
+        let volume = self.file_volume(sandbox, member);
+        let in_volume = match self.engine.ask(self.engine.backend.volume_folder(&volume)).await {
+            Err(error) if error.kind() == ErrorKind::Unsupported => None,
+            Err(error) => return Err(error),
+            Ok(_) => Some(self.fill_volume(&volume, member, spec, &mounted).await?),
+        };
+        for (number, file) in mounted.into_iter().enumerate() {
+            let (name, target) = (number.to_string(), file.target.clone());
+            let path = match &in_volume {
+                Some(folder) => folder.join(name),
+                None => {
+                    keep(self.engine.files_folder(&self.id).join(&member.tag).join(name), file)
+                        .await?
+                }
+            };
+            spec.volumes.push(Mount::bind(path, target).read_only(true));
+        }
+        let volume = in_volume.map(|_| volume);
+        spec.volumes
+            .extend(volume.iter().map(|name| Mount::volume(name, FILE_VOLUME).read_only(true)));
+        Ok((copied, volume))
+    }
+
+    /// Puts files in a volume under their numbers, and gives their folder on the runtime's host.
+    /// A runtime writes to a volume only through a container.
+    async fn fill_volume(
+        &self,
+        volume: &str,
+        member: &Member,
+        spec: &ContainerSpec,
+        files: &[File],
+    ) -> Result<PathBuf> {
+        const TARGET: &str = "/.sandbox-files";
+        let engine = &self.engine;
+        self.change(Durability::Intent, |record| record.file_volumes.insert(volume.to_owned()))
+            .await?;
+        engine
+            .backend
+            .create_volume(volume, (labels::OWNER, engine.store.owner().as_str()))
+            .await?;
+        let mut draft = ContainerSpec::new(&spec.image).command(["true"]);
+        draft.volumes.push(Mount::volume(volume, TARGET));
+        // Or the runtime would fill a volume for each.
+        draft.tmpfs.extend(member.image_volumes.iter().flatten().map(|(at, _)| Tmpfs::new(at)));
+        let name = Member::plan(&member.tag, "files", Role::Workload).tag;
+        let mut config = ContainerConfig::new(name, draft.clone());
+        config.image_id = member.origin.clone().filter(|_| member.preserved.is_none());
+
+        let numbered = (0..).map(|number| Path::new(PRIVATE).join(format!("{number}")));
+        let private = vec![Entry::new(PRIVATE, Kind::Folder, 0o700)];
+        let archive = pack(private, numbered.zip(files.iter().cloned()).collect());
+        let fill = async move |container: &ContainerId| {
+            engine
+                .copier(container, draft, false, true)
+                .await?
+                .copy_in(TARGET, archive, false)
+                .await
+        };
+        self.with_draft(config, fill).await?;
+        let folder = engine.ask(engine.backend.volume_folder(volume)).await?;
+        let gone = || Error::runtime(format!("the volume {volume} was removed as it was made"));
+        Ok(folder.ok_or_else(gone)?.join(PRIVATE))
+    }
+}
+
 /// Writes a file that is to be mounted, and gives its absolute path.
 async fn keep(path: PathBuf, file: File) -> Result<PathBuf> {
     let target = file.target.clone();
@@ -235,16 +313,6 @@ async fn keep(path: PathBuf, file: File) -> Result<PathBuf> {
         let message = format!("cannot keep the file {target} in the state folder: {error}");
         Error::new(ErrorKind::Store, message)
     })
-}
-
-fn first_entry(archive: &[u8]) -> io::Result<Vec<u8>> {
-    let (mut archive, mut content) = (tar::Archive::new(archive), Vec::new());
-    let mut entry = archive.entries()?.next().ok_or(io::ErrorKind::UnexpectedEof)??;
-    entry.read_to_end(&mut content)?;
-    if !entry.header().entry_type().is_file() || entry.size() != content.len() as u64 {
-        return Err(io::Error::other("it is no longer a file, or has grown too large"));
-    }
-    Ok(content)
 }
 
 fn write(path: &Path, file: &File) -> io::Result<PathBuf> {

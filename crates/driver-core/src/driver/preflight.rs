@@ -5,13 +5,12 @@
 use std::path::Path;
 
 use sandbox_driver_api::{
-    AnchorSpec, ContainerSpec, Error, ErrorKind, Mount, Namespace, Network, Result, Role,
+    ContainerSpec, Error, ErrorKind, Mount, Namespace, Network, Result, Role,
 };
 
 use super::lease::Op;
 use super::placed::can_mount;
 use crate::backend::ContainerConfig;
-use crate::labels::Identity;
 use crate::model::{Generation, Member};
 
 impl Op {
@@ -86,7 +85,7 @@ impl Op {
             networking.network = network.clone();
         }
         let says_nothing = [ErrorKind::ImageNotFound, ErrorKind::Unsupported];
-        match self.try_create(config).await {
+        match self.with_draft(config, async |_| Ok(())).await {
             // A container that exists needs neither its image nor what only the trial asks for.
             Err(error) if !remade && says_nothing.contains(&error.kind()) => {
                 let is_missing =
@@ -98,16 +97,5 @@ impl Op {
             }
             tried => tried,
         }
-    }
-
-    /// Has the runtime make a container that is never started, and removes it again.
-    async fn try_create(&self, mut config: ContainerConfig) -> Result<()> {
-        let (record, engine) = (self.check().await?, &self.engine);
-        // If it is left behind, these labels make it a leftover to `gc` and nothing to `adopt`.
-        let identity =
-            Identity { owner: engine.store.owner(), sandbox: &self.id, tag: &config.name };
-        config.labels = identity.labels(&record.current.spec, AnchorSpec::NAME, 0);
-        let (container, _) = engine.create_pinned(&config).await?;
-        engine.remove_container(&self.id, &container).await
     }
 }

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use sandbox_driver_api::{
-    AnchorSpec, ContainerId, Deleted, Desired, ErrorKind, Operation, Request, Result, SandboxId,
+    AnchorSpec, ContainerId, Deleted, Desired, Error, ErrorKind, Operation, Request, Result,
+    SandboxId,
 };
 
 use super::create::volumes_of;
@@ -18,6 +19,11 @@ use crate::store::Durability;
 
 const REMOVAL_POLL: Duration = Duration::from_millis(50);
 
+/// Those of a sandbox that could never start hold nothing of its own making.
+fn removes_image_volumes(record: &Record, asked: bool) -> bool {
+    asked || record.run == 0 && record.start_failure.is_some()
+}
+
 impl Engine {
     pub(super) async fn delete(
         self: &Arc<Self>,
@@ -26,10 +32,16 @@ impl Engine {
         volumes: bool,
     ) -> Result<Option<Deleted>> {
         let delete = move |op: Op| async move { op.delete(grace, volumes).await };
+        let deleted = if_found(self.find(name).await)?;
         let id = if_found(
             self.operate_quietly(name, Operation::Delete, grace.unwrap_or_default(), delete).await,
         )?;
-        Ok(id.map(|id| Deleted::new(name, id)))
+        let Some(id) = id else { return Ok(None) };
+        let kept =
+            deleted.filter(|record| record.id == id && !removes_image_volumes(record, volumes));
+        let mut deleted = Deleted::new(name, id);
+        deleted.kept_volumes.extend(kept.iter().flat_map(|record| record.image_volumes.clone()));
+        Ok(Some(deleted))
     }
 
     pub(super) fn is_of(&self, labels: &Labels, sandbox: &SandboxId) -> bool {
@@ -109,7 +121,9 @@ impl Engine {
             let found = self.ask(self.backend.inspect_volume(volume)).await?;
             let owner = found.as_ref().and_then(|labels| labels.get(labels::OWNER));
             self.store.sync().await?;
-            if owner.is_some_and(|o| o == self.store.owner().as_str())
+            // A volume that a runtime made for release 0.1 has no label.
+            let is_images = self.store.get(sandbox).is_ok_and(|r| r.image_volumes.contains(volume));
+            if (is_images || owner.is_some_and(|o| o == self.store.owner().as_str()))
                 && !self.store.all().iter().any(mounts)
             {
                 match self.backend.remove_volume(volume).await {
@@ -137,6 +151,9 @@ impl Op {
                 .map(|earlier| earlier.volumes)
                 .filter(|_| volumes || record.run == 0)
                 .unwrap_or_default();
+            if removes_image_volumes(record, volumes) {
+                pending.volumes.extend(record.image_volumes.clone());
+            }
             if volumes {
                 pending
                     .volumes
@@ -178,6 +195,7 @@ impl Op {
         let volumes: Vec<_> =
             self.check().await?.pending.iter().flat_map(|p| p.volumes.clone()).collect();
         self.engine.remove_volumes(&volumes, &self.id, false).await?;
+        self.remove_file_volumes(true).await?;
         self.engine.remove_files(&self.id, None).await?;
         if !self.engine.store.remove(&self.id, self.token).await? {
             return Err(self.lost(record.name()));
@@ -192,7 +210,13 @@ impl Op {
     pub(super) async fn tidy(&self, volumes: &[String]) -> Result<()> {
         let tidied = async {
             self.sweep().await?;
-            self.engine.remove_volumes(volumes, &self.id, true).await
+            self.engine.remove_volumes(volumes, &self.id, true).await?;
+            if !self.check().await?.image_volumes.is_empty() && !volumes.is_empty() {
+                let forget =
+                    |record: &mut Record| record.image_volumes.retain(|v| !volumes.contains(v));
+                self.change(Durability::Lease, forget).await?;
+            }
+            Ok::<_, Error>(())
         };
         match tidied.await {
             Err(error) if error.kind() == ErrorKind::Runtime => {
@@ -211,6 +235,6 @@ impl Op {
                 self.engine.remove_container(&self.id, &container.id).await?;
             }
         }
-        Ok(())
+        self.remove_file_volumes(false).await
     }
 }

@@ -86,6 +86,7 @@ impl Op {
         if !self.await_agreement().await? {
             self.refit().await?;
         }
+        self.carry_over_volumes().await?;
         self.change(Durability::Intent, |record| {
             (record.desired, record.backoff) = (Desired::Running, None);
             exchange(record, Stage::Trial);

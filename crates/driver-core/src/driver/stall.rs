@@ -29,7 +29,7 @@ impl AsyncRead for Watched {
 
 /// Gives `source` to `consume`, and fails once that has neither read nor ended for `limit`. Time
 /// spent waiting for the source does not count.
-pub(super) async fn unless_stalled<T, F: Future<Output = Result<T>>>(
+pub(crate) async fn unless_stalled<T, F: Future<Output = Result<T>>>(
     limit: Duration,
     source: Reader,
     consume: impl FnOnce(Reader) -> F,

@@ -333,7 +333,7 @@ impl Backend for MemoryBackend {
         Ok(Launch {
             argv: spec.entrypoint.into_iter().chain(spec.command).flatten().collect(),
             env: spec.env,
-            binds: Default::default(),
+            ..Launch::new(Vec::new(), [])
         })
     }
 }

@@ -27,7 +27,8 @@ pub(crate) use life::Life;
 pub(crate) use look::{Look, MemberLook, Reply};
 pub(crate) use probe::ProbeKind;
 pub(crate) use record::{
-    FileSource, Generation, Launched, Lease, Member, Pending, Record, Stage, StartFailure, Swap,
+    FileSource, Generation, ImageVolumes, Launched, Lease, Member, OwnVolumes, Pending, Record,
+    Stage, StartFailure, Swap,
 };
 pub(crate) use sighting::{
     KernelDeath, MonitorDeath, Order, Origin, Process, Proof, Sent, Sighting, WaitStatus,

@@ -2,6 +2,7 @@
 //!
 //! Its JSON is the store's format: a new field needs a default, and any other change a migration.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -55,6 +56,12 @@ pub(crate) struct Record {
     /// The last replace, if it failed.
     #[serde(default)]
     pub rollback: Option<Rollback>,
+    /// Every volume that one of its images has had.
+    #[serde(default)]
+    pub image_volumes: BTreeSet<String>,
+    /// The volumes that hold its containers' mounted files, from before each is made.
+    #[serde(default)]
+    pub file_volumes: BTreeSet<String>,
     /// What was last published. `None` while the sandbox is being created.
     pub status: Option<Arc<Status>>,
 }
@@ -91,6 +98,20 @@ pub(crate) enum FileSource {
     Foreign(PathBuf),
     /// Their place or their content went with a lost state folder.
     Lost,
+    /// In a volume that the container mounts, and so keeps from being removed.
+    Volume,
+}
+
+/// The names of an image's volumes, by their targets.
+pub(crate) type ImageVolumes = BTreeMap<String, String>;
+
+/// The volumes of a container that its spec does not name.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct OwnVolumes {
+    /// As [`Member::image_volumes`].
+    pub image: Option<ImageVolumes>,
+    /// The one that holds its mounted files.
+    pub files: Option<String>,
 }
 
 /// One container of a sandbox.
@@ -114,6 +135,9 @@ pub(crate) struct Member {
     pub fallback: Option<Box<Member>>,
     #[serde(default)]
     pub file_source: FileSource,
+    /// `None` until its first container is made, and for a container of release 0.1.
+    #[serde(default)]
+    pub image_volumes: Option<ImageVolumes>,
     /// The parts of its spec that `adopt` could not bring back.
     #[serde(default)]
     pub lost: Vec<String>,
@@ -293,6 +317,7 @@ impl Member {
             origin: None,
             fallback: None,
             file_source: FileSource::Own,
+            image_volumes: None,
             lost: Vec::new(),
             image_id: None,
             on_host: None,
@@ -350,6 +375,8 @@ impl Record {
             confirmed: now.wall,
             start_failure: None,
             rollback: None,
+            image_volumes: BTreeSet::new(),
+            file_volumes: BTreeSet::new(),
             status: None,
         }
     }

@@ -52,3 +52,67 @@ pub(crate) async fn pulls(bed: &Testbed) -> Result<()> {
     }
     Ok(())
 }
+
+/// Each config is one that Docker's own client pulls with.
+pub(crate) async fn logins(bed: &Testbed) -> Result<()> {
+    let (ctl, config) = (Ctl::new(bed), ImageInfo::default());
+    let (open, locked) = (
+        bed.push_image("open", &config, Access::Open).await?,
+        bed.push_image("locked", &config, Access::Password).await?,
+    );
+    let login = locked.credentials.as_ref().context("no login")?;
+    let (user, password) = (&login.username, &login.password);
+    let pull = |config: &str, image: &str| {
+        let host = image.split('/').next().unwrap_or_default();
+        let config = config.replace('"', "\\\"").replace("HOST", host);
+        format!(
+            r#"mkdir -p .docker; auth=$(printf '{user}:{password}' | base64 -w 8 | sed 's/$/\\n/' | tr -d '\n')
+            printf '#!/bin/sh\n[ $(cat) = {host} ] && echo "$ANSWER"' >docker-credential-mine; chmod +x docker-credential-mine
+            export PATH=$PATH:$PWD ANSWER='{{"Username": "{user}", "Secret": "{password}"}}'
+            printf %s "{config}" >.docker/config.json; sandboxctl pull {image} 2>&1"#
+        )
+    };
+    let broken = ["{", r#"{"credsStore": "absent"}"#, r#"{"auths": {"HOST": {"auth": "!"}}}"#];
+    for config in
+        ["", r#"{"credsStore": ""}"#, r#"{"auths": {"HOST": {"auth": ""}}}"#].iter().chain(&broken)
+    {
+        ctl.expect(&[(&pull(config, &open.name), &open.id)]).await?;
+    }
+    for config in broken {
+        let refusal = ctl.shell(&format!("{} || :", pull(config, &locked.name))).await?;
+        ensure!(refusal.contains(".docker/config.json cannot be used"), "{config}: {refusal}");
+    }
+    for config in [
+        r#"{"auths": {"HOST": {"auth": "$auth", "identitytoken": ""}}}"#,
+        r#"{"auths": {"HOST/": {"auth": "$auth"}}}"#,
+        r#"{"auths": {"HOST": {"auth": "b2xkOm9sZA=="}}, "credsStore": "mine"}"#,
+        r#"{"credsStore": "absent", "credHelpers": {"HOST": "mine"}}"#,
+    ] {
+        ctl.expect(&[(&pull(config, &locked.name), &locked.id)]).await?;
+    }
+    Ok(())
+}
+
+/// What the other daemons do by themselves.
+pub(crate) async fn containerds_settings(bed: &Testbed) -> Result<()> {
+    let (mut ctl, mut config) = (Ctl::new(bed), ImageInfo::default());
+    config.command = vec!["/bin/sleep".to_owned(), "9999".to_owned()];
+    let image = bed.push_image("mirrored", &config, Access::Open).await?;
+    let (mirror, path) = image.name.split_once('/').context("no registry")?;
+    ctl.url += &format!("&hosts-dir={}", bed.scratch("certs.d").display());
+    let hosts = format!(
+        "server = 'http://127.0.0.1:1'\n[host.'http://127.0.0.1:2']\n[host.'http://{mirror}']\n"
+    );
+    std::fs::create_dir_all(bed.scratch("certs.d/registry.test"))?;
+    std::fs::write(bed.scratch("certs.d/registry.test/hosts.toml"), hosts)?;
+    ctl.expect(&[(&format!("sandboxctl pull registry.test/{path}"), &image.id)]).await?;
+
+    let cni = bed.socket().with_file_name("cni").display().to_string();
+    let as_nerdctl =
+        format!("mkdir {cni}/testbed; mv {cni}/*.conflist {cni}/testbed/nerdctl-testnet.conflist");
+    ctl.shell(&as_nerdctl).await?;
+    ensure!(
+        ctl.status(&format!("run --name web --network testnet registry.test/{path}")).await?.ready
+    );
+    Ok(())
+}

@@ -1,5 +1,6 @@
 //! `sandboxctl` as a user runs it, on the three real runtimes.
 
+mod archives;
 mod crashes;
 mod ctl;
 mod descriptors;
@@ -18,6 +19,8 @@ mod spec;
 mod streams;
 mod terminal;
 mod traces;
+mod trees;
+mod volumes;
 mod witness;
 
 fn main() -> std::process::ExitCode {
@@ -38,6 +41,14 @@ fn main() -> std::process::ExitCode {
         ("a_terminal_is_raw_resized_and_restored", |bed| Box::pin(terminal::exec(bed))),
         ("logs_keep_the_streams_apart", |bed| Box::pin(streams::logs(bed))),
         ("cp_has_dockers_habits", |bed| Box::pin(streams::cp(bed))),
+        ("cp_takes_archives_as_tar_writes_them", |bed| Box::pin(archives::copies(bed))),
+        ("generated_trees_come_back_unchanged", |bed| Box::pin(trees::round_trips(bed))),
+        ("load_takes_images_as_people_have_them", |bed| Box::pin(archives::loads(bed))),
+        ("logins_are_read_as_docker_reads_them", |bed| Box::pin(images::logins(bed))),
+        ("containerd::mirrors_and_nerdctls_networks_are_found", |bed| {
+            Box::pin(images::containerds_settings(bed))
+        }),
+        ("an_images_volume_lasts_as_long_as_its_sandbox", |bed| Box::pin(volumes::of_images(bed))),
         ("a_gibibyte_streams_in_constant_memory", |bed| Box::pin(memory::streaming(bed))),
         ("the_doctor_and_detection_find_the_runtime", |bed| Box::pin(doctor::finds(bed))),
         ("an_interrupted_suite_leaves_no_trace", |bed| Box::pin(traces::interrupted_suite(bed))),

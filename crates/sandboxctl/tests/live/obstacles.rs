@@ -14,16 +14,21 @@ pub(crate) async fn lost_files(bed: &Testbed) -> Result<()> {
     let adopt = format!("adopt --owner {}", ctl.json::<DriverInfo>("info").await?.owner);
     std::fs::remove_dir_all(&ctl.state)?;
 
-    // The container's mount leads into the old folder, so from another there is no way back.
     let elsewhere = Ctl { url: ctl.url.clone(), state: bed.scratch("elsewhere") };
     elsewhere.text(&adopt).await?;
-    elsewhere.refused("restart web", 1, "state folder that is lost").await?;
+    match bed.runtime() {
+        // The container's mount leads into the old folder, so from another there is no way back.
+        Runtime::Containerd => {
+            elsewhere.refused("restart web", 1, "state folder that is lost").await?
+        }
+        _ => drop(elsewhere.text("restart -t 0 web").await?),
+    }
     ensure!(elsewhere.status("status web").await?.ready);
 
     ctl.text(&adopt).await?;
     let restarted =
         "sandboxctl restart -t 0 web >/dev/null; sandboxctl exec web cat /run/secrets/key";
-    ctl.expect(&[(restarted, "hunter2"), (&format!("rm -r state/files; {restarted}"), "hunter2")])
+    ctl.expect(&[(restarted, "hunter2"), (&format!("rm -rf state/files; {restarted}"), "hunter2")])
         .await
 }
 

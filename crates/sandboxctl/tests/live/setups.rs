@@ -88,7 +88,16 @@ pub(crate) async fn without_root(bed: &Testbed) -> Result<()> {
         (as_user(&["run", "--name", "web", IMAGE]).await?, as_user(&["doctor"]).await?);
     if bed.runtime() != Runtime::Containerd {
         ensure!(run.status.success() && doctor.status.success(), "{run:?} {doctor:?}");
-        return Ok(());
+        // It cannot give a file away, and a gateway in a container has no file that the daemon sees.
+        fs::write(home.join("key"), "hunter2")?;
+        let secret = "run --name own --read-only --secret key:/run/key:uid=1000 -u app";
+        let run = as_user(&Vec::from_iter(secret.split(' ').chain([IMAGE]))).await?;
+        let read = as_user(&["exec", "own", "cat", "/run/key"]).await?;
+        ensure!(read.stdout == b"hunter2", "{run:?} {read:?}");
+        let unseen = "mkdir own; unshare --mount sh -ec 'mount -t tmpfs none own; cd own; printf hunter2 >key
+            export SANDBOX_STATE=$PWD/state
+            sandboxctl run --name inside --read-only --secret key $IMAGE >/dev/null; sandboxctl exec inside cat /run/secrets/key'";
+        return Ctl::new(bed).expect(&[(unseen, "hunter2")]).await;
     }
     ensure!(String::from_utf8_lossy(&run.stderr).contains("needs root"), "{run:?}");
     ensure!(!run.status.success() && bed.traces().await?.is_subset(&before), "something was made");

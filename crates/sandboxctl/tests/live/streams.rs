@@ -101,6 +101,10 @@ pub(crate) async fn logs(bed: &Testbed) -> Result<()> {
         ("sandboxctl logs web 2>err; cat err", "one\ntwo\nthree\noops"),
         ("sandboxctl --json logs --tail 1 web", "three"),
         ("sandboxctl logs --since $(cat between) web 2>&1", "two\nthree"),
+        (
+            "sandboxctl logs -t -n 2 web | sed -E 's/^[0-9-]{10}T[0-9:]{8}\\.[0-9]{9}Z /at /'",
+            "at two\nat three",
+        ),
         ("sandboxctl logs --since 1h --tail all web 2>&1", "one\noops\ntwo\nthree"),
         ("sandboxctl logs -f loud 2>err | head -1; cat err", "1"),
     ])

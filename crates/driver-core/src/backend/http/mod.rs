@@ -3,6 +3,7 @@
 //! Their client crates cannot carry a terminal's bytes unchanged, or follow a log from a given
 //! instant, so exec, logs and copying are written once here.
 
+mod archives;
 mod exec;
 mod streams;
 
@@ -19,16 +20,15 @@ use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::{Frame, Incoming};
 use hyper::{Method, Request, Response};
 use hyper_util::rt::TokioIo;
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use sandbox_driver_api::{
-    Credentials, Error, ImageInfo, PullOptions, PullProgress, Reader, Result,
-};
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+use sandbox_driver_api::{Error, ImageInfo, PullOptions, PullProgress, Reader, Result};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio_util::codec::{FramedRead, LinesCodec};
 use tokio_util::io::{ReaderStream, StreamReader};
 
+pub use self::streams::stamped;
 use super::{Endpoints, socket};
 
 const CHUNK_BYTES: usize = 1 << 16;
@@ -101,6 +101,11 @@ impl Api {
         self.call(Method::POST, path)
     }
 
+    /// Begins a DELETE.
+    pub fn delete(&self, path: &str) -> Call<'_> {
+        self.call(Method::DELETE, path)
+    }
+
     /// The error for something that the daemon said.
     pub fn says(&self, words: &str) -> Error {
         Error::runtime(format!("{} says: {}", self.daemon, words.trim()))
@@ -140,10 +145,13 @@ pub fn endpoints(settings: &Value) -> Endpoints {
 
 impl Call<'_> {
     /// Adds a query parameter.
-    pub fn query(mut self, key: &str, value: impl ToString) -> Self {
+    pub fn query(self, key: &str, value: impl ToString) -> Self {
+        self.query_bytes(key, value.to_string().as_bytes())
+    }
+
+    fn query_bytes(mut self, key: &str, value: &[u8]) -> Self {
         let joint = if self.target.contains('?') { '&' } else { '?' };
-        self.target +=
-            &format!("{joint}{key}={}", utf8_percent_encode(&value.to_string(), NON_ALPHANUMERIC));
+        self.target += &format!("{joint}{key}={}", percent_encode(value, NON_ALPHANUMERIC));
         self
     }
 
@@ -154,18 +162,18 @@ impl Call<'_> {
         options: &PullOptions,
         progress: impl Fn(&Value) -> Option<PullProgress>,
     ) -> Result<()> {
-        if let Some(Credentials { username, password, .. }) = &options.credentials {
-            let login = serde_json::json!({"username": username, "password": password});
+        if let Some(own) = &options.credentials {
+            let login = serde_json::json!({
+                "username": own.username,
+                "password": own.password,
+                "identitytoken": own.identity_token,
+                "registrytoken": own.registry_token,
+            });
             self.head =
                 self.head.header("X-Registry-Auth", BASE64_URL_SAFE.encode(login.to_string()));
         }
-        let (api, mut totals) = (self.api, BTreeMap::new());
-        let mut lines = self.accepted().await?.lines();
+        let (mut lines, mut totals) = (self.accepted().await?.reports(), BTreeMap::new());
         while let Some(line) = lines.try_next().await? {
-            let line: Value = serde_json::from_str(&line).unwrap_or_default();
-            if let Some(words) = line["error"].as_str() {
-                return Err(api.says(words));
-            }
             if let Some(step) = progress(&line) {
                 totals.insert(step.layer.clone(), step.total.filter(|total| *total > step.done));
                 options.report(step);
@@ -212,6 +220,14 @@ impl Call<'_> {
     pub async fn accepted(self) -> Result<Reply> {
         self.send().await?.accepted().await
     }
+
+    /// Sends it and reads the reply to its end, for a container that may have been removed.
+    pub async fn done_or_gone(self) -> Result<()> {
+        match self.send().await? {
+            reply if reply.status() == 404 => Ok(()),
+            reply => reply.accepted().await?.text().await.map(drop),
+        }
+    }
 }
 
 impl std::fmt::Debug for Call<'_> {
@@ -255,6 +271,12 @@ impl Reply {
         })
     }
 
+    /// The body as text.
+    pub async fn text(self) -> Result<String> {
+        let body = self.response.collect().await.map_err(|error| self.api.broken(&error))?;
+        Ok(String::from_utf8_lossy(&body.to_bytes()).into_owned())
+    }
+
     /// The body's lines, as they come.
     pub fn lines(self) -> BoxStream<'static, Result<String>> {
         let api = self.api.clone();
@@ -263,7 +285,44 @@ impl Reply {
             .boxed()
     }
 
+    /// The body's lines as JSON. A daemon reports a failure among them, after its status 200.
+    pub fn reports(self) -> BoxStream<'static, Result<Value>> {
+        let api = self.api.clone();
+        let report = move |line: Result<String>| {
+            let line: Value = serde_json::from_str(&line?).unwrap_or_default();
+            // Docker's newer API has only the second.
+            let said = [&line["error"], &line["errorDetail"]["message"]].map(Value::as_str);
+            let failure = said.into_iter().flatten().find(|words| !words.is_empty());
+            failure.map(|words| api.says(words)).map_or(Ok(line), Err)
+        };
+        self.lines().map(report).boxed()
+    }
+
     fn reader(self) -> Reader {
         Box::pin(StreamReader::new(self.response.into_data_stream().map_err(io::Error::other)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_failure_that_is_only_in_error_detail_fails_the_pull() {
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("socket");
+        let listener = tokio::net::UnixListener::bind(&socket).unwrap();
+        tokio::spawn(async move {
+            let (mut client, _) = listener.accept().await?;
+            client.read_buf(&mut Vec::with_capacity(4096)).await?;
+            let body =
+                "{\"status\": \"Pulling\"}\n{\"errorDetail\": {\"message\": \"no space\"}}\n";
+            client.write_all(format!("HTTP/1.1 200 OK\r\n\r\n{body}").as_bytes()).await
+        });
+        let api = Api::new(socket, "", "Docker");
+        let pulled = api.post("/images/create").pull(&PullOptions::default(), |_| None).await;
+        assert_eq!(pulled.unwrap_err().message(), "Docker says: no space");
     }
 }

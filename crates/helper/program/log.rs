@@ -1,13 +1,13 @@
 //! Writing a task's output to a log of bounded size.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
 use crate::segments::{self, HEADER_BYTES, MAX_RECORD_BYTES};
-use crate::sys;
+use crate::{sys, task};
 
 const SEGMENTS: u64 = 4;
 
@@ -28,6 +28,10 @@ pub(crate) fn keep(size_and_folder: &str) -> io::Result<()> {
     lock.lock()?;
     let mut log = Log::open(folder, size / SEGMENTS, segments::list(folder)?.pop().unwrap_or(0))?;
     let flush = File::options().read(true).write(true).open(folder.join(segments::FLUSH))?;
+    let home = folder.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    let _shared = task::SharedMemory::mount(home);
+    // Only a driver in another pid namespace needs it, and a log matters more.
+    let _ = task::serve_root(folder, home.file_name().unwrap_or_default().to_string_lossy().into());
     drop(ready);
 
     // The FIFO is polled first, so that output from before a flush shows in the same round.
@@ -77,11 +81,7 @@ impl<'a> Log<'a> {
     /// Fills in the record's header, and writes it.
     fn append(&mut self, stream: u8, record: &mut [u8]) -> io::Result<()> {
         if self.length + record.len() as u64 > self.segment_bytes {
-            for old in segments::list(self.folder)? {
-                if old + SEGMENTS <= self.number + 1 {
-                    fs::remove_file(self.folder.join(old.to_string()))?;
-                }
-            }
+            segments::prune(self.folder, self.segment_bytes * SEGMENTS / 2)?;
             *self = Self::open(self.folder, self.segment_bytes, self.number + 1)?;
         }
         let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;

@@ -1,16 +1,21 @@
-//! What must go on beside a containerd task while no driver runs: keeping its log, and holding its
-//! place on a network. The shim and the OCI runtime start it.
+//! What must go on beside a task while no driver runs. On containerd that is keeping its log and its
+//! place on a network, and the shim and the OCI runtime start it. On Podman it is rotating its log.
 //!
 //! It uses the standard library alone, so that the build script can compile it.
 
+#[cfg(target_os = "linux")]
+mod conmon;
 #[cfg(target_os = "linux")]
 mod log;
 #[cfg(target_os = "linux")]
 mod network;
 #[cfg(target_os = "linux")]
+#[allow(dead_code, unreachable_pub, reason = "the library shares it")]
 mod segments;
 #[cfg(target_os = "linux")]
 mod sys;
+#[cfg(target_os = "linux")]
+mod task;
 
 use std::io;
 use std::process::ExitCode;
@@ -21,8 +26,12 @@ fn main() -> ExitCode {
         #[cfg(target_os = "linux")]
         ["log", size_and_folder] => log::keep(size_and_folder),
         #[cfg(target_os = "linux")]
+        ["detach", conmon, size, folder] => conmon::detach(conmon, size, folder),
+        #[cfg(target_os = "linux")]
+        ["rotate", size, folder] => conmon::rotate(size, folder.as_ref()),
+        #[cfg(target_os = "linux")]
         [verb, folder] => network::run(verb, folder.as_ref()),
-        _ => Err(io::Error::other("only sandbox-driver's containerd backend runs this program")),
+        _ => Err(io::Error::other("only sandbox-driver runs this program")),
     };
     done.map_or_else(
         |error: io::Error| {

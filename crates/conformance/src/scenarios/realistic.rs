@@ -1,0 +1,146 @@
+//! What an image brings besides its files: a user, groups, a volume and a stop signal.
+
+use anyhow::{Context, Result, ensure};
+use sandbox_driver_api::{
+    Capability, ContainerSpec, CopyOptions, DeleteOptions, ErrorKind, File, Mount, Phase,
+    RecoverOptions, ReplaceOptions, SandboxSpec, StopOptions, Tmpfs,
+};
+
+use super::copy::{entries, holds, put, text};
+use crate::inside::refused;
+use crate::stage::Stage;
+use crate::{Fault, RealisticImage};
+
+const VOLUME: &str = RealisticImage::VOLUME;
+
+/// A container of the realistic image, as the image's own user.
+async fn container(stage: &mut Stage) -> Result<ContainerSpec> {
+    stage.host().await?;
+    stage.require(Capability::Volumes).await?;
+    let mut main = stage.idle();
+    main.image = stage.harness.realistic_image().await?.name;
+    Ok(main)
+}
+
+pub(super) async fn config(stage: &mut Stage) -> Result<()> {
+    let main = container(stage).await?;
+    let trap = "trap 'exit 42' USR1; touch /tmp/up; while :; do sleep 0.1; done";
+    let mut main = main.command(["sh", "-c", trap]);
+    main.stop_grace = None;
+    stage.launch(SandboxSpec::new("web", main)).await?;
+    let sorted = "id -G | xargs -n1 | sort -n | xargs";
+    let checks = [
+        ("until [ -e /tmp/up ]; do usleep 9999; done; id -u", "1000"),
+        (sorted, "29 100"),
+        ("grep -c 'Groups:.*\\b29\\b' /proc/1/status", "1"),
+        ("ls /opt /var/cache | xargs", "/opt: /var/cache: fresh"),
+        ("stat -c %i /bin/sh /usr/bin/busybox | uniq | wc -l", "1"),
+    ];
+    stage.sees("web", &checks).await?;
+    stage.sees_with("web", |request| request.user("root"), &[(sorted, "0 10")]).await?;
+    let stopped = stage.driver().await?.stop("web", StopOptions::default()).await?;
+    ensure!(stopped.exit.as_ref().and_then(|exit| exit.code) == Some(42), "{:#?}", stopped.exit);
+    Ok(())
+}
+
+pub(super) async fn filled(stage: &mut Stage) -> Result<()> {
+    let (main, driver) = (container(stage).await?, stage.driver().await?);
+    let absent =
+        Mount::volume(format!("{}-new", String::from(stage.volume("").source)), "/opt/new");
+    let named = main.clone().volume(stage.volume(VOLUME).read_only(true)).volume(absent);
+    let listing = |top: &str| {
+        format!(
+            "cd {top}; find . | sort | while read -r f; do stat -c '%N %A %u:%g %h %Y' \"$f\"; [ ! -f \"$f\" ] || md5sum \"$f\"; done"
+        )
+    };
+    let compare = format!(
+        "cd /dev/shm; ({}) >twin; ({}) >own; diff twin own; wc -l <twin",
+        listing(RealisticImage::VOLUME_TWIN),
+        listing(VOLUME)
+    );
+    let capabilities = format!("{VOLUME}/busybox grep CapEff /proc/self/status");
+    for (name, main) in [("web", main.read_only(true)), ("named", named)] {
+        driver.create(SandboxSpec::new(name, main)).await?;
+        // A volume has its files before the first start.
+        driver
+            .copy_out(name, &format!("{VOLUME}/table"), CopyOptions::default())
+            .await
+            .map(drop)?;
+        driver.start(name).await?;
+        stage.sees_with(name, |request| request.user("root"), &[(&compare, "16")]).await?;
+        stage.sees(name, &[(&capabilities, "CapEff:\t0000000000000400")]).await?;
+    }
+    put(&*driver, VOLUME, &entries([("copied", text("in"))])).await?;
+    stage
+        .sees("web", &[(&format!("cd {VOLUME}; echo made >made; cat copied made"), "inmade")])
+        .await?;
+    stage.sees("named", &[("stat -c '%a %u:%g' /opt/new; ls /opt/new", "755 1000:100")]).await
+}
+
+pub(super) async fn kept(stage: &mut Stage) -> Result<()> {
+    let (main, driver) = (container(stage).await?, stage.driver().await?);
+    let secret = format!("{VOLUME}/secret");
+    let spec = SandboxSpec::new("web", main.clone().file(File::new(&secret, "hunter2")));
+    stage.launch(spec.clone()).await?;
+    stage.sh("web", &format!("cd {VOLUME}; echo kept >mine; rm -f table")).await?;
+    let is_kept = [(&*format!("cd {VOLUME}; cat mine secret; ls table 2>&-"), "kept\nhunter2")];
+
+    let restarted = driver.restart("web", StopOptions::default()).await?;
+    stage.sees("web", &is_kept).await.context("after restart")?;
+    stage
+        .inject(Fault::Remove(restarted.containers[0].id.clone().context("no container")?))
+        .await?;
+    stage.over("web", restarted.run).await?;
+    stage.phase("web", Phase::Gone).await?;
+    driver.recover("web", RecoverOptions::default()).await?;
+    stage.sees("web", &is_kept).await.context("after recover")?;
+    driver.replace(spec.clone(), ReplaceOptions::default()).await?;
+    stage.sees("web", &is_kept).await.context("after replace")?;
+    let broken = SandboxSpec::new("web", main.clone().command(["no-such-program"]));
+    refused(driver.replace(broken, ReplaceOptions::default()).await, ErrorKind::StartFailed, "")?;
+    stage.sees("web", &is_kept).await.context("after a rollback")?;
+
+    // Without `volumes` the data stays, under a name that no later sandbox gets by itself.
+    let deleted = driver.delete("web", DeleteOptions::default()).await?.context("it was absent")?;
+    let [volume] = &deleted.kept_volumes[..] else { anyhow::bail!("it kept {deleted:?}") };
+    stage.launch(SandboxSpec::new("web", main.volume(Mount::volume(volume, "/old")))).await?;
+    let checks = [("cat /old/mine /old/secret", "kept"), (&format!("ls {VOLUME}/mine 2>&-"), "")];
+    stage.sees("web", &checks).await?;
+    holds(&*driver, "/old/mine", &entries([("mine", text("kept\n"))])).await
+}
+
+pub(super) async fn defaults(stage: &mut Stage) -> Result<()> {
+    stage.host().await?;
+    stage.launch(stage.pod("pod", stage.idle(), stage.idle().user("app"))).await?;
+    stage.launch(SandboxSpec::new("alone", stage.idle().user("app"))).await?;
+    let checks = [
+        (
+            "dd if=/dev/zero of=/dev/shm/big bs=1M count=200 2>&-; echo $(($(wc -c </dev/shm/big) / 60000000))",
+            "1",
+        ),
+        ("httpd -p 80 -h /www; wget -qO- http://127.0.0.1/", "hello"),
+        ("echo $(($(ulimit -Hn) <= 1048576)) $(($(cat /proc/1/oom_score_adj) >= 0))", "1 1"),
+    ];
+    stage.side_sees("pod", &checks).await?;
+    stage.sees("pod", &[("ls /dev/shm", "big")]).await?;
+    stage.sees("alone", &checks).await
+}
+
+pub(super) async fn tmpfs(stage: &mut Stage) -> Result<()> {
+    stage.host().await?;
+    let driver = stage.driver().await?;
+    for (name, read_only) in [("writable", false), ("read-only", true)] {
+        let main = (stage.idle().read_only(read_only).tmpfs(Tmpfs::new("/www")))
+            .tmpfs(Tmpfs::new("/tmp").mode(0o750).uid(1000).gid(100))
+            .tmpfs(Tmpfs::new("/new/deep").mode(0o1770));
+        stage.launch(SandboxSpec::new(name, main)).await?;
+        let checks = [(
+            "stat -c '%a %u:%g' /www /tmp /new/deep | xargs; ls /www; touch /www/x",
+            "1777 0:0 750 1000:100 1770 0:0",
+        )];
+        stage.sees(name, &checks).await?;
+        driver.restart(name, StopOptions::default()).await?;
+        stage.sees(name, &checks).await.context("after a restart")?;
+    }
+    Ok(())
+}

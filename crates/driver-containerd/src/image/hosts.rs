@@ -1,0 +1,179 @@
+//! Where a registry's images come from: its mirrors and its certificates, as `certs.d` has them.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use reqwest::header::{HeaderMap, HeaderName};
+use reqwest::{Certificate, Identity, Url};
+use sandbox_driver_api::{Error, Result};
+use sandbox_driver_core::backend::Reference;
+use serde::Deserialize;
+use toml::Spanned;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+/// How long a server may send nothing.
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// One server to try.
+pub(super) struct Host {
+    /// The root of its API, without a `/` at the end.
+    pub base: String,
+    pub client: reqwest::Client,
+    /// A mirror is told which registry is meant, and never gets that registry's login.
+    pub is_mirror: bool,
+    /// Whether it may say what a tag names, and whether it may give content by digest.
+    pub resolves: bool,
+    pub pulls: bool,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(untagged)]
+enum Several<T> {
+    One(T),
+    Many(Vec<T>),
+}
+
+impl<T> Several<T> {
+    fn all(&self) -> &[T] {
+        match self {
+            Self::One(one) => std::slice::from_ref(one),
+            Self::Many(many) => many,
+        }
+    }
+}
+
+/// A `hosts.toml`, or one of its `host` tables.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct Settings {
+    server: Option<String>,
+    capabilities: Option<Vec<String>>,
+    ca: Option<Several<PathBuf>>,
+    /// Each is a file with a certificate and its key, or a pair of files.
+    client: Option<Several<Several<PathBuf>>>,
+    skip_verify: bool,
+    override_path: bool,
+    header: BTreeMap<String, Several<String>>,
+    host: BTreeMap<Spanned<String>, Settings>,
+}
+
+/// The servers for an image, in the order in which they are tried.
+pub(super) fn of(image: &Reference, folders: &[PathBuf]) -> Result<Vec<Host>> {
+    let registry = image.registry();
+    let with_port = registry.rsplit_once(':').map(|(host, port)| format!("{host}_{port}_"));
+    let names = with_port.into_iter().chain([registry.to_owned(), "_default".to_owned()]);
+    let mut places = names.flat_map(|name| folders.iter().map(move |folder| folder.join(&name)));
+    let folder = places.find(|place| place.is_dir()).unwrap_or_default();
+    let faulty = |why: String| {
+        Error::invalid(format!("cannot use the settings in {}: {why}", folder.display()))
+    };
+
+    let mut own = read(&folder).map_err(faulty)?;
+    let mut mirrors = Vec::from_iter(std::mem::take(&mut own.host));
+    mirrors.sort_by_key(|(address, _)| address.span().start);
+    let mut servers: Vec<_> =
+        mirrors.into_iter().map(|(address, mirror)| (address.into_inner(), mirror, true)).collect();
+    match own.server.clone() {
+        Some(server) => servers.push((server, own, false)),
+        None if registry == "docker.io" => {
+            servers.push(("registry-1.docker.io".to_owned(), own, false))
+        }
+        // As for Docker, one on the loopback address need not prove who it is, or speak TLS.
+        None if image.is_local() => {
+            servers.push((
+                registry.to_owned(),
+                Settings { skip_verify: true, ..own.clone() },
+                false,
+            ));
+            servers.push((format!("http://{registry}"), own, false));
+        }
+        None => servers.push((registry.to_owned(), own, false)),
+    }
+    let connect = |(address, settings, is_listed): (String, Settings, bool)| {
+        let mut host =
+            settings.host(&address, &folder).map_err(|why| faulty(format!("{address}: {why}")))?;
+        host.is_mirror = is_listed && host.base.split('/').nth(2) != Some(registry);
+        Ok(host)
+    };
+    servers.into_iter().map(connect).collect()
+}
+
+/// Reads a registry's folder. One without a `hosts.toml` has certificates as Docker lays them out.
+fn read(folder: &Path) -> Result<Settings, String> {
+    let Ok(files) = folder.read_dir() else { return Ok(Settings::default()) };
+    let files: Vec<_> = files.flatten().map(|file| file.path()).collect();
+    if let Some(file) = files.iter().find(|file| file.ends_with("hosts.toml")) {
+        let text = std::fs::read_to_string(file).map_err(|error| format!("hosts.toml: {error}"))?;
+        // The parser's own rendering quotes the line, which may hold a secret.
+        return toml::from_str(&text).map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            format!("hosts.toml, line {}: {}", before.split('\n').count(), error.message())
+        });
+    }
+    let ending = |end: &'static str| {
+        files.iter().filter(move |file| file.extension().is_some_and(|own| own == end))
+    };
+    let pairs =
+        ending("cert").map(|cert| Several::Many(vec![cert.clone(), cert.with_extension("key")]));
+    Ok(Settings {
+        ca: Some(Several::Many(ending("crt").cloned().collect())),
+        client: Some(Several::Many(pairs.collect())),
+        ..Settings::default()
+    })
+}
+
+impl Settings {
+    fn host(&self, address: &str, folder: &Path) -> Result<Host, Box<dyn std::error::Error>> {
+        let scheme = if address.contains("://") { "" } else { "https://" };
+        let url = Url::parse(&format!("{scheme}{address}"))?;
+        let mut base = url.as_str().trim_end_matches('/').to_owned();
+        if !self.override_path && !base.ends_with("/v2") {
+            base += "/v2";
+        }
+        let pem = |file: &PathBuf| {
+            std::fs::read(folder.join(file)).map_err(|error| format!("{}: {error}", file.display()))
+        };
+
+        // It fails if the program has chosen its own provider, which then serves.
+        #[allow(deprecated, reason = "the other provider needs CMake and a long C build")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let mut client = reqwest::Client::builder()
+            .user_agent(concat!("sandbox-driver/", env!("CARGO_PKG_VERSION")))
+            .connect_timeout(CONNECT_TIMEOUT)
+            .read_timeout(READ_TIMEOUT)
+            .tls_danger_accept_invalid_certs(self.skip_verify);
+        for file in self.ca.iter().flat_map(Several::all) {
+            let found =
+                Certificate::from_pem_bundle(&pem(file)?).ok().filter(|found| !found.is_empty());
+            client = client.tls_certs_merge(
+                found.ok_or_else(|| format!("{} has no certificate", file.display()))?,
+            );
+        }
+        if let Some(files) = self.client.iter().flat_map(Several::all).next() {
+            let files = files.all().iter().filter(|file| !file.as_os_str().is_empty());
+            let both = files.map(pem).collect::<Result<Vec<_>, _>>()?.join(&b'\n');
+            client = client.identity(
+                Identity::from_pem(&both)
+                    .map_err(|_| "the client's certificate or key is not in PEM")?,
+            );
+        }
+        let mut headers = HeaderMap::new();
+        for (name, values) in &self.header {
+            for value in values.all() {
+                headers.append(HeaderName::try_from(name)?, value.parse()?);
+            }
+        }
+        // The environment's proxy must not get the login of a registry on this host.
+        if Reference::new(&format!("{}:1/image", url.host_str().unwrap_or_default())).is_local() {
+            client = client.no_proxy();
+        }
+        let can = |what: &str| {
+            self.capabilities
+                .as_ref()
+                .is_none_or(|all| all.iter().any(|own| own.eq_ignore_ascii_case(what)))
+        };
+        let client = client.default_headers(headers).build()?;
+        Ok(Host { base, client, is_mirror: false, resolves: can("resolve"), pulls: can("pull") })
+    }
+}

@@ -1,0 +1,118 @@
+//! The way to a container's files. What a copy means is the driver's concern: it follows the links,
+//! knows the mounts, and checks the archives.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use sandbox_driver_api::{ContainerId, Reader, Result};
+
+use super::Backend;
+
+/// The files that every runtime mounts in a container.
+pub(crate) const NAME_FILES: [&str; 3] = ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"];
+
+/// The files of one container, open for one copy.
+#[async_trait]
+pub trait Files: Send + Sync + 'static {
+    /// Which mounts the other calls see.
+    fn sight(&self) -> Sight;
+
+    /// Whether the container has a live task.
+    fn is_running(&self) -> bool;
+
+    /// What is at a place, without following a link there. `None` if nothing is.
+    async fn stat(&self, at: &Place) -> Result<Option<Node>>;
+
+    /// Unpacks a tar archive in a folder, with its owners, modes, times and attributes. All its
+    /// entries go to one mount. It must fail, and not replace, where a folder meets a file or a link.
+    async fn unpack(&self, folder: &Place, archive: Reader) -> Result<()>;
+
+    /// Packs what is at a place under one top name, a link as a link. Fails with `PathNotFound`.
+    async fn pack(&self, at: &Place) -> Result<Reader>;
+
+    /// Whether a folder that is unpacked beneath a tmpfs would give the tmpfs its mode.
+    fn shapes_tmpfs(&self) -> bool {
+        true
+    }
+
+    /// Removes whatever was made for the copy.
+    async fn close(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Which of a container's mounts its [`Files`] see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Sight {
+    /// Only the one that a [`Place`] is in, and never a tmpfs.
+    OneMount,
+    /// Every volume and bind mount. In place of a tmpfs they see the folder beneath it.
+    Volumes,
+    /// All that the task sees.
+    Everything,
+}
+
+/// A path in a container that leads through no link.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Place {
+    /// The absolute path.
+    pub path: PathBuf,
+    /// If it is in a volume or bind mount: that mount's target as the spec has it, and the rest.
+    pub mount: Option<(String, PathBuf)>,
+}
+
+/// What is at a [`Place`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Node {
+    /// A folder.
+    Folder,
+    /// A link, with its text or the absolute path that it leads to.
+    Link(PathBuf),
+    /// Anything else.
+    Other,
+}
+
+/// The files of a backend that has only the calls of release 0.1, which follow links themselves.
+pub(crate) struct ByPath {
+    pub backend: Arc<dyn Backend>,
+    pub container: ContainerId,
+    pub is_running: bool,
+}
+
+#[async_trait]
+impl Files for ByPath {
+    fn sight(&self) -> Sight {
+        Sight::Volumes
+    }
+
+    fn is_running(&self) -> bool {
+        self.is_running
+    }
+
+    async fn stat(&self, at: &Place) -> Result<Option<Node>> {
+        let path = at.path.to_string_lossy();
+        if self.backend.is_folder(&self.container, &path).await? {
+            return Ok(Some(Node::Folder));
+        }
+        match self.pack(at).await {
+            Err(error) if error.kind() == sandbox_driver_api::ErrorKind::PathNotFound => Ok(None),
+            packed => packed.map(|_| Some(Node::Other)),
+        }
+    }
+
+    async fn unpack(&self, folder: &Place, archive: Reader) -> Result<()> {
+        self.backend.copy_in(&self.container, &folder.path.to_string_lossy(), archive).await
+    }
+
+    async fn pack(&self, at: &Place) -> Result<Reader> {
+        self.backend.copy_out(&self.container, &at.path.to_string_lossy()).await
+    }
+
+    fn shapes_tmpfs(&self) -> bool {
+        false
+    }
+}

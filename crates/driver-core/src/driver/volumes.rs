@@ -1,0 +1,172 @@
+//! The volumes that a spec does not name: its images' own, and those that hold mounted files.
+//!
+//! A runtime would give an image's `VOLUME` a nameless volume that goes with its container. The
+//! driver gives it a named one that belongs to the sandbox, so that the next container has it too.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use sandbox_driver_api::{
+    Capability, ContainerSpec, ErrorKind, Mount, Result, Role, SandboxId, SandboxSpec,
+};
+use sha2::{Digest, Sha256};
+
+use super::engine::Engine;
+use super::lease::Op;
+use crate::labels;
+use crate::model::{Generation, ImageVolumes, Member, Record};
+use crate::store::Durability;
+
+/// A name that shows its sandbox, is the same each time, and is no other sandbox's.
+fn volume_name(spec: &SandboxSpec, sandbox: &SandboxId, purpose: &[&str]) -> String {
+    let digest = Sha256::digest([&[sandbox.as_str()], purpose].concat().join("\0"));
+    format!("{:.30}-{}", spec.name, hex::encode(&digest[..16]))
+}
+
+pub(super) fn with_image_volumes(
+    spec: ContainerSpec,
+    volumes: Option<&ImageVolumes>,
+) -> ContainerSpec {
+    let mounts = volumes.into_iter().flatten().map(|(target, name)| Mount::volume(name, target));
+    mounts.fold(spec, ContainerSpec::volume)
+}
+
+fn mounts_at(spec: &ContainerSpec, target: &str) -> bool {
+    let targets = spec.volumes.iter().map(|mount| &mount.target);
+    let mut targets = targets.chain(spec.tmpfs.iter().map(|tmpfs| &tmpfs.target));
+    targets.any(|own| Path::new(own) == Path::new(target))
+}
+
+impl Engine {
+    /// The volumes that an image declares. There are none if the backend cannot serve them.
+    async fn declared_volumes(&self, image: &str) -> Result<Vec<String>> {
+        let can = |capability| self.require(capability, "").is_ok();
+        if !can(Capability::Images) || !can(Capability::Volumes) {
+            return Ok(Vec::new());
+        }
+        Ok(self.ask(self.backend.inspect_image(image)).await?.unwrap_or_default().volumes)
+    }
+
+    /// The nameless volumes of the container that release 0.1 made for a member, if there is one.
+    async fn nameless_volumes(&self, sandbox: &SandboxId, member: &str) -> Result<ImageVolumes> {
+        let mut found = ImageVolumes::new();
+        for container in self.owned((labels::SANDBOX, sandbox.as_str())).await? {
+            let is_members =
+                container.labels.get(labels::MEMBER).is_some_and(|name| name == member);
+            if is_members && labels::volumes(&container).image.is_none() {
+                found.extend(self.ask(self.backend.inspect_launch(&container.id)).await?.volumes);
+            }
+        }
+        // A runtime names them with 64 hex digits, which is longer than any name in a spec.
+        found.retain(|_, name| name.len() == 64);
+        Ok(found)
+    }
+}
+
+impl Op {
+    /// Chooses the volumes of a member's image, and records them before any is made. `None` leaves
+    /// them to the runtime, as release 0.1 did for the container that this one stands in for.
+    pub(super) async fn plan_image_volumes(
+        &self,
+        plan: &Generation,
+        member: &Member,
+    ) -> Result<Option<ImageVolumes>> {
+        let (engine, spec) = (&self.engine, plan.container_spec(member));
+        let Some(spec) = spec.filter(|_| member.image_volumes.is_none()) else {
+            return Ok(member.image_volumes.clone());
+        };
+        let mut targets =
+            engine.declared_volumes(member.origin.as_ref().unwrap_or(&spec.image)).await?;
+        targets.retain(|target| !mounts_at(spec, target));
+        let is_remade = member.origin.is_some();
+        if targets.is_empty() {
+            return Ok((!is_remade).then(ImageVolumes::new));
+        }
+        let record = self.check().await?;
+        let earlier =
+            match record.current.member(&member.name).and_then(|m| m.image_volumes.clone()) {
+                Some(earlier) => earlier,
+                None => engine.nameless_volumes(&self.id, &member.name).await?,
+            };
+        if is_remade && earlier.is_empty() {
+            return Ok(None);
+        }
+        let (mut volumes, mut new) = (BTreeMap::new(), Vec::new());
+        for target in targets {
+            let own = || volume_name(&plan.spec, &self.id, &[&member.name, &target]);
+            let name = earlier.get(&target).cloned().unwrap_or_else(own);
+            if engine.ask(engine.backend.inspect_volume(&name)).await?.is_none() {
+                new.push(name.clone());
+            }
+            volumes.insert(target, name);
+        }
+        self.change(Durability::Intent, |record| {
+            record.image_volumes.extend(volumes.values().cloned());
+            record.pending.iter_mut().for_each(|pending| pending.volumes.extend(new.clone()));
+        })
+        .await?;
+        Ok(Some(volumes))
+    }
+
+    /// Release 0.1 left the data of an image's volume in the container's own files, on a runtime
+    /// that makes no volume by itself. A replace moves it, once the old container has stopped.
+    pub(super) async fn carry_over_volumes(&self) -> Result<()> {
+        let (engine, record) = (&self.engine, self.check().await?);
+        let Some((swap, pending)) = record.swap().zip(record.pending.as_ref()) else {
+            return Ok(());
+        };
+        for new in &swap.other.members {
+            let is_old = |old: &&Member| old.image_volumes.is_none() && !old.absent;
+            let old = record.current.member(&new.name).filter(is_old);
+            let Some(old) = old.filter(|old| old.role == Role::Workload) else { continue };
+            for (target, name) in new.image_volumes.iter().flatten() {
+                if !pending.volumes.contains(name) || !self.held_data(&record, old, target).await? {
+                    continue;
+                }
+                let from = engine.copier_of(&record.current, old, false).await?;
+                let data = match from.copy_out(target, true).await {
+                    Err(error) if error.kind() == ErrorKind::PathNotFound => continue,
+                    data => data?,
+                };
+                match engine.backend.clear_volume(name).await {
+                    Err(error) if error.kind() == ErrorKind::Unsupported => continue,
+                    cleared => cleared?,
+                }
+                let parent = Path::new(target).parent().unwrap_or(Path::new("/")).to_string_lossy();
+                engine
+                    .copier_of(&swap.other, new, true)
+                    .await?
+                    .copy_in(&parent, data, false)
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn held_data(&self, record: &Record, old: &Member, target: &String) -> Result<bool> {
+        let spec = self.engine.member_spec(&record.current, old);
+        let declared =
+            self.engine.declared_volumes(old.pinned_image().unwrap_or(&spec.image)).await?;
+        Ok(declared.contains(target) && !mounts_at(&spec, target))
+    }
+
+    /// Removes the volumes of mounted files that no container has any more, or with `all` every one.
+    pub(super) async fn remove_file_volumes(&self, all: bool) -> Result<()> {
+        let record = self.check().await?;
+        let current = record.members().iter().filter(|_| !all);
+        let needed: Vec<_> = current.map(|m| self.file_volume(&record.current.spec, m)).collect();
+        for name in record.file_volumes.iter().filter(|name| !needed.contains(name)) {
+            match self.engine.backend.remove_volume(name).await {
+                // A container that is kept for a rollback has it.
+                Err(error) if error.kind() == ErrorKind::Conflict && !all => continue,
+                removed => removed?,
+            }
+            self.change(Durability::Lease, |record| record.file_volumes.remove(name)).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn file_volume(&self, spec: &SandboxSpec, member: &Member) -> String {
+        volume_name(spec, &self.id, &[&member.tag])
+    }
+}
