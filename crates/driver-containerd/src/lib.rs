@@ -274,6 +274,10 @@ impl Backend for ContainerdBackend {
         data.remove_volume(name).await
     }
 
+    fn wants_plain_archives(&self) -> bool {
+        true
+    }
+
     async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {
         image::import(&self.client, &self.options.snapshotter, archive).await
     }

@@ -1,9 +1,7 @@
 //! A container's files, through Docker's archive calls.
 
-use std::path::Path;
-
 use async_trait::async_trait;
-use bollard::models::{ContainerInspectResponse, MountPoint};
+use bollard::models::ContainerInspectResponse;
 use sandbox_driver_api::{ContainerId, Reader, Result};
 use sandbox_driver_core::backend::{Backend, Files, Labels, Node, Place, Sight};
 use serde_json::json;
@@ -16,7 +14,7 @@ pub(crate) struct DockerFiles {
     backend: DockerBackend,
     id: ContainerId,
     container: ContainerInspectResponse,
-    /// A container with the same writable mounts, and nothing read-only.
+    /// A container with the same writable mounts, since Docker unpacks nothing in a read-only root.
     draft: OnceCell<ContainerId>,
 }
 
@@ -33,29 +31,22 @@ impl DockerFiles {
         self.container.host_config.as_ref().and_then(|host| host.readonly_rootfs) == Some(true)
     }
 
-    fn mounts(&self, writable: bool) -> impl Iterator<Item = &MountPoint> {
-        self.container.mounts.iter().flatten().filter(move |mount| mount.rw == Some(writable))
-    }
-
-    /// Whether Docker may take a writable folder for read-only. It compares the folder with each
-    /// mount's target as it was written, and goes by any mount that it is in, not the innermost.
-    fn may_refuse(&self, folder: &Place) -> bool {
-        let is_as_written =
-            |(target, below): &(String, _)| Path::new(target).join(below) == folder.path;
-        let holds =
-            |mount: &MountPoint| mount.destination.iter().any(|at| folder.path.starts_with(at));
-        self.is_read_only() && !folder.mount.as_ref().is_some_and(is_as_written)
-            || self.mounts(false).any(holds)
-    }
-
     async fn make_draft(&self) -> Result<ContainerId> {
-        let mounts = self.mounts(true).filter_map(|mount| {
-            let target = mount.destination.as_deref()?;
-            Some(match mount.name.as_deref().filter(|name| !name.is_empty()) {
-                Some(name) => volume_mount(name, target, false),
-                None => json!({"Type": "bind", "Source": mount.source.as_ref()?, "Target": target}),
-            })
-        });
+        let mounts = self
+            .container
+            .mounts
+            .iter()
+            .flatten()
+            .filter(|mount| mount.rw == Some(true))
+            .filter_map(|mount| {
+                let target = mount.destination.as_deref()?;
+                Some(match mount.name.as_deref().filter(|name| !name.is_empty()) {
+                    Some(name) => volume_mount(name, target, false),
+                    None => {
+                        json!({"Type": "bind", "Source": mount.source.as_ref()?, "Target": target})
+                    }
+                })
+            });
         let labels = self.container.config.as_ref().and_then(|config| config.labels.clone());
         let labels: Labels = labels.into_iter().flatten().collect();
         let image = self.container.image.as_deref().unwrap_or_default();
@@ -80,7 +71,7 @@ impl Files for DockerFiles {
     }
 
     async fn unpack(&self, folder: &Place, archive: Reader) -> Result<()> {
-        let container = match self.may_refuse(folder) {
+        let container = match self.is_read_only() {
             true => self.draft.get_or_try_init(|| self.make_draft()).await?,
             false => &self.id,
         };
@@ -89,6 +80,12 @@ impl Files for DockerFiles {
 
     async fn pack(&self, at: &Place) -> Result<Reader> {
         self.backend.api().copy_out(&self.id, &at.path).await
+    }
+
+    /// In any other folder Docker refuses a relative link that leads out of it, takes the setuid bit
+    /// from a file with two names, and may mistake a writable mount for a read-only one.
+    fn unpacks_at_root(&self) -> bool {
+        true
     }
 
     fn shapes_tmpfs(&self) -> bool {

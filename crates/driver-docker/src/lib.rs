@@ -208,7 +208,10 @@ impl Backend for DockerBackend {
         // `v` removes anonymous volumes only. A 409 means that a removal is already under way.
         let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
         self.unless(&[404, 409], client.remove_container(id.as_str(), Some(options)).await)?;
-        let image = container.config.and_then(|config| config.image);
+        let config = container.config.unwrap_or_default();
+        let image = config
+            .image
+            .filter(|_| !backend::is_draft(&config.labels.into_iter().flatten().collect()));
         if let Some(image) = image.filter(|image| backend::is_preserved(image)) {
             self.unless(
                 &[404, 409],
@@ -317,6 +320,10 @@ impl Backend for DockerBackend {
             }
             removed => self.unless(&[404], removed).map(drop),
         }
+    }
+
+    fn wants_plain_archives(&self) -> bool {
+        true
     }
 
     async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {

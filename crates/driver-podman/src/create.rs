@@ -32,7 +32,8 @@ pub(crate) async fn send(
     {
         return Err(backend::not_on_this_host("apparmor"));
     }
-    let call = api.post("/containers/create").json(&body(config, profile)?);
+    let is_root = direct::user(api).await == Some(0);
+    let call = api.post("/containers/create").json(&body(config, profile, is_root)?);
     call.accepted().await.map_err(|error| explain(config, error))?.json().await
 }
 
@@ -52,7 +53,7 @@ pub(crate) fn explain(config: &ContainerConfig, error: Error) -> Error {
     }
 }
 
-fn body(config: &ContainerConfig, profile: Option<String>) -> Result<Value> {
+fn body(config: &ContainerConfig, profile: Option<String>, is_root: bool) -> Result<Value> {
     let spec = &config.spec;
     let namespace = |kind, own: &str| match config.joins(kind) {
         Some(anchor) => json!({"nsmode": "container", "value": anchor}),
@@ -65,7 +66,7 @@ fn body(config: &ContainerConfig, profile: Option<String>) -> Result<Value> {
         Some(other) => return Err(Error::unsupported(format_args!("the network {other}"))),
     };
     let own_ipc = if config.is_anchor { "shareable" } else { "private" };
-    let (mounts, volumes) = mounts(config)?;
+    let (mounts, volumes) = mounts(config, is_root)?;
     let (cap_add, cap_drop) = capabilities(spec);
     let devices = spec.devices.iter().map(
         |device| json!({"path": format!("{}:{}:{}", device.source, device.path_inside(), device.access)}),
@@ -159,7 +160,7 @@ fn resources(config: &ContainerConfig) -> Option<Value> {
 }
 
 /// The tmpfs and bind mounts, and the named volumes.
-fn mounts(config: &ContainerConfig) -> Result<(Vec<Value>, Vec<Value>)> {
+fn mounts(config: &ContainerConfig, is_root: bool) -> Result<(Vec<Value>, Vec<Value>)> {
     let tmpfs = config.tmpfs_mounts().map(|(at, mut options)| {
         // Podman 4 refuses these as options of their own, and passes the mode's text on unread.
         let is_owner =
@@ -189,6 +190,9 @@ fn mounts(config: &ContainerConfig) -> Result<(Vec<Value>, Vec<Value>)> {
         let at = &mount.target;
         match &mount.source {
             MountSource::Volume(name) => {
+                // Podman alone would ignore setuid bits and capabilities there. Without root it
+                // may not lift what the host's own mount forbids.
+                options.extend(is_root.then_some("suid"));
                 volumes.push(json!({"Name": name, "Dest": at, "Options": options}));
             }
             MountSource::Bind(_) => {

@@ -30,6 +30,12 @@ pub(crate) async fn ping(api: &Api) -> Result<Option<u32>> {
     Ok(reply.peer_pid)
 }
 
+/// The user behind the socket.
+pub(crate) async fn user(api: &Api) -> Option<u32> {
+    let stream = sandbox_driver_core::backend::socket::connect(api.socket()).await.ok()?;
+    Some(stream.peer_cred().ok()?.uid())
+}
+
 /// What the service's clock shows, in whole seconds. It may be another machine's.
 pub(crate) async fn time(api: &Api) -> Result<Timestamp> {
     Ok(api.get("/_ping").send().await?.date().unwrap_or_else(Timestamp::now))

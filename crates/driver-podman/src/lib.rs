@@ -216,7 +216,7 @@ impl Backend for PodmanBackend {
         if removed.is_err() && self.describe(id).await?.is_some() {
             return removed;
         }
-        if backend::is_preserved(&container.image_name) {
+        if backend::is_preserved(&container.image_name) && !backend::is_draft(&container.labels()) {
             self.unless(
                 &[404, 409],
                 self.client.images().get(container.image_name).delete().await,
@@ -335,6 +335,10 @@ impl Backend for PodmanBackend {
             }
             removed => self.unless(&[404], removed).map(drop),
         }
+    }
+
+    fn wants_plain_archives(&self) -> bool {
+        true
     }
 
     async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {

@@ -27,9 +27,7 @@ impl PodmanBackend {
     /// Podman's own user.
     pub(crate) async fn shares_host(&self) -> bool {
         let user = rustix::process::geteuid();
-        let peer = sandbox_driver_core::backend::socket::connect(&self.socket).await;
-        let peer = peer.ok().and_then(|stream| stream.peer_cred().ok());
-        (user.is_root() || peer.is_some_and(|peer| peer.uid() == user.as_raw()))
+        (user.is_root() || crate::direct::user(&self.api).await == Some(user.as_raw()))
             && self.serving_process().await.is_some()
     }
 

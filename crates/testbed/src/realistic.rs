@@ -106,7 +106,7 @@ pub(crate) fn write(path: &Path) -> Result<()> {
     }
     let config = json!({
         "Env": ["PATH=/bin"],
-        "Cmd": [puppet::PATH, "graceful"],
+        "Cmd": [puppet::PATH, "hang"],
         "User": "app",
         "Volumes": {RealisticImage::VOLUME: {}},
         "StopSignal": "SIGUSR1",

@@ -60,6 +60,12 @@ impl Entry {
         self.xattrs.retain(|(key, _)| key.starts_with("user.") || key == CAPABILITIES);
     }
 
+    /// The attribute with its file capabilities, if it has a sound one.
+    pub(crate) fn capabilities(&self) -> Option<&(String, Vec<u8>)> {
+        const LONGEST: usize = 24;
+        self.xattrs.iter().find(|(key, value)| key == CAPABILITIES && value.len() <= LONGEST)
+    }
+
     /// Writes it, and for a file as many bytes of `content` as its size says.
     pub fn write(&self, content: impl Read, out: &mut dyn Write) -> io::Result<()> {
         let (mut header, mut records) = (Header::new_ustar(), Vec::new());

@@ -2,11 +2,13 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, Timespec, Timestamps, Uid, XattrFlags};
+use rustix::fs::{
+    self, AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid, XattrFlags,
+};
 use rustix::io::Errno;
 
 use super::entry::{Entry, Kind};
@@ -113,11 +115,14 @@ impl Unpacker {
             Kind::Device(..) if side == Side::Host => return Ok(()),
             special => {
                 vacate(within, name)?;
-                make_node(within, name, special, mode)?;
+                make_node(within, name, special)?;
             }
         }
         if let Some((user, group)) = owner.map(ids) {
             fs::chownat(within, name, user, group, AtFlags::SYMLINK_NOFOLLOW)?;
+        }
+        if !matches!(entry.kind, Kind::Symlink(_)) {
+            set_node_mode(within, name, mode)?;
         }
         Ok(fs::utimensat(within, name, &times, AtFlags::SYMLINK_NOFOLLOW)?)
     }
@@ -179,28 +184,31 @@ fn ids((user, group): (u32, u32)) -> (Option<Uid>, Option<Gid>) {
 }
 
 #[cfg(target_os = "linux")]
-fn make_node(within: BorrowedFd<'_>, name: &Path, kind: &Kind, mode: Mode) -> io::Result<()> {
-    use std::os::fd::AsRawFd;
-
-    use fs::FileType;
+fn make_node(within: BorrowedFd<'_>, name: &Path, kind: &Kind) -> io::Result<()> {
     let (file_type, number) = match *kind {
         Kind::Device(true, major, minor) => (FileType::BlockDevice, fs::makedev(major, minor)),
         Kind::Device(_, major, minor) => (FileType::CharacterDevice, fs::makedev(major, minor)),
         _ => (FileType::Fifo, 0),
     };
-    fs::mknodat(within, name, file_type, mode, number)?;
-    // The umask has had its say. A change by name would follow a link that was swapped in.
-    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let node = fs::openat(within, name, flags, Mode::empty())?;
-    if FileType::from_raw_mode(fs::fstat(&node)?.st_mode) == file_type {
-        fs::chmod(format!("/proc/self/fd/{}", node.as_raw_fd()), mode)?;
-    }
-    Ok(())
+    Ok(fs::mknodat(within, name, file_type, Mode::empty(), number)?)
 }
 
 #[cfg(not(target_os = "linux"))]
-fn make_node(_: BorrowedFd<'_>, _: &Path, _: &Kind, _: Mode) -> io::Result<()> {
+fn make_node(_: BorrowedFd<'_>, _: &Path, _: &Kind) -> io::Result<()> {
     Err(io::Error::other("a FIFO can be copied only on Linux"))
+}
+
+/// A change by name would follow a link that was swapped in, and opening a device may act on it.
+fn set_node_mode(within: BorrowedFd<'_>, name: &Path, mode: Mode) -> io::Result<()> {
+    #[cfg(target_os = "linux")]
+    let flags = OFlags::PATH;
+    #[cfg(not(target_os = "linux"))]
+    let flags = OFlags::NONBLOCK;
+    let node = fs::openat(within, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+    match FileType::from_raw_mode(fs::fstat(&node)?.st_mode) {
+        FileType::Symlink => Err(Errno::LOOP.into()),
+        _ => Ok(fs::chmod(format!("/dev/fd/{}", node.as_raw_fd()), mode)?),
+    }
 }
 
 /// Removes the file or link that is in the way, so that nothing is written through it.

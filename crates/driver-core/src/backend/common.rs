@@ -26,6 +26,11 @@ pub fn draft_labels(of: &super::Labels) -> super::Labels {
     crate::labels::draft(of)
 }
 
+/// Whether a container with these labels is a draft. A preserved image does not go with one.
+pub fn is_draft(labels: &super::Labels) -> bool {
+    crate::labels::draft(labels).iter().all(|(key, value)| labels.get(key) == Some(value))
+}
+
 /// The error for an image that the runtime does not have.
 pub fn image_not_found(image: &str) -> Error {
     Error::new(

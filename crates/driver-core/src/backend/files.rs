@@ -24,12 +24,17 @@ pub trait Files: Send + Sync + 'static {
     /// What is at a place, without following a link there. `None` if nothing is.
     async fn stat(&self, at: &Place) -> Result<Option<Node>>;
 
-    /// Unpacks a tar archive in a folder, with its owners, modes, times and attributes. All its
-    /// entries go to one mount. It must fail, and not replace, where a folder meets a file or a link.
+    /// Unpacks a tar archive in a folder, with its owners, modes, times and attributes. Its
+    /// entries stay within that folder's mount. It must fail where a folder meets a file or a link.
     async fn unpack(&self, folder: &Place, archive: Reader) -> Result<()>;
 
     /// Packs what is at a place under one top name, a link as a link. Fails with `PathNotFound`.
     async fn pack(&self, at: &Place) -> Result<Reader>;
+
+    /// Whether every archive is to be unpacked in `/`, whichever mounts its entries go to.
+    fn unpacks_at_root(&self) -> bool {
+        false
+    }
 
     /// Whether a folder that is unpacked beneath a tmpfs would give the tmpfs its mode.
     fn shapes_tmpfs(&self) -> bool {

@@ -27,8 +27,8 @@ pub use accounts::User;
 use async_trait::async_trait;
 #[doc(hidden)]
 pub use common::{
-    PRESERVED_IMAGES, container_gone, draft_labels, is_preserved, open_archive, parse_time,
-    preserved_image,
+    PRESERVED_IMAGES, container_gone, draft_labels, is_draft, is_preserved, open_archive,
+    parse_time, preserved_image,
 };
 pub use common::{
     image_info, image_not_found, network_not_found, not_on_this_host, path_not_found, start_failed,
@@ -252,7 +252,13 @@ pub trait Backend: Send + Sync + 'static {
         Err(Error::unsupported("volumes"))
     }
 
-    /// Loads a plain `docker save` archive, which the driver has checked, and returns the names of its images.
+    /// Whether the driver is to check what a caller loads, and turn an OCI layout, a pipe or a
+    /// compressed file into a plain `docker save` archive. If not, it passes the caller's path on.
+    fn wants_plain_archives(&self) -> bool {
+        false
+    }
+
+    /// Loads a `docker save` archive, and returns the names of its images.
     async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {
         let _ = archive;
         Err(Error::unsupported("loading images"))

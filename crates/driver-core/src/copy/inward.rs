@@ -1,6 +1,6 @@
 //! Copying an archive into a container.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Cursor, Read};
 use std::path::{Path, PathBuf};
@@ -60,7 +60,12 @@ pub(super) fn shape_mount_points(view: &View) -> Result<()> {
         };
         let Some(outer) = outer.filter(is_own) else { continue };
         let top = &view.mounts[outer].at;
-        let mut upload = Upload::begin(view, view.place_in(outer, top));
+        let folder = if view.files.unpacks_at_root() {
+            view.place("/".as_ref())
+        } else {
+            view.place_in(outer, top)
+        };
+        let mut upload = Upload::begin(view, folder);
         let sent = upload.send(&Entry::new(&mount.at, Kind::Folder, mode), io::empty());
         upload.end(sent.is_ok())?;
     }
@@ -181,6 +186,8 @@ struct Transfer<'a> {
     last_parent: (PathBuf, PathBuf),
     /// The archive's folders that hold the entry in hand.
     open: Vec<Entry>,
+    /// The capabilities of the files that have any.
+    capable: HashMap<u64, (String, Vec<u8>)>,
 }
 
 impl<'a> Transfer<'a> {
@@ -189,7 +196,16 @@ impl<'a> Transfer<'a> {
         let (hasher, name) = (RandomState::new(), PathBuf::new());
         let progress = Progress { hasher, folders, fresh, links, upload: None, name };
         let last_parent = (PathBuf::new(), folder.to_owned());
-        Self { view, folder, follow_link, writes, progress, last_parent, open: Vec::new() }
+        Self {
+            view,
+            folder,
+            follow_link,
+            writes,
+            progress,
+            last_parent,
+            open: Vec::new(),
+            capable: HashMap::new(),
+        }
     }
 
     fn all(&mut self, mut entries: Entries<impl Read>) -> Result<()> {
@@ -274,6 +290,17 @@ impl<'a> Transfer<'a> {
         }
         self.note(&entry.kind, &path)?;
         entry.keep_portable_xattrs();
+        // A daemon gives a file its owner again at each hard link, which clears its capabilities.
+        match &entry.kind {
+            Kind::HardLink(first) => {
+                entry.xattrs = Vec::from_iter(self.capable.get(&self.progress.key(first)).cloned());
+            }
+            _ => {
+                let key = self.progress.key(&path);
+                self.capable.remove(&key);
+                self.capable.extend(entry.capabilities().map(|held| (key, held.clone())));
+            }
+        }
         Ok(Some(Entry { name: path, ..entry }))
     }
 
@@ -303,7 +330,7 @@ impl<'a> Transfer<'a> {
         let first = if let Kind::HardLink(first) = &entry.kind { first } else { path };
         let holds = |path: &Path| path.parent().is_some_and(|up| up.starts_with(self.folder));
         match path.parent() {
-            // Docker does not apply an archive's entry for the very folder that it is unpacked in.
+            _ if view.files.unpacks_at_root() => view.place("/".as_ref()),
             Some(parent) if path == top && view.files.sight() != Sight::OneMount => {
                 view.place(parent)
             }
@@ -328,7 +355,9 @@ impl<'a> Transfer<'a> {
                 let mut again = self.open.iter().filter(|open| {
                     let is_below =
                         open.name.parent().is_some_and(|up| up.starts_with(&folder.path));
-                    is_below && self.view.mount_of(&open.name) == mount
+                    is_below
+                        && (self.view.mount_of(&open.name) == mount
+                            || self.view.files.unpacks_at_root())
                 });
                 let mut upload = Upload::begin(self.view, folder.clone());
                 sent = again.try_for_each(|open| upload.send(open, io::empty()));

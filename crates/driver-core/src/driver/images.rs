@@ -20,19 +20,23 @@ const LOAD_TIME_PER_MIB: Duration = Duration::from_secs(4);
 impl Engine {
     pub(super) async fn load_image(&self, given: &Path) -> Result<Vec<String>> {
         self.verify_runtime().await?;
-        let (path, shown) = (given.to_owned(), given.display());
-        let prepare =
-            move || load::prepare(&path).map_err(|error| Error::invalid(error.to_string()));
+        let (path, is_checked) = (given.to_owned(), self.backend.wants_plain_archives());
+        let prepare = move || {
+            let prepared = if is_checked { load::prepare(&path) } else { load::as_it_is(&path) };
+            prepared.map_err(|error| Error::invalid(error.to_string()))
+        };
         let loaded = async { self.load_prepared(archive::on_thread(prepare).await?).await };
-        loaded.await.map_err(|error| error.context(format!("cannot load {shown}")))
+        loaded.await.map_err(|error| error.context(format!("cannot load {}", given.display())))
     }
 
     /// A backend reports no progress of a load. So the deadline grows with the archive, and
     /// meanwhile the runtime must keep answering.
     async fn load_prepared(&self, archive: load::Prepared) -> Result<Vec<String>> {
         let patience = self.config.operation_timeout;
-        let limit = patience * 2
-            + LOAD_TIME_PER_MIB * u32::try_from(archive.bytes >> 20).unwrap_or(u32::MAX);
+        // A pipe has no size, and is as slow as its writer.
+        let limit = archive.bytes.map_or(crate::config::FOREVER, |bytes| {
+            patience * 2 + LOAD_TIME_PER_MIB * u32::try_from(bytes >> 20).unwrap_or(u32::MAX)
+        });
         let silence = async {
             loop {
                 tokio::time::sleep(patience).await;

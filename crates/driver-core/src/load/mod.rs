@@ -22,9 +22,22 @@ use crate::archive::malformed;
 #[derive(Debug)]
 pub(crate) struct Prepared {
     pub path: PathBuf,
-    pub bytes: u64,
+    /// `None` for a pipe.
+    pub bytes: Option<u64>,
     /// What the path leads to, if that is a file without a name.
     _scratch: Option<File>,
+}
+
+pub(crate) fn as_it_is(path: &Path) -> io::Result<Prepared> {
+    let found = path.metadata()?;
+    if found.is_dir() {
+        return Err(malformed("it is a folder"));
+    }
+    Ok(Prepared {
+        path: path.to_owned(),
+        bytes: found.is_file().then_some(found.len()),
+        _scratch: None,
+    })
 }
 
 /// Reads a folder, a file or a pipe. It blocks.
@@ -42,13 +55,7 @@ pub(crate) fn prepare(path: &Path) -> io::Result<Prepared> {
     let layers = saved::check(&source, &images)?;
     let is_fit = is_saved && layers.values().all(saved::Layer::suits_every_runtime);
     let mut scratch = match source.as_archive().filter(|_| is_fit) {
-        Some((file, false)) => {
-            return Ok(Prepared {
-                path: path.to_owned(),
-                bytes: file.metadata()?.len(),
-                _scratch: None,
-            });
-        }
+        Some((_, false)) => return as_it_is(path),
         Some((file, true)) => file.try_clone()?,
         None => saved::write(&source, &images, &layers)?,
     };
@@ -56,7 +63,7 @@ pub(crate) fn prepare(path: &Path) -> io::Result<Prepared> {
     let descriptors = std::fs::canonicalize("/dev/fd")?;
     let (path, bytes) =
         (descriptors.join(scratch.as_raw_fd().to_string()), scratch.metadata()?.len());
-    Ok(Prepared { path, bytes, _scratch: Some(scratch) })
+    Ok(Prepared { path, bytes: Some(bytes), _scratch: Some(scratch) })
 }
 
 /// A file without a name, so that a killed process leaves nothing. `/tmp` is often in memory.

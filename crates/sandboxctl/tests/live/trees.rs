@@ -198,6 +198,11 @@ impl Trip<'_> {
             self.ctl
                 .shell(&format!("cp -a --remove-destination trip/{round}/{top} trip/model"))
                 .await?;
+            // `cp` leaves an existing folder its sticky and setgid bits where the source has none.
+            let modes = format!(
+                "cd trip/{round}; find {top} -type d -exec chmod --reference={{}} ../model/{{}} ';'"
+            );
+            self.ctl.shell(&modes).await?;
             if by_tar {
                 let form =
                     ["--format=posix", "--format=posix -S", "--format=posix -z"][rng.usize(..3)];
