@@ -121,8 +121,8 @@ fn a_cr_stays_out_of_a_multi_line_content_and_of_an_env_value() {
         "name = 'a'\nimage = 'b'\n[[files]]\ntarget = '/f'\ncontent = \'\'\'\none\ntwo\n\'\'\'\n";
     let spec = SandboxSpec::from_toml(&clean.replace('\n', "\r\n")).unwrap();
     assert_eq!(spec.containers[0].files, [File::new("/f", "one\ntwo\n")]);
-    let env = Env::from_file_text("A=1\r\nB=2\r", |_| None).unwrap();
-    assert_eq!(env.entries(), ["A=1", "B=2"]);
+    let env = Env::from_file_text("A=1\r\nB=2\rC=3\r", |_| None).unwrap();
+    assert_eq!(env.entries(), ["A=1", "B=2", "C=3"]);
 }
 
 #[test]

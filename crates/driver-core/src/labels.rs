@@ -81,8 +81,8 @@ pub(crate) fn add_volumes(labels: &mut Labels, volumes: &OwnVolumes) {
     labels.extend(split(VOLUMES, volumes));
 }
 
-pub(crate) fn volumes(container: &Listed) -> OwnVolumes {
-    serde_json::from_str(&join(VOLUMES, &container.labels)).unwrap_or_default()
+pub(crate) fn volumes(labels: &Labels) -> OwnVolumes {
+    serde_json::from_str(&join(VOLUMES, labels)).unwrap_or_default()
 }
 
 pub(crate) fn generation(container: &Listed) -> Option<u64> {

@@ -58,11 +58,11 @@ pub(crate) async fn inspect(api: &Api, id: &ContainerId) -> Result<Option<facts:
     }
 }
 
-/// Removes a container with its nameless volumes.
-pub(crate) async fn remove(api: &Api, id: &ContainerId) -> Result<()> {
+/// Removes a container, and with `volumes` its nameless volumes.
+pub(crate) async fn remove(api: &Api, id: &ContainerId, volumes: bool) -> Result<()> {
     let call = api.delete(&format!("/containers/{id}")).query("force", true).query("timeout", 0);
     // The key is `volumes` in some releases and `v` in others.
-    call.query("v", true).query("volumes", true).done_or_gone().await
+    call.query("v", volumes).query("volumes", volumes).done_or_gone().await
 }
 
 /// Follows the events of all containers, or replays those of one.

@@ -211,7 +211,9 @@ impl Backend for PodmanBackend {
         let Some(container) = self.describe(id).await? else { return Ok(()) };
         // Podman fails to remove a folder that is still being written to.
         container.await_log_helper().await;
-        let removed = direct::remove(&self.api, id).await;
+        // It would also remove a nameless volume of release 0.1 that is mounted by its name.
+        let removed =
+            direct::remove(&self.api, id, !backend::has_image_volumes(&container.labels())).await;
         // Without a conmon, Podman reports that it could not stop what it then removed.
         if removed.is_err() && self.describe(id).await?.is_some() {
             return removed;

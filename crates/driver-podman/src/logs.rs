@@ -150,8 +150,10 @@ impl LogFiles for OnDisk {
             let is_ended = fields.next()? == b"F";
             Some(((stream, time), is_ended, fields.next().map_or(1, <[u8]>::len)))
         };
-        let (record, is_ended, rest) =
-            parse(bytes).ok_or_else(|| io::Error::other("a record is damaged"))?;
+        // A full disk or a power loss leaves part of a record before the next. That line is passed on
+        // as it stands, so that the rest of the log can be read.
+        let damaged = ((StreamKind::Stdout, Timestamp::UNIX_EPOCH), true, length);
+        let (record, is_ended, rest) = parse(bytes).unwrap_or(damaged);
         bytes.drain(..length - rest);
         bytes.pop_if(|_| !is_ended);
         Ok(record)

@@ -188,7 +188,7 @@ impl Harness for Testbed {
         let load = async || {
             let archive = self.host.path("realistic.tar");
             realistic::write(&archive)?;
-            anyhow::Ok(drop(self.operator.backend().load_image(&archive).await?))
+            anyhow::Ok(self.operator.backend().load_image(&archive).await.map(drop)?)
         };
         self.realistic.get_or_try_init(load).await?;
         Ok(RealisticImage::new(REALISTIC_IMAGE))

@@ -20,8 +20,9 @@ impl Env {
     /// An error names the line and never its text.
     pub fn from_file_text(text: &str, inherit: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let mut env = Self::default();
-        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
-            let line = line.trim_start().trim_end_matches('\r');
+        let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+        for (number, line) in (1..).zip(lines) {
+            let line = line.trim_start();
             if line.is_empty() || line.starts_with('#') {
                 continue;
             }

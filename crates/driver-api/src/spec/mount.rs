@@ -127,9 +127,11 @@ text_or_table! {
         noexec: bool,
         /// The owner of its root. The default is root.
         #[serde(default)]
+        #[written(skip_serializing_if = "Option::is_none")]
         uid: Option<u32>,
         /// The group of its root. The default is root's.
         #[serde(default)]
+        #[written(skip_serializing_if = "Option::is_none")]
         gid: Option<u32>,
     }
 }

@@ -128,13 +128,13 @@ where
 macro_rules! text_or_table {
     (
         $(#[doc = $doc:literal])+
-        $name:ident { $($(#[doc = $field_doc:literal])+ $(#[serde($($serde:tt)+)])? $(#[schemars($($schemars:tt)+)])? $field:ident: $type:ty,)+ }
+        $name:ident { $($(#[doc = $field_doc:literal])+ $(#[serde($($serde:tt)+)])? $(#[schemars($($schemars:tt)+)])? $(#[written($($written:tt)+)])? $field:ident: $type:ty,)+ }
     ) => {
         $(#[doc = $doc])+
         #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
         #[non_exhaustive]
         pub struct $name {
-            $($(#[doc = $field_doc])+ pub $field: $type,)+
+            $($(#[doc = $field_doc])+ $(#[serde($($written)+)])? pub $field: $type,)+
         }
 
         const _: () = {

@@ -11,6 +11,8 @@ use sandbox_driver_core::backend::Reference;
 use serde::Deserialize;
 use toml::Spanned;
 
+/// The server behind `docker.io`.
+const HUB: &str = "registry-1.docker.io";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long a server may send nothing.
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
@@ -76,9 +78,7 @@ pub(super) fn of(image: &Reference, folders: &[PathBuf]) -> Result<Vec<Host>> {
         mirrors.into_iter().map(|(address, mirror)| (address.into_inner(), mirror, true)).collect();
     match own.server.clone() {
         Some(server) => servers.push((server, own, false)),
-        None if registry == "docker.io" => {
-            servers.push(("registry-1.docker.io".to_owned(), own, false))
-        }
+        None if registry == "docker.io" => servers.push((HUB.to_owned(), own, false)),
         // As for Docker, one on the loopback address need not prove who it is, or speak TLS.
         None if image.is_local() => {
             servers.push((
@@ -91,9 +91,9 @@ pub(super) fn of(image: &Reference, folders: &[PathBuf]) -> Result<Vec<Host>> {
         None => servers.push((registry.to_owned(), own, false)),
     }
     let connect = |(address, settings, is_listed): (String, Settings, bool)| {
-        let mut host =
-            settings.host(&address, &folder).map_err(|why| faulty(format!("{address}: {why}")))?;
-        host.is_mirror = is_listed && host.base.split('/').nth(2) != Some(registry);
+        let mut host = settings.host(&address, &folder).map_err(|why| faulty(why.to_string()))?;
+        let own = if registry == "docker.io" { HUB } else { registry };
+        host.is_mirror = is_listed && host.base.split('/').nth(2) != Some(own);
         Ok(host)
     };
     servers.into_iter().map(connect).collect()
@@ -127,6 +127,10 @@ impl Settings {
     fn host(&self, address: &str, folder: &Path) -> Result<Host, Box<dyn std::error::Error>> {
         let scheme = if address.contains("://") { "" } else { "https://" };
         let url = Url::parse(&format!("{scheme}{address}"))?;
+        // It would show in every error.
+        if url.password().is_some() {
+            return Err("a server's URL has a password: give it as a `header`".into());
+        }
         let mut base = url.as_str().trim_end_matches('/').to_owned();
         if !self.override_path && !base.ends_with("/v2") {
             base += "/v2";

@@ -31,6 +31,11 @@ pub fn is_draft(labels: &super::Labels) -> bool {
     crate::labels::draft(labels).iter().all(|(key, value)| labels.get(key) == Some(value))
 }
 
+/// Whether the driver has given a container with these labels its image's volumes, by name.
+pub fn has_image_volumes(labels: &super::Labels) -> bool {
+    crate::labels::volumes(labels).image.is_some_and(|volumes| !volumes.is_empty())
+}
+
 /// The error for an image that the runtime does not have.
 pub fn image_not_found(image: &str) -> Error {
     Error::new(

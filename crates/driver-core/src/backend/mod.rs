@@ -27,8 +27,8 @@ pub use accounts::User;
 use async_trait::async_trait;
 #[doc(hidden)]
 pub use common::{
-    PRESERVED_IMAGES, container_gone, draft_labels, is_draft, is_preserved, open_archive,
-    parse_time, preserved_image,
+    PRESERVED_IMAGES, container_gone, draft_labels, has_image_volumes, is_draft, is_preserved,
+    open_archive, parse_time, preserved_image,
 };
 pub use common::{
     image_info, image_not_found, network_not_found, not_on_this_host, path_not_found, start_failed,

@@ -59,6 +59,10 @@ pub(super) fn shape_mount_points(view: &View) -> Result<()> {
             storage => storage == Storage::Root,
         };
         let Some(outer) = outer.filter(is_own) else { continue };
+        // A folder that is in a volume already is somebody's data.
+        if outer > 0 && view.call(view.files.stat(&view.place_in(outer, &mount.at)))?.is_some() {
+            continue;
+        }
         let top = &view.mounts[outer].at;
         let folder = if view.files.unpacks_at_root() {
             view.place("/".as_ref())

@@ -93,8 +93,14 @@ impl View {
         });
         let mut own: Vec<_> = volumes.chain(tmpfs).collect();
         own.sort_by_key(|mount| mount.at.iter().count());
+        // Each step along a target is a request. It is saved where no copy could turn on the answer.
+        let limits = |mount: &Mount| mount.read_only || matches!(mount.storage, Storage::Memory(_));
+        let matters =
+            view.files.sight() != Sight::Volumes || spec.read_only || own.iter().any(limits);
         for mut mount in own {
-            mount.at = view.resolve(&mount.at, true)?.0;
+            if matters {
+                mount.at = view.resolve(&mount.at, true)?.0;
+            }
             // What was seen at and below it may be what it hides.
             view.seen.retain(|path, _| !path.starts_with(&mount.at));
             view.mounts.retain(|earlier| {

@@ -61,7 +61,7 @@ impl Engine {
         {
             record.desired = Desired::Running;
         }
-        for own in containers.iter().map(labels::volumes) {
+        for own in containers.iter().map(|container| labels::volumes(&container.labels)) {
             record.image_volumes.extend(own.image.into_iter().flat_map(|all| all.into_values()));
             record.file_volumes.extend(own.files);
         }
@@ -124,7 +124,7 @@ impl Engine {
             if let Some(found) = kept.iter().find(|container| member(container) == planned.name) {
                 planned.tag = found.labels.get(labels::TAG).cloned().unwrap_or_default();
                 planned.image = found.labels.get(labels::IMAGE).cloned();
-                planned.image_volumes = labels::volumes(found).image;
+                planned.image_volumes = labels::volumes(&found.labels).image;
                 (planned.file_source, planned.lost) =
                     findings.remove(&planned.name).unwrap_or_default();
                 (planned.container, planned.absent) = (Some(found.id.clone()), false);

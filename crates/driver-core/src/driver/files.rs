@@ -51,12 +51,7 @@ impl Engine {
         Ok(Copier::new(files, spec, Some(patience)))
     }
 
-    pub(super) async fn copier_of(
-        &self,
-        plan: &Generation,
-        member: &Member,
-        writes: bool,
-    ) -> Result<Copier> {
+    async fn copier_of(&self, plan: &Generation, member: &Member, writes: bool) -> Result<Copier> {
         let spec = with_mounted_files(self.member_spec(plan, member));
         self.copier(member.existing()?, spec, member.alive().is_some(), writes).await
     }
@@ -117,7 +112,9 @@ impl Engine {
         path: &str,
         options: CopyOptions,
     ) -> Result<Reader> {
+        // As for `cp`, such an ending means the folder that a link leads to.
+        let follow = options.follow_link || path.ends_with('/') || path.ends_with("/.");
         let path = inside(path)?;
-        self.copier_for(name, &options, false).await?.copy_out(&path, options.follow_link).await
+        self.copier_for(name, &options, false).await?.copy_out(&path, follow).await
     }
 }

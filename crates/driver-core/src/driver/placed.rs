@@ -146,7 +146,7 @@ impl Engine {
         spec: &mut ContainerSpec,
     ) -> Result<(FileSource, Vec<String>)> {
         let tag = container.labels.get(labels::TAG).map_or("", String::as_str);
-        let own = labels::volumes(container);
+        let own = labels::volumes(&container.labels);
         let whole = &with_image_volumes(spec.clone(), own.image.as_ref());
         let first = mounted(whole).next().map(|file| Path::new(&file.target));
         let bind = binds.iter().find(|(target, _)| first == Some(Path::new(target)));

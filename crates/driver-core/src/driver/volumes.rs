@@ -53,7 +53,7 @@ impl Engine {
         for container in self.owned((labels::SANDBOX, sandbox.as_str())).await? {
             let is_members =
                 container.labels.get(labels::MEMBER).is_some_and(|name| name == member);
-            if is_members && labels::volumes(&container).image.is_none() {
+            if is_members && labels::volumes(&container.labels).image.is_none() {
                 found.extend(self.ask(self.backend.inspect_launch(&container.id)).await?.volumes);
             }
         }
@@ -112,18 +112,25 @@ impl Op {
     /// that makes no volume by itself. A replace moves it, once the old container has stopped.
     pub(super) async fn carry_over_volumes(&self) -> Result<()> {
         let (engine, record) = (&self.engine, self.check().await?);
-        let Some((swap, pending)) = record.swap().zip(record.pending.as_ref()) else {
-            return Ok(());
-        };
+        let Some(swap) = record.swap() else { return Ok(()) };
         for new in &swap.other.members {
             let is_old = |old: &&Member| old.image_volumes.is_none() && !old.absent;
             let old = record.current.member(&new.name).filter(is_old);
             let Some(old) = old.filter(|old| old.role == Role::Workload) else { continue };
             for (target, name) in new.image_volumes.iter().flatten() {
-                if !pending.volumes.contains(name) || !self.held_data(&record, old, target).await? {
+                let is_nameless =
+                    *name != volume_name(&swap.other.spec, &self.id, &[&new.name, target]);
+                if is_nameless || !self.held_data(&record, old, target).await? {
                     continue;
                 }
-                let from = engine.copier_of(&record.current, old, false).await?;
+                // What is mounted inside it is none of its data, so the copy is not to know of that.
+                let open = async |plan: &Generation, member: &Member, writes| {
+                    let mut spec = engine.member_spec(plan, member);
+                    spec.volumes.retain(|mount| Path::new(target).starts_with(&mount.target));
+                    spec.tmpfs.clear();
+                    engine.copier(member.existing()?, spec, false, writes).await
+                };
+                let from = open(&record.current, old, false).await?;
                 let data = match from.copy_out(target, true).await {
                     Err(error) if error.kind() == ErrorKind::PathNotFound => continue,
                     data => data?,
@@ -133,11 +140,7 @@ impl Op {
                     cleared => cleared?,
                 }
                 let parent = Path::new(target).parent().unwrap_or(Path::new("/")).to_string_lossy();
-                engine
-                    .copier_of(&swap.other, new, true)
-                    .await?
-                    .copy_in(&parent, data, false)
-                    .await?;
+                open(&swap.other, new, true).await?.copy_in(&parent, data, false).await?;
             }
         }
         Ok(())

@@ -30,10 +30,14 @@ fn name(entry: &Descriptor) -> Option<String> {
     let own = note("org.opencontainers.image.ref.name").filter(|name| name.contains(['/', ':']));
     let name =
         note("io.containerd.image.name").or(own).filter(|name| !name.starts_with("sha256:"))?;
-    // A name with a digest cannot be given to an image that is loaded.
-    let name = name.split_once('@').map_or(name.as_str(), |(name, _)| name);
+    // A name with a digest cannot be given to an image that is loaded, and does not mean `latest`.
+    let (name, digest) = name.split_once('@').unwrap_or((name, ""));
     let has_tag = name.rsplit('/').next().is_some_and(|last| last.contains(':'));
-    Some(if has_tag { name.to_owned() } else { format!("{name}:latest") })
+    if has_tag {
+        Some(name.to_owned())
+    } else {
+        digest.is_empty().then(|| format!("{name}:latest"))
+    }
 }
 
 pub(super) fn images(source: &Source) -> io::Result<Vec<Image>> {

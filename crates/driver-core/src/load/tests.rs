@@ -43,6 +43,7 @@ fn an_image_keeps_each_full_name_and_a_signature_is_passed_over() {
         layout.image("one", "tar", "r.io:5/web"),
         layout.image("one", "tar", "web:2@sha256:0"),
         layout.image("two", "tar", "latest"),
+        layout.image("two", "tar", "r.io/web@sha256:0"),
         layout.image("{}", "application/vnd.in-toto+json", "web:signature"),
     ];
     let both = ["r.io:5/web:latest", "web:2"].map(String::from).to_vec();

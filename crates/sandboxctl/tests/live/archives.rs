@@ -35,6 +35,7 @@ pub(crate) async fn copies(bed: &Testbed) -> Result<()> {
         (compressed, "gzip zstd xz bzip2 fifo"),
         ("tar -cP $PWD/gzip | sandboxctl cp - web:/opt; sandboxctl exec web cat /opt$PWD/gzip", "gzip"),
         (long_name, "1\n1"),
+        ("sandboxctl cp xz web:/usr/lib; sandboxctl cp web:/lib/. content; ls content", "xz"),
         (
             "head -c 1M /dev/urandom >big; tar -c gzip big >whole
              head -c 500k whole | sandboxctl cp - web:/www 2>err || grep -c 'cut short' err; sandboxctl exec web ls /www",

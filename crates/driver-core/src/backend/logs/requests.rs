@@ -102,7 +102,7 @@ impl Reader {
         let rung = bell.clone();
         let _listener = AbortOnDropHandle::new(tokio::spawn(async move {
             let Ok(news) = log.news().await else { return };
-            news.for_each(|_| std::future::ready(rung.notify_one())).await;
+            news.map(|_| rung.notify_one()).collect::<()>().await;
         }));
         // It is polled from now on, or it could come to wait for a later task.
         let mut end =
