@@ -104,7 +104,10 @@ pub(super) async fn kept(stage: &mut Stage) -> Result<()> {
     let deleted = driver.delete("web", DeleteOptions::default()).await?.context("it was absent")?;
     let [volume] = &deleted.kept_volumes[..] else { anyhow::bail!("it kept {deleted:?}") };
     stage.launch(SandboxSpec::new("web", main.volume(Mount::volume(volume, "/old")))).await?;
-    let checks = [("cat /old/mine /old/secret", "kept"), (&format!("ls {VOLUME}/mine 2>&-"), "")];
+    let checks = [
+        ("cat /old/mine; find /old/secret -size +0", "kept"),
+        (&format!("ls {VOLUME}/mine 2>&-"), ""),
+    ];
     stage.sees("web", &checks).await?;
     holds(&*driver, "/old/mine", &entries([("mine", text("kept\n"))])).await
 }

@@ -6,6 +6,8 @@ use serde_json::{Map, Value};
 #[derive(Clone, Copy)]
 enum Shape {
     Text,
+    /// The name of a call or the like. A runtime passes over one that it does not know.
+    Name,
     /// One of these words, after this prefix.
     Word(&'static str, &'static [&'static str]),
     Number,
@@ -14,9 +16,9 @@ enum Shape {
     Object(&'static [(&'static str, Shape)]),
 }
 
-use Shape::{List, Number, Object, Text, Word};
+use Shape::{List, Name, Number, Object, Text, Word};
 
-const TEXTS: Shape = List(&Text);
+const NAMES: Shape = List(&Name);
 const ACTION: Shape = Word(
     "SCMP_ACT_",
     &["ALLOW", "ERRNO", "KILL", "KILL_PROCESS", "KILL_THREAD", "LOG", "NOTIFY", "TRACE", "TRAP"],
@@ -24,10 +26,10 @@ const ACTION: Shape = Word(
 const OPERATOR: Shape = Word("SCMP_CMP_", &["EQ", "GE", "GT", "LE", "LT", "MASKED_EQ", "NE"]);
 const ARGUMENT: Shape =
     Object(&[("index", Number), ("value", Number), ("valueTwo", Number), ("!op", OPERATOR)]);
-const CONDITION: Shape = Object(&[("caps", TEXTS), ("arches", TEXTS), ("minKernel", Text)]);
+const CONDITION: Shape = Object(&[("caps", NAMES), ("arches", NAMES), ("minKernel", Text)]);
 const RULE: Shape = Object(&[
-    ("name", Text),
-    ("names", TEXTS),
+    ("name", Name),
+    ("names", NAMES),
     ("!action", ACTION),
     ("errnoRet", Number),
     ("errno", Text),
@@ -39,9 +41,9 @@ const PROFILE: Shape = Object(&[
     ("!defaultAction", ACTION),
     ("defaultErrnoRet", Number),
     ("defaultErrno", Text),
-    ("architectures", TEXTS),
-    ("archMap", List(&Object(&[("!architecture", Text), ("subArchitectures", TEXTS)]))),
-    ("flags", TEXTS),
+    ("architectures", NAMES),
+    ("archMap", List(&Object(&[("!architecture", Text), ("subArchitectures", NAMES)]))),
+    ("flags", NAMES),
     ("listenerPath", Text),
     ("listenerMetadata", Text),
     ("syscalls", List(&RULE)),
@@ -64,6 +66,11 @@ pub(super) fn canonical(profile: &Value) -> Result<Value, String> {
 fn read(value: &Value, shape: Shape, at: &str) -> Result<Value, String> {
     let expected = match (shape, value) {
         (Text, Value::String(_)) => return Ok(value.clone()),
+        (Name, Value::String(name))
+            if name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'_') =>
+        {
+            return Ok(value.clone());
+        }
         (Number, _) if value.is_u64() => return Ok(value.clone()),
         (Word(prefix, words), _) => {
             let word = value.as_str().and_then(|text| text.strip_prefix(prefix));
@@ -78,6 +85,7 @@ fn read(value: &Value, shape: Shape, at: &str) -> Result<Value, String> {
         }
         (Object(keys), Value::Object(given)) => return object(given, keys, at),
         (Text, _) => "text",
+        (Name, _) => "a name of letters, digits and _",
         (Number, _) => "a whole number that is not negative",
         (List(_), _) => "a list",
         (Object(_), _) => "an object",
@@ -147,6 +155,7 @@ mod tests {
             (with("syscals", json!([{}])), "unknown key \"syscals\""),
             (with("DEFAULTACTION", json!("SCMP_ACT_LOG")), "twice"),
             (with("syscalls", json!([{"names": "read"}])), "syscalls[0].names is \"read\""),
+            (with("syscalls", json!([{"names": ["read "]}])), "syscalls[0].names[0] is \"read \""),
             (with("syscalls", json!([{"action": "DENY"}])), "syscalls[0].action is \"DENY\""),
         ] {
             let error = canonical(&profile).unwrap_err();
