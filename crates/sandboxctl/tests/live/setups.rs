@@ -91,7 +91,8 @@ pub(crate) async fn without_root(bed: &Testbed) -> Result<()> {
         // It cannot give a file away, and a gateway in a container has no file that the daemon sees.
         fs::write(home.join("key"), "hunter2")?;
         let secret = "run --name own --read-only --secret key:/run/key:uid=1000 -u app";
-        let run = as_user(&Vec::from_iter(secret.split(' ').chain([IMAGE]))).await?;
+        let run =
+            as_user(&Vec::from_iter(secret.split(' ').chain([IMAGE, "sleep", "999"]))).await?;
         let read = as_user(&["exec", "own", "cat", "/run/key"]).await?;
         ensure!(read.stdout == b"hunter2", "{run:?} {read:?}");
         let unseen = "mkdir own; unshare --mount sh -ec 'mount -t tmpfs none own; cd own; printf hunter2 >key
