@@ -57,6 +57,7 @@ pub(super) fn images(source: &Source) -> io::Result<Vec<Image>> {
     for ((name, _), group) in groups {
         let Some((config, layers)) = resolve(source, group)? else { continue };
         match images.iter_mut().find(|image| image.config == config) {
+            Some(_) if name.is_none() => {}
             Some(same) => same.repo_tags.get_or_insert_default().extend(name),
             None => images.push(Image {
                 config,
