@@ -6,10 +6,11 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use containerd_client::types::Descriptor;
 use sandbox_driver_api::{Error, Result};
+use sandbox_driver_core::archive::clean;
 use sandbox_driver_core::backend::Reference;
 use serde::Deserialize;
 use serde_json::json;
@@ -182,17 +183,4 @@ impl Archive {
 
 fn describe(blob: &Descriptor) -> serde_json::Value {
     json!({"mediaType": blob.media_type, "digest": blob.digest, "size": blob.size})
-}
-
-/// An entry's name without `.` and `..`. It is only ever a key, and never opened.
-fn clean(path: &Path) -> PathBuf {
-    let mut clean = PathBuf::new();
-    for part in path.components() {
-        match part {
-            Component::Normal(name) => clean.push(name),
-            Component::ParentDir => _ = clean.pop(),
-            _ => {}
-        }
-    }
-    clean
 }

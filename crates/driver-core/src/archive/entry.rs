@@ -166,3 +166,16 @@ pub(super) fn confined(name: &Path) -> io::Result<PathBuf> {
     };
     name.components().filter_map(step).collect()
 }
+
+/// A relative name without `.` and `..`, which never leads above the top.
+pub fn clean(path: &Path) -> PathBuf {
+    let mut clean = PathBuf::new();
+    for part in path.components() {
+        match part {
+            Component::Normal(name) => clean.push(name),
+            Component::ParentDir => _ = clean.pop(),
+            _ => {}
+        }
+    }
+    clean
+}

@@ -19,7 +19,7 @@ use std::path::{Path, PathBuf};
 pub use compression::{Compression, decompress};
 pub(crate) use entry::escapes;
 #[doc(hidden)]
-pub use entry::{Entry, Kind, write_end};
+pub use entry::{Entry, Kind, clean, write_end};
 pub(crate) use folder::Tree;
 pub(crate) use pack::pack_tree;
 #[doc(hidden)]

@@ -1,7 +1,7 @@
 //! Small things that every backend needs, so that all word them alike.
 
 use std::collections::BTreeSet;
-use std::path::{Component, Path, PathBuf};
+use std::path::Path;
 
 use jiff::Timestamp;
 use sandbox_driver_api::{ContainerId, Env, Error, ErrorKind, ImageInfo, Result};
@@ -85,19 +85,12 @@ pub fn image_info(id: &str, config: &Value) -> ImageInfo {
     (image.entrypoint, image.command) = (field(config, "Entrypoint"), field(config, "Cmd"));
     (image.env, image.labels) = (env_of(field::<Vec<_>>(config, "Env")), field(config, "Labels"));
     // Docker takes a relative path from the root.
-    let clean = |target: &String| {
-        let step = |mut path: PathBuf, part| {
-            match part {
-                Component::ParentDir => _ = path.pop(),
-                part => path.push(part),
-            }
-            path
-        };
-        let path = Path::new("/").join(target).components().fold(PathBuf::new(), step);
+    let absolute = |target: &String| {
+        let path = Path::new("/").join(crate::archive::clean(target.as_ref()));
         path.file_name().map(|_| path.to_string_lossy().into_owned())
     };
     let targets = config["Volumes"].as_object().into_iter().flat_map(|volumes| volumes.keys());
-    image.volumes = Vec::from_iter(targets.filter_map(clean).collect::<BTreeSet<_>>());
+    image.volumes = Vec::from_iter(targets.filter_map(absolute).collect::<BTreeSet<_>>());
     image
 }
 

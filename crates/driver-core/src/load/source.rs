@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 use std::os::fd::AsFd;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use sandbox_driver_api::limits::{IMAGE_ARCHIVE_ENTRIES, MANIFEST_BYTES};
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
 use super::{layout, saved, scratch};
-use crate::archive::{CHUNK_BYTES, Entries, Kind, decompress, malformed};
+use crate::archive::{CHUNK_BYTES, Entries, Kind, clean, decompress, malformed};
 
 pub(super) enum Source {
     Folder(PathBuf),
@@ -150,17 +150,4 @@ fn index(archive: impl Read) -> io::Result<HashMap<PathBuf, (u64, u64)>> {
         }
     }
     Err(malformed(format!("it has more than the limit of {IMAGE_ARCHIVE_ENTRIES} entries")))
-}
-
-/// A name without `.` and `..`, which never leads above the top.
-fn clean(path: &Path) -> PathBuf {
-    let mut clean = PathBuf::new();
-    for part in path.components() {
-        match part {
-            Component::Normal(name) => clean.push(name),
-            Component::ParentDir => _ = clean.pop(),
-            _ => {}
-        }
-    }
-    clean
 }
