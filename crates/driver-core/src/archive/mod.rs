@@ -32,6 +32,9 @@ pub use read::Entries;
 use sandbox_driver_api::{CopyOptions, Error, ErrorKind, Result, SandboxDriver};
 pub(crate) use unpack::{Side, unpack};
 
+#[doc(hidden)]
+pub use crate::load::Blobs;
+
 /// Copies a file or folder of the host into a sandbox, as `docker cp` does: into `to` if that is a
 /// folder, and else under that name. A `from` that ends in `/.` means a folder's content. The
 /// copies belong to root, and links stay links. A link at `to` is followed, and one at `from`

@@ -3,6 +3,7 @@
 //! That form is a plain `docker save` archive. All of it is checked before a runtime sees any, so a
 //! bad archive leaves no image behind, not even the good ones that it holds.
 
+mod blobs;
 mod layout;
 mod saved;
 mod source;
@@ -14,6 +15,7 @@ use std::io::{self, Seek};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
+pub use blobs::Blobs;
 use source::Source;
 
 use crate::archive::malformed;

@@ -16,9 +16,9 @@ use crate::archive::{self, CHUNK_BYTES, Compression, Entry, Kind, decompress, ma
 pub(super) const MANIFEST: &str = "manifest.json";
 
 /// One entry of the manifest.
-#[derive(Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(super) struct Image {
+pub struct Image {
     pub config: String,
     pub repo_tags: Option<Vec<String>>,
     pub layers: Option<Vec<String>>,

@@ -13,6 +13,7 @@ use sha2::{Digest, Sha256};
 use super::{layout, saved, scratch};
 use crate::archive::{CHUNK_BYTES, Entries, Kind, clean, decompress, malformed};
 
+#[derive(Debug)]
 pub(super) enum Source {
     Folder(PathBuf),
     Archive {

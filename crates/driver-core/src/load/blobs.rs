@@ -1,0 +1,60 @@
+//! A `docker save` archive as blobs, for a runtime that has a content store and no way to load one.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use sha2::{Digest, Sha256};
+
+use super::saved::{self, Image};
+use super::source::Source;
+use crate::archive::{Compression, decompress};
+
+/// A config or a layer, as it is in the archive.
+#[derive(Debug)]
+pub struct Blob {
+    /// With `sha256:` before it.
+    pub digest: String,
+    /// In bytes.
+    pub size: u64,
+    /// `None` if it is plain.
+    pub compression: Option<Compression>,
+}
+
+/// An archive's images and their blobs. Nothing is extracted.
+#[derive(Debug)]
+pub struct Blobs {
+    /// The entries of its manifest.
+    pub images: Vec<Image>,
+    source: Source,
+    blobs: HashMap<String, Blob>,
+}
+
+impl Blobs {
+    /// Reads every blob that the manifest names. It blocks.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let source = Source::open(path)?;
+        let (images, mut blobs) =
+            (source.json::<Vec<Image>>(saved::MANIFEST, None)?, HashMap::new());
+        for image in &images {
+            for name in image.layers.iter().flatten().chain([&image.config]) {
+                if !blobs.contains_key(name) {
+                    let (compression, mut hash) =
+                        (decompress(source.file(name)?)?.1, Sha256::new());
+                    let size = io::copy(&mut source.file(name)?, &mut hash)?;
+                    let digest = format!("sha256:{}", hex::encode(hash.finalize()));
+                    blobs.insert(name.clone(), Blob { digest, size, compression });
+                }
+            }
+        }
+        Ok(Self { images, source, blobs })
+    }
+
+    /// A blob that one of the images names, and a file that stands at its first byte. Only one can
+    /// be read at a time.
+    pub fn get(&self, name: &str) -> io::Result<(&Blob, File)> {
+        let blob = self.blobs.get(name).ok_or(io::ErrorKind::NotFound)?;
+        Ok((blob, self.source.file(name)?.into_inner().into_inner()))
+    }
+}
