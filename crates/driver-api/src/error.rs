@@ -125,3 +125,8 @@ impl Error {
         self.outcome_unknown
     }
 }
+
+/// As much of a text as an error quotes. `{:?}` ignores a precision.
+pub fn excerpt(text: &str) -> &str {
+    text.char_indices().nth(200).map_or(text, |(end, _)| &text[..end])
+}

@@ -29,6 +29,8 @@ mod streams;
 pub use async_trait::async_trait;
 pub use condition::{Condition, ConditionKind};
 pub use driver::{Deleted, Event, EventStream, Leftover, SandboxDriver};
+#[doc(hidden)]
+pub use error::excerpt;
 pub use error::{Error, ErrorKind, Result};
 pub use exec::{Exec, ExecOutput, ExecProcess, ExecRequest, TerminalSize};
 pub use exit::{Cause, Evidence, Exit, Operation, Request, Sender, Source};

@@ -82,6 +82,13 @@ fn each_invalid_field_is_named() {
 }
 
 #[test]
+fn an_error_quotes_only_the_start_of_a_long_text() {
+    let spec = SandboxSpec::new("web", ContainerSpec::new("b").apparmor("é".repeat(2000)));
+    let error = spec.validate().unwrap_err();
+    assert_eq!(error.message().matches('é').count(), 200, "{error}");
+}
+
+#[test]
 fn names_are_refused_past_63_characters_or_with_other_text() {
     let named = |name: &str| SandboxSpec::new(name, ContainerSpec::new("b")).validate();
     assert!(named("a").is_ok() && named(&"a".repeat(63)).is_ok());

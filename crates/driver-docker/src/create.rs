@@ -12,7 +12,7 @@ use sandbox_driver_api::{
 };
 use sandbox_driver_core::backend::{self, ContainerConfig, Networking};
 
-use crate::logs::FILES as LOG_FILES;
+use crate::log_files::FILES as LOG_FILES;
 
 /// What a request depends on in the daemon's host.
 #[derive(Clone, Copy, Default)]

@@ -6,6 +6,7 @@ mod events;
 mod facts;
 mod files;
 mod images;
+mod log_files;
 mod logs;
 mod volumes;
 

@@ -1,26 +1,20 @@
-//! The records of a log that Docker's `local` driver keeps.
+//! A container's log, from its files or else from the API.
 
-use std::fs::File;
-use std::io::{self, BufReader, Read, Take};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use async_trait::async_trait;
 use bytes::BytesMut;
 use futures::{StreamExt, TryStreamExt};
-use jiff::Timestamp;
-use prost::Message;
 use sandbox_driver_api::{ContainerId, LogOptions, Output, OutputStream, Result, StreamKind};
 use sandbox_driver_core::backend::http::{self, Api};
-use sandbox_driver_core::backend::logs::{self, LogFiles, LogRequests, Record};
+use sandbox_driver_core::backend::logs::{self, LogRequests};
 use sandbox_driver_core::backend::{Backend, container_gone};
 
 use crate::DockerBackend;
+use crate::log_files::OnDisk;
 
-pub(crate) const FILES: u64 = 4;
 /// Docker stores a longer line in pieces of this size.
 const PIECE_BYTES: usize = 16 << 10;
-/// Docker's own reader takes no larger record.
-const RECORD_BYTES: usize = 1_000_000;
 /// The form of a time before a record, with 0 for each digit.
 const STAMP: &[u8] = b"0000-00-00T00:00:00.000000000Z ";
 
@@ -50,65 +44,6 @@ impl DockerBackend {
             drops_newlines: server.is_some_and(|version| version.starts_with("20.")),
         };
         Ok(logs::read_requests(requests, options.clone(), end))
-    }
-}
-
-/// Each record is a protobuf message with its length before and after it.
-struct OnDisk(PathBuf);
-
-#[derive(Message)]
-struct Stored {
-    #[prost(string, tag = "1")]
-    source: String,
-    #[prost(int64, tag = "2")]
-    nanos: i64,
-    #[prost(bytes = "vec", tag = "3")]
-    line: Vec<u8>,
-    #[prost(bool, tag = "4")]
-    is_piece: bool,
-    #[prost(message, optional, tag = "5")]
-    piece: Option<Piece>,
-}
-
-#[derive(Message)]
-struct Piece {
-    #[prost(bool, tag = "1")]
-    is_last: bool,
-}
-
-impl LogFiles for OnDisk {
-    fn folder(&self) -> &Path {
-        &self.0
-    }
-
-    fn newest_first(&self) -> Box<dyn Iterator<Item = PathBuf> + '_> {
-        let older = (1..FILES).map(|age| self.0.join(format!("container.log.{age}")));
-        Box::new(std::iter::once(self.0.join("container.log")).chain(older))
-    }
-
-    fn read(
-        &self,
-        file: &mut Take<&mut BufReader<File>>,
-        bytes: &mut Vec<u8>,
-    ) -> io::Result<Record> {
-        let mut length = [0; 4];
-        file.read_exact(&mut length)?;
-        let size = u32::from_be_bytes(length) as usize;
-        let damaged = || io::Error::other("a record is damaged");
-        if size > RECORD_BYTES {
-            return Err(damaged());
-        }
-        bytes.resize(size + length.len(), 0);
-        file.read_exact(bytes)?;
-        let stored = Stored::decode(bytes.strip_suffix(&length).ok_or_else(damaged)?)?;
-        *bytes = stored.line;
-        // A power loss can leave zeros, which read as records of nothing.
-        if size > 0 && (!stored.is_piece || stored.piece.is_some_and(|piece| piece.is_last)) {
-            bytes.push(b'\n');
-        }
-        let stream =
-            if stored.source == "stderr" { StreamKind::Stderr } else { StreamKind::Stdout };
-        Ok((stream, Timestamp::from_nanosecond(stored.nanos.into()).map_err(io::Error::other)?))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Take};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -164,7 +165,10 @@ impl LogFiles for OnDisk {
     }
 
     fn prune(&self) -> io::Result<()> {
-        self.1.map_or(Ok(()), |size| segments::shrink(&self.0.join(CONMON_SEGMENTS), size))
+        // Root leaves a user's files to that user's helper.
+        let folder = self.0.join(CONMON_SEGMENTS);
+        let is_own = folder.symlink_metadata()?.uid() == rustix::process::geteuid().as_raw();
+        self.1.filter(|_| is_own).map_or(Ok(()), |size| segments::shrink(&folder, size))
     }
 }
 

@@ -29,6 +29,11 @@ const BUSY_POLL: Duration = Duration::from_millis(10);
 pub(crate) fn detach(conmon: &str, size: &str, folder: &str) -> io::Result<()> {
     let mut keeper = Command::new("/proc/self/exe");
     keeper.arg0("sandbox-helper").args(["rotate", size, folder]).current_dir("/");
+    // Root may drive a user's Podman, whose conmon dies of a file that it cannot open.
+    let owner = fs::metadata(format!("/proc/{conmon}"))?;
+    if owner.uid() != fs::metadata("/proc/self")?.uid() {
+        keeper.uid(owner.uid()).gid(owner.gid());
+    }
     let pid = keeper.spawn()?.id();
     let cgroups = fs::read_to_string(format!("/proc/{conmon}/cgroup"))?;
     for (controllers, path) in

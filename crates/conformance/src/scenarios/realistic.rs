@@ -123,6 +123,7 @@ pub(super) async fn defaults(stage: &mut Stage) -> Result<()> {
         ),
         ("httpd -p 80 -h /www; wget -qO- http://127.0.0.1/", "hello"),
         ("echo $(($(ulimit -Hn) <= 1048576)) $(($(cat /proc/1/oom_score_adj) >= 0))", "1 1"),
+        ("linux32 true && ! linux64 -R true 2>&- && echo randomized", "randomized"),
     ];
     stage.side_sees("pod", &checks).await?;
     stage.sees("pod", &[("ls /dev/shm", "big")]).await?;

@@ -100,7 +100,8 @@ fn word(what: &str, text: &str, also: &str) -> Result<()> {
     require!(
         (1..=255).contains(&text.len())
             && text.chars().all(|c| c.is_ascii_alphanumeric() || also.contains(c)),
-        "the {what} {text:.64?} is invalid: use 1 to 255 letters, digits and any of {also}"
+        "the {what} {:?} is invalid: use 1 to 255 letters, digits and any of {also}",
+        crate::excerpt(text)
     );
     Ok(())
 }
@@ -112,7 +113,8 @@ fn path(what: &str, path: &str) -> Result<()> {
             && path.len() < 4096
             && !path.contains('\0')
             && !path.split('/').any(|part| part == ".."),
-        "the {what} {path:.64?} must be an absolute path of less than 4096 bytes, without '..'"
+        "the {what} {:?} must be an absolute path of less than 4096 bytes, without '..'",
+        crate::excerpt(path)
     );
     Ok(())
 }

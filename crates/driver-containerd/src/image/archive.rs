@@ -9,7 +9,6 @@ use sandbox_driver_api::{Error, Result};
 use sandbox_driver_core::archive::{Blobs, Compression};
 use sandbox_driver_core::backend::Reference;
 use serde_json::json;
-use tokio::io::AsyncReadExt;
 
 use super::{Image, MANIFEST, content, descriptor, digest, name_image};
 use crate::client::Client;
@@ -77,14 +76,13 @@ async fn upload(
     media_type: &str,
 ) -> Result<Descriptor> {
     let unreadable = |error| Error::invalid(format!("cannot read the archive: {error}"));
-    let (blob, file) = archive.get(name).map_err(unreadable)?;
+    let (blob, bytes) = archive.get(name).map_err(unreadable)?;
     let suffix = match blob.compression {
         Some(Compression::Gzip) => "+gzip",
         Some(Compression::Zstd) => "+zstd",
         _ => "",
     };
     let described = descriptor(format!("{media_type}{suffix}"), blob.digest.clone(), blob.size);
-    let bytes = tokio::fs::File::from_std(file).take(blob.size);
     content::write(client, &described, HashMap::new(), bytes).await?;
     Ok(described)
 }

@@ -13,6 +13,8 @@ use toml::Spanned;
 
 /// The server behind `docker.io`.
 const HUB: &str = "registry-1.docker.io";
+/// The folder for each registry that has none of its own.
+const DEFAULT: &str = "_default";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long a server may send nothing.
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
@@ -22,8 +24,12 @@ pub(super) struct Host {
     /// The root of its API, without a `/` at the end.
     pub base: String,
     pub client: reqwest::Client,
-    /// A mirror is told which registry is meant, and never gets that registry's login.
-    pub is_mirror: bool,
+    /// They may hold a secret, so they are not the client's, which also asks other servers.
+    pub headers: HeaderMap,
+    /// A server under another name is told which registry is meant.
+    pub has_other_name: bool,
+    /// A mirror, or a server for all registries, never gets the login of one.
+    pub gets_login: bool,
     /// Whether it may say what a tag names, and whether it may give content by digest.
     pub resolves: bool,
     pub pulls: bool,
@@ -64,8 +70,8 @@ struct Settings {
 pub(super) fn of(image: &Reference, folders: &[PathBuf]) -> Result<Vec<Host>> {
     let registry = image.registry();
     let with_port = registry.rsplit_once(':').map(|(host, port)| format!("{host}_{port}_"));
-    let names = with_port.into_iter().chain([registry.to_owned(), "_default".to_owned()]);
-    let mut places = names.flat_map(|name| folders.iter().map(move |folder| folder.join(&name)));
+    let names = || with_port.iter().map(String::as_str).chain([registry, DEFAULT]);
+    let mut places = folders.iter().flat_map(|folder| names().map(|name| folder.join(name)));
     let folder = places.find(|place| place.is_dir()).unwrap_or_default();
     let faulty = |why: String| {
         Error::invalid(format!("cannot use the settings in {}: {why}", folder.display()))
@@ -77,7 +83,7 @@ pub(super) fn of(image: &Reference, folders: &[PathBuf]) -> Result<Vec<Host>> {
     let mut servers: Vec<_> =
         mirrors.into_iter().map(|(address, mirror)| (address.into_inner(), mirror, true)).collect();
     match own.server.clone() {
-        Some(server) => servers.push((server, own, false)),
+        Some(server) => servers.push((server, own, folder.ends_with(DEFAULT))),
         None if registry == "docker.io" => servers.push((HUB.to_owned(), own, false)),
         // As for Docker, one on the loopback address need not prove who it is, or speak TLS.
         None if image.is_local() => {
@@ -90,10 +96,11 @@ pub(super) fn of(image: &Reference, folders: &[PathBuf]) -> Result<Vec<Host>> {
         }
         None => servers.push((registry.to_owned(), own, false)),
     }
-    let connect = |(address, settings, is_listed): (String, Settings, bool)| {
+    let connect = |(address, settings, is_mirror): (String, Settings, bool)| {
         let mut host = settings.host(&address, &folder).map_err(|why| faulty(why.to_string()))?;
         let own = if registry == "docker.io" { HUB } else { registry };
-        host.is_mirror = is_listed && host.base.split('/').nth(2) != Some(own);
+        host.has_other_name = host.base.split('/').nth(2) != Some(own);
+        host.gets_login = !is_mirror || !host.has_other_name;
         Ok(host)
     };
     servers.into_iter().map(connect).collect()
@@ -105,10 +112,15 @@ fn read(folder: &Path) -> Result<Settings, String> {
     let files: Vec<_> = files.flatten().map(|file| file.path()).collect();
     if let Some(file) = files.iter().find(|file| file.ends_with("hosts.toml")) {
         let text = std::fs::read_to_string(file).map_err(|error| format!("hosts.toml: {error}"))?;
-        // The parser's own rendering quotes the line, which may hold a secret.
+        // The parser quotes the line, and a value of the wrong type. Either may hold a secret.
         return toml::from_str(&text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            format!("hosts.toml, line {}: {}", before.split('\n').count(), error.message())
+            let message = error.message();
+            let cause = &message[message
+                .rfind(", expected ")
+                .filter(|_| message.starts_with("invalid type"))
+                .map_or(0, |at| at + 2)..];
+            format!("hosts.toml, line {}: {cause}", before.split('\n').count())
         });
     }
     let ending = |end: &'static str| {
@@ -128,8 +140,8 @@ impl Settings {
         let scheme = if address.contains("://") { "" } else { "https://" };
         let url = Url::parse(&format!("{scheme}{address}"))?;
         // It would show in every error.
-        if url.password().is_some() {
-            return Err("a server's URL has a password: give it as a `header`".into());
+        if url.password().is_some() || !url.username().is_empty() {
+            return Err("a server's URL has a login: give it as a `header`".into());
         }
         let mut base = url.as_str().trim_end_matches('/').to_owned();
         if !self.override_path && !base.ends_with("/v2") {
@@ -177,7 +189,14 @@ impl Settings {
                 .as_ref()
                 .is_none_or(|all| all.iter().any(|own| own.eq_ignore_ascii_case(what)))
         };
-        let client = client.default_headers(headers).build()?;
-        Ok(Host { base, client, is_mirror: false, resolves: can("resolve"), pulls: can("pull") })
+        Ok(Host {
+            base,
+            client: client.build()?,
+            headers,
+            has_other_name: false,
+            gets_login: false,
+            resolves: can("resolve"),
+            pulls: can("pull"),
+        })
     }
 }

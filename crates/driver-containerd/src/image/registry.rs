@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
-use reqwest::header::{ACCEPT, RANGE, RETRY_AFTER, WWW_AUTHENTICATE};
+use reqwest::header::{ACCEPT, AUTHORIZATION, HeaderMap, RANGE, RETRY_AFTER, WWW_AUTHENTICATE};
 use reqwest::{RequestBuilder, Response, StatusCode, Url};
 use sandbox_driver_api::limits::MANIFEST_BYTES;
-use sandbox_driver_api::{Credentials, Error, Result};
+use sandbox_driver_api::{Credentials, Error, Result, excerpt};
 use sandbox_driver_core::backend::Reference;
 use serde_json::Value;
 use tokio::sync::Mutex;
@@ -60,15 +60,28 @@ impl Failure {
 
 impl From<reqwest::Error> for Failure {
     fn from(error: reqwest::Error) -> Self {
-        let may_pass = error.is_timeout()
-            || !error.is_connect() && !error.is_builder() && !error.is_redirect();
         // A redirect's URL may be signed.
         let error = error.without_url();
-        let chain =
-            std::iter::successors(Some::<&dyn std::error::Error>(&error), |error| error.source());
-        let why = chain.last().map(ToString::to_string).unwrap_or_default();
+        let is_broken = |cause: &(dyn std::error::Error + 'static)| {
+            let kind = cause.downcast_ref().map(io::Error::kind);
+            matches!(kind, Some(io::ErrorKind::ConnectionReset | io::ErrorKind::UnexpectedEof))
+        };
+        let may_pass = error.is_timeout()
+            || causes(&error).any(is_broken)
+            || !error.is_connect() && !error.is_builder() && !error.is_redirect();
+        let why = causes(&error).last().map(ToString::to_string).unwrap_or_default();
         Self { why, retry_after: may_pass.then_some(Duration::ZERO) }
     }
+}
+
+/// An error and all that is behind it. `source` passes over what an `io::Error` wraps.
+fn causes(error: &reqwest::Error) -> impl Iterator<Item = &(dyn std::error::Error + 'static)> {
+    std::iter::successors(Some(error as &(dyn std::error::Error + 'static)), |error| {
+        match error.downcast_ref().and_then(io::Error::get_ref) {
+            Some(wrapped) => Some(wrapped),
+            None => error.source(),
+        }
+    })
 }
 
 impl Registry {
@@ -163,34 +176,51 @@ impl Registry {
         path: &str,
         offset: u64,
     ) -> Result<Response, Failure> {
-        let request = |login: Option<Login>| {
-            let mut request = host.client.get(format!("{}/{}/{path}", host.base, self.repository));
-            if host.is_mirror {
-                request = request.query(&[("ns", &self.name)]);
-            }
-            request = match offset {
+        let url = format!("{}/{}/{path}", host.base, self.repository);
+        let mut url = Url::parse(&url).map_err(|error| Failure::lasting(error.to_string()))?;
+        if host.has_other_name {
+            url.query_pairs_mut().append_pair("ns", &self.name);
+        }
+        let request = |url: &Url, headers: &HeaderMap, login: Option<Login>| {
+            let request = with(host.client.get(url.clone()), headers, login);
+            match offset {
                 _ if path.starts_with("manifests") => request.header(ACCEPT, MANIFEST_TYPES),
                 0 => request,
                 _ => request.header(RANGE, format!("bytes={offset}-")),
-            };
-            with(request, login).send()
+            }
+            .send()
+        };
+        let is_refused_here = |reply: &Response| {
+            (reply.status() == StatusCode::UNAUTHORIZED)
+                .then(|| reply.url().origin() == url.origin())
         };
         let known = login.lock().await.clone();
-        let mut reply = request(known).await?;
-        // Only the server itself may ask for the login, and not one that it redirects to.
-        if reply.status() == StatusCode::UNAUTHORIZED
-            && reply.url().as_str().starts_with(&host.base)
-            && let Some(new) = self.log_in(host, &reply).await?
+        let mut reply = request(&url, &host.headers, known).await?;
+        let own = self.credentials.clone().filter(|_| host.gets_login);
+        if is_refused_here(&reply) == Some(true)
+            && let Some(new) = self.log_in(host, &host.headers, own, &reply).await?
         {
             *login.lock().await = Some(new.clone());
-            reply = request(Some(new)).await?;
+            reply = request(&url, &host.headers, Some(new)).await?;
+        }
+        // A server that it redirects to gets no login, but may give a token to anybody.
+        let none = HeaderMap::new();
+        if is_refused_here(&reply) == Some(false)
+            && let Some(token) = self.log_in(host, &none, None, &reply).await?
+        {
+            reply = request(reply.url(), &none, Some(token)).await?;
         }
         accepted(reply).await
     }
 
     /// Answers a challenge. `None` if there is no login to give.
-    async fn log_in(&self, host: &Host, refusal: &Response) -> Result<Option<Login>, Failure> {
-        let own = self.credentials.clone().filter(|_| !host.is_mirror);
+    async fn log_in(
+        &self,
+        host: &Host,
+        own_headers: &HeaderMap,
+        own: Option<Credentials>,
+        refusal: &Response,
+    ) -> Result<Option<Login>, Failure> {
         let headers = refusal
             .headers()
             .get_all(WWW_AUTHENTICATE)
@@ -225,9 +255,9 @@ impl Registry {
                 let fixed = [("grant_type", "refresh_token"), ("client_id", "sandbox-driver")];
                 form.extend(fixed.map(|(key, value)| (key, value.to_owned())));
                 form.push(("refresh_token", token));
-                host.client.post(realm).form(&form)
+                with(host.client.post(realm), own_headers, None).form(&form)
             }
-            None => with(host.client.get(realm).query(&form), own.map(Login::Basic)),
+            None => with(host.client.get(realm).query(&form), own_headers, own.map(Login::Basic)),
         };
         let answer = body(accepted(request.send().await?).await?, REPLY_BYTES).await?;
         let answer: Value = serde_json::from_slice(&answer).unwrap_or_default();
@@ -240,7 +270,12 @@ impl Registry {
     }
 }
 
-fn with(request: RequestBuilder, login: Option<Login>) -> RequestBuilder {
+fn with(request: RequestBuilder, headers: &HeaderMap, login: Option<Login>) -> RequestBuilder {
+    let mut headers = headers.clone();
+    if login.is_some() {
+        headers.remove(AUTHORIZATION);
+    }
+    let request = request.headers(headers);
     match login {
         Some(Login::Basic(own)) => request.basic_auth(own.username, Some(own.password)),
         Some(Login::Bearer(token)) => request.bearer_auth(token),
@@ -261,7 +296,7 @@ async fn accepted(reply: Response) -> Result<Response, Failure> {
         .unwrap_or_default();
     let words = said["errors"][0]["message"]
         .as_str()
-        .map(|words| format!(", {words:.200?}"))
+        .map(|words| format!(", {:?}", excerpt(words)))
         .unwrap_or_default();
     Err(Failure {
         why: format!("{status}{words}"),

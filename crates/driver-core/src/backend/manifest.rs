@@ -55,7 +55,8 @@ impl Descriptor {
         let is_whole =
             |hex: &&str| hex.len() == 64 && hex.bytes().all(|digit| digit.is_ascii_hexdigit());
         let hex = self.digest.strip_prefix("sha256:").filter(is_whole);
-        hex.ok_or_else(|| Error::runtime(format!("{:.100?} is not a SHA-256 digest", self.digest)))
+        let given = sandbox_driver_api::excerpt(&self.digest);
+        hex.ok_or_else(|| Error::runtime(format!("{given:?} is not a SHA-256 digest")))
     }
 }
 

@@ -109,7 +109,10 @@ fn object(given: &Map<String, Value>, keys: &[(&str, Shape)], at: &str) -> Resul
             None if (value.is_array() || value.is_object())
                 && !key.to_lowercase().contains("comment") =>
             {
-                return Err(format!("{at} has the unknown key {key:.60?}"));
+                return Err(format!(
+                    "{at} has the unknown key {:?}",
+                    sandbox_driver_api::excerpt(key)
+                ));
             }
             None => {}
         }

@@ -1,15 +1,15 @@
 //! A `docker save` archive as blobs, for a runtime that has a content store and no way to load one.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::io;
 use std::path::Path;
 
 use sha2::{Digest, Sha256};
+use tokio::io::AsyncRead;
 
 use super::saved::{self, Image};
 use super::source::Source;
-use crate::archive::{Compression, decompress};
+use crate::archive::{Compression, decompress, produce};
 
 /// A config or a layer, as it is in the archive.
 #[derive(Debug)]
@@ -51,10 +51,10 @@ impl Blobs {
         Ok(Self { images, source, blobs })
     }
 
-    /// A blob that one of the images names, and a file that stands at its first byte. Only one can
-    /// be read at a time.
-    pub fn get(&self, name: &str) -> io::Result<(&Blob, File)> {
-        let blob = self.blobs.get(name).ok_or(io::ErrorKind::NotFound)?;
-        Ok((blob, self.source.file(name)?.into_inner().into_inner()))
+    /// A blob that one of the images names, and its bytes.
+    pub fn get(&self, name: &str) -> io::Result<(&Blob, impl AsyncRead + Send + use<>)> {
+        let (blob, mut file) =
+            (self.blobs.get(name).ok_or(io::ErrorKind::NotFound)?, self.source.file(name)?);
+        Ok((blob, produce(move |out| io::copy(&mut file, out).map(drop))))
     }
 }

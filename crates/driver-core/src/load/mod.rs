@@ -71,10 +71,13 @@ pub(crate) fn prepare(path: &Path) -> io::Result<Prepared> {
 /// A file without a name, so that a killed process leaves nothing. `/tmp` is often in memory.
 fn scratch() -> io::Result<File> {
     let chosen = std::env::var_os("TMPDIR").filter(|folder| !folder.is_empty());
-    let folder = chosen
-        .map(PathBuf::from)
-        .or(Some("/var/tmp".into()).filter(|usual: &PathBuf| usual.is_dir()));
-    let folder = folder.unwrap_or_else(std::env::temp_dir);
+    // Under a read-only root, `/tmp` may be the only place.
+    if chosen.is_none()
+        && let Ok(file) = tempfile::tempfile_in("/var/tmp")
+    {
+        return Ok(file);
+    }
+    let folder = chosen.map_or_else(|| "/tmp".into(), PathBuf::from);
     tempfile::tempfile_in(&folder).map_err(|error| {
         io::Error::new(
             error.kind(),

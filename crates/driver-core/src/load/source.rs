@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use sandbox_driver_api::excerpt;
 use sandbox_driver_api::limits::{IMAGE_ARCHIVE_ENTRIES, MANIFEST_BYTES};
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
@@ -34,6 +36,15 @@ impl<R: Read, W: Write> Read for Tee<R, W> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = self.0.read(buffer)?;
         self.1.write_all(&buffer[..read]).map(|()| read)
+    }
+}
+
+/// Reads a file from an offset of its own, which the file's other descriptors do not move.
+pub(super) struct At(File, u64);
+
+impl Read for At {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read_at(buffer, self.1).inspect(|read| self.1 += *read as u64)
     }
 }
 
@@ -84,10 +95,10 @@ impl Source {
         self.file(name).is_ok()
     }
 
-    /// A file's bytes, whose limit is its size. Only one can be read at a time.
-    pub(super) fn file(&self, name: &str) -> io::Result<io::Take<BufReader<File>>> {
-        let lacks = || malformed(format!("it lacks {name:.200?}"));
-        let (mut file, (offset, size)) = match self {
+    /// A file's bytes, whose limit is its size.
+    pub(super) fn file(&self, name: &str) -> io::Result<io::Take<BufReader<At>>> {
+        let lacks = || malformed(format!("it lacks {:?}", excerpt(name)));
+        let (file, (offset, size)) = match self {
             Self::Folder(folder) => {
                 let path = folder.join(clean(name.as_ref()));
                 let found =
@@ -98,8 +109,7 @@ impl Source {
                 (file.try_clone()?, *index.get(&top.join(clean(name.as_ref()))).ok_or_else(lacks)?)
             }
         };
-        file.seek(SeekFrom::Start(offset))?;
-        Ok(BufReader::with_capacity(CHUNK_BYTES, file).take(size))
+        Ok(BufReader::with_capacity(CHUNK_BYTES, At(file, offset)).take(size))
     }
 
     /// An index, a manifest or a config, which must have this digest if one is given.
@@ -107,7 +117,10 @@ impl Source {
         let (mut file, mut bytes) = (self.file(name)?, Vec::new());
         if file.limit() > MANIFEST_BYTES {
             let limit = MANIFEST_BYTES >> 20;
-            return Err(malformed(format!("{name:.200?} is larger than the limit of {limit} MiB")));
+            return Err(malformed(format!(
+                "{:?} is larger than the limit of {limit} MiB",
+                excerpt(name)
+            )));
         }
         file.read_to_end(&mut bytes)?;
         match digest.is_some_and(|digest| digest != hex::encode(Sha256::digest(&bytes))) {
@@ -122,7 +135,7 @@ impl Source {
         digest: Option<&str>,
     ) -> io::Result<T> {
         serde_json::from_slice(&self.document(name, digest)?).map_err(|error| {
-            malformed(format!("{name:.200?} makes no sense: {:.200}", error.to_string()))
+            malformed(format!("{:?} makes no sense: {:.200}", excerpt(name), error.to_string()))
         })
     }
 }

@@ -116,3 +116,22 @@ pub(crate) async fn containerds_settings(bed: &Testbed) -> Result<()> {
     );
     Ok(())
 }
+
+/// The list is larger than the 16 MiB that containerd's own client takes.
+pub(crate) async fn long_list(bed: &Testbed) -> Result<()> {
+    let script = format!(
+        "images() {{ ctr -a {} -n testbed images \"$@\" >/dev/null; }}
+        value=$(printf %04000d 0)
+        for tag in $(seq 12); do
+            images tag $IMAGE localhost/long:$tag
+            images label localhost/long:$tag $(seq -f \"key%g=$value\" 400)
+        done
+        sandboxctl --json image inspect $IMAGE",
+        bed.socket().display()
+    );
+    let ctl = Ctl::new(bed);
+    let ImageInfo { id, .. } = serde_json::from_str(&ctl.shell(&script).await?)?;
+    let found: ImageInfo = ctl.json(&format!("image inspect {id}")).await?;
+    ensure!(found.id == id, "{found:?}");
+    Ok(())
+}

@@ -48,6 +48,9 @@ fn main() -> std::process::ExitCode {
         ("containerd::mirrors_and_nerdctls_networks_are_found", |bed| {
             Box::pin(images::containerds_settings(bed))
         }),
+        ("containerd::an_id_is_found_in_a_long_list_of_images", |bed| {
+            Box::pin(images::long_list(bed))
+        }),
         ("an_images_volume_lasts_as_long_as_its_sandbox", |bed| Box::pin(volumes::of_images(bed))),
         ("a_gibibyte_streams_in_constant_memory", |bed| Box::pin(memory::streaming(bed))),
         ("the_doctor_and_detection_find_the_runtime", |bed| Box::pin(doctor::finds(bed))),

@@ -185,8 +185,8 @@ struct Sink {
 
 impl Sink {
     fn take(&mut self, (stream, time): Record, bytes: &[u8]) -> io::Result<()> {
-        let bytes = &bytes[self.lines.pass(stream, bytes)..];
-        if bytes.is_empty() || Some(time) < self.options.since {
+        let bytes = &bytes[self.lines.admit(stream, bytes, Some(time) < self.options.since)..];
+        if bytes.is_empty() {
             return Ok(());
         }
         let differs = |(own, at): Record| own != stream || self.options.timestamps && at != time;

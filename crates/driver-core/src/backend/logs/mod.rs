@@ -55,6 +55,14 @@ impl Lines {
         }
         left_out
     }
+
+    /// As `pass`, and leaves out each line that begins in a record that is too early.
+    fn admit(&mut self, stream: StreamKind, bytes: &[u8], is_early: bool) -> usize {
+        let left_out = self.pass(stream, bytes);
+        let Some(last) = bytes.last().filter(|_| is_early) else { return left_out };
+        self.open[usize::from(stream == StreamKind::Stderr)] = (*last != b'\n').then_some(true);
+        bytes.len()
+    }
 }
 
 fn overtaken() -> Error {

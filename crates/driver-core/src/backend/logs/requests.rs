@@ -64,6 +64,8 @@ struct Reader {
     lines: Lines,
     /// The last record that was handled.
     position: Position,
+    /// The log's first record, if a tail was counted from there.
+    counted_from: Option<Position>,
     sender: mpsc::Sender<Result<Output>>,
 }
 
@@ -74,8 +76,8 @@ pub fn read_requests(
     end: impl TaskEnd,
 ) -> OutputStream {
     let (sender, mut pieces) = mpsc::channel(PIECES_AHEAD);
-    let (lines, position) = Default::default();
-    let mut reader = Reader { log: Arc::new(log), options, lines, position, sender };
+    let (lines, position, counted_from) = Default::default();
+    let mut reader = Reader { log: Arc::new(log), options, lines, position, counted_from, sender };
     let task = AbortOnDropHandle::new(tokio::spawn(async move {
         if let Err(error) = reader.run(end).await {
             let _ = reader.sender.send(Err(error)).await;
@@ -129,6 +131,9 @@ impl Reader {
             while let Some(record) = records.try_next().await? {
                 at.advance(&record);
                 count += 1;
+                if window.is_none() {
+                    self.counted_from.get_or_insert(at);
+                }
                 if window.is_some() && self.position.before.is_none() {
                     self.position = at;
                 } else {
@@ -156,9 +161,15 @@ impl Reader {
                 if !is_new {
                     continue;
                 }
+                if self.counted_from.take().is_some_and(|first| first != at) && self.lines.skip > 0
+                {
+                    return Err(overtaken());
+                }
                 (self.position, sent) = (at, sent + 1);
-                record.bytes = record.bytes.slice(self.lines.pass(record.stream, &record.bytes)..);
-                if !record.bytes.is_empty() && record.time >= self.options.since {
+                let is_early = record.time < self.options.since;
+                record.bytes =
+                    record.bytes.slice(self.lines.admit(record.stream, &record.bytes, is_early)..);
+                if !record.bytes.is_empty() {
                     // The task is ended along with the stream.
                     let _ = self.sender.send(Ok(record)).await;
                 }

@@ -111,7 +111,9 @@ async fn a_tail_counts_lines_across_records_files_and_streams() {
         (all().tail(3).follow(true), "cx$c$d"),
         (all().tail(4), "bb$cx$c$d"),
         (all().tail(u64::MAX), "a$bb$cx$c$d"),
-        (all().since(Timestamp::from_second(3).unwrap()), "x$c$d"),
+        (all().since(Timestamp::from_second(2).unwrap()), "cx$c$d"),
+        (all().since(Timestamp::from_second(3).unwrap()), "x$d"),
+        (all().since(Timestamp::from_second(3).unwrap()).tail(3), "x$d"),
     ] {
         for read in log.both(&options) {
             assert_eq!(text(read).await.unwrap(), expected, "{options:?}");
@@ -160,4 +162,30 @@ async fn a_follower_gets_each_record_once_through_rotations_and_is_told_of_a_gap
         }
         assert!(text(follower).await.unwrap_err().message().contains("lines are missing"));
     }
+}
+
+#[tokio::test]
+async fn a_tail_that_was_counted_before_a_rotation_fails_and_skips_no_line() {
+    /// Rotates after each answer that has the whole log.
+    struct Rotating(Log);
+
+    #[async_trait]
+    impl LogRequests for Rotating {
+        async fn last(&self, count: Option<u64>) -> Result<OutputStream> {
+            let records = self.0.last(count).await;
+            if count.is_none() {
+                self.0.add_file(&["4 o d$"]);
+            }
+            records
+        }
+
+        async fn news(&self) -> Result<OutputStream> {
+            self.0.news().await
+        }
+    }
+
+    let log = Log::new();
+    ["1 o a$", "2 o b$", "3 o c$"].into_iter().for_each(|record| log.add_file(&[record]));
+    let tail = read_requests(Rotating(log), LogOptions::default().tail(2), std::future::pending());
+    assert!(text(tail).await.unwrap_err().message().contains("lines are missing"));
 }
