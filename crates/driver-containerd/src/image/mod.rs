@@ -8,6 +8,8 @@ mod registry;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
+
 pub(crate) use archive::import;
 use containerd_client::services::v1::snapshots::{
     CommitSnapshotRequest, PrepareSnapshotRequest, StatSnapshotRequest,
@@ -66,12 +68,22 @@ impl Image {
         Ok(None)
     }
 
-    /// The digest of the manifest or index behind each name.
-    pub(crate) async fn targets(client: &Client) -> Result<impl Iterator<Item = String> + use<>> {
+    /// The digest of the manifest or index behind each name. containerd sends no list over 16 MiB
+    /// and has no pages, so a longer one is asked for in parts, by the digests' first digits.
+    pub(crate) async fn targets(client: &Client) -> Result<BTreeSet<String>> {
+        let (mut found, mut prefixes) = (BTreeSet::new(), vec![String::new()]);
         let mut images = client.api.images().max_decoding_message_size(usize::MAX);
-        let listed =
-            client.answer(images.list(client.request(ListImagesRequest::default())).await)?;
-        Ok(listed.images.into_iter().filter_map(|image| Some(image.target?.digest)))
+        while let Some(prefix) = prefixes.pop() {
+            let filters = vec![format!("target.digest~=\":{prefix}\"")];
+            let listed = images.list(client.request(ListImagesRequest { filters })).await;
+            match client.unless(Code::ResourceExhausted, listed)? {
+                Some(part) => found
+                    .extend(part.images.into_iter().filter_map(|image| Some(image.target?.digest))),
+                None if prefix.len() == 64 => _ = found.insert(format!("sha256:{prefix}")),
+                None => prefixes.extend((0..16).map(|digit| format!("{prefix}{digit:x}"))),
+            }
+        }
+        Ok(found)
     }
 
     pub(crate) async fn read(client: &Client, name: String, mut digest: String) -> Result<Self> {

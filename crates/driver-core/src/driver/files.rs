@@ -12,6 +12,7 @@ use sandbox_driver_api::{
 use super::engine::{Engine, in_time, require_answer};
 use super::exec::member_named;
 use super::placed::with_mounted_files;
+use super::volumes::with_image_volumes;
 use crate::backend::ByPath;
 use crate::copy::Copier;
 use crate::model::{Generation, Member, Record};
@@ -52,8 +53,11 @@ impl Engine {
     }
 
     async fn copier_of(&self, plan: &Generation, member: &Member, writes: bool) -> Result<Copier> {
-        let spec = with_mounted_files(self.member_spec(plan, member));
-        self.copier(member.existing()?, spec, member.alive().is_some(), writes).await
+        let (container, mut spec) = (member.existing()?, self.member_spec(plan, member));
+        if member.image_volumes.is_none() {
+            spec = with_image_volumes(spec, Some(&self.nameless_volumes_of(container).await?));
+        }
+        self.copier(container, with_mounted_files(spec), member.alive().is_some(), writes).await
     }
 
     pub(super) async fn logs(

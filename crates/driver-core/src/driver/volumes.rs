@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use sandbox_driver_api::{
-    Capability, ContainerSpec, ErrorKind, Mount, Result, Role, SandboxId, SandboxSpec,
+    Capability, ContainerId, ContainerSpec, ErrorKind, Mount, Result, Role, SandboxId, SandboxSpec,
 };
 use sha2::{Digest, Sha256};
 
@@ -54,9 +54,21 @@ impl Engine {
             let is_members =
                 container.labels.get(labels::MEMBER).is_some_and(|name| name == member);
             if is_members && labels::volumes(&container.labels).image.is_none() {
-                found.extend(self.ask(self.backend.inspect_launch(&container.id)).await?.volumes);
+                found.extend(self.nameless_volumes_of(&container.id).await?);
             }
         }
+        Ok(found)
+    }
+
+    /// The volumes that the runtime made by itself for a container of release 0.1.
+    pub(super) async fn nameless_volumes_of(
+        &self,
+        container: &ContainerId,
+    ) -> Result<ImageVolumes> {
+        let mut found = match self.ask(self.backend.inspect_launch(container)).await {
+            Err(error) if error.kind() == ErrorKind::Unsupported => ImageVolumes::new(),
+            launch => launch?.volumes,
+        };
         // A runtime names them with 64 hex digits, which is longer than any name in a spec.
         found.retain(|_, name| name.len() == 64);
         Ok(found)

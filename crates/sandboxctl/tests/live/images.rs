@@ -117,21 +117,24 @@ pub(crate) async fn containerds_settings(bed: &Testbed) -> Result<()> {
     Ok(())
 }
 
-/// The list is larger than the 16 MiB that containerd's own client takes.
+/// Their labels make the list larger than the 16 MiB that containerd sends.
 pub(crate) async fn long_list(bed: &Testbed) -> Result<()> {
-    let script = format!(
-        "images() {{ ctr -a {} -n testbed images \"$@\" >/dev/null; }}
-        value=$(printf %04000d 0)
-        for tag in $(seq 12); do
-            images tag $IMAGE localhost/long:$tag
-            images label localhost/long:$tag $(seq -f \"key%g=$value\" 400)
-        done
-        sandboxctl --json image inspect $IMAGE",
-        bed.socket().display()
-    );
-    let ctl = Ctl::new(bed);
-    let ImageInfo { id, .. } = serde_json::from_str(&ctl.shell(&script).await?)?;
-    let found: ImageInfo = ctl.json(&format!("image inspect {id}")).await?;
-    ensure!(found.id == id, "{found:?}");
+    let (ctl, socket, mut ids) = (Ctl::new(bed), bed.socket(), Vec::new());
+    for number in 0..12 {
+        let image =
+            bed.push_image(&format!("long{number}"), &ImageInfo::default(), Access::Open).await?;
+        ctl.shell(&format!(
+            "sandboxctl pull {0}
+            ctr -a {1} -n testbed images label {0} $(seq -f key%g=$(printf %04000d 0) 400) >/dev/null",
+            image.name,
+            socket.display()
+        ))
+        .await?;
+        ids.push(image.id);
+    }
+    for id in ids {
+        let found: ImageInfo = ctl.json(&format!("image inspect {id}")).await?;
+        ensure!(found.id == id, "{found:?}");
+    }
     Ok(())
 }

@@ -52,6 +52,8 @@ fn main() -> std::process::ExitCode {
             Box::pin(images::long_list(bed))
         }),
         ("an_images_volume_lasts_as_long_as_its_sandbox", |bed| Box::pin(volumes::of_images(bed))),
+        ("docker::a_nameless_volume_is_reached_and_kept", |bed| Box::pin(volumes::nameless(bed))),
+        ("podman::a_nameless_volume_is_reached_and_kept", |bed| Box::pin(volumes::nameless(bed))),
         ("a_gibibyte_streams_in_constant_memory", |bed| Box::pin(memory::streaming(bed))),
         ("the_doctor_and_detection_find_the_runtime", |bed| Box::pin(doctor::finds(bed))),
         ("an_interrupted_suite_leaves_no_trace", |bed| Box::pin(traces::interrupted_suite(bed))),

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use sandbox_driver::DriverInfo;
 use sandbox_driver_conformance::{Fault, Harness};
-use sandbox_driver_testbed::Testbed;
+use sandbox_driver_testbed::{Runtime, Testbed};
 
 use crate::ctl::{Ctl, id};
 
@@ -44,4 +44,30 @@ pub(crate) async fn of_images(bed: &Testbed) -> Result<()> {
     );
     ensure!(volumes().await? == before, "{:#?}", bed.traces().await?);
     Ok(())
+}
+
+/// Release 0.1 left an image's volume to the runtime, which made a nameless one.
+pub(crate) async fn nameless(bed: &Testbed) -> Result<()> {
+    let (ctl, image) = (Ctl::new(bed), bed.realistic_image().await?.name);
+    let client = if bed.runtime() == Runtime::Docker { "docker --host" } else { "podman --url" };
+    let old = id(&ctl.status(&format!("run --name web {image}")).await?, "main")?;
+    let (socket, owner) = (bed.socket(), ctl.json::<DriverInfo>("info").await?.owner);
+    ctl.shell(&format!(
+        r#"client() {{ {client} unix://{} "$@"; }}
+        client inspect -f '{{{{range $k, $v := .Config.Labels}}}}{{{{$k}}}}={{{{println $v}}}}{{{{end}}}}' {old} |
+            grep -v '^$\|^sandbox-driver.volumes' >labels
+        name=$(client inspect -f '{{{{.Name}}}}' {old})
+        sandboxctl stop -t 0 web; client rm {old}; rm -r $SANDBOX_STATE
+        client create --name ${{name#/}} --label-file labels --network none --pids-limit -1 {image}
+        sandboxctl adopt --owner {owner}"#,
+        socket.display()
+    ))
+    .await?;
+    let read = "sandboxctl exec -u root web cat /var/lib/app/mine";
+    ctl.expect(&[
+        (&format!("echo in >mine; sandboxctl cp mine web:/var/lib/app; sandboxctl start web >&2; {read}"), "in"),
+        ("sandboxctl stop -t 0 web >&2; sandboxctl cp web:/var/lib - | tar -xO lib/app/mine", "in"),
+        (&format!("sandboxctl start web >&2; sandboxctl replace -t 0 web >&2; {read}"), "in"),
+    ])
+    .await
 }
