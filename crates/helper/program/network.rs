@@ -32,9 +32,10 @@ pub(crate) fn run(verb: &str, folder: &Path) -> io::Result<()> {
         "attach" => attach(folder)
             .inspect_err(|error| _ = fs::write(folder.join("failure"), error.to_string())),
         "hold" => hold(folder).inspect_err(|error| _ = writeln!(io::stdout(), "{error}")),
-        "detach" => lock(&folder.join("lock")).and_then(|_held| undo(folder, "")),
+        // crun dies of SIGPIPE if a hook ends before it has been given the state.
+        "detach" => io::copy(&mut io::stdin(), &mut io::sink()).and(detach(folder)),
         // For a caller outside the daemon's network, after a reboot: only the addresses are left.
-        "forget" => sys::leave_network().and_then(|()| run("detach", folder)),
+        "forget" => sys::leave_network().and_then(|()| detach(folder)),
         _ => Err(io::ErrorKind::InvalidInput.into()),
     }
 }
@@ -49,6 +50,10 @@ fn attach(folder: &Path) -> io::Result<()> {
         answer if answer == READY => Ok(()),
         answer => Err(io::Error::other(format!("cannot set up the network: {answer}"))),
     }
+}
+
+fn detach(folder: &Path) -> io::Result<()> {
+    lock(&folder.join("lock")).and_then(|_held| undo(folder, ""))
 }
 
 /// Keeps the task's addresses and ports for as long as it lives, however it ends.
