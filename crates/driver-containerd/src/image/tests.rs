@@ -133,8 +133,12 @@ async fn both_sides_prove_who_they_are() {
     let serve = || {
         let mut clients = RootCertStore::empty();
         clients.add(client.cert.der().clone()).unwrap();
-        let clients = WebPkiClientVerifier::builder(clients.into()).build().unwrap();
-        let tls = ServerConfig::builder().with_client_cert_verifier(clients);
+        #[allow(deprecated, reason = "the client has this provider too")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let clients = WebPkiClientVerifier::builder_with_provider(clients.into(), provider.clone());
+        let tls =
+            ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        let tls = tls.unwrap().with_client_cert_verifier(clients.build().unwrap());
         let key = own.signing_key.serialize_der().try_into().unwrap();
         let tls = tls.with_single_cert(vec![own.cert.der().clone()], key).unwrap();
         Server::start(&["200 OK\nContent-Length: 2\n\n{}"], Some(tls))
