@@ -20,7 +20,7 @@ use sandbox_driver_api::{
 use sandbox_driver_core::backend::{Spawned, SpawnedProcess, start_failed};
 use tokio::io::AsyncWrite;
 use tokio::net::unix::pipe;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_util::io::ReaderStream;
 
 use crate::client::Client;
@@ -103,12 +103,14 @@ impl ContainerdBackend {
                 return Err(start_failed(error));
             }
         };
-        let reaped = handle.clone();
+        let (reaped, (releasing, released)) = (handle.clone(), oneshot::channel::<()>());
         // Deleting the process closes its output, which its children might otherwise keep open.
         let exit = tokio::spawn(async move {
             let code = reaped.wait().await?;
             // The shim drops what is unread by then, however slow the caller is.
             room.add_permits(TAIL_BYTES);
+            // A command may end at once, and `release_input` fails if its process goes meanwhile.
+            let _ = released.await;
             reaped.delete().await?;
             drop(folder);
             Ok(code)
@@ -119,6 +121,7 @@ impl ContainerdBackend {
         if opening.is_some() {
             handle.release_input().await?;
         }
+        drop(releasing);
         let stdin = opening.map(|opening| Box::pin(Input(Some(opening.sender))) as Writer);
         Ok(Spawned::new(stdin, output, Process { handle, pid, exit }))
     }
