@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
 use sandbox_driver_api::{ContainerId, Error, Reader, Result};
 
 use super::{Files, Node, Place, Sight, path_not_found};
@@ -51,9 +52,7 @@ impl LocalFiles {
 
     /// Fills an empty folder of the host with all that is in a folder of the container.
     pub async fn export(&self, folder: &Path, to: PathBuf) -> Result<()> {
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-        let from = fs::openat2(&self.root, folder, flags, Mode::empty(), resolve);
+        let from = open_folder(&self.root, folder, ResolveFlags::NO_MAGICLINKS);
         let tree = Tree::new(Some(from.map_err(|error| failed(folder, error.into()))?), ".");
         let (Some(home), Some(name)) = (to.parent(), to.file_name().map(PathBuf::from)) else {
             return Err(Error::invalid(format!("{to:?} names no folder")));
@@ -79,9 +78,7 @@ impl LocalFiles {
         let Some((parent, name)) = below.parent().zip(below.file_name()) else {
             return Ok(Tree::new(Some(top), "."));
         };
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
-        let parent = fs::openat2(top, Path::new(".").join(parent), flags, Mode::empty(), resolve)?;
+        let parent = open_folder(&top, &Path::new(".").join(parent), ResolveFlags::NO_SYMLINKS)?;
         Ok(Tree::new(Some(parent), name))
     }
 
@@ -146,5 +143,39 @@ impl Files for LocalFiles {
         let tree = self.node(at).and_then(|_| self.tree(at));
         let tree = tree.map_err(|error| failed(&at.path, error))?;
         Ok(archive::produce(|out| archive::pack_tree(tree, "top".as_ref(), Owners::Kept, out)))
+    }
+}
+
+/// Opens a folder as if `root` were `/`. The kernel gives up on a `..`, as in a link to `../run`, if
+/// anything on the host is mounted or renamed meanwhile, and leaves it to the caller to ask again.
+fn open_folder(root: &OwnedFd, path: &Path, links: ResolveFlags) -> rustix::io::Result<OwnedFd> {
+    const WALKS: usize = 1024;
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let walk = |_| fs::openat2(root, path, flags, Mode::empty(), links | ResolveFlags::IN_ROOT);
+    let mut walks = (0..WALKS).map(walk);
+    walks.find(|opened| !matches!(opened, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_that_goes_up_is_followed_while_the_host_renames() {
+        let top = tempfile::tempdir().unwrap();
+        let at = |name: &str| top.path().join(name);
+        ["var", "run", "a"].into_iter().for_each(|name| std::fs::create_dir(at(name)).unwrap());
+        std::os::unix::fs::symlink("../run", at("var/run")).unwrap();
+        let root = OwnedFd::from(std::fs::File::open(top.path()).unwrap());
+        std::thread::scope(|scope| {
+            let renames = scope.spawn(|| {
+                for [from, to] in [["a", "b"], ["b", "a"]].repeat(2000) {
+                    std::fs::rename(at(from), at(to)).unwrap();
+                }
+            });
+            while !renames.is_finished() {
+                open_folder(&root, Path::new("/var/run"), ResolveFlags::NO_MAGICLINKS).unwrap();
+            }
+        });
     }
 }
