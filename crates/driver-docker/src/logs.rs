@@ -34,7 +34,7 @@ impl DockerBackend {
         if let Some(folder) = folder.filter(|folder| folder.read_dir().is_ok())
             && self.serving_process().await.is_some()
         {
-            return logs::read_files(OnDisk(folder), options.clone(), end);
+            return logs::read_files(OnDisk::new(folder), options.clone(), end);
         }
         let server = self.client().await?.version().await.map_err(|e| self.error(e))?.version;
         let requests = Requests {

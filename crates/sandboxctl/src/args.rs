@@ -71,6 +71,7 @@ impl Cli {
         match self.command {
             Command::Supervise { .. } if !self.json => "sandbox_driver_core=info",
             Command::Watch { .. } if !self.json => "sandbox_driver_core=warn",
+            Command::Logs(_) => "sandbox_driver_docker=warn",
             _ => "off",
         }
     }

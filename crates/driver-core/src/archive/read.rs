@@ -28,6 +28,7 @@ pub struct Entries<R> {
     content: Extents,
     count: u64,
     global: Records,
+    needs_end_block: bool,
 }
 
 /// Bytes that may not end, and how many have been read.
@@ -83,7 +84,19 @@ impl<R: Read> Entries<R> {
     /// Begins to read an uncompressed archive.
     pub fn new(source: R) -> Self {
         let (content, global) = (Extents::whole(0), Records::default());
-        Self { source: Source(source, 0), next_header: 0, content, count: 0, global }
+        Self {
+            source: Source(source, 0),
+            next_header: 0,
+            content,
+            count: 0,
+            global,
+            needs_end_block: true,
+        }
+    }
+
+    /// Lets it end between two entries, for a caller that has another proof that it is whole.
+    pub(crate) fn with_optional_end(self) -> Self {
+        Self { needs_end_block: false, ..self }
     }
 
     /// Where the last entry's content starts, until it is read. `None` if it has holes.
@@ -128,11 +141,16 @@ impl<R: Read> Entries<R> {
         let rest = self.next_header.saturating_sub(self.source.1);
         io::copy(&mut (&mut self.source).take(rest), &mut io::sink())?;
         let (mut header, is_first) = (Header::new_old(), self.source.1 == 0);
-        let not_tar = || malformed("it is not a tar archive, or is cut short");
-        self.source.read_exact(header.as_mut_bytes()).map_err(|error| {
-            let ended = error.kind() == io::ErrorKind::UnexpectedEof;
-            if is_first && ended { not_tar() } else { error }
-        })?;
+        match self.source.read_exact(header.as_mut_bytes()) {
+            Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => return Err(error),
+            Err(_) if is_first => {
+                return Err(malformed("it is not a tar archive, or is cut short"));
+            }
+            Err(_) if !self.needs_end_block && self.source.1 == self.next_header => {
+                return Ok(None);
+            }
+            read => read?,
+        }
         if header.as_bytes() == &[0; BLOCK] {
             return Ok(None);
         }

@@ -50,7 +50,8 @@ pub(crate) fn prepare(path: &Path) -> io::Result<Prepared> {
         (_, true) => (layout::images(&source)?, false),
         _ => {
             return Err(malformed(
-                "it has neither the manifest.json of `docker save` nor the index.json of an OCI layout",
+                "it is cut short or is no image: it has neither the manifest.json of `docker save` \
+                 nor the index.json of an OCI layout",
             ));
         }
     };

@@ -141,7 +141,9 @@ impl Source {
 }
 
 fn index(archive: impl Read) -> io::Result<HashMap<PathBuf, (u64, u64)>> {
-    let (mut entries, mut index, mut links) = (Entries::new(archive), HashMap::new(), Vec::new());
+    // The runtimes ask for no end block, and a manifest names every file that matters.
+    let mut entries = Entries::new(archive).with_optional_end();
+    let (mut index, mut links) = (HashMap::new(), Vec::new());
     for _ in 0..=IMAGE_ARCHIVE_ENTRIES {
         let Some(entry) = entries.next_entry()? else {
             // A layer that appears twice is saved once, with a link in its second place.

@@ -74,3 +74,30 @@ fn an_archive_of_too_many_entries_is_refused() {
     archive::write_end(&mut bytes).and(io::Write::write_all(&mut file, &bytes)).unwrap();
     assert!(prepare(file.path()).unwrap_err().to_string().contains("limit of 20000 entries"));
 }
+
+/// The runtimes take such an archive, and its digests show whether it is whole.
+#[test]
+fn an_archive_needs_no_end_block_but_every_file() {
+    let config = json!({"rootfs": {"diff_ids": [format!("sha256:{:x}", Sha256::digest("one"))]}});
+    let manifest = json!([{"Config": "config", "Layers": ["layer"]}]);
+    let mut bytes = Vec::new();
+    for (name, content) in [
+        ("config", config.to_string()),
+        (saved::MANIFEST, manifest.to_string()),
+        ("layer", "one".into()),
+    ] {
+        let entry = Entry::new(name, Kind::File(content.len() as u64), 0o644);
+        entry.write(content.as_bytes(), &mut bytes).unwrap();
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (missing, cause) in
+        [(1, "cut short"), (600, "cut short"), (1024, "lacks \"layer\""), (2048, "cut short")]
+    {
+        fs::write(&file, &bytes[..bytes.len() - missing]).unwrap();
+        let error = prepare(file.path()).unwrap_err().to_string();
+        assert!(error.contains(cause), "without {missing} bytes: {error}");
+    }
+    fs::write(&file, &bytes).unwrap();
+    assert_eq!(prepare(file.path()).unwrap().path, file.path());
+    assert_eq!(Blobs::open(file.path()).unwrap().images.len(), 1);
+}

@@ -95,6 +95,9 @@ pub(crate) async fn loads(bed: &Testbed) -> Result<()> {
         "sandboxctl load layout",
         "tar -C layout -cf packed .; sandboxctl load packed",
         "tar -cz layout | sandboxctl load -",
+        // Without its end blocks.
+        "tar -C parts -b1 -c . | head -c -1024 >packed; sandboxctl load packed",
+        "tar -C parts -b1 -c . | head -c -1024 | gzip | sandboxctl load -",
         // As Docker 25 saves it, with both listings.
         "cp -r layout/* parts; tar -C parts -c . | sandboxctl load -",
     ];
