@@ -1,18 +1,15 @@
 //! The calls that podman-api gets wrong, as direct requests.
 //!
-//! Its create and its remove each misspell a key, its inspect always has the container's size computed, its events
-//! cannot be replayed, its load needs the whole archive in memory, its ping hides the socket, its
-//! commit cannot squash, and its info decodes every field, though their types change between
-//! Podman's releases.
+//! Its create and its remove each misspell a key, its inspect always has the container's size
+//! computed, its events cannot be replayed, its ping hides the socket, its commit cannot squash, and
+//! its info decodes every field, though their types change between Podman's releases.
 
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
-use sandbox_driver_api::{ContainerId, Error, Reader, Result};
-use sandbox_driver_core::archive::{self, Entries};
+use sandbox_driver_api::{ContainerId, Error, Result};
 use sandbox_driver_core::backend::http::{Api, Refusal};
 use sandbox_driver_core::backend::{PRESERVED_IMAGES, RuntimeEvent};
-use serde::Deserialize;
 use serde_json::json;
 
 use crate::facts;
@@ -82,26 +79,4 @@ pub(crate) async fn commit(api: &Api, id: &ContainerId, squash: bool) -> Result<
     let call = api.post("/commit").query("container", id).query("pause", false);
     let call = call.query("repo", PRESERVED_IMAGES).query("tag", id).query("squash", squash);
     call.accepted().await?.json::<serde::de::IgnoredAny>().await.map(drop)
-}
-
-pub(crate) async fn load(api: &Api, archive: Reader) -> Result<Vec<String>> {
-    #[derive(Deserialize)]
-    struct Loaded {
-        #[serde(rename = "Names")]
-        names: Vec<String>,
-    }
-    // Docker also saves an OCI index, which Podman would go by, and which may have only bare tags.
-    let archive = archive::blocking(archive, &tokio::runtime::Handle::current());
-    let archive = archive::produce(|out| {
-        let mut entries = Entries::new(archive::decompress(archive)?.0);
-        while let Some(entry) = entries.next_entry()? {
-            if !["", "index.json", "oci-layout"].iter().any(|name| entry.name.as_os_str() == *name)
-            {
-                entry.write(&mut entries, out)?;
-            }
-        }
-        archive::write_end(out)
-    });
-    let reply = api.post("/images/load").archive(archive).accepted().await?;
-    Ok(reply.json::<Loaded>().await?.names)
 }

@@ -5,6 +5,7 @@ mod direct;
 mod drafts;
 mod facts;
 mod files;
+mod load;
 mod logs;
 
 use std::path::{Path, PathBuf};
@@ -344,7 +345,7 @@ impl Backend for PodmanBackend {
     }
 
     async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {
-        direct::load(&self.api, Box::pin(backend::open_archive(archive).await?)).await
+        load::load(&self.api, Box::pin(backend::open_archive(archive).await?)).await
     }
 
     async fn preserve(&self, id: &ContainerId) -> Result<Option<String>> {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{Cursor, Read};
+use std::os::unix::fs::PermissionsExt;
 
 use anyhow::{Context, Result, ensure};
 use sandbox_driver_api::{
@@ -165,6 +166,8 @@ pub(super) async fn mounts(stage: &mut Stage) -> Result<()> {
     stage.require(Capability::Copy).await?;
     host.write("fixed/file", "kept")?;
     host.write("open/file", "old")?;
+    // The runtime may be another user's.
+    std::fs::set_permissions(host.folder.join("open"), PermissionsExt::from_mode(0o777))?;
     let main = (stage.idle().read_only(true).tmpfs(Tmpfs::new("/memory")))
         .volume(Mount::bind(host.folder.join("fixed"), "/fixed").read_only(true))
         .volume(Mount::bind(host.folder.join("open"), "/open"));

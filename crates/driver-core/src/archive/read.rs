@@ -95,7 +95,7 @@ impl<R: Read> Entries<R> {
     }
 
     /// Lets it end between two entries, for a caller that has another proof that it is whole.
-    pub(crate) fn with_optional_end(self) -> Self {
+    pub fn with_optional_end(self) -> Self {
         Self { needs_end_block: false, ..self }
     }
 

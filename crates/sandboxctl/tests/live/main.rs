@@ -40,6 +40,7 @@ fn main() -> std::process::ExitCode {
         ("exec_takes_its_command_along_when_it_ends", |bed| Box::pin(streams::exec_ends(bed))),
         ("a_terminal_is_raw_resized_and_restored", |bed| Box::pin(terminal::exec(bed))),
         ("logs_keep_the_streams_apart", |bed| Box::pin(streams::logs(bed))),
+        ("a_torn_log_record_costs_no_other_line", |bed| Box::pin(streams::torn_log(bed))),
         ("cp_has_dockers_habits", |bed| Box::pin(streams::cp(bed))),
         ("cp_takes_archives_as_tar_writes_them", |bed| Box::pin(archives::copies(bed))),
         ("generated_trees_come_back_unchanged", |bed| Box::pin(trees::round_trips(bed))),

@@ -4,7 +4,7 @@ use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
-use sandbox_driver_testbed::Testbed;
+use sandbox_driver_testbed::{Runtime, Testbed};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use crate::ctl::{Ctl, DEADLINE, send};
@@ -111,6 +111,24 @@ pub(crate) async fn logs(bed: &Testbed) -> Result<()> {
     .await?;
     ctl.refused("logs nobody", 3, "nobody").await?;
     ctl.refused("logs -c side web", 2, "side").await
+}
+
+/// The log loses the end of its last record, as at a power loss, and the next run writes on.
+pub(crate) async fn torn_log(bed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(bed);
+    ctl.status("run --name web IMAGE -- echo first-$((6 * 7)); exec sleep 9999").await?;
+    let first = "until sandboxctl logs web | grep -c first; do :; done | tail -1";
+    ctl.expect(&[(first, "1")]).await?;
+    let home = bed.socket().parent().context("no folder")?.display().to_string();
+    let tear = format!(
+        "sandboxctl stop -t 0 web >/dev/null
+         log=$(grep -rlsD skip --include={{container.log,ctr.log,0}} first-42 {home} | sed 1q || true)
+         head -c -4 $log >torn; cat torn >>$log
+         sandboxctl start web >/dev/null
+         until [ $(sandboxctl logs web 2>err | grep -c 'first-42$') = 2 ]; do :; done
+         grep -c 'damaged part of the log' err || true"
+    );
+    ctl.expect(&[(&tear, if bed.runtime() == Runtime::Docker { "1" } else { "0" })]).await
 }
 
 pub(crate) async fn cp(bed: &Testbed) -> Result<()> {
