@@ -24,7 +24,7 @@ impl DockerBackend {
         let is_hidden = found["Descriptor"].is_object() && found["Architecture"] == "";
         let config =
             if is_hidden { self.config_in_use(&id).await? } else { found["Config"].take() };
-        Ok(Some(backend::image_info(&id, &config)))
+        Ok(Some(backend::image_info_with_volumes(&id, &config)))
     }
 
     async fn config_in_use(&self, image: &str) -> Result<Value> {

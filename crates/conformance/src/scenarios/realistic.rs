@@ -112,6 +112,56 @@ pub(super) async fn kept(stage: &mut Stage) -> Result<()> {
     holds(&*driver, "/old/mine", &entries([("mine", text("kept\n"))])).await
 }
 
+pub(super) async fn files(stage: &mut Stage) -> Result<()> {
+    let (main, driver) = (container(stage).await?, stage.driver().await?);
+    let spec = |main: &ContainerSpec, files: &[(&str, &str)]| {
+        let file =
+            |(name, text): &(&str, &str)| File::new(format!("{VOLUME}/{name}"), text.to_string());
+        SandboxSpec::new("web", files.iter().map(file).fold(main.clone(), ContainerSpec::file))
+    };
+    let show = format!("cd {VOLUME}; ls table; grep -rs . conf");
+    let has = async |stage: &mut Stage, files: &str| {
+        stage.sees("web", &[(&format!("({show}) | sort | xargs"), &format!("{files} table"))]).await
+    };
+    stage.launch(spec(&main, &[("conf/app", "one"), ("conf/key", "old")])).await?;
+    has(stage, "conf/app:one conf/key:old").await?;
+
+    // They are files like any other, as they are outside a volume.
+    let edit = format!("cd {VOLUME}; chown -R app conf && sed -i s/one/mine/ conf/app");
+    stage.sees_with("web", |request| request.user("root"), &[(&edit, "")]).await?;
+    put(&*driver, VOLUME, &entries([("conf/key", text("copied"))])).await?;
+    driver.restart("web", StopOptions::default()).await?;
+    has(stage, "conf/app:mine conf/key:copied").await?;
+
+    // The old container must never see the new one's files, not even as it stops.
+    let watcher = format!(
+        "trap 'cat {VOLUME}/conf/app >{VOLUME}/last; exit' USR1; : >/tmp/up; sleep 9999 & wait"
+    );
+    let mut watcher = main.clone().command(["sh", "-c", &watcher]);
+    watcher.stop_grace = None;
+    driver.replace(spec(&watcher, &[("conf/app", "two")]), ReplaceOptions::default()).await?;
+    has(stage, "conf/app:two").await.context("after replace")?;
+    stage.sh("web", "until [ -e /tmp/up ]; do usleep 9999; done").await?;
+    let broken = main.clone().command(["false"]);
+    let broken = spec(&broken, &[("conf/app", "bad"), ("conf/more", "bad")]);
+    refused(driver.replace(broken, ReplaceOptions::default()).await, ErrorKind::StartFailed, "")?;
+    stage.ended("web", 4, &["exited"]).await?;
+    has(stage, "conf/app:two").await.context("after a rollback")?;
+    stage.sees("web", &[(&format!("cat {VOLUME}/last"), "two")]).await?;
+
+    // The volume is kept without them, even if the container has gone first.
+    let status = driver.status("web").await?;
+    stage.inject(Fault::Remove(status.containers[0].id.clone().context("no container")?)).await?;
+    stage.over("web", status.run).await?;
+    stage.phase("web", Phase::Gone).await?;
+    let deleted = driver.delete("web", DeleteOptions::default()).await?.context("it was absent")?;
+    let [volume] = &deleted.kept_volumes[..] else { anyhow::bail!("it kept {deleted:?}") };
+    let main = main.read_only(true).volume(Mount::volume(volume, "/old"));
+    stage.launch(spec(&main, &[("conf/app", "mounted")])).await?;
+    has(stage, "conf/app:mounted").await.context("under a read-only root")?;
+    stage.sees("web", &[("ls /old/last; find /old/conf -type f -size +0", "/old/last")]).await
+}
+
 pub(super) async fn defaults(stage: &mut Stage) -> Result<()> {
     stage.host().await?;
     stage.launch(stage.pod("pod", stage.idle(), stage.idle().user("app"))).await?;

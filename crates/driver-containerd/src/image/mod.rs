@@ -23,7 +23,7 @@ use containerd_client::types::Descriptor as Stored;
 pub(crate) use pull::pull;
 use sandbox_driver_api::{Error, ImageInfo, Result};
 use sandbox_driver_core::backend::{
-    Descriptor, INDEX_DEPTH, Manifest, Platform, Reference, image_info,
+    Descriptor, INDEX_DEPTH, Manifest, Platform, Reference, image_info_with_volumes,
 };
 use serde::Deserialize;
 use serde_json::Value;
@@ -116,7 +116,7 @@ impl Image {
     }
 
     pub(crate) fn info(&self) -> ImageInfo {
-        image_info(&self.config_digest, &self.config)
+        image_info_with_volumes(&self.config_digest, &self.config)
     }
 
     pub(crate) fn stop_signal(&self) -> Option<String> {

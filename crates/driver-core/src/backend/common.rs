@@ -73,7 +73,8 @@ pub(super) fn env_of(entries: impl IntoIterator<Item = String>) -> Env {
     env
 }
 
-/// Describes an image from its id and the `config` object of its OCI configuration.
+/// Describes an image from its id and the `config` object of its OCI configuration. It names no
+/// volumes, which leaves them to the runtime.
 pub fn image_info(id: &str, config: &Value) -> ImageInfo {
     fn field<T: serde::de::DeserializeOwned + Default>(config: &Value, key: &str) -> T {
         T::deserialize(&config[key]).unwrap_or_default()
@@ -84,6 +85,13 @@ pub fn image_info(id: &str, config: &Value) -> ImageInfo {
     (image.user, image.workdir) = (named("User"), named("WorkingDir"));
     (image.entrypoint, image.command) = (field(config, "Entrypoint"), field(config, "Cmd"));
     (image.env, image.labels) = (env_of(field::<Vec<_>>(config, "Env")), field(config, "Labels"));
+    image
+}
+
+/// The same with its volumes, for a backend whose `create` fills an empty volume from the image.
+/// The driver mounts a named volume at each.
+pub fn image_info_with_volumes(id: &str, config: &Value) -> ImageInfo {
+    let mut image = image_info(id, config);
     // Docker takes a relative path from the root.
     let absolute = |target: &String| {
         let path = Path::new("/").join(crate::archive::clean(target.as_ref()));
@@ -113,4 +121,17 @@ pub fn parse_time(text: &str) -> Result<Option<Timestamp>> {
 pub async fn open_archive(path: &Path) -> Result<tokio::fs::File> {
     let file = tokio::fs::File::open(path).await;
     file.map_err(|error| Error::invalid(format!("cannot read {}: {error}", path.display())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A backend of release 0.1 need not fill a volume, and an empty one would hide the image's files.
+    #[test]
+    fn only_a_backend_that_asks_for_them_gets_an_images_volumes() {
+        let config = serde_json::json!({"Volumes": {"/data/": {}, "data": {}, "/": {}, "/a": {}}});
+        assert!(image_info("0", &config).volumes.is_empty());
+        assert_eq!(image_info_with_volumes("0", &config).volumes, ["/a", "/data"]);
+    }
 }

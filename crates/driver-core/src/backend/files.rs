@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use sandbox_driver_api::{ContainerId, Reader, Result};
+use sandbox_driver_api::{ContainerId, ErrorKind, Reader, Result};
 
 use super::Backend;
 
@@ -57,6 +57,8 @@ pub enum Sight {
     Volumes,
     /// All that the task sees.
     Everything,
+    /// The backend does not say. A copy out is left to it, and only a spec's tmpfs is refused.
+    Unknown,
 }
 
 /// A path in a container that leads through no link.
@@ -91,7 +93,7 @@ pub(crate) struct ByPath {
 #[async_trait]
 impl Files for ByPath {
     fn sight(&self) -> Sight {
-        Sight::Volumes
+        Sight::Unknown
     }
 
     fn is_running(&self) -> bool {
@@ -100,12 +102,17 @@ impl Files for ByPath {
 
     async fn stat(&self, at: &Place) -> Result<Option<Node>> {
         let path = at.path.to_string_lossy();
-        if self.backend.is_folder(&self.container, &path).await? {
-            return Ok(Some(Node::Folder));
-        }
-        match self.pack(at).await {
-            Err(error) if error.kind() == sandbox_driver_api::ErrorKind::PathNotFound => Ok(None),
-            packed => packed.map(|_| Some(Node::Other)),
+        let found = match self.backend.is_folder(&self.container, &path).await {
+            Ok(true) => Ok(Node::Folder),
+            Ok(false) => match self.pack(at).await {
+                Err(error) if error.kind() == ErrorKind::Unsupported => return Ok(None),
+                packed => packed.map(|_| Node::Other),
+            },
+            Err(error) => Err(error),
+        };
+        match found {
+            Err(error) if error.kind() == ErrorKind::PathNotFound => Ok(None),
+            found => found.map(Some),
         }
     }
 

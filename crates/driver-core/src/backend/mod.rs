@@ -31,7 +31,8 @@ pub use common::{
     open_archive, parse_time, preserved_image,
 };
 pub use common::{
-    image_info, image_not_found, network_not_found, not_on_this_host, path_not_found, start_failed,
+    image_info, image_info_with_volumes, image_not_found, network_not_found, not_on_this_host,
+    path_not_found, start_failed,
 };
 #[doc(hidden)]
 pub use config::FIELDS;

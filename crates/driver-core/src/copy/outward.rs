@@ -14,6 +14,10 @@ const MOUNT_POINT_MODE: u32 = 0o755;
 
 pub(super) fn copy(mut view: View, given: &str, follow: bool) -> Result<Reader> {
     let given = Path::new(given);
+    if view.files.sight() == Sight::Unknown && given.file_name().is_some() {
+        view.require_reach(given)?;
+        return view.call(view.files.pack(&view.place(given)));
+    }
     let (path, node) = view.resolve(given, follow)?;
     view.require_reach(&path)?;
     let node = node.ok_or_else(|| not_found(given))?;

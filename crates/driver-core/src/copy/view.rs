@@ -95,8 +95,11 @@ impl View {
         own.sort_by_key(|mount| mount.at.iter().count());
         // Each step along a target is a request. It is saved where no copy could turn on the answer.
         let limits = |mount: &Mount| mount.read_only || matches!(mount.storage, Storage::Memory(_));
-        let matters =
-            view.files.sight() != Sight::Volumes || spec.read_only || own.iter().any(limits);
+        let matters = match view.files.sight() {
+            Sight::Unknown => false,
+            Sight::Volumes => spec.read_only || own.iter().any(limits),
+            Sight::OneMount | Sight::Everything => true,
+        };
         for mut mount in own {
             if matters {
                 mount.at = view.resolve(&mount.at, true)?.0;
@@ -134,6 +137,7 @@ impl View {
 
     pub(super) fn reaches(&self, mount: usize) -> bool {
         match self.mounts[mount].storage {
+            Storage::Memory(None) if self.files.sight() == Sight::Unknown => true,
             Storage::Memory(_) => self.files.sight() == Sight::Everything,
             storage => storage != Storage::Kernel,
         }

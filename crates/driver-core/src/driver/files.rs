@@ -53,11 +53,14 @@ impl Engine {
     }
 
     async fn copier_of(&self, plan: &Generation, member: &Member, writes: bool) -> Result<Copier> {
-        let (container, mut spec) = (member.existing()?, self.member_spec(plan, member));
-        if member.image_volumes.is_none() {
-            spec = with_image_volumes(spec, Some(&self.nameless_volumes_of(container).await?));
-        }
-        self.copier(container, with_mounted_files(spec), member.alive().is_some(), writes).await
+        let container = member.existing()?;
+        let volumes = match &member.image_volumes {
+            Some(volumes) => volumes.clone(),
+            None => self.nameless_volumes_of(container).await?,
+        };
+        let spec = with_mounted_files(self.own_spec(plan, member));
+        let spec = with_image_volumes(spec, Some(&volumes));
+        self.copier(container, spec, member.alive().is_some(), writes).await
     }
 
     pub(super) async fn logs(

@@ -25,6 +25,7 @@ mod replace;
 mod runtime;
 mod stall;
 mod tend;
+mod volume_files;
 mod volumes;
 mod watch;
 

@@ -21,6 +21,7 @@ use super::lease::Op;
 use super::volumes::with_image_volumes;
 use crate::archive::{self, Entry, Kind};
 use crate::backend::{ContainerConfig, FILE_VOLUME, Listed, NAME_FILES};
+use crate::copy::Copier;
 use crate::labels;
 use crate::model::{FileSource, Generation, Member};
 use crate::store::Durability;
@@ -29,7 +30,8 @@ const DEFAULT_MODE: u32 = 0o644;
 /// The folder in a volume of files. Only root may enter it, so it is no second way to them.
 const PRIVATE: &str = "files";
 
-fn is_mounted(spec: &ContainerSpec, file: &File) -> bool {
+/// `spec` has only its own mounts, and not its image's volumes.
+pub(super) fn is_mounted(spec: &ContainerSpec, file: &File) -> bool {
     let mounts = spec.volumes.iter().map(|mount| &*mount.target);
     let mut covers = mounts.chain(spec.tmpfs.iter().map(|tmpfs| &*tmpfs.target));
     let covered = |mount| Path::new(&file.target).starts_with(mount);
@@ -93,7 +95,7 @@ impl Engine {
     pub(super) async fn restore_files(&self, sandbox: &SandboxId, plan: &Generation) -> Result<()> {
         let own = |member: &&Member| !member.absent && member.file_source == FileSource::Own;
         for member in plan.members.iter().filter(own) {
-            let spec = &self.member_spec(plan, member);
+            let Some(spec) = plan.container_spec(member) else { continue };
             let Some(folder) = self.mounted_from(sandbox, &member.tag, spec) else { continue };
             for (number, file) in mounted(spec).enumerate() {
                 let path = folder.join(number.to_string());
@@ -117,8 +119,14 @@ impl Engine {
         }
         let named = |file: File| (file.target.trim_start_matches('/').into(), file);
         let archive = pack(Vec::new(), files.into_iter().map(named).collect());
-        let copier = self.copier(container, spec.clone(), false, true).await?;
-        let placed = copier.copy_in("/", archive, false).await;
+        let patience = self.config.operation_timeout;
+        let placed = match in_time(patience, self.backend.files(container, true)).await? {
+            Some(files) => {
+                Copier::new(files, spec.clone(), Some(patience)).copy_in("/", archive, false).await
+            }
+            // A backend of release 0.1 need have no other call for this.
+            None => in_time(patience, self.backend.copy_in(container, "/", archive)).await,
+        };
         placed.map_err(|error| error.context("cannot place the spec's files"))
     }
 
@@ -147,7 +155,8 @@ impl Engine {
     ) -> Result<(FileSource, Vec<String>)> {
         let tag = container.labels.get(labels::TAG).map_or("", String::as_str);
         let own = labels::volumes(&container.labels);
-        let whole = &with_image_volumes(spec.clone(), own.image.as_ref());
+        let whole = &spec.clone();
+        let mounts = &with_image_volumes(with_mounted_files(spec.clone()), own.image.as_ref());
         let first = mounted(whole).next().map(|file| Path::new(&file.target));
         let bind = binds.iter().find(|(target, _)| first == Some(Path::new(target)));
         let found = bind.and_then(|(_, source)| source.parent());
@@ -162,7 +171,7 @@ impl Engine {
         let mut lost = Vec::new();
         for mut file in std::mem::take(&mut spec.files) {
             let read = async {
-                match self.copy_file(container, whole, &file).await {
+                match self.copy_file(container, mounts, &file).await {
                     // Docker and Podman copy a mounted file from its source, which may be gone.
                     Err(error)
                         if !error.is_retryable()
@@ -198,8 +207,7 @@ impl Engine {
         spec: &ContainerSpec,
         file: &File,
     ) -> Result<Vec<u8>> {
-        let spec = with_mounted_files(spec.clone());
-        let copier = self.copier(&container.id, spec, container.running, false).await?;
+        let copier = self.copier(&container.id, spec.clone(), container.running, false).await?;
         let content = copier.read(&file.target, limits::SPEC_BYTES as u64).await?;
         content.ok_or_else(|| Error::runtime("it is no longer a file"))
     }
@@ -275,10 +283,7 @@ impl Op {
         let engine = &self.engine;
         self.change(Durability::Intent, |record| record.file_volumes.insert(volume.to_owned()))
             .await?;
-        engine
-            .backend
-            .create_volume(volume, (labels::OWNER, engine.store.owner().as_str()))
-            .await?;
+        engine.create_volume(volume).await?;
         let mut draft = ContainerSpec::new(&spec.image).command(["true"]);
         draft.volumes.push(Mount::volume(volume, TARGET));
         // Or the runtime would fill a volume for each.

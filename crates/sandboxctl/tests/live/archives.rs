@@ -66,7 +66,7 @@ pub(crate) async fn copies(bed: &Testbed) -> Result<()> {
 
 /// Turns the archive `saved` into the OCI layout `layout`, with zstd layers, behind an index whose
 /// first entry is for another machine.
-const TO_LAYOUT: &str = r#"rm -rf parts layout; mkdir -p parts layout/blobs/sha256; tar -C parts -xf saved
+pub(crate) const TO_LAYOUT: &str = r#"rm -rf parts layout; mkdir -p parts layout/blobs/sha256; tar -C parts -xf saved
     blob() {
         sum=$(sha256sum <$1 | cut -c-64); cp $1 layout/blobs/sha256/$sum
         echo "{\"mediaType\": \"application/vnd.oci.image.$2\", \"digest\": \"sha256:$sum\", \"size\": $(stat -c %s $1)${3:-}}"

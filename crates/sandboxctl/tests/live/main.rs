@@ -22,6 +22,7 @@ mod traces;
 mod trees;
 mod volumes;
 mod witness;
+mod wrapped;
 
 fn main() -> std::process::ExitCode {
     sandbox_driver_testbed::run_live_tests(&[
@@ -55,6 +56,7 @@ fn main() -> std::process::ExitCode {
         ("an_images_volume_lasts_as_long_as_its_sandbox", |bed| Box::pin(volumes::of_images(bed))),
         ("docker::a_nameless_volume_is_reached_and_kept", |bed| Box::pin(volumes::nameless(bed))),
         ("podman::a_nameless_volume_is_reached_and_kept", |bed| Box::pin(volumes::nameless(bed))),
+        ("a_wrapper_for_release_0_1_keeps_working", |bed| Box::pin(wrapped::keeps_working(bed))),
         ("a_gibibyte_streams_in_constant_memory", |bed| Box::pin(memory::streaming(bed))),
         ("the_doctor_and_detection_find_the_runtime", |bed| Box::pin(doctor::finds(bed))),
         ("an_interrupted_suite_leaves_no_trace", |bed| Box::pin(traces::interrupted_suite(bed))),

@@ -122,7 +122,10 @@ impl Api {
             return Ok(None);
         }
         let found: Value = reply.accepted().await?.json().await?;
-        Ok(Some(super::image_info(found["Id"].as_str().unwrap_or_default(), &found["Config"])))
+        Ok(Some(super::image_info_with_volumes(
+            found["Id"].as_str().unwrap_or_default(),
+            &found["Config"],
+        )))
     }
 }
 
