@@ -263,7 +263,7 @@ impl<'a> Transfer<'a> {
             _ if name.as_os_str().is_empty() => {
                 return Err(bad_archive(archive::clash(self.folder)));
             }
-            Kind::Device(..) => {
+            Kind::Device(..) if !self.view.takes_devices => {
                 return Err(Error::invalid(format!("cannot copy: the entry {name:?} is a device")));
             }
             _ => self.progress.name.clone_from(&name),

@@ -25,6 +25,7 @@ pub struct Copier {
     spec: ContainerSpec,
     patience: Duration,
     runtime: Handle,
+    takes_devices: bool,
 }
 
 impl std::fmt::Debug for Copier {
@@ -38,7 +39,12 @@ impl Copier {
     /// a minute.
     pub fn new(files: Arc<dyn Files>, spec: ContainerSpec, patience: Option<Duration>) -> Self {
         let patience = patience.unwrap_or(Duration::from_secs(60));
-        Self { files, spec, patience, runtime: Handle::current() }
+        Self { files, spec, patience, runtime: Handle::current(), takes_devices: false }
+    }
+
+    /// Lets a copy in make devices, for data that a container of the sandbox had already.
+    pub(crate) fn with_devices(self) -> Self {
+        Self { takes_devices: true, ..self }
     }
 
     /// Whether a path is a folder, or a link to one.

@@ -44,6 +44,7 @@ pub(super) struct View {
     pub files: Arc<dyn Files>,
     pub runtime: Handle,
     pub patience: Duration,
+    pub takes_devices: bool,
     /// The root first, and each mount after those that it is in.
     pub mounts: Vec<Mount>,
     /// What the runtime has said of each path.
@@ -67,7 +68,8 @@ pub(super) trait Guide {
 impl Guide for () {}
 
 impl View {
-    pub(super) fn open(Copier { files, spec, patience, runtime }: Copier) -> Result<Self> {
+    pub(super) fn open(copier: Copier) -> Result<Self> {
+        let Copier { files, spec, patience, runtime, takes_devices } = copier;
         let mount = |target: &str, storage, read_only| Mount {
             declared: target.to_owned(),
             at: Path::new(target).components().collect(),
@@ -80,7 +82,8 @@ impl View {
             mount("/proc", Storage::Kernel, true),
             mount("/sys", Storage::Kernel, true),
         ];
-        let mut view = Self { files, runtime, patience, mounts, seen: HashMap::new() };
+        let mut view =
+            Self { files, runtime, patience, takes_devices, mounts, seen: HashMap::new() };
 
         let volumes = spec.volumes.iter().map(|volume| {
             let is_bind = matches!(volume.source, MountSource::Bind(_));

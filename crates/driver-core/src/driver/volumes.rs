@@ -157,7 +157,8 @@ impl Op {
                     cleared => cleared?,
                 }
                 let parent = Path::new(target).parent().unwrap_or(Path::new("/")).to_string_lossy();
-                open(&swap.other, new, true).await?.copy_in(&parent, data, false).await?;
+                let to = open(&swap.other, new, true).await?.with_devices();
+                to.copy_in(&parent, data, false).await?;
             }
         }
         Ok(())

@@ -57,6 +57,9 @@ fn main() -> std::process::ExitCode {
         ("docker::a_nameless_volume_is_reached_and_kept", |bed| Box::pin(volumes::nameless(bed))),
         ("podman::a_nameless_volume_is_reached_and_kept", |bed| Box::pin(volumes::nameless(bed))),
         ("a_wrapper_for_release_0_1_keeps_working", |bed| Box::pin(wrapped::keeps_working(bed))),
+        ("containerd::a_volumes_data_leaves_a_container_of_release_0_1", |bed| {
+            Box::pin(wrapped::data_is_moved(bed))
+        }),
         ("a_gibibyte_streams_in_constant_memory", |bed| Box::pin(memory::streaming(bed))),
         ("the_doctor_and_detection_find_the_runtime", |bed| Box::pin(doctor::finds(bed))),
         ("an_interrupted_suite_leaves_no_trace", |bed| Box::pin(traces::interrupted_suite(bed))),

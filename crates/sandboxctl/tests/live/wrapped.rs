@@ -14,9 +14,10 @@ use sandbox_driver_conformance::Harness;
 use sandbox_driver_testbed::{CustomImage, Runtime, Testbed};
 
 use crate::archives::TO_LAYOUT;
-use crate::ctl::Ctl;
+use crate::ctl::{Ctl, id};
 
-struct Wrapper(Box<dyn Backend>);
+/// A backend, and whether to name an image's volumes.
+struct Wrapper(Box<dyn Backend>, bool);
 
 /// Every later method keeps its default.
 macro_rules! forward {
@@ -41,6 +42,12 @@ macro_rules! forward {
                     self.0.copy_out(id, path).await.map(drop)?;
                 }
                 self.0.is_folder(id, path).await
+            }
+
+            async fn inspect_image(&self, image: &str) -> Result<Option<ImageInfo>> {
+                let mut found = self.0.inspect_image(image).await?;
+                found.iter_mut().for_each(|found| found.volumes.retain(|_| self.1));
+                Ok(found)
             }
 
             $(async fn $name(&self, $($argument: $kind),*) -> Result<$gives> {
@@ -68,7 +75,6 @@ forward! {
     logs(id: &ContainerId, options: &LogOptions) -> OutputStream;
     copy_in(id: &ContainerId, folder: &str, archive: Reader) -> ();
     copy_out(id: &ContainerId, path: &str) -> Reader;
-    inspect_image(image: &str) -> Option<ImageInfo>;
     pull_image(image: &Reference, options: &PullOptions) -> ();
     inspect_volume(name: &str) -> Option<Labels>;
     create_volume(name: &str, label: Label<'_>) -> ();
@@ -78,13 +84,16 @@ forward! {
     inspect_launch(id: &ContainerId) -> Launch;
 }
 
+fn namespace(bed: &Testbed) -> anyhow::Result<String> {
+    Ok(bed.url().parse::<Endpoint>()?.option("namespace").context("no namespace")?.to_owned())
+}
+
 fn built_in(bed: &Testbed) -> anyhow::Result<Box<dyn Backend>> {
     Ok(match bed.runtime() {
         Runtime::Podman => Box::new(PodmanBackend::new(bed.socket())),
         Runtime::Containerd => {
-            let (url, mut options) =
-                (bed.url().parse::<Endpoint>()?, ContainerdOptions::new(bed.socket()));
-            url.option("namespace").context("no namespace")?.clone_into(&mut options.namespace);
+            let mut options = ContainerdOptions::new(bed.socket());
+            options.namespace = namespace(bed)?;
             Box::new(ContainerdBackend::new(options)?)
         }
         _ => Box::new(DockerBackend::new(bed.socket())),
@@ -93,7 +102,7 @@ fn built_in(bed: &Testbed) -> anyhow::Result<Box<dyn Backend>> {
 
 pub(crate) async fn keeps_working(bed: &Testbed) -> anyhow::Result<()> {
     let (ctl, image) = (Ctl::new(bed), bed.realistic_image().await?.name);
-    let driver = Driver::open(Wrapper(built_in(bed)?), DriverConfig::new(&ctl.state)).await?;
+    let driver = Driver::open(Wrapper(built_in(bed)?, true), DriverConfig::new(&ctl.state)).await?;
     let main = (ContainerSpec::new(image).command(["sh", "-c", "echo began; exec sleep 9999"]))
         .stop_grace(std::time::Duration::ZERO)
         .tmpfs(Tmpfs::new("/var/memory"))
@@ -137,4 +146,26 @@ pub(crate) async fn keeps_working(bed: &Testbed) -> anyhow::Result<()> {
     let loaded = driver.load_image(&bed.scratch("packed")).await?;
     ensure!(loaded.len() == 1 && driver.inspect_image(&loaded[0]).await.is_ok(), "{loaded:?}");
     Ok(())
+}
+
+/// On containerd, release 0.1 left the data of an image's volume in the container's own files.
+pub(crate) async fn data_is_moved(bed: &Testbed) -> anyhow::Result<()> {
+    let (ctl, image) = (Ctl::new(bed), bed.realistic_image().await?.name);
+    let driver =
+        Driver::open(Wrapper(built_in(bed)?, false), DriverConfig::new(&ctl.state)).await?;
+    let main = ContainerSpec::new(image).command(["sleep", "9999"]).cap_add("MKNOD");
+    let old = id(&driver.run(SandboxSpec::new("web", main)).await?, "main")?;
+    let (owner, socket, namespace) = (driver.info().await?.owner, bed.socket(), namespace(bed)?);
+    drop(driver);
+    let adopter = Ctl { url: ctl.url.clone(), state: bed.scratch("adopted") };
+    let make = "set -e; cd /var/lib/app; echo kept >mine; busybox mknod node c 1 3; rm table";
+    let look =
+        "cd /var/lib/app; cat mine; stat -c %F node table 2>&-; grep -c /var/lib/app /proc/mounts";
+    let script = format!(
+        "ctr -a {} -n {namespace} containers label {old} sandbox-driver.volumes.0= >&2
+         sandboxctl adopt --owner {owner} >&2; sandboxctl exec -u root web sh -c '{make}'
+         sandboxctl replace -t 0 web >&2; sandboxctl exec -u root web sh -c '{look}'",
+        socket.display()
+    );
+    adopter.expect(&[(&script, "kept\ncharacter special file\n1")]).await
 }
