@@ -302,7 +302,7 @@ fn once() -> &'static [Scenario] {
             "image-config" reaches Host => realistic::config: "An image's user, groups, whiteouts, hard links and stop signal",
             "image-volume" reaches Host => realistic::filled: "Its volume and a named one are filled as by cp -a, and are writable",
             "image-volume-kept" reaches Host => realistic::kept: "Its volume outlasts restart, recover, replace and a rollback",
-            "image-volume-files" reaches Host => realistic::files: "A spec's files in its volume are writable, and go with their container",
+            "image-volume-files" reaches Host => realistic::files: "A spec's files in its volume are writable, spare its data, and go with their container",
             "image-credentials" reaches Host => images::credentials: "A login that is given, in Docker's config, missing or wrong",
         }
     }

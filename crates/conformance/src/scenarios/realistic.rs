@@ -119,47 +119,32 @@ pub(super) async fn files(stage: &mut Stage) -> Result<()> {
             |(name, text): &(&str, &str)| File::new(format!("{VOLUME}/{name}"), text.to_string());
         SandboxSpec::new("web", files.iter().map(file).fold(main.clone(), ContainerSpec::file))
     };
-    let show = format!("cd {VOLUME}; ls table; grep -rs . conf");
-    let has = async |stage: &mut Stage, files: &str| {
-        stage.sees("web", &[(&format!("({show}) | sort | xargs"), &format!("{files} table"))]).await
-    };
-    stage.launch(spec(&main, &[("conf/app", "one"), ("conf/key", "old")])).await?;
-    has(stage, "conf/app:one conf/key:old").await?;
+    let show = format!("cd {VOLUME}; grep -s . app key mine | xargs");
+    let has = async |stage: &mut Stage, files: &str| stage.sees("web", &[(&show, files)]).await;
+    stage.launch(spec(&main, &[("app", "one"), ("key", "old")])).await?;
+    has(stage, "app:one key:old").await?;
 
-    // They are files like any other, as they are outside a volume.
-    let edit = format!("cd {VOLUME}; chown -R app conf && sed -i s/one/mine/ conf/app");
+    // A database's entrypoint gives all that is in its volume to its user.
+    let edit = format!("cd {VOLUME}; echo data >mine; echo edit >app && chown -R app .");
     stage.sees_with("web", |request| request.user("root"), &[(&edit, "")]).await?;
-    put(&*driver, VOLUME, &entries([("conf/key", text("copied"))])).await?;
+    stage.sees("web", &[(&format!("echo again >>{VOLUME}/app"), "")]).await?;
+    let copied = put(&*driver, VOLUME, &entries([("app", text("copied"))])).await;
+    refused(copied, ErrorKind::InvalidInput, "through exec")?;
+    let edited = "app:edit app:again key:old mine:data";
     driver.restart("web", StopOptions::default()).await?;
-    has(stage, "conf/app:mine conf/key:copied").await?;
+    has(stage, edited).await.context("after restart")?;
 
-    // The old container must never see the new one's files, not even as it stops.
-    let watcher = format!(
-        "trap 'cat {VOLUME}/conf/app >{VOLUME}/last; exit' USR1; : >/tmp/up; sleep 9999 & wait"
-    );
-    let mut watcher = main.clone().command(["sh", "-c", &watcher]);
-    watcher.stop_grace = None;
-    driver.replace(spec(&watcher, &[("conf/app", "two")]), ReplaceOptions::default()).await?;
-    has(stage, "conf/app:two").await.context("after replace")?;
-    stage.sh("web", "until [ -e /tmp/up ]; do usleep 9999; done").await?;
-    let broken = main.clone().command(["false"]);
-    let broken = spec(&broken, &[("conf/app", "bad"), ("conf/more", "bad")]);
+    let broken = spec(&main.clone().command(["false"]), &[("app", "bad"), ("mine", "bad")]);
     refused(driver.replace(broken, ReplaceOptions::default()).await, ErrorKind::StartFailed, "")?;
-    stage.ended("web", 4, &["exited"]).await?;
-    has(stage, "conf/app:two").await.context("after a rollback")?;
-    stage.sees("web", &[(&format!("cat {VOLUME}/last"), "two")]).await?;
+    stage.ended("web", 3, &["exited"]).await?;
+    has(stage, edited).await.context("after a rollback")?;
 
-    // The volume is kept without them, even if the container has gone first.
-    let status = driver.status("web").await?;
-    stage.inject(Fault::Remove(status.containers[0].id.clone().context("no container")?)).await?;
-    stage.over("web", status.run).await?;
-    stage.phase("web", Phase::Gone).await?;
-    let deleted = driver.delete("web", DeleteOptions::default()).await?.context("it was absent")?;
-    let [volume] = &deleted.kept_volumes[..] else { anyhow::bail!("it kept {deleted:?}") };
-    let main = main.read_only(true).volume(Mount::volume(volume, "/old"));
-    stage.launch(spec(&main, &[("conf/app", "mounted")])).await?;
-    has(stage, "conf/app:mounted").await.context("under a read-only root")?;
-    stage.sees("web", &[("ls /old/last; find /old/conf -type f -size +0", "/old/last")]).await
+    driver
+        .replace(spec(&main.read_only(true), &[("app", "two")]), ReplaceOptions::default())
+        .await?;
+    has(stage, "app:two mine:data").await.context("after replace")?;
+    let write = format!("(echo x >{VOLUME}/app) 2>&- || echo refused");
+    stage.sees_with("web", |request| request.user("root"), &[(&write, "refused")]).await
 }
 
 pub(super) async fn defaults(stage: &mut Stage) -> Result<()> {

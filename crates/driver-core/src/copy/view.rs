@@ -140,7 +140,7 @@ impl View {
 
     pub(super) fn reaches(&self, mount: usize) -> bool {
         match self.mounts[mount].storage {
-            Storage::Memory(None) if self.files.sight() == Sight::Unknown => true,
+            Storage::Memory(None) | Storage::Kernel if self.files.sight() == Sight::Unknown => true,
             Storage::Memory(_) => self.files.sight() == Sight::Everything,
             storage => storage != Storage::Kernel,
         }

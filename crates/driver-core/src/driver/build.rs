@@ -7,7 +7,6 @@ use sandbox_driver_api::{
 
 use super::engine::Engine;
 use super::lease::Op;
-use super::volume_files;
 use super::volumes::with_image_volumes;
 use crate::backend::{ContainerConfig, Join, Networking};
 use crate::labels::{self, Identity};
@@ -15,17 +14,13 @@ use crate::model::{FileSource, Generation, Life, Member, OwnVolumes, Record};
 use crate::store::Durability;
 
 impl Engine {
-    /// What a member runs. An anchor has only an image.
-    pub(super) fn own_spec(&self, plan: &Generation, member: &Member) -> ContainerSpec {
-        plan.container_spec(member).cloned().unwrap_or_else(|| {
+    /// What a member runs, with its image's volumes. An anchor has only an image.
+    pub(super) fn member_spec(&self, plan: &Generation, member: &Member) -> ContainerSpec {
+        let spec = plan.container_spec(member).cloned().unwrap_or_else(|| {
             let image = plan.image_of(member).unwrap_or(&self.config.anchor_image);
             ContainerSpec::new(image).name(&member.name)
-        })
-    }
-
-    /// The same with its image's volumes.
-    pub(super) fn member_spec(&self, plan: &Generation, member: &Member) -> ContainerSpec {
-        with_image_volumes(self.own_spec(plan, member), member.image_volumes.as_ref())
+        });
+        with_image_volumes(spec, member.image_volumes.as_ref())
     }
 
     /// Makes a container, and gives its id and its image's. It has the image that the config pins,
@@ -146,7 +141,7 @@ impl Op {
     ) -> Result<(ContainerId, Option<String>)> {
         let (engine, sandbox) = (&self.engine, &plan.spec);
         let anchor = sandbox.effective_anchor();
-        let mut spec = engine.own_spec(plan, member);
+        let mut spec = engine.member_spec(plan, member);
         let identity =
             Identity { owner: engine.store.owner(), sandbox: &self.id, tag: &member.tag };
         let mut labels = identity.labels(sandbox, &member.name, plan.number);
@@ -159,6 +154,10 @@ impl Op {
         }
         if let Some(image) = &member.preserved {
             spec.image.clone_from(image);
+        }
+        for volume in spec.volumes.iter().filter_map(|mount| mount.volume_name()) {
+            let owner = (labels::OWNER, engine.store.owner().as_str());
+            engine.backend.create_volume(volume, owner).await?;
         }
         let holder = plan.anchor().and_then(|anchor| anchor.container.clone());
         let join = holder.zip(anchor).filter(|_| member.role == Role::Workload);
@@ -175,15 +174,7 @@ impl Op {
         });
         let named =
             (sandbox.network != Network::Host).then(|| sandbox.name.replace(['_', '.'], "-"));
-        let (mut files, in_volume) = self.stage_files(sandbox, member, &mut spec).await?;
-        let spec = with_image_volumes(spec, member.image_volumes.as_ref());
-        for volume in spec.volumes.iter().filter_map(|mount| mount.volume_name()) {
-            engine.create_volume(volume).await?;
-        }
-        // In a replace, the old container has the image's volumes until it has stopped.
-        if plan.number != self.check().await?.current.number {
-            files.retain(|file| !volume_files::is_in(member.image_volumes.as_ref(), file));
-        }
+        let (files, in_volume) = self.stage_files(plan, member, &mut spec).await?;
         if in_volume.is_some() {
             member.file_source = FileSource::Volume;
         }

@@ -53,13 +53,11 @@ impl Engine {
     }
 
     async fn copier_of(&self, plan: &Generation, member: &Member, writes: bool) -> Result<Copier> {
-        let container = member.existing()?;
-        let volumes = match &member.image_volumes {
-            Some(volumes) => volumes.clone(),
-            None => self.nameless_volumes_of(container).await?,
-        };
-        let spec = with_mounted_files(self.own_spec(plan, member));
-        let spec = with_image_volumes(spec, Some(&volumes));
+        let (container, own) = (member.existing()?, plan.container_spec(member));
+        let mut spec = with_mounted_files(self.member_spec(plan, member), own);
+        if member.image_volumes.is_none() {
+            spec = with_image_volumes(spec, Some(&self.nameless_volumes_of(container).await?));
+        }
         self.copier(container, spec, member.alive().is_some(), writes).await
     }
 

@@ -25,7 +25,6 @@ mod replace;
 mod runtime;
 mod stall;
 mod tend;
-mod volume_files;
 mod volumes;
 mod watch;
 

@@ -3,6 +3,9 @@
 //! A file is copied into its container. Where a mount would hide the copy, or the root is read-only,
 //! it is mounted instead: from a volume of its own, or if the backend cannot say where a volume is,
 //! from the state folder.
+//!
+//! So is a file in an image's volume. A copy there would outlast its container though it may be a
+//! secret, and would overwrite data that a rollback needs. Release 0.1 did copy it, so it is writable.
 
 use std::collections::BTreeMap;
 use std::fs::{DirBuilder, Permissions};
@@ -13,7 +16,7 @@ use std::path::{Path, PathBuf};
 use futures::TryStreamExt;
 use sandbox_driver_api::{
     ContainerId, ContainerSpec, Error, ErrorKind, ExecRequest, File, Mount, Reader, Result, Role,
-    SandboxId, SandboxSpec, StreamKind, Tmpfs, limits,
+    SandboxId, StreamKind, Tmpfs, limits,
 };
 
 use super::engine::{Engine, in_time};
@@ -30,8 +33,7 @@ const DEFAULT_MODE: u32 = 0o644;
 /// The folder in a volume of files. Only root may enter it, so it is no second way to them.
 const PRIVATE: &str = "files";
 
-/// `spec` has only its own mounts, and not its image's volumes.
-pub(super) fn is_mounted(spec: &ContainerSpec, file: &File) -> bool {
+fn is_mounted(spec: &ContainerSpec, file: &File) -> bool {
     let mounts = spec.volumes.iter().map(|mount| &*mount.target);
     let mut covers = mounts.chain(spec.tmpfs.iter().map(|tmpfs| &*tmpfs.target));
     let covered = |mount| Path::new(&file.target).starts_with(mount);
@@ -46,9 +48,17 @@ fn mounted(spec: &ContainerSpec) -> impl Iterator<Item = &File> {
     spec.files.iter().filter(|file| is_mounted(spec, file))
 }
 
+/// It is read-only if the container's `own` spec, without the image's volumes, would mount it too.
+fn mount_of(file: &File, source: PathBuf, own: Option<&ContainerSpec>) -> Mount {
+    Mount::bind(source, &file.target).read_only(own.is_none_or(|own| is_mounted(own, file)))
+}
+
 /// The spec with a mount for each mounted file, whose source is of no concern to a copy.
-pub(super) fn with_mounted_files(mut spec: ContainerSpec) -> ContainerSpec {
-    let mounts = mounted(&spec).map(|file| Mount::bind("/", &file.target).read_only(true));
+pub(super) fn with_mounted_files(
+    mut spec: ContainerSpec,
+    own: Option<&ContainerSpec>,
+) -> ContainerSpec {
+    let mounts = mounted(&spec).map(|file| mount_of(file, "/".into(), own));
     spec.volumes.extend(mounts.collect::<Vec<_>>());
     spec
 }
@@ -95,7 +105,7 @@ impl Engine {
     pub(super) async fn restore_files(&self, sandbox: &SandboxId, plan: &Generation) -> Result<()> {
         let own = |member: &&Member| !member.absent && member.file_source == FileSource::Own;
         for member in plan.members.iter().filter(own) {
-            let Some(spec) = plan.container_spec(member) else { continue };
+            let spec = &self.member_spec(plan, member);
             let Some(folder) = self.mounted_from(sandbox, &member.tag, spec) else { continue };
             for (number, file) in mounted(spec).enumerate() {
                 let path = folder.join(number.to_string());
@@ -155,8 +165,7 @@ impl Engine {
     ) -> Result<(FileSource, Vec<String>)> {
         let tag = container.labels.get(labels::TAG).map_or("", String::as_str);
         let own = labels::volumes(&container.labels);
-        let whole = &spec.clone();
-        let mounts = &with_image_volumes(with_mounted_files(spec.clone()), own.image.as_ref());
+        let whole = &with_image_volumes(spec.clone(), own.image.as_ref());
         let first = mounted(whole).next().map(|file| Path::new(&file.target));
         let bind = binds.iter().find(|(target, _)| first == Some(Path::new(target)));
         let found = bind.and_then(|(_, source)| source.parent());
@@ -171,7 +180,7 @@ impl Engine {
         let mut lost = Vec::new();
         for mut file in std::mem::take(&mut spec.files) {
             let read = async {
-                match self.copy_file(container, mounts, &file).await {
+                match self.copy_file(container, whole, &file).await {
                     // Docker and Podman copy a mounted file from its source, which may be gone.
                     Err(error)
                         if !error.is_retryable()
@@ -207,7 +216,8 @@ impl Engine {
         spec: &ContainerSpec,
         file: &File,
     ) -> Result<Vec<u8>> {
-        let copier = self.copier(&container.id, spec.clone(), container.running, false).await?;
+        let spec = with_mounted_files(spec.clone(), None);
+        let copier = self.copier(&container.id, spec, container.running, false).await?;
         let content = copier.read(&file.target, limits::SPEC_BYTES as u64).await?;
         content.ok_or_else(|| Error::runtime("it is no longer a file"))
     }
@@ -237,7 +247,7 @@ impl Op {
     /// returns the others, and the volume that holds the mounted ones if they are in one.
     pub(super) async fn stage_files(
         &self,
-        sandbox: &SandboxSpec,
+        plan: &Generation,
         member: &Member,
         spec: &mut ContainerSpec,
     ) -> Result<(Vec<File>, Option<String>)> {
@@ -247,22 +257,22 @@ impl Op {
         if mounted.is_empty() {
             return Ok((copied, None));
         }
-        let volume = self.file_volume(sandbox, member);
+        let volume = self.file_volume(&plan.spec, member);
         let in_volume = match self.engine.ask(self.engine.backend.volume_folder(&volume)).await {
             Err(error) if error.kind() == ErrorKind::Unsupported => None,
             Err(error) => return Err(error),
             Ok(_) => Some(self.fill_volume(&volume, member, spec, &mounted).await?),
         };
         for (number, file) in mounted.into_iter().enumerate() {
-            let (name, target) = (number.to_string(), file.target.clone());
+            let name = number.to_string();
             let path = match &in_volume {
                 Some(folder) => folder.join(name),
                 None => {
-                    keep(self.engine.files_folder(&self.id).join(&member.tag).join(name), file)
-                        .await?
+                    let folder = self.engine.files_folder(&self.id).join(&member.tag);
+                    keep(folder.join(name), file.clone()).await?
                 }
             };
-            spec.volumes.push(Mount::bind(path, target).read_only(true));
+            spec.volumes.push(mount_of(&file, path, plan.container_spec(member)));
         }
         let volume = in_volume.map(|_| volume);
         spec.volumes
@@ -283,7 +293,10 @@ impl Op {
         let engine = &self.engine;
         self.change(Durability::Intent, |record| record.file_volumes.insert(volume.to_owned()))
             .await?;
-        engine.create_volume(volume).await?;
+        engine
+            .backend
+            .create_volume(volume, (labels::OWNER, engine.store.owner().as_str()))
+            .await?;
         let mut draft = ContainerSpec::new(&spec.image).command(["true"]);
         draft.volumes.push(Mount::volume(volume, TARGET));
         // Or the runtime would fill a volume for each.

@@ -183,9 +183,6 @@ impl Op {
         self.halt(&Request::new(Operation::Delete), grace).await?;
         // A removal that fails may have taken some of a container's files.
         self.effects.changed.store(true, Ordering::Relaxed);
-        let volumes: Vec<_> =
-            self.check().await?.pending.iter().flat_map(|p| p.volumes.clone()).collect();
-        self.empty_kept_files(&record.current, &volumes).await?;
         let (workloads, anchor) = (record.current.workloads(), record.current.anchor());
         let anchors: Vec<_> = anchor.iter().flat_map(|anchor| &anchor.container).collect();
         for container in workloads.flat_map(|member| &member.container) {
@@ -195,6 +192,8 @@ impl Op {
         for container in anchors {
             self.engine.remove_container(&self.id, container).await?;
         }
+        let volumes: Vec<_> =
+            self.check().await?.pending.iter().flat_map(|p| p.volumes.clone()).collect();
         self.engine.remove_volumes(&volumes, &self.id, false).await?;
         self.remove_file_volumes(true).await?;
         self.engine.remove_files(&self.id, None).await?;

@@ -12,7 +12,6 @@ use tokio::time::Instant;
 use super::engine::{log_failure, published, require_answer};
 use super::excerpt::Excerpt;
 use super::lease::Op;
-use super::volume_files::unless_hopeless;
 use crate::clock::signed;
 use crate::model::{Generation, Member, Pending, Record, Stage, Swap};
 use crate::store::Durability;
@@ -93,10 +92,6 @@ impl Op {
             exchange(record, Stage::Trial);
         })
         .await?;
-        let record = self.check().await?;
-        if let Some(swap) = record.swap() {
-            self.hand_over_files(&swap.other, &record.current).await?;
-        }
         self.launch().await?;
         self.await_ready(ready, ready).await
     }
@@ -200,8 +195,6 @@ impl Op {
         let Some(swap) = pending.swap else { return Ok(()) };
         if swap.stage == Stage::Trial {
             self.halt(&pending.request, pending.grace).await?;
-            let failed = &self.check().await?.current;
-            unless_hopeless(self.hand_over_files(failed, &swap.other).await)?;
             self.change(Durability::Intent, |record| exchange(record, Stage::Old)).await?;
         }
         self.change(Durability::Intent, |record| record.desired = swap.was_desired).await?;

@@ -38,11 +38,6 @@ fn mounts_at(spec: &ContainerSpec, target: &str) -> bool {
 }
 
 impl Engine {
-    /// Makes a volume with this owner's label, unless there is one of that name.
-    pub(super) async fn create_volume(&self, name: &str) -> Result<()> {
-        self.backend.create_volume(name, (labels::OWNER, self.store.owner().as_str())).await
-    }
-
     /// The volumes that an image declares. There are none if the backend cannot serve them.
     async fn declared_volumes(&self, image: &str) -> Result<Vec<String>> {
         let can = |capability| self.require(capability, "").is_ok();
