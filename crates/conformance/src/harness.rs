@@ -129,6 +129,8 @@ pub struct Behaviour {
     pub kills_orphans: bool,
     /// The runtime has a task's monitor send the signals that a client asks for.
     pub signals_through_monitor: bool,
+    /// If the daemon is killed just as a command starts, the next one waits for that container.
+    pub crash_stalls_exec: bool,
 }
 
 /// How to open a driver.

@@ -73,6 +73,7 @@ impl Existing {
         behaviour.restart_ends_tasks = traits.restart_ends_tasks;
         behaviour.kills_orphans = traits.kills_orphans;
         behaviour.signals_through_monitor = name != "podman";
+        behaviour.crash_stalls_exec = name == "docker";
         let options = url.find('?').map_or("", |at| &url[at..]);
         let existing = Self {
             name: name.to_owned(),

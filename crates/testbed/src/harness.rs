@@ -89,6 +89,8 @@ impl Harness for Testbed {
         behaviour.restart_ends_tasks = self.runtime == Runtime::Docker;
         behaviour.kills_orphans = self.runtime != Runtime::Podman;
         behaviour.signals_through_monitor = self.runtime != Runtime::Podman;
+        behaviour.crash_stalls_exec =
+            matches!(self.runtime, Runtime::Docker | Runtime::DockerLiveRestore);
         behaviour
     }
 

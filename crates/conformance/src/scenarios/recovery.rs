@@ -11,10 +11,10 @@ use sandbox_driver_api::{
 use super::evidence::OOM;
 use super::grace;
 use super::lifecycle::WAIT_STATUS;
-use crate::Fault;
 use crate::inside::offered;
 use crate::puppet::{self, Act};
 use crate::stage::{Live, Stage};
+use crate::{Behaviour, Fault};
 
 const FIRST_DELAY: Duration = Duration::from_millis(100);
 /// Holds a probe's command once `/hold` exists, so that the daemon is killed while none is starting.
@@ -57,7 +57,8 @@ pub(super) async fn readiness(stage: &mut Stage) -> Result<()> {
     }
     driver.delete("neighbour", DeleteOptions::default()).await?;
 
-    let gated = stage.behaviour().restart_ends_tasks && stage.harness.host().is_some();
+    let Behaviour { restart_ends_tasks, crash_stalls_exec, .. } = stage.behaviour();
+    let gated = (restart_ends_tasks || crash_stalls_exec) && stage.harness.host().is_some();
     let gate = if gated { &["sh", "-c", GATE, "gate"][..] } else { &[] };
     let exec = |words: [&str; 3]| brisk(Probe::exec(gate.iter().copied().chain(words)));
     let probe = exec([puppet::PATH, "read", "/mark"]);
@@ -78,7 +79,7 @@ pub(super) async fn readiness(stage: &mut Stage) -> Result<()> {
     tokio::time::sleep(Duration::from_millis(1200)).await;
     stage.never("exec", "failing its probe", |status| status.has(ConditionKind::LivenessFailed))?;
     stage.inject(Fault::StartDaemon).await?;
-    if stage.behaviour().restart_ends_tasks {
+    if restart_ends_tasks {
         stage.exited("exec", &["runtime_restart"]).await?;
     }
     Ok(())
