@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use sandbox_driver_api::{
     AnchorSpec, Capabilities, Capability, Cause, ContainerId, ContainerSpec, DeleteOptions,
     ExecRequest, Exit, GcOptions, Mount, Namespace, Phase, SandboxDriver, SandboxDriverExt,
-    SandboxId, SandboxSpec, Status,
+    SandboxId, SandboxSpec, Signal, Status,
 };
 use tokio::task::JoinSet;
 
@@ -143,6 +143,20 @@ impl Stage {
     pub(crate) fn given(&self, cause: &'static str, evidence: &[Capability]) -> Vec<&'static str> {
         let able = evidence.iter().any(|capability| self.has(*capability));
         if able { vec![cause] } else { vec![cause, "unknown"] }
+    }
+
+    /// Checks the signal of a task that died of this one. A driver that is not sure to get a wait
+    /// status names none, unless its witness has caught the task as a zombie.
+    pub(crate) fn died_of(&self, exit: &Exit, signal: Signal) -> Result<()> {
+        let is_right = match exit.signal {
+            None => !self.has(Capability::KernelWaitStatus),
+            Some(named) => {
+                let can_see = [Capability::KernelWaitStatus, Capability::KernelLiveness];
+                named == signal && can_see.into_iter().any(|capability| self.has(capability))
+            }
+        };
+        ensure!(is_right, "it died of {signal:?}, and the exit is {exit:#?}");
+        Ok(())
     }
 
     /// The right answers after another client's request. Where the runtime keeps no `record` of

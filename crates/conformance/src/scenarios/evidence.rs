@@ -41,10 +41,7 @@ pub(super) async fn crash_segv(stage: &mut Stage) -> Result<()> {
     let web = stage.web().await?;
     stage.tell(&web.main()?, Act::Crash).await?;
     let exit = stage.exited("web", &stage.given("signaled", WAIT_STATUS)).await?;
-    ensure!(
-        exit.signal == stage.has(Capability::KernelWaitStatus).then_some(Signal::SEGV),
-        "{exit:#?}"
-    );
+    stage.died_of(&exit, Signal::SEGV)?;
     ensure!(exit.sender.is_none(), "no process sends a fault's signal: {exit:#?}");
     Ok(())
 }

@@ -186,8 +186,7 @@ pub(super) async fn kill_host(stage: &mut Stage) -> Result<()> {
     let web = stage.web().await?;
     stage.inject(Fault::KillTask(web.main()?)).await?;
     let exit = stage.exited("web", &stage.given("signaled", WAIT_STATUS)).await?;
-    let signal = stage.has(Capability::KernelWaitStatus).then_some(Signal::KILL);
-    ensure!(exit.signal == signal, "expected the signal {signal:?}, and got {exit:#?}");
+    stage.died_of(&exit, Signal::KILL)?;
     let traced = stage.has(Capability::KernelSender);
     ensure!(exit.sender.is_some() == traced, "expected a sender just if traced: {exit:#?}");
     Ok(())
