@@ -270,14 +270,15 @@ impl World {
     ) -> bool {
         let Some(pid) = state.live_pid(id) else { return false };
         let in_a_stop = state.process(pid).stopping;
-        match self.flavor {
-            Flavor::Docker => self.emit(state, id, EventKind::Kill(Some(signal))),
-            Flavor::Podman if !in_a_stop || by.is_none() => {
-                self.emit(state, id, EventKind::Kill(None))
-            }
-            _ => {}
+        if self.flavor == Flavor::Docker {
+            self.emit(state, id, EventKind::Kill(Some(signal)));
         }
+        let is_logged = self.flavor == Flavor::Podman && (!in_a_stop || by.is_none());
         self.deliver(state, pid, signal, by);
+        // Podman logs a kill after it has sent it, and the classifier counts on that order.
+        if is_logged {
+            self.emit(state, id, EventKind::Kill(None));
+        }
         true
     }
 
