@@ -21,6 +21,8 @@ use crate::{PodmanBackend, facts};
 pub(crate) const SIZE: &str = "sandbox-driver.podman.log-bytes";
 /// Far more than conmon puts in one record.
 const RECORD_BYTES: u64 = 1 << 20;
+/// Podman takes far longer over a long tail than over the whole log.
+const LONGEST_TAIL: u64 = 4096;
 const HELPER_POLL: Duration = Duration::from_millis(5);
 
 impl PodmanBackend {
@@ -184,7 +186,7 @@ impl LogRequests for Requests {
     /// Podman's own tail joins records and ends an unfinished line, so it only tells where to begin.
     async fn last(&self, count: Option<u64>) -> Result<OutputStream> {
         let (Self { api, id, .. }, earliest, mut since) = (self, self.since, self.since);
-        if let Some(count) = count {
+        if let Some(count) = count.filter(|count| *count <= LONGEST_TAIL) {
             let mut tail =
                 http::stamped(api.logs(id, &[("tail", &count.to_string())], true).await?);
             let first = tail.try_next().await?.and_then(|first| first.time);
