@@ -96,7 +96,7 @@ impl Engine {
         let (mut parts, mut findings) = (BTreeMap::new(), BTreeMap::new());
         for container in kept.iter().filter(|container| member(container) != AnchorSpec::NAME) {
             let blueprint = Blueprint::read(&container.labels)?;
-            let launch = self.ask(self.backend.inspect_launch(&container.id)).await?;
+            let launch = self.query(self.backend.inspect_launch(&container.id)).await?;
             let probes = blueprint.loses_probes(&launch).then(|| "the probes".to_owned());
             let binds = launch.binds.clone();
             let (index, mut part) = (blueprint.index, blueprint.complete(launch)?);

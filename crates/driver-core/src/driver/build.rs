@@ -10,7 +10,7 @@ use super::lease::Op;
 use super::volumes::with_image_volumes;
 use crate::backend::{ContainerConfig, Join, Networking};
 use crate::labels::{self, Identity};
-use crate::model::{FileSource, Generation, Life, Member, OwnVolumes, Record};
+use crate::model::{FileSource, Generation, Member, OwnVolumes, Record, TaskRecord};
 use crate::store::Durability;
 
 impl Engine {
@@ -31,8 +31,8 @@ impl Engine {
     ) -> Result<(ContainerId, Option<String>)> {
         let Some(pinned) = &config.image_id else {
             let container = self.backend.create(config).await?;
-            // If the runtime does not say now, the next look finds the image.
-            let made = self.ask(self.backend.inspect(&container)).await.ok().flatten();
+            // If the runtime does not say now, the next observation finds the image.
+            let made = self.query(self.backend.inspect(&container)).await.ok().flatten();
             return Ok((container, made.and_then(|made| made.image_id)));
         };
         let name = &config.spec.image;
@@ -46,7 +46,7 @@ impl Engine {
             ErrorKind::ImageNotFound => missing("which the runtime no longer has"),
             _ => error,
         })?;
-        let made = self.ask(self.backend.inspect(&container)).await?;
+        let made = self.query(self.backend.inspect(&container)).await?;
         if made.is_some_and(|made| made.image_id.as_ref() != Some(pinned)) {
             self.backend.remove(&container).await?;
             return Err(missing("and the runtime gives another"));
@@ -58,10 +58,10 @@ impl Engine {
 impl Op {
     /// Makes a new container for each member whose own is absent, or is stuck in a runtime that
     /// will not admit its death. Nothing may be alive. Files are kept where there are any to keep.
-    pub(super) async fn refit(&self) -> Result<()> {
+    pub(super) async fn recreate(&self) -> Result<()> {
         let record = self.check().await?;
         let unfit = |member: &Member| {
-            member.absent || member.life.as_ref().is_some_and(Life::awaits_report)
+            member.absent || member.task.as_ref().is_some_and(TaskRecord::awaits_report)
         };
         // A workload is tied to its anchor's id.
         let all = record.current.anchor().is_some_and(unfit);
@@ -227,8 +227,8 @@ impl Op {
 fn successor(record: &Record, member: &Member) -> Member {
     let mut fresh = Member::plan(record.name(), &member.name, member.role);
     (fresh.image, fresh.origin) = (member.image.clone(), member.pinned_image().cloned());
-    (fresh.life, fresh.lost) = (member.life.clone(), member.lost.clone());
-    fresh.life.iter_mut().for_each(Life::detach);
+    (fresh.task, fresh.lost) = (member.task.clone(), member.lost.clone());
+    fresh.task.iter_mut().for_each(TaskRecord::detach);
     fresh.image_volumes.clone_from(&member.image_volumes);
     fresh.fallback.clone_from(&member.fallback);
     fresh

@@ -49,9 +49,9 @@ impl Engine {
     async fn free_name(self: &Arc<Self>, name: &str) -> Result<()> {
         let Some(record) = if_found(self.find(name).await)? else { return Ok(()) };
         let Some(record) = if_found(self.look(&record.id).await)? else { return Ok(()) };
-        if is_debris(&record) {
+        if is_leftover(&record) {
             let cleared =
-                self.operate_quietly(name, Operation::Delete, Duration::ZERO, Op::clear_debris);
+                self.operate_quietly(name, Operation::Delete, Duration::ZERO, Op::clear_leftover);
             let taken = format!("the name {name} is held by a sandbox that is not fully removed");
             if_found(cleared.await).map_err(|error| error.context(taken))?;
         }
@@ -80,7 +80,7 @@ impl Engine {
         }
         let mut new = Vec::new();
         for volume in volumes {
-            if self.ask(self.backend.inspect_volume(volume)).await?.is_none() {
+            if self.query(self.backend.inspect_volume(volume)).await?.is_none() {
                 new.push(volume.to_owned());
             }
         }
@@ -89,7 +89,7 @@ impl Engine {
 }
 
 /// Whether the record is all that is left of a create or a delete that was abandoned.
-pub(super) fn is_debris(record: &Record) -> bool {
+pub(super) fn is_leftover(record: &Record) -> bool {
     record.pending.as_ref().is_some_and(|pending| {
         pending.abandoned
             && matches!(pending.request.operation, Operation::Create | Operation::Delete)
@@ -108,8 +108,8 @@ impl Op {
         built
     }
 
-    pub(super) async fn clear_debris(self) -> Result<()> {
-        if is_debris(&*self.look().await?) {
+    pub(super) async fn clear_leftover(self) -> Result<()> {
+        if is_leftover(&*self.look().await?) {
             self.amend(Durability::Lease, |pending| pending.abandoned = false).await?;
             self.remove_sandbox().await?;
         }

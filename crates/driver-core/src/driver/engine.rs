@@ -118,7 +118,7 @@ impl Engine {
     }
 
     /// Asks the runtime a question, which it must answer in time.
-    pub(super) async fn ask<T>(&self, question: impl Future<Output = Result<T>>) -> Result<T> {
+    pub(super) async fn query<T>(&self, question: impl Future<Output = Result<T>>) -> Result<T> {
         in_time(self.config.read_timeout, question).await
     }
 
@@ -197,7 +197,7 @@ pub(super) fn published(record: &Record) -> Result<Status> {
     record.status.as_deref().cloned().ok_or_else(|| Error::no_such_sandbox(record.name()))
 }
 
-/// Fails unless the last look got an answer for every member.
+/// Fails unless the last observation got an answer for every member.
 pub(super) fn require_answer(record: &Record) -> Result<()> {
     record.outage().map_or(Ok(()), |outage| Err(Error::new(ErrorKind::Unreachable, &outage.why)))
 }

@@ -75,7 +75,7 @@ impl Engine {
         let record = self.current(name).await?;
         require_answer(&record)?;
         let member = member_named(&record, request.container.as_deref())?;
-        if member.alive().is_none_or(|life| life.paused) {
+        if member.alive().is_none_or(|task| task.paused) {
             let phase = published(&record)?.phase;
             let message =
                 format!("cannot exec in {name}: it is {phase}, and {} is not running", member.name);
@@ -85,20 +85,20 @@ impl Engine {
         self.detached(async move { engine.start_command(&record, &member, request).await }).await
     }
 
-    /// Waits for the end of the member's present life.
+    /// Waits for the end of the member's present task.
     fn end_of(
         self: &Arc<Self>,
         record: &Record,
         member: &Member,
     ) -> impl Future<Output = ()> + use<> {
         let (engine, id, tag) = (self.clone(), record.id.clone(), member.tag.clone());
-        let serial = member.alive().map(|life| life.serial);
+        let serial = member.alive().map(|task| task.serial);
         async move {
             let mut changes = engine.store.changes();
-            let lives = |record: Arc<Record>| {
-                record.tagged(&tag).and_then(Member::alive).map(|life| life.serial) == serial
+            let tasks = |record: Arc<Record>| {
+                record.tagged(&tag).and_then(Member::alive).map(|task| task.serial) == serial
             };
-            while engine.store.get(&id).is_ok_and(lives) && changes.changed().await.is_ok() {}
+            while engine.store.get(&id).is_ok_and(tasks) && changes.changed().await.is_ok() {}
         }
     }
 
@@ -231,11 +231,11 @@ impl ExecProcess for Process {
     }
 
     async fn resize(&self, size: TerminalSize) -> Result<()> {
-        self.engine.ask(self.command.resize(size)).await
+        self.engine.query(self.command.resize(size)).await
     }
 
     async fn kill(&self) -> Result<()> {
-        let pid = self.engine.ask(self.command.pid()).await?;
+        let pid = self.engine.query(self.command.pid()).await?;
         let kernel = self.engine.local_kernel().ok().filter(|_| self.on_host);
         let leader = pid.map(|pid| Candidate { container: &self.container, pid, is_init: false });
         if kernel
@@ -244,6 +244,6 @@ impl ExecProcess for Process {
         {
             return Ok(());
         }
-        self.engine.ask(self.kill_from_inside()).await
+        self.engine.query(self.kill_from_inside()).await
     }
 }

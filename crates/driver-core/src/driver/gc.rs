@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sandbox_driver_api::{ContainerId, Leftover, Operation, Result, SandboxId};
 
-use super::create::is_debris;
+use super::create::is_leftover;
 use super::engine::{Engine, if_found, in_time};
 use super::lease::Op;
 use crate::backend::Label;
@@ -63,7 +63,7 @@ impl Engine {
         label: Label<'_>,
         dry_run: bool,
     ) -> Result<Vec<Leftover>> {
-        let reservations = self.ask(self.backend.reservations(label)).await?;
+        let reservations = self.query(self.backend.reservations(label)).await?;
         if !reservations.is_empty() {
             self.store.sync().await?;
         }
@@ -99,14 +99,14 @@ impl Engine {
         let is_member = |record: &Record, id: &ContainerId| {
             record.members().iter().any(|m| m.container.as_ref() == Some(id))
         };
-        let debris = is_debris(record);
+        let leftover = is_leftover(record);
         let mut unwanted: Vec<_> =
-            own.iter().filter(|id| debris || !is_member(record, id)).collect();
-        if !dry_run && (debris || record.swap().is_some() || !unwanted.is_empty()) {
+            own.iter().filter(|id| leftover || !is_member(record, id)).collect();
+        if !dry_run && (leftover || record.swap().is_some() || !unwanted.is_empty()) {
             let tidy = |op: Op| async move {
                 let record = op.look().await?;
-                if is_debris(&record) {
-                    return op.clear_debris().await;
+                if is_leftover(&record) {
+                    return op.clear_leftover().await;
                 }
                 if record.swap().is_some() {
                     op.prepare().await?;

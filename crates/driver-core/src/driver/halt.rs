@@ -12,13 +12,15 @@ use sandbox_driver_api::{
 use super::engine::{Engine, in_time, published, require_answer};
 use super::lease::Op;
 use crate::backend::Delivery;
-use crate::model::{ANSWER_TIMEOUT, Ask, KILL_WINDOW, Life, Member, Outcome, Record};
+use crate::model::{
+    ANSWER_TIMEOUT, KILL_WINDOW, Member, Outcome, Record, SignalIntent, TaskRecord,
+};
 use crate::store::Durability;
 
 /// How long a task gets to die of SIGKILL.
 const DEATH_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// One life of one member.
+/// One task of one member.
 #[derive(Clone, Copy)]
 struct Target<'a> {
     id: &'a SandboxId,
@@ -35,12 +37,12 @@ impl<'a> Target<'a> {
         record
             .tagged(&self.member.tag)
             .and_then(Member::alive)
-            .is_none_or(|life| life.serial != self.serial)
+            .is_none_or(|task| task.serial != self.serial)
     }
 }
 
 /// A signal to send, and what it is to explain.
-struct Blow<'a> {
+struct SignalRequest<'a> {
     request: &'a Request,
     signal: Signal,
     /// For the first signal of a stop, the grace period.
@@ -50,38 +52,41 @@ struct Blow<'a> {
 
 impl Engine {
     /// Stores the intent, and then sends the signal. `guard` may forbid it.
-    async fn strike(
+    async fn send_signal(
         self: &Arc<Self>,
         target: Target<'_>,
-        blow: Blow<'_>,
+        wanted: SignalRequest<'_>,
         guard: impl Fn(&Record) -> Result<()>,
     ) -> Result<()> {
         let Target { id, member, serial } = target;
         let Some(container) = &member.container else { return Ok(()) };
         let caller = self.store.holder().await?;
-        let seen = self.sightings(id, member);
+        let seen = self.kernel_states(id, member);
         let stored = self.change(id, Durability::Intent, |record| {
             guard(record)?;
             record.witness(|other| if other.tag == member.tag { &seen } else { &[] });
             if target.is_dead(record) {
                 return Ok(None);
             }
-            let ask = Ask {
+            let intent = SignalIntent {
                 serial: record.next_serial(),
-                request: blow.request.clone(),
-                signal: blow.signal,
+                request: wanted.request.clone(),
+                signal: wanted.signal,
                 at: self.clock.now(),
-                window: blow.grace.unwrap_or_default() + KILL_WINDOW,
-                stops: blow.grace.is_some(),
-                forced: blow.forced,
+                window: wanted.grace.unwrap_or_default() + KILL_WINDOW,
+                stops: wanted.grace.is_some(),
+                forced: wanted.forced,
                 sent: false,
                 outlived: false,
                 caller: Some(caller.clone()),
                 answered: None,
                 inherited: false,
             };
-            let number = ask.serial;
-            record.life_mut(&member.tag, serial).into_iter().for_each(|life| life.ask(ask.clone()));
+            let number = intent.serial;
+            record
+                .task_mut(&member.tag, serial)
+                .into_iter()
+                .for_each(|task| task.add_intent(intent.clone()));
             Ok(Some(number))
         });
         let (Some(number), _) = stored.await? else { return Ok(()) };
@@ -89,8 +94,8 @@ impl Engine {
         // With its monitor dead, a runtime may send the signal and then wait for ever for the exit.
         let unanswered = async {
             let orphaned = |record: &Record| {
-                let life = record.tagged(&member.tag).and_then(|member| member.life.as_ref());
-                target.is_dead(record) && life.is_none_or(|life| life.monitor_death().is_some())
+                let task = record.tagged(&member.tag).and_then(|member| member.task.as_ref());
+                target.is_dead(record) && task.is_none_or(|task| task.monitor_death().is_some())
             };
             let mut changes = self.store.changes();
             while !self.store.get(id).is_ok_and(|record| orphaned(&record))
@@ -99,14 +104,14 @@ impl Engine {
             tokio::time::sleep(self.config.read_timeout / 10).await;
         };
         let sent = tokio::select! {
-            sent = in_time(ANSWER_TIMEOUT, self.backend.signal(container, blow.signal)) => sent.map(Some),
+            sent = in_time(ANSWER_TIMEOUT, self.backend.signal(container, wanted.signal)) => sent.map(Some),
             () = unanswered => Ok(None),
         };
         let outcome = match &sent {
             Ok(Some(Delivery::Sent)) => Outcome::Reached,
             // The runtime may have lost a task that is still there.
             Ok(Some(Delivery::NotRunning)) => match self.hold_on(id, member) {
-                Some(hold) if hold.signal(blow.signal) => Outcome::Reached,
+                Some(hold) if hold.signal(wanted.signal) => Outcome::Reached,
                 _ => Outcome::Missed,
             },
             Ok(None) => Outcome::Unknown,
@@ -118,9 +123,9 @@ impl Engine {
         let confirmed = self.change(id, Durability::Observation, |record| {
             let outcome =
                 if perhaps && target.is_dead(record) { Outcome::Unknown } else { outcome };
-            // By now the next life may have inherited the ask.
-            let life = record.tagged_mut(&member.tag).and_then(|member| member.life.as_mut());
-            life.into_iter().for_each(|life| life.conclude(number, outcome, self.clock.now()));
+            // By now the next task may have inherited the intent.
+            let task = record.tagged_mut(&member.tag).and_then(|member| member.task.as_mut());
+            task.into_iter().for_each(|task| task.conclude(number, outcome, self.clock.now()));
             Ok(())
         });
         let ((), record) = confirmed.await?;
@@ -148,7 +153,7 @@ impl Engine {
     /// A frozen task acts on no signal, and under cgroup v1 not even on SIGKILL.
     async fn thaw(&self, member: &Member) -> Result<()> {
         match (&member.container, member.alive()) {
-            (Some(container), Some(life)) if life.paused => {
+            (Some(container), Some(task)) if task.paused => {
                 self.backend.set_paused(container, false).await
             }
             _ => Ok(()),
@@ -183,12 +188,12 @@ impl Engine {
             let targets = members.into_iter().filter_map(|member| Target::new(&record, member));
             let (engine, request) = (&engine, &request);
             let kills = targets.map(|target| async move {
-                let blow = Blow { request, signal, grace: None, forced: false };
+                let wanted = SignalRequest { request, signal, grace: None, forced: false };
                 if signal != Signal::KILL {
-                    return engine.strike(target, blow, |_| Ok(())).await;
+                    return engine.send_signal(target, wanted, |_| Ok(())).await;
                 }
                 engine.thaw(target.member).await?;
-                engine.strike(target, blow, |_| Ok(())).await?;
+                engine.send_signal(target, wanted, |_| Ok(())).await?;
                 engine.await_death(target).await
             });
             let sent = join_all(kills).await;
@@ -215,7 +220,7 @@ impl Op {
         Ok(())
     }
 
-    /// Closes the current generation to new lives. Returns false if one has begun already.
+    /// Closes the current generation to new tasks. Returns false if one has begun already.
     async fn retire(&self) -> Result<bool> {
         self.change(Durability::Lease, |record| {
             let at_rest = record.members().iter().all(|member| member.alive().is_none());
@@ -258,9 +263,13 @@ impl Op {
         self.effects.signalled.store(true, Ordering::Relaxed);
         engine.thaw(target.member).await?;
         if gentle {
-            let signal = target.member.alive().map_or(Signal::TERM, |life| life.stop_signal);
+            let signal = target.member.alive().map_or(Signal::TERM, |task| task.stop_signal);
             engine
-                .strike(target, Blow { request, signal, grace: Some(grace), forced: false }, guard)
+                .send_signal(
+                    target,
+                    SignalRequest { request, signal, grace: Some(grace), forced: false },
+                    guard,
+                )
                 .await?;
             if engine.until(&self.id, grace, |record| target.is_dead(record)).await? {
                 return Ok(());
@@ -268,9 +277,9 @@ impl Op {
         }
         let grace = (!gentle).then_some(Duration::ZERO);
         engine
-            .strike(
+            .send_signal(
                 target,
-                Blow { request, signal: Signal::KILL, grace, forced: is_workload },
+                SignalRequest { request, signal: Signal::KILL, grace, forced: is_workload },
                 guard,
             )
             .await?;
@@ -281,17 +290,17 @@ impl Op {
     /// false if it never will, so that a container has to be made again.
     pub(super) async fn await_agreement(&self) -> Result<bool> {
         let kills_orphans = self.engine.traits().kills_orphans;
-        let lives = |record: &Record| -> Vec<Life> {
+        let tasks = |record: &Record| -> Vec<TaskRecord> {
             record
                 .members()
                 .iter()
-                .filter_map(|m| m.life.clone())
-                .filter(Life::awaits_report)
+                .filter_map(|m| m.task.clone())
+                .filter(TaskRecord::awaits_report)
                 .collect()
         };
         let decided = |record: &Record| {
             record.outage().is_some()
-                || lives(record).iter().all(|life| life.is_stuck(kills_orphans))
+                || tasks(record).iter().all(|task| task.is_stuck(kills_orphans))
         };
         self.engine.until(&self.id, DEATH_TIMEOUT, decided).await?;
         let record = self.check().await?;
@@ -300,11 +309,11 @@ impl Op {
             record.members().iter().filter(|member| !member.absent && !member.task_missing)
         {
             let admitted =
-                member.life.as_ref().is_some_and(|life| !life.is_alive() && !life.awaits_report());
+                member.task.as_ref().is_some_and(|task| !task.is_alive() && !task.awaits_report());
             if let Some(container) = member.container.as_ref().filter(|_| admitted) {
                 self.engine.backend.release(container).await?;
             }
         }
-        Ok(lives(&record).is_empty())
+        Ok(tasks(&record).is_empty())
     }
 }

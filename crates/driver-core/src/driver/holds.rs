@@ -7,8 +7,8 @@ use sandbox_driver_api::{ContainerId, SandboxId};
 
 use super::engine::Engine;
 use crate::clock::{Moment, ms};
-use crate::model::{Life, Member, Proof, Record, Sighting};
-use crate::witness::{Candidate, Hold, Refusal};
+use crate::model::{KernelState, Member, Proof, Record, TaskRecord};
+use crate::witness::{Candidate, Refusal, TaskHandle};
 use crate::{lock, telemetry};
 
 #[derive(Default)]
@@ -27,8 +27,8 @@ pub(super) struct Holds {
 struct Held {
     container: ContainerId,
     pid: u32,
-    hold: Arc<dyn Hold>,
-    /// Whether the record has had its task as a life.
+    hold: Arc<dyn TaskHandle>,
+    /// Whether the record has had its task as a task.
     taken_on: bool,
 }
 
@@ -82,27 +82,28 @@ fn live_proof(member: &Member) -> Option<Proof> {
 
 impl Engine {
     /// What the kernel shows of a member's tasks at this instant.
-    pub(super) fn sightings(&self, id: &SandboxId, member: &Member) -> Vec<Sighting> {
+    pub(super) fn kernel_states(&self, id: &SandboxId, member: &Member) -> Vec<KernelState> {
         let holds: Vec<_> =
             lock(&self.holds).of(id, member).map(|held| held.hold.clone()).collect();
         holds.iter().map(|hold| hold.read()).collect()
     }
 
     /// The same for each member. The anchor is read last: if it is sound then, it took no task along.
-    pub(super) fn all_sightings(&self, record: &Record) -> Vec<Vec<Sighting>> {
+    pub(super) fn all_kernel_states(&self, record: &Record) -> Vec<Vec<KernelState>> {
         let members = record.members().iter().rev();
-        let mut seen: Vec<_> = members.map(|member| self.sightings(&record.id, member)).collect();
+        let mut seen: Vec<_> =
+            members.map(|member| self.kernel_states(&record.id, member)).collect();
         seen.reverse();
         seen
     }
 
-    /// The hold on a member's live task.
-    pub(super) fn hold_on(&self, id: &SandboxId, member: &Member) -> Option<Arc<dyn Hold>> {
+    /// The handle on a member's live task.
+    pub(super) fn hold_on(&self, id: &SandboxId, member: &Member) -> Option<Arc<dyn TaskHandle>> {
         let pid = member.alive()?.pid?;
         lock(&self.holds).of(id, member).find(|held| held.pid == pid).map(|held| held.hold.clone())
     }
 
-    /// Takes hold of the tasks that some driver has proven and this one does not hold yet.
+    /// Attaches to the tasks that some driver has proven and this one does not hold yet.
     pub(super) fn rehold(self: &Arc<Self>, record: &Record) {
         let Ok(kernel) = self.witness() else { return };
         for member in record.members() {
@@ -126,19 +127,19 @@ impl Engine {
         records.iter().for_each(|record| self.rehold(record));
     }
 
-    /// Takes hold of the process that the runtime says is a member's task, if that can be proven.
+    /// Attaches to the process that the runtime says is a member's task, if that can be proven.
     pub(super) fn hold(self: &Arc<Self>, record: &Record, member: &Member, pid: u32) {
         let (Ok(kernel), Some(task)) = (self.witness(), candidate(self, record, member, pid))
         else {
             return;
         };
         let mut holds = lock(&self.holds);
-        let is_of_a_settled_life = member
-            .life
+        let is_of_a_settled_task = member
+            .task
             .as_ref()
-            .is_some_and(|life| life.pid == Some(pid) && life.verdict.is_some());
+            .is_some_and(|task| task.pid == Some(pid) && task.verdict.is_some());
         let known = holds.of(&record.id, member).filter(|held| held.pid == pid).last();
-        if known.is_some_and(|held| !is_of_a_settled_life || held.hold.read().death.is_none()) {
+        if known.is_some_and(|held| !is_of_a_settled_task || held.hold.read().death.is_none()) {
             return;
         }
         let now = self.clock.now();
@@ -156,7 +157,7 @@ impl Engine {
                 tasks.insert(task.container.clone(), (record.name().to_owned(), why));
                 return;
             }
-            Err(_) if is_of_a_settled_life => return,
+            Err(_) if is_of_a_settled_task => return,
             Err(Refusal::NoSuchProcess) if holds.proven || record.witnessed => kernel.missed(pid),
             Err(refusal) => {
                 // A task that has just ended looks the same, but the runtime soon stops naming it.
@@ -178,7 +179,7 @@ impl Engine {
         holds: &mut Holds,
         id: &SandboxId,
         task: &Candidate<'_>,
-        hold: Arc<dyn Hold>,
+        hold: Arc<dyn TaskHandle>,
     ) {
         let held = Held {
             container: task.container.clone(),
@@ -189,7 +190,7 @@ impl Engine {
         holds.held.entry(id.clone()).or_default().push(held);
         holds.review_lapses(id, |container| container != task.container);
         let (engine, id) = (self.clone(), id.clone());
-        let mut last = Sighting::new(hold.read().proof);
+        let mut last = KernelState::new(hold.read().proof);
         self.spawn(async move {
             loop {
                 let seen = hold.read();
@@ -199,7 +200,7 @@ impl Engine {
                     last = seen;
                     // Recording must not keep this task from the next thing that the kernel says.
                     let (recorder, id) = (engine.clone(), id.clone());
-                    engine.spawn(async move { recorder.record_sightings(&id).await });
+                    engine.spawn(async move { recorder.record_kernel_states(&id).await });
                 }
                 if !hold.changed().await {
                     break;
@@ -208,9 +209,9 @@ impl Engine {
         });
     }
 
-    async fn record_sightings(self: &Arc<Self>, id: &SandboxId) {
+    async fn record_kernel_states(self: &Arc<Self>, id: &SandboxId) {
         let Ok(record) = self.store.get(id) else { return };
-        let seen = self.all_sightings(&record);
+        let seen = self.all_kernel_states(&record);
         let tags = record.members().iter().map(|member| member.tag.as_str());
         let seen: HashMap<_, _> = tags.zip(seen).collect();
         let of = |member: &Member| seen.get(member.tag.as_str()).map_or(&[][..], Vec::as_slice);
@@ -235,12 +236,12 @@ impl Engine {
             else {
                 return false;
             };
-            let life = member.life.as_ref().filter(|life| life.pid == Some(held.pid));
-            held.taken_on |= life.is_some();
-            match life {
-                Some(life) if Life::is_alive(life) || life.is_open() => true,
+            let task = member.task.as_ref().filter(|task| task.pid == Some(held.pid));
+            held.taken_on |= task.is_some();
+            match task {
+                Some(task) if TaskRecord::is_alive(task) || task.is_open() => true,
                 _ if held.taken_on => held.hold.read().death.is_none(),
-                // It may be the next life, which is taken on once the last one is settled.
+                // It may be the next task, which is taken on once the last one is settled.
                 _ => {
                     let recent = |at| self.clock.now().since(at) < ms(60_000);
                     held.hold.read().death.is_none_or(|death| recent(death.at))

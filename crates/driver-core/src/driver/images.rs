@@ -57,7 +57,7 @@ impl Engine {
     pub(super) async fn inspect_image(&self, image: &str) -> Result<ImageInfo> {
         self.require(Capability::Images, "inspecting images")?;
         validate_image_name(image)?;
-        self.ask(self.backend.inspect_image(image)).await?.ok_or_else(|| image_not_found(image))
+        self.query(self.backend.inspect_image(image)).await?.ok_or_else(|| image_not_found(image))
     }
 
     pub(super) async fn pull_image(
@@ -99,7 +99,7 @@ impl Engine {
             .map(|anchor| anchor.image.unwrap_or_else(|| self.config.anchor_image.clone()));
         let images: BTreeSet<_> = spec.containers.iter().map(|c| &c.image).chain(&anchor).collect();
         for image in images {
-            let present = self.ask(self.backend.inspect_image(image)).await?.is_some();
+            let present = self.query(self.backend.inspect_image(image)).await?.is_some();
             if present && spec.pull != PullPolicy::Always {
                 continue;
             }

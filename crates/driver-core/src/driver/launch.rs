@@ -32,7 +32,7 @@ impl Op {
                 let Some(old) = member.fallback.take() else { continue };
                 spare = true;
                 // A new container that has never run is no better than the old one.
-                if error.is_some() && member.life.as_ref().is_none_or(|life| life.detached) {
+                if error.is_some() && member.task.as_ref().is_none_or(|task| task.detached) {
                     *member = *old;
                     let failure = record.start_failure.iter_mut();
                     failure
@@ -54,7 +54,7 @@ impl Op {
         let undo = Request::new(Operation::Start);
         let record = self.check().await?;
         let sound =
-            |anchor: &Member| anchor.alive().is_none_or(|life| life.monitor_death().is_none());
+            |anchor: &Member| anchor.alive().is_none_or(|task| task.monitor_death().is_none());
         let whole = record.members().iter().all(|member| !member.absent);
         let anchor_may_stay = whole && record.current.anchor().is_none_or(sound);
         if !record.any_workload_alive() && !anchor_may_stay {
@@ -62,7 +62,7 @@ impl Op {
         }
         self.engine.settle(&self.id).await?;
         if !self.await_agreement().await? || !whole {
-            self.refit().await?;
+            self.recreate().await?;
         }
         self.freeze(false).await?;
         self.engine.restore_files(&self.id, &self.check().await?.current).await?;
@@ -139,7 +139,7 @@ fn failure(record: &Record, culprit: Option<&str>, error: &Error) -> StartFailur
     // It has run before, so it had then what it lacks now.
     let damaged = |member: &Member| {
         member.role == Role::Workload
-            && member.life.is_some()
+            && member.task.is_some()
             && OWN_FILES.iter().any(|words| error.message().contains(words))
     };
     let remedy = match member {

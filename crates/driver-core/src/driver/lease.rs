@@ -150,7 +150,7 @@ impl Engine {
 }
 
 impl Op {
-    /// Runs `body`, gives the lease back, and mends any late call if the lease was lost. Then it
+    /// Runs `body`, gives the lease back, and repairs any late call if the lease was lost. Then it
     /// frees what the backend had reserved for containers that are gone.
     pub(super) async fn run<F: Future<Output = Result<()>>>(
         self,
@@ -161,14 +161,16 @@ impl Op {
         if !kept {
             let deadline = Instant::now() + self.engine.config.operation_timeout;
             let effects = self.effects.clone();
-            let mended = match self.engine.acquire(&self.id, self.kind, deadline).await {
-                Ok(op) => op.attempt(deadline, |op| async move { op.mend(&effects).await }).await.0,
+            let repaired = match self.engine.acquire(&self.id, self.kind, deadline).await {
+                Ok(op) => {
+                    op.attempt(deadline, |op| async move { op.repair(&effects).await }).await.0
+                }
                 Err(error) if error.kind() == ErrorKind::NotFound => {
                     self.engine.remove_containers(&self.id, |_| true).await
                 }
                 Err(error) => Err(error),
             };
-            super::engine::log_failure(&self.id, mended);
+            super::engine::log_failure(&self.id, repaired);
         }
         if !result.as_ref().is_err_and(Error::is_retryable) && self.kind != Operation::Stop {
             let own = (crate::labels::SANDBOX, self.id.as_str());
@@ -219,7 +221,7 @@ impl Op {
     }
 
     /// Renews the lease. A loss is left to the operation's next write: a call that is under way
-    /// must be seen to its end, or it could not be mended.
+    /// must be seen to its end, or it could not be repaired.
     async fn heartbeat(&self) -> std::convert::Infallible {
         loop {
             tokio::time::sleep(self.engine.config.lease_ttl / 4).await;

@@ -20,7 +20,7 @@ pub(super) enum Recovery {
     /// A supervisor, which decided on this revision of the status.
     Supervisor(u64),
     /// The driver, whose late signal ended the run.
-    Mending,
+    Repair,
 }
 
 impl Engine {
@@ -108,7 +108,7 @@ impl Op {
         })
         .await?;
         match pending.request.operation {
-            Operation::Create => self.refit().await?,
+            Operation::Create => self.recreate().await?,
             Operation::Stop => self.come_to_rest(&pending.request, pending.grace).await?,
             Operation::Start | Operation::Restart | Operation::Recover => {
                 if pending.request.operation != Operation::Start && record.run == pending.run {
@@ -126,7 +126,7 @@ impl Op {
                 }
                 // A run that began is not begun again, even if it has ended since.
                 let joined = |member: &Member| {
-                    member.life.as_ref().is_some_and(|life| life.run == record.run)
+                    member.task.as_ref().is_some_and(|task| task.run == record.run)
                 };
                 if record.run == pending.run || !record.current.workloads().all(joined) {
                     self.launch().await?;
@@ -190,7 +190,7 @@ impl Op {
         if self.await_agreement().await? {
             return Ok(());
         }
-        self.refit().await
+        self.recreate().await
     }
 
     pub(super) async fn restart(&self, request: Request, grace: Option<Duration>) -> Result<()> {
@@ -278,7 +278,7 @@ impl Op {
         let record = self.check().await?;
         let differs = |member: &&Member| {
             let wanted = !paused || record.current.container_spec(member).is_some();
-            wanted && member.alive().is_some_and(|life| life.paused != paused)
+            wanted && member.alive().is_some_and(|task| task.paused != paused)
         };
         let containers: Vec<_> =
             record.members().iter().filter(differs).flat_map(|m| &m.container).collect();
@@ -293,7 +293,7 @@ impl Op {
     }
 
     /// Undoes what a holder's late calls did after it had lost its lease.
-    pub(super) async fn mend(&self, late: &Effects) -> Result<()> {
+    pub(super) async fn repair(&self, late: &Effects) -> Result<()> {
         self.prepare().await?;
         self.sweep().await?;
         let request =
@@ -305,7 +305,7 @@ impl Op {
             Desired::Running if late.signalled.load(Ordering::Relaxed) => {
                 if self.engine.until(&self.id, KILL_WINDOW, broken).await? {
                     self.engine.settle(&self.id).await?;
-                    self.recover(request, None, Recovery::Mending).await?;
+                    self.recover(request, None, Recovery::Repair).await?;
                 }
                 Ok(())
             }

@@ -55,7 +55,7 @@ pub(super) async fn find(path: &Path, registry: &str, patience: Duration) -> Log
     let helper =
         entry(field(&config, "credHelpers"), server).unwrap_or(field(&config, "credsStore"));
     let from_helper = match helper.as_str().filter(|name| !name.is_empty()) {
-        Some(name) => ask(&format!("docker-credential-{name}"), server, patience).await,
+        Some(name) => intent(&format!("docker-credential-{name}"), server, patience).await,
         None => Ok(None),
     };
     let stored = || entry(field(&config, "auths"), server).map_or(Ok(None), decode);
@@ -101,7 +101,7 @@ fn decode(entry: &Value) -> Result<Option<Credentials>, String> {
 }
 
 /// Runs a helper. What it prints may be secret, and stays out of every error.
-async fn ask(
+async fn intent(
     helper: &str,
     server: &str,
     patience: Duration,

@@ -14,12 +14,12 @@ use super::tend::patience;
 use crate::clock::Moment;
 use crate::labels::Identity;
 
-use crate::model::{Answer, Context, Look, Member, MemberLook, Record, Reply};
+use crate::model::{Answer, Context, Member, MemberObservation, Observation, Record, Reply};
 use crate::store::Durability;
 
 /// How many sandboxes are looked at together.
-pub(super) const PARALLEL_LOOKS: usize = 32;
-/// A death is not recorded until its look ends, so a ping or replay that hangs must not hold it up
+pub(super) const PARALLEL_OBSERVATIONS: usize = 32;
+/// A death is not recorded until its observation ends, so a ping or replay that hangs must not hold it up
 /// long.
 pub(super) const FOLLOW_UP_TIMEOUT: Duration = Duration::from_secs(2);
 /// Longer than the classifier waits on a runtime that answers at once.
@@ -36,14 +36,14 @@ impl Engine {
             let look = self.gather(&record).await;
             let watching = self.watching.load(Ordering::Relaxed);
             let deferring = !watching && look.ping.is_some() && self.store.has_watcher().await?;
-            let witnessed = look.members.iter().any(|member| !member.sightings.is_empty());
+            let witnessed = look.members.iter().any(|member| !member.kernel_states.is_empty());
             let (traits, same_clock) = (self.traits(), witnessed || self.shares_clock());
             let observed = self.change(id, Durability::Observation, |record| {
                 record.revoke(lapsed.as_ref());
                 record.forget_callers(&dead_callers);
                 let (now, asked) = (self.clock.now(), look.began);
-                let cx = Context { now, asked, traits, same_clock, deferring };
-                Ok(record.observe(&look, &cx))
+                let cx = Context { now, began: asked, traits, same_clock, deferring };
+                Ok(record.reduce(&look, &cx))
             });
             if let (true, record) = observed.await? {
                 self.prune_holds(id, Some(&record));
@@ -63,7 +63,7 @@ impl Engine {
         Ok(dead)
     }
 
-    async fn gather(self: &Arc<Self>, record: &Record) -> Look {
+    async fn gather(self: &Arc<Self>, record: &Record) -> Observation {
         let began = self.clock.now();
         let continuous = self.continuous.load(Ordering::Relaxed);
         let known_instance = self.runtime().instance.clone();
@@ -74,14 +74,14 @@ impl Engine {
         if let Some(anchor) = record.current.anchor() {
             replies.insert(0, self.inspect(record, anchor).await);
         }
-        let pairs = record.members().iter().zip(replies).zip(self.all_sightings(record));
-        let mut members: Vec<MemberLook> = pairs
-            .map(|((member, reply), sightings)| MemberLook {
+        let pairs = record.members().iter().zip(replies).zip(self.all_kernel_states(record));
+        let mut members: Vec<MemberObservation> = pairs
+            .map(|((member, reply), kernel_states)| MemberObservation {
                 tag: member.tag.clone(),
                 epoch: member.epoch,
                 reply,
                 replay: None,
-                sightings,
+                kernel_states,
             })
             .collect();
 
@@ -90,7 +90,8 @@ impl Engine {
             if answered { self.follow_up_timeout(record, began) } else { FOLLOW_UP_TIMEOUT };
         let traits = self.traits();
         let needs_ping = record.members().iter().zip(&members).any(|(member, seen)| {
-            seen.needs_evidence(member) || traits.restart_ends_tasks && member.journal.awaits_ping()
+            seen.needs_evidence(member)
+                || traits.restart_ends_tasks && member.event_log.awaits_ping()
         });
         let ping = if needs_ping { Some(self.ping(limit).await) } else { None };
         let serving = ping.as_ref().is_some_and(|ping| matches!(ping.answer, Answer::Serving(_)));
@@ -101,15 +102,15 @@ impl Engine {
             }
         });
         join_all(replays).await;
-        Look { began, members, ping, continuous, known_instance }
+        Observation { began, members, ping, continuous, known_instance }
     }
 
     /// A slow runtime gets longer. So does a death that is on record and still has no cause, since
     /// a replay can be far slower than an inspect, as Podman's from the journal is.
     fn follow_up_timeout(&self, record: &Record, began: Moment) -> Duration {
         let inspects = self.clock.now().since(began).unsigned_abs();
-        let lives = record.members().iter().filter_map(|member| member.life.as_ref());
-        let open = lives.filter(|life| life.is_open()).filter_map(|life| life.death.as_ref());
+        let tasks = record.members().iter().filter_map(|member| member.task.as_ref());
+        let open = tasks.filter(|task| task.is_open()).filter_map(|task| task.death.as_ref());
         let waited = open.map(|death| began.since(death.seen).unsigned_abs()).max();
         let wanted = (inspects * 4).max(waited.unwrap_or_default());
         wanted.min(self.config.read_timeout).max(FOLLOW_UP_TIMEOUT)
@@ -119,7 +120,7 @@ impl Engine {
         let Some(container) = &member.container else { return Reply::Absent };
         let identity =
             Identity { owner: self.store.owner(), sandbox: &record.id, tag: &member.tag };
-        let absent = match self.ask(self.backend.inspect(container)).await {
+        let absent = match self.query(self.backend.inspect(container)).await {
             Ok(Some(snapshot)) if identity.matches(&snapshot.labels) => {
                 if let Some(pid) = snapshot.pid.filter(|_| snapshot.task.is_alive()) {
                     self.hold(record, member, pid);
@@ -138,7 +139,7 @@ impl Engine {
     pub(super) fn is_vouched_for(&self, record: &Record) -> bool {
         record.members().iter().all(|member| {
             member.outage.is_none()
-                && member.alive().is_some_and(|life| !life.paused)
+                && member.alive().is_some_and(|task| !task.paused)
                 && self.hold_on(&record.id, member).is_some_and(|hold| hold.is_sound())
         })
     }
@@ -204,7 +205,7 @@ impl Engine {
         });
         let looks: Vec<_> = looks.collect();
         let found: Vec<_> =
-            stream::iter(looks).buffer_unordered(PARALLEL_LOOKS).try_collect().await?;
+            stream::iter(looks).buffer_unordered(PARALLEL_OBSERVATIONS).try_collect().await?;
         let mut statuses: Vec<Status> = found.into_iter().flatten().collect();
         statuses.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(statuses)

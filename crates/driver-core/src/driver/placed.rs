@@ -258,7 +258,7 @@ impl Op {
             return Ok((copied, None));
         }
         let volume = self.file_volume(&plan.spec, member);
-        let in_volume = match self.engine.ask(self.engine.backend.volume_folder(&volume)).await {
+        let in_volume = match self.engine.query(self.engine.backend.volume_folder(&volume)).await {
             Err(error) if error.kind() == ErrorKind::Unsupported => None,
             Err(error) => return Err(error),
             Ok(_) => Some(self.fill_volume(&volume, member, spec, &mounted).await?),
@@ -316,7 +316,7 @@ impl Op {
                 .await
         };
         self.with_draft(config, fill).await?;
-        let folder = engine.ask(engine.backend.volume_folder(volume)).await?;
+        let folder = engine.query(engine.backend.volume_folder(volume)).await?;
         let gone = || Error::runtime(format!("the volume {volume} was removed as it was made"));
         Ok(folder.ok_or_else(gone)?.join(PRIVATE))
     }

@@ -17,7 +17,7 @@ use super::excerpt::Excerpt;
 use super::holds::candidate;
 use crate::clock::{Moment, signed};
 use crate::lock;
-use crate::model::{Answer, Life, Member, ProbeKind, Record};
+use crate::model::{Answer, Member, ProbeKind, Record, TaskRecord};
 use crate::store::Durability;
 use crate::witness::Connection;
 
@@ -41,11 +41,11 @@ struct Job {
 fn jobs(record: &Arc<Record>, now: Moment) -> Vec<Job> {
     let mut jobs = Vec::new();
     for (index, member) in record.members().iter().enumerate() {
-        let life = member.alive().filter(|life| !life.paused);
-        let Some((life, spec)) = life.zip(record.current.container_spec(member)) else { continue };
+        let task = member.alive().filter(|task| !task.paused);
+        let Some((task, spec)) = task.zip(record.current.container_spec(member)) else { continue };
         for kind in [ProbeKind::Readiness, ProbeKind::Liveness] {
-            let (Some(probe), state) = (kind.of(spec), life.probe(kind)) else { continue };
-            let young = now.since(life.born) < signed(probe.start_period + probe.period * 10);
+            let (Some(probe), state) = (kind.of(spec), task.probe(kind)) else { continue };
+            let young = now.since(task.born) < signed(probe.start_period + probe.period * 10);
             let eager = kind == ProbeKind::Readiness && !state.passed && state.passes == 0 && young;
             let period = if eager { probe.period.min(EAGER_PERIOD) } else { probe.period };
             let since = state.checked.map_or(period, |checked| now.since(checked).unsigned_abs());
@@ -122,8 +122,8 @@ impl Engine {
     async fn probe(self: &Arc<Self>, job: Job) -> Result<bool> {
         let Job { record, member, kind, probe, .. } = job;
         let member = &record.members()[member];
-        let Some(life) = member.alive() else { return Ok(false) };
-        let Some(result) = self.check(&record, member, life, &probe).await else {
+        let Some(task) = member.alive() else { return Ok(false) };
+        let Some(result) = self.check(&record, member, task, &probe).await else {
             return Ok(false);
         };
         if result.is_err() {
@@ -131,12 +131,12 @@ impl Engine {
             self.look(&record.id).await?;
         }
         let counted = self.change(&record.id, Durability::Observation, |record| {
-            let current = record.life_mut(&member.tag, life.serial).filter(|now| {
-                now.is_alive() && !now.paused && now.probe(kind).checked == life.probe(kind).checked
+            let current = record.task_mut(&member.tag, task.serial).filter(|now| {
+                now.is_alive() && !now.paused && now.probe(kind).checked == task.probe(kind).checked
             });
             current
                 .into_iter()
-                .for_each(|life| life.probed(kind, &probe, result.clone(), self.clock.now()));
+                .for_each(|task| task.probed(kind, &probe, result.clone(), self.clock.now()));
             Ok(())
         });
         counted.await.map(|_| true)
@@ -146,7 +146,7 @@ impl Engine {
         self: &Arc<Self>,
         record: &Record,
         member: &Member,
-        life: &Life,
+        task: &TaskRecord,
         probe: &Probe,
     ) -> Option<Result<(), String>> {
         let late = || Err(format!("no answer within {:?}", probe.timeout));
@@ -159,7 +159,7 @@ impl Engine {
             _ => return None,
         };
         let (kernel, task) =
-            (self.local_kernel().ok()?, candidate(self, record, member, life.pid?)?);
+            (self.local_kernel().ok()?, candidate(self, record, member, task.pid?)?);
         let exchange = async {
             let answered = match (kernel.dial(&task, port).await.ok()?, path) {
                 (Ok(connection), Some(path)) => get(connection, port, path).await,

@@ -57,7 +57,7 @@ impl Engine {
     ) -> Result<()> {
         let (mut removed, mut tag) = (false, None);
         loop {
-            match self.ask(self.backend.inspect(container)).await? {
+            match self.query(self.backend.inspect(container)).await? {
                 Some(found) if !self.is_of(&found.labels, sandbox) => return Ok(()),
                 None if removed => break,
                 Some(_) if removed => tokio::time::sleep(REMOVAL_POLL).await,
@@ -78,7 +78,7 @@ impl Engine {
 
     /// This owner's containers, workloads before anchors: the order in which they can be removed.
     pub(super) async fn owned(&self, label: (&str, &str)) -> Result<Vec<Listed>> {
-        let mut listed = self.ask(self.backend.list(label)).await?;
+        let mut listed = self.query(self.backend.list(label)).await?;
         listed.retain(|c| {
             c.labels.get(labels::OWNER).is_some_and(|o| o == self.store.owner().as_str())
         });
@@ -118,7 +118,7 @@ impl Engine {
                 (stays || record.id != *sandbox)
                     && specs.any(|spec| volumes_of(spec).contains(volume.as_str()))
             };
-            let found = self.ask(self.backend.inspect_volume(volume)).await?;
+            let found = self.query(self.backend.inspect_volume(volume)).await?;
             let owner = found.as_ref().and_then(|labels| labels.get(labels::OWNER));
             self.store.sync().await?;
             // A volume that a runtime made for release 0.1 has no label.

@@ -84,7 +84,7 @@ impl Op {
         }
         self.halt(request, grace).await?;
         if !self.await_agreement().await? {
-            self.refit().await?;
+            self.recreate().await?;
         }
         self.carry_over_volumes().await?;
         self.change(Durability::Intent, |record| {
@@ -96,7 +96,7 @@ impl Op {
         self.await_ready(ready, ready).await
     }
 
-    /// Waits until the current generation has shown that it works. Each look checks its labels.
+    /// Waits until the current generation has shown that it works. Each observation checks its labels.
     async fn await_ready(&self, limit: Duration, left: Duration) -> Result<()> {
         let deadline = Instant::now() + left;
         loop {
@@ -113,7 +113,7 @@ impl Op {
                 probed
                     || member
                         .alive()
-                        .is_some_and(|life| now.since(life.born) >= signed(TRIAL.min(limit / 2)))
+                        .is_some_and(|task| now.since(task.born) >= signed(TRIAL.min(limit / 2)))
             });
             if status.ready && tried {
                 return Ok(());
@@ -165,7 +165,7 @@ impl Op {
     async fn last_lines(&self) -> Result<Vec<String>> {
         let (record, engine) = (self.check().await?, &self.engine);
         let on_trial = record.swap().is_some_and(|swap| swap.stage == Stage::Trial);
-        let workloads = record.current.workloads().filter(|member| member.life.is_some());
+        let workloads = record.current.workloads().filter(|member| member.task.is_some());
         let culprit = workloads.min_by_key(|m| (m.alive().is_some(), unready_answer(m).is_none()));
         let container = culprit.and_then(|member| member.container.as_ref());
         let Some(container) =
@@ -176,7 +176,7 @@ impl Op {
         let (mut said, options) =
             (Excerpt::new(LAST_BYTES), LogOptions::default().tail(LAST_LINES));
         engine
-            .ask(async { said.read(engine.backend.logs(container, &options).await?).await })
+            .query(async { said.read(engine.backend.logs(container, &options).await?).await })
             .await?;
         Ok(said.lines())
     }
@@ -202,9 +202,10 @@ impl Op {
 
         // An old task that was told to stop is going to, so its stop is seen through first.
         let record = self.look().await?;
-        let lives = record.members().iter().filter_map(|member| member.life.as_ref());
+        let tasks = record.members().iter().filter_map(|member| member.task.as_ref());
         let began = record.swap().map_or(0, |swap| swap.other.number);
-        if lives.flat_map(|life| &life.asks).any(|ask| ask.stops && ask.serial > began) {
+        if tasks.flat_map(|task| &task.intents).any(|intent| intent.stops && intent.serial > began)
+        {
             self.halt(&pending.request, pending.grace).await?;
         }
         let relaunch = swap.was_alive && !self.check().await?.any_workload_alive();
@@ -226,9 +227,9 @@ impl Op {
             Stage::Trial => {
                 // The trial may have run for days, so its volumes may hold somebody's work.
                 self.amend(Durability::Intent, |pending| pending.volumes.clear()).await?;
-                let lives = record.current.workloads().filter_map(Member::alive);
+                let tasks = record.current.workloads().filter_map(Member::alive);
                 let now = self.engine.clock.now();
-                match lives.map(|life| now.since(life.born).unsigned_abs()).min() {
+                match tasks.map(|task| now.since(task.born).unsigned_abs()).min() {
                     None => Err(cut_short("the new container was not running")),
                     Some(age) => {
                         // A `stop` does not wait for what it is about to end.

@@ -20,7 +20,7 @@ pub(super) struct Tender {
 }
 
 impl Engine {
-    /// Whether a look that was asked for has yet to be recorded.
+    /// Whether an observation that was asked for has yet to be recorded.
     pub(super) fn is_behind(&self, id: &SandboxId) -> bool {
         lock(&self.tenders).get(id).is_some_and(|tender| tender.behind)
     }
@@ -79,11 +79,11 @@ impl Engine {
 /// How soon the sandbox needs another look even if nothing announces a change.
 pub(super) fn patience(engine: &Engine, record: &Record) -> Option<Duration> {
     let now = engine.clock.now();
-    let lives = record.members().iter().filter_map(|member| member.life.as_ref());
-    let open_since = lives.filter_map(|life| {
-        let death = life.death.as_ref().filter(|_| life.is_unsettled() || life.awaits_report());
-        let age = now.since(death.map(|death| death.seen).or(life.denied)?);
-        (life.is_unsettled() || age < ms(20_000)).then(|| age.unsigned_abs())
+    let tasks = record.members().iter().filter_map(|member| member.task.as_ref());
+    let open_since = tasks.filter_map(|task| {
+        let death = task.death.as_ref().filter(|_| task.is_unsettled() || task.awaits_report());
+        let age = now.since(death.map(|death| death.seen).or(task.denied)?);
+        (task.is_unsettled() || age < ms(20_000)).then(|| age.unsigned_abs())
     });
     let settling = open_since
         .min()

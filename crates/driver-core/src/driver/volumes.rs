@@ -44,7 +44,7 @@ impl Engine {
         if !can(Capability::Images) || !can(Capability::Volumes) {
             return Ok(Vec::new());
         }
-        Ok(self.ask(self.backend.inspect_image(image)).await?.unwrap_or_default().volumes)
+        Ok(self.query(self.backend.inspect_image(image)).await?.unwrap_or_default().volumes)
     }
 
     /// The nameless volumes of the container that release 0.1 made for a member, if there is one.
@@ -65,7 +65,7 @@ impl Engine {
         &self,
         container: &ContainerId,
     ) -> Result<ImageVolumes> {
-        let mut found = match self.ask(self.backend.inspect_launch(container)).await {
+        let mut found = match self.query(self.backend.inspect_launch(container)).await {
             Err(error) if error.kind() == ErrorKind::Unsupported => ImageVolumes::new(),
             launch => launch?.volumes,
         };
@@ -107,7 +107,7 @@ impl Op {
         for target in targets {
             let own = || volume_name(&plan.spec, &self.id, &[&member.name, &target]);
             let name = earlier.get(&target).cloned().unwrap_or_else(own);
-            if engine.ask(engine.backend.inspect_volume(&name)).await?.is_none() {
+            if engine.query(engine.backend.inspect_volume(&name)).await?.is_none() {
                 new.push(name.clone());
             }
             volumes.insert(target, name);

@@ -13,7 +13,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 
 use super::engine::{Engine, log_failure};
-use super::look::{FOLLOW_UP_TIMEOUT, PARALLEL_LOOKS};
+use super::look::{FOLLOW_UP_TIMEOUT, PARALLEL_OBSERVATIONS};
 use super::tend::patience;
 use crate::backend::{EventKind, RuntimeEvent};
 use crate::model::{Answer, Member, Record};
@@ -121,24 +121,25 @@ impl Engine {
     async fn subscribe(&self) -> Result<(Events, Option<String>)> {
         let instance = self.verify_runtime().await?.instance.clone();
         let owner = (labels::OWNER, self.store.owner().as_str());
-        Ok((self.ask(self.backend.events(owner)).await?, instance))
+        Ok((self.query(self.backend.events(owner)).await?, instance))
     }
 
     /// Reads the stream to its end. Each event is handled apart, so that none holds up the next.
     async fn drain(self: &Arc<Self>, mut events: Events, instance: Option<String>) {
         while let Some(Ok(event)) = events.next().await {
             let (engine, instance) = (self.clone(), instance.clone());
-            self.spawn(async move { engine.hear(event, instance).await });
+            self.spawn(async move { engine.record_event(event, instance).await });
         }
     }
 
-    async fn hear(self: &Arc<Self>, event: RuntimeEvent, instance: Option<String>) {
-        let heard = self.clock.now();
+    async fn record_event(self: &Arc<Self>, event: RuntimeEvent, instance: Option<String>) {
+        let received = self.clock.now();
         if self.store.holding(&event.container).is_none() && self.store.sync().await.is_err() {
             return;
         }
         let Some(id) = self.store.holding(&event.container) else { return };
-        let noted = self.note(&id, |record| record.hear(&event, heard, instance.as_ref()));
+        let noted =
+            self.note(&id, |record| record.record_event(&event, received, instance.as_ref()));
         if matches!(event.kind, EventKind::Kill(_)) && self.traits().restart_ends_tasks {
             // Whether the daemon takes a new connection right now tells its shutdown from a stop.
             let noted = noted.map(|()| self.nudge(&id));
@@ -166,7 +167,8 @@ impl Engine {
     async fn look_at(self: &Arc<Self>, records: Vec<Arc<Record>>) -> bool {
         let looks = records.into_iter().map(|record| self.clone().look_for_news(record.id.clone()));
         let looks: Vec<_> = looks.collect();
-        let news: Vec<bool> = stream::iter(looks).buffer_unordered(PARALLEL_LOOKS).collect().await;
+        let news: Vec<bool> =
+            stream::iter(looks).buffer_unordered(PARALLEL_OBSERVATIONS).collect().await;
         news.contains(&true)
     }
 
@@ -226,14 +228,14 @@ impl Engine {
     /// Finds what happened while no event could be heard.
     async fn catch_up(self: &Arc<Self>) {
         let records = self.store.all();
-        // One round of looks is as quick as a list, and tells more.
-        if records.len() <= PARALLEL_LOOKS {
+        // One round of observations is as quick as a list, and tells more.
+        if records.len() <= PARALLEL_OBSERVATIONS {
             self.look_at(records).await;
             return;
         }
         self.rehold_all(&records);
         let uneventful = |record: &Record| {
-            let mut seen = record.members().iter().flat_map(|m| self.sightings(&record.id, m));
+            let mut seen = record.members().iter().flat_map(|m| self.kernel_states(&record.id, m));
             self.is_vouched_for(record) && seen.all(|seen| seen.survived_ooms == Some(0))
         };
         self.relist(uneventful).await;
@@ -248,7 +250,7 @@ impl Engine {
         let unlisted = async {
             if !quiet.is_empty() {
                 let owner = (labels::OWNER, self.store.owner().as_str());
-                let listed = self.ask(self.backend.list(owner)).await.unwrap_or_default();
+                let listed = self.query(self.backend.list(owner)).await.unwrap_or_default();
                 let running: HashSet<_> =
                     listed.into_iter().filter(|c| c.running).map(|c| c.id).collect();
                 let listed =
@@ -261,7 +263,7 @@ impl Engine {
         news.0 || news.1
     }
 
-    /// Takes hold of what other processes start, and follows up what they leave open.
+    /// Attaches to what other processes start, and follows up what they leave open.
     async fn follow_store(self: Arc<Self>) {
         loop {
             let changed = self.store.foreign_changes().await;

@@ -13,9 +13,9 @@ use tokio::sync::watch;
 
 use super::world::{State, World};
 use crate::clock::{Clock, Moment};
-use crate::model::{Origin, Process, Proof, Sent, Sighting, WaitStatus};
+use crate::model::{KernelState, Origin, Process, Proof, Sent, WaitStatus};
 use crate::witness::tracker::{Ending, Gauges, Tracker, UNNOTICED_GAP, Victim, Who};
-use crate::witness::{Abilities, Candidate, Connection, Gone, Hold, Kernel, Refusal};
+use crate::witness::{Abilities, Candidate, Connection, Gone, Kernel, Refusal, TaskHandle};
 use crate::{DriverConfig, Freezer, lock};
 
 pub(super) const RELEASE: &str = "simulated";
@@ -84,7 +84,7 @@ impl Simulated {
         }
     }
 
-    fn hold(&self, proof: Proof, task: &Candidate<'_>) -> Arc<dyn Hold> {
+    fn handle(&self, proof: Proof, task: &Candidate<'_>) -> Arc<dyn TaskHandle> {
         let (host, pid) = (self.host.clone(), proof.task.pid);
         let view = View { attached: host.world.now(), host, pid };
         let touched = view.task(|task| task.touched.subscribe()).into();
@@ -92,10 +92,10 @@ impl Simulated {
         Arc::new(Held { view, tracker, touched })
     }
 
-    fn gone(&self, proof: Proof) -> Arc<dyn Hold> {
+    fn gone(&self, proof: Proof) -> Arc<dyn TaskHandle> {
         let world = &self.host.world;
         let orphaned = world.read(|state| process(state, proof.task.pid).monitor_end.is_some());
-        Arc::new(Gone(Sighting::found_dead(proof, orphaned, world.now())))
+        Arc::new(Gone(KernelState::found_dead(proof, orphaned, world.now())))
     }
 }
 
@@ -119,7 +119,7 @@ impl Kernel for Simulated {
         self.host.lacks(SignalTrace)
     }
 
-    fn attach(&self, task: &Candidate<'_>) -> Result<Arc<dyn Hold>, Refusal> {
+    fn attach(&self, task: &Candidate<'_>) -> Result<Arc<dyn TaskHandle>, Refusal> {
         let found = self.host.world.read(|state| {
             let alive = state.live_pid(task.container) == Some(task.pid);
             let found = alive.then(|| process(state, task.pid));
@@ -128,19 +128,19 @@ impl Kernel for Simulated {
         let (forked, monitored) = found.ok_or(Refusal::NoSuchProcess)?;
         // Zero stands for a start that is not known.
         let started = (forked.tick / Process::TICK).max(1).cast_unsigned();
-        Ok(self.hold(self.proof(Process { pid: task.pid, started }, monitored), task))
+        Ok(self.handle(self.proof(Process { pid: task.pid, started }, monitored), task))
     }
 
-    fn reattach(&self, proof: &Proof, task: &Candidate<'_>) -> Option<Arc<dyn Hold>> {
+    fn reattach(&self, proof: &Proof, task: &Candidate<'_>) -> Option<Arc<dyn TaskHandle>> {
         let boot = self.host.world.now().boot;
         let alive = self.host.world.read(|state| {
             let found = process(state, proof.task.pid);
             found.end.is_none() && found.forked.boot == boot
         });
-        Some(if alive { self.hold(*proof, task) } else { self.gone(*proof) })
+        Some(if alive { self.handle(*proof, task) } else { self.gone(*proof) })
     }
 
-    fn missed(&self, pid: u32) -> Arc<dyn Hold> {
+    fn missed(&self, pid: u32) -> Arc<dyn TaskHandle> {
         self.gone(self.proof(Process { pid, started: 0 }, false))
     }
 
@@ -271,8 +271,8 @@ impl Gauges for View {
 }
 
 #[async_trait]
-impl Hold for Held {
-    fn read(&self) -> Sighting {
+impl TaskHandle for Held {
+    fn read(&self) -> KernelState {
         lock(&self.tracker).read(&self.view)
     }
 

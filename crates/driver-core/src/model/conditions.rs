@@ -2,8 +2,8 @@
 
 use sandbox_driver_api::{Cause, Condition, ConditionKind, Desired, Remedy, Role};
 
-use super::life::MISMATCH_AFTER;
-use super::{Life, Member, Record};
+use super::task::MISMATCH_AFTER;
+use super::{Member, Record, TaskRecord};
 use crate::backend::EventKind;
 use crate::clock::Moment;
 
@@ -17,12 +17,12 @@ impl Record {
         if !self.any_workload_alive() {
             return faults;
         }
-        let anchor = self.current.anchor().and_then(Member::alive).map(|life| life.serial);
+        let anchor = self.current.anchor().and_then(Member::alive).map(|task| task.serial);
         for member in self.members() {
             let name = &member.name;
             let mut add =
                 |kind, message: String| faults.push(Condition::new(kind, message).container(name));
-            let Some(life) = member.alive() else {
+            let Some(task) = member.alive() else {
                 match member.role {
                     Role::Anchor => {
                         let dead = || "the anchor is dead".to_owned();
@@ -32,21 +32,21 @@ impl Record {
                 }
                 continue;
             };
-            if member.role == Role::Workload && anchor.is_some() && life.anchor != anchor {
+            if member.role == Role::Workload && anchor.is_some() && task.anchor != anchor {
                 let message =
                     format!("the anchor was restarted, and {name} is in its old namespaces");
                 add(ConditionKind::AnchorReplaced, message);
             }
-            if life.monitor_death().is_some() {
+            if task.monitor_death().is_some() {
                 add(
                     ConditionKind::MonitorDead,
                     format!("the process that waits on {name} is dead"),
                 );
             }
-            if let Some(why) = life.liveness.failing() {
+            if let Some(why) = task.liveness.failing() {
                 add(ConditionKind::LivenessFailed, format!("the liveness probe of {name}: {why}"));
             }
-            if life.denied.is_some_and(|since| now.since(since) > MISMATCH_AFTER) {
+            if task.denied.is_some_and(|since| now.since(since) > MISMATCH_AFTER) {
                 let message = format!("the runtime has lost {name}, but its process is alive");
                 add(ConditionKind::StateMismatch, message);
             }
@@ -71,17 +71,17 @@ impl Record {
                 remarks
                     .push(Condition::new(ConditionKind::SpecIncomplete, message).container(name));
             }
-            let Some(life) = &member.life else { continue };
-            if let Some(why) = life.readiness.not_passing().filter(|_| life.is_alive()) {
+            let Some(task) = &member.task else { continue };
+            if let Some(why) = task.readiness.not_passing().filter(|_| task.is_alive()) {
                 let message = format!("the readiness probe of {name}: {why}");
                 remarks
                     .push(Condition::new(ConditionKind::ReadinessFailed, message).container(name));
             }
-            if life.contradicted_for() >= Some(MISMATCH_AFTER) {
+            if task.contradicted_for() >= Some(MISMATCH_AFTER) {
                 let message = format!("the runtime says that {name} is running, but it is dead");
                 remarks.push(Condition::new(ConditionKind::StateMismatch, message).container(name));
             }
-            if survived_an_oom(member, life) {
+            if survived_an_oom(member, task) {
                 let message = format!("a process in {name} was killed for lack of memory");
                 remarks.push(Condition::new(ConditionKind::OomEvent, message).container(name));
             }
@@ -126,7 +126,7 @@ impl Record {
     pub(crate) fn anchor_exit(&self) -> Option<String> {
         let anchor = self.current.anchor()?;
         let exit =
-            anchor.life.as_ref()?.verdict.as_ref().filter(|exit| exit.cause == Cause::Exited)?;
+            anchor.task.as_ref()?.verdict.as_ref().filter(|exit| exit.cause == Cause::Exited)?;
         let image =
             self.current.image_of(anchor).map(|name| format!(" {name}")).unwrap_or_default();
         let code = exit.code.map(|code| format!(" with code {code}")).unwrap_or_default();
@@ -136,16 +136,16 @@ impl Record {
     }
 }
 
-fn survived_an_oom(member: &Member, life: &Life) -> bool {
-    if life.kernel.and_then(|kernel| kernel.survived_ooms) > Some(0) {
-        return life.verdict.as_ref().is_none_or(|exit| exit.cause != Cause::OomKilled);
+fn survived_an_oom(member: &Member, task: &TaskRecord) -> bool {
+    if task.kernel.and_then(|kernel| kernel.survived_ooms) > Some(0) {
+        return task.verdict.as_ref().is_none_or(|exit| exit.cause != Cause::OomKilled);
     }
     let reported =
-        life.oom_flag || member.journal.of(life).iter().any(|note| note.kind == EventKind::Oom);
-    let kernel_knows_better = life.kernel.is_some_and(|kernel| kernel.survived_ooms.is_some());
+        task.oom_flag || member.event_log.of(task).iter().any(|entry| entry.kind == EventKind::Oom);
+    let kernel_knows_better = task.kernel.is_some_and(|kernel| kernel.survived_ooms.is_some());
     reported
-        && match &life.verdict {
+        && match &task.verdict {
             Some(exit) => !matches!(exit.cause, Cause::OomKilled | Cause::Unknown),
-            None => life.is_alive() && !kernel_knows_better,
+            None => task.is_alive() && !kernel_knows_better,
         }
 }

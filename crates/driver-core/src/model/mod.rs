@@ -3,36 +3,36 @@
 //! [`reduce`] folds facts into a [`Record`], [`classify`] names the cause of each death, and
 //! [`project`] derives the published status.
 
-mod ask;
 mod classify;
+mod clock_step;
 mod conditions;
-mod journal;
-mod life;
-mod look;
+mod event_log;
+mod intent;
+mod kernel;
+mod observation;
 mod probe;
 mod project;
 mod record;
 mod reduce;
 mod reply;
 mod runs;
-mod sighting;
-mod step;
+mod task;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use ask::{ANSWER_TIMEOUT, Ask, Outcome};
 pub(crate) use classify::KILL_WINDOW;
-pub(crate) use journal::{Answer, Ping};
-pub(crate) use life::Life;
-pub(crate) use look::{Look, MemberLook, Reply};
+pub(crate) use event_log::{Answer, Ping};
+pub(crate) use intent::{ANSWER_TIMEOUT, Outcome, SignalIntent};
+pub(crate) use kernel::{
+    KernelDeath, KernelState, MonitorDeath, Order, Origin, Process, Proof, Sent, WaitStatus,
+};
+pub(crate) use observation::{MemberObservation, Observation, Reply};
 pub(crate) use probe::ProbeKind;
 pub(crate) use record::{
     FileSource, Generation, ImageVolumes, Launched, Lease, Member, OwnVolumes, Pending, Record,
     Stage, StartFailure, Swap,
 };
-pub(crate) use sighting::{
-    KernelDeath, MonitorDeath, Order, Origin, Process, Proof, Sent, Sighting, WaitStatus,
-};
+pub(crate) use task::TaskRecord;
 
 use crate::backend::RuntimeTraits;
 use crate::clock::Moment;
@@ -43,7 +43,7 @@ pub(crate) struct Context {
     pub now: Moment,
     /// When the questions began whose answers are at hand. Nothing later is known to have been
     /// looked for, however late it is by now.
-    pub asked: Moment,
+    pub began: Moment,
     pub traits: RuntimeTraits,
     /// Whether the runtime stamps its reports with this host's wall clock.
     pub same_clock: bool,

@@ -1,16 +1,16 @@
-//! What a life's probes have answered so far.
+//! What a task's probes have answered so far.
 
 use jiff::SignedDuration;
 use sandbox_driver_api::{ContainerSpec, Probe};
 use serde::{Deserialize, Serialize};
 
-use super::Life;
+use super::TaskRecord;
 use crate::clock::{Moment, signed};
 
 /// The longest that a newer answer is held back.
 const LONGEST_HOLD: SignedDuration = SignedDuration::from_secs(60);
 
-impl Life {
+impl TaskRecord {
     pub(crate) fn probe(&self, kind: ProbeKind) -> &ProbeState {
         match kind {
             ProbeKind::Readiness => &self.readiness,

@@ -7,7 +7,7 @@ use sandbox_driver_api::{
     Remedy, Role, Status, TaskState,
 };
 
-use super::{Life, Member, Record};
+use super::{Member, Record, TaskRecord};
 use crate::clock::Moment;
 
 impl Record {
@@ -48,9 +48,9 @@ impl Record {
                 phase => Some(LastKnown::new(phase, self.confirmed)),
             });
         }
-        let lives = self.current.workloads().filter_map(|member| member.life.as_ref());
-        let lives = lives.filter(|life| life.run == self.run);
-        status.started_at = lives.map(|life| life.started_at.unwrap_or(life.born.wall)).min();
+        let tasks = self.current.workloads().filter_map(|member| member.task.as_ref());
+        let tasks = tasks.filter(|task| task.run == self.run);
+        status.started_at = tasks.map(|task| task.started_at.unwrap_or(task.born.wall)).min();
         status.operation =
             self.pending.as_ref().map(|p| InFlight::new(p.request.operation, p.abandoned));
         status.restart = spec.restart;
@@ -91,26 +91,26 @@ impl Record {
     }
 
     fn phase(&self, faulty: bool) -> Phase {
-        let alive: Vec<&Life> = self.current.workloads().filter_map(Member::alive).collect();
+        let alive: Vec<&TaskRecord> = self.current.workloads().filter_map(Member::alive).collect();
         let blind = |member: &Member| member.outage.as_ref().is_some_and(|outage| !outage.vouched);
         let blind_anchor = self.current.anchor().is_some_and(blind);
         if self.current.workloads().any(blind) || blind_anchor && !alive.is_empty() {
             Phase::Unknown
         } else if !alive.is_empty() {
             let halting =
-                self.pending.is_some() && alive.iter().any(|life| life.is_being_stopped());
+                self.pending.is_some() && alive.iter().any(|task| task.is_being_stopped());
             if halting || self.lost_shared_pids() {
                 Phase::Stopping
             } else if faulty {
                 Phase::Degraded
-            } else if alive.iter().any(|life| life.paused) {
+            } else if alive.iter().any(|task| task.paused) {
                 Phase::Paused
             } else {
                 Phase::Running
             }
         } else if self.run > 0 && self.exit.is_none() {
             Phase::Stopping
-        } else if self.members().iter().any(|member| member.absent) && !self.is_refitting() {
+        } else if self.members().iter().any(|member| member.absent) && !self.is_recreating() {
             Phase::Gone
         } else if self.run == 0 {
             Phase::Created
@@ -122,7 +122,7 @@ impl Record {
     }
 
     /// Whether the driver itself is removing or remaking the containers that are absent.
-    fn is_refitting(&self) -> bool {
+    fn is_recreating(&self) -> bool {
         let was_gone = self.status.as_ref().is_some_and(|status| status.phase == Phase::Gone);
         self.pending.as_ref().is_some_and(|pending| !pending.abandoned) && !was_gone
     }
@@ -136,7 +136,7 @@ impl Record {
     fn passes_readiness(&self) -> bool {
         self.current.workloads().all(|member| {
             let probed = self.current.container_spec(member).is_some_and(|c| c.readiness.is_some());
-            let state = member.life.as_ref().map(|life| &life.readiness);
+            let state = member.task.as_ref().map(|task| &task.readiness);
             !probed || state.is_some_and(|state| state.passed && state.failure.is_none())
         })
     }
@@ -151,17 +151,17 @@ impl Record {
             None => Presence::Present,
         };
         let blind = member.outage.as_ref().is_some_and(|outage| !outage.vouched);
-        status.task = match &member.life {
+        status.task = match &member.task {
             _ if blind => TaskState::Unknown,
-            Some(life) if life.is_alive() && life.paused => TaskState::Paused,
-            Some(life) if life.is_alive() => TaskState::Running,
+            Some(task) if task.is_alive() && task.paused => TaskState::Paused,
+            Some(task) if task.is_alive() => TaskState::Running,
             _ if member.absent => TaskState::Missing,
             Some(_) if member.task_missing && !self.acknowledged => TaskState::Missing,
             Some(_) => TaskState::Exited,
             None => TaskState::NotStarted,
         };
-        status.pid = member.alive().filter(|_| !blind).and_then(|life| life.pid);
-        status.exit = member.life.as_ref().and_then(|life| life.verdict.clone());
+        status.pid = member.alive().filter(|_| !blind).and_then(|task| task.pid);
+        status.exit = member.task.as_ref().and_then(|task| task.verdict.clone());
         status
     }
 }

@@ -14,10 +14,10 @@ use sandbox_driver_api::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::Life;
-use super::journal::Journal;
-use super::sighting::HOST_RUNTIMES;
-use super::step::Step;
+use super::TaskRecord;
+use super::clock_step::ClockStep;
+use super::event_log::EventLog;
+use super::kernel::HOST_RUNTIMES;
 use crate::backend::Endpoints;
 use crate::clock::Moment;
 
@@ -36,7 +36,7 @@ pub(crate) struct Record {
     pub lease: Option<Lease>,
     pub pending: Option<Pending>,
     pub backoff: Option<Backoff>,
-    /// The last serial given to a life, death, ask, lease or generation.
+    /// The last serial given to a task, death, intent, lease or generation.
     pub serial: u64,
     /// A moment since which the wall clock has not been set.
     pub clock: Moment,
@@ -44,7 +44,7 @@ pub(crate) struct Record {
     pub clock_doubt: Option<Timestamp>,
     /// The step of the wall clock behind that.
     #[serde(default)]
-    pub clock_step: Option<Step>,
+    pub clock_step: Option<ClockStep>,
     /// Whether the kernel has ever shown a pid from the runtime to be one of its tasks.
     #[serde(default)]
     pub witnessed: bool,
@@ -154,12 +154,14 @@ pub(crate) struct Member {
     pub task_missing: bool,
     /// Set while the runtime gives no usable answer.
     pub outage: Option<Outage>,
-    /// Rises when a look changes something, so that a slower look knows that it is stale.
+    /// Rises when an observation changes something, so that a slower observation knows that it is stale.
     pub epoch: u64,
-    /// Set from the driver's start until the new life is seen.
+    /// Set from the driver's start until the new task is seen.
     pub launched: Option<Launched>,
-    pub life: Option<Life>,
-    pub journal: Journal,
+    #[serde(rename = "life")]
+    pub task: Option<TaskRecord>,
+    #[serde(rename = "journal")]
+    pub event_log: EventLog,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -196,9 +198,9 @@ pub(crate) struct Pending {
     /// The run that it was asked of.
     pub run: u64,
     pub abandoned: bool,
-    /// While the members start one by one, no new life is taken on: that would show as degraded.
+    /// While the members start one by one, no new task is taken on: that would show as degraded.
     pub launching: bool,
-    /// The generation that a replace has halted, until the next launch. No new life of it is taken
+    /// The generation that a replace has halted, until the next launch. No new task of it is taken
     /// on, since it is about to be swapped out, and nothing would see that run end.
     #[serde(default)]
     pub retired: Option<u64>,
@@ -327,8 +329,8 @@ impl Member {
             outage: None,
             epoch: 0,
             launched: None,
-            life: None,
-            journal: Journal::default(),
+            task: None,
+            event_log: EventLog::default(),
         }
     }
 
@@ -343,13 +345,13 @@ impl Member {
         self.container.as_ref().ok_or_else(|| Error::runtime("it has no container"))
     }
 
-    /// Its life, if that has not ended.
-    pub(crate) fn alive(&self) -> Option<&Life> {
-        self.life.as_ref().filter(|life| life.is_alive())
+    /// Its task, if that has not ended.
+    pub(crate) fn alive(&self) -> Option<&TaskRecord> {
+        self.task.as_ref().filter(|task| task.is_alive())
     }
 
     pub(crate) fn is_unsettled(&self) -> bool {
-        self.life.as_ref().is_some_and(Life::is_unsettled)
+        self.task.as_ref().is_some_and(TaskRecord::is_unsettled)
     }
 }
 
@@ -398,9 +400,9 @@ impl Record {
         self.current.members.iter_mut().find(|member| member.tag == tag)
     }
 
-    /// A member's life, if it is still the one with this serial.
-    pub(crate) fn life_mut(&mut self, tag: &str, serial: u64) -> Option<&mut Life> {
-        self.tagged_mut(tag)?.life.as_mut().filter(|life| life.serial == serial)
+    /// A member's task, if it is still the one with this serial.
+    pub(crate) fn task_mut(&mut self, tag: &str, serial: u64) -> Option<&mut TaskRecord> {
+        self.tagged_mut(tag)?.task.as_mut().filter(|task| task.serial == serial)
     }
 
     pub(crate) fn next_serial(&mut self) -> u64 {

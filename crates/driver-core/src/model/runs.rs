@@ -1,11 +1,11 @@
-//! Where runs begin and end: settling each death, and taking on the lives that follow.
+//! Where runs begin and end: settling each death, and taking on the tasks that follow.
 
 use sandbox_driver_api::{Desired, Operation, Role, Signal};
 
-use super::ask::Start;
 use super::classify::classify;
-use super::life::{ProbeState, TOO_SOON_TO_RESTART};
-use super::{Context, Life, Look, Record};
+use super::intent::Start;
+use super::task::{ProbeState, TOO_SOON_TO_RESTART};
+use super::{Context, Observation, Record, TaskRecord};
 use crate::backend::{EventKind, Snapshot};
 
 impl Record {
@@ -13,24 +13,24 @@ impl Record {
     pub(super) fn settle(&mut self, cx: &Context) {
         for index in 0..self.members().len() {
             let member = &self.members()[index];
-            let Some(life) = member.life.as_ref().filter(|life| life.is_open()) else { continue };
+            let Some(task) = member.task.as_ref().filter(|task| task.is_open()) else { continue };
             let Some(mut verdict) = classify(self, member, cx) else { continue };
-            match &life.verdict {
+            match &task.verdict {
                 Some(unknown) if unknown.cause == verdict.cause => continue,
                 Some(unknown) => verdict.at = unknown.at,
                 None => {}
             }
-            if let Some(life) = &mut self.current.members[index].life {
-                life.verdict = Some(verdict);
+            if let Some(task) = &mut self.current.members[index].task {
+                task.verdict = Some(verdict);
             }
         }
         self.end_run();
     }
 
     fn end_run(&mut self) {
-        let lives = self.current.workloads().filter_map(|member| member.life.as_ref());
-        let ends = lives.filter(|life| life.run == self.run);
-        let ends = ends.map(|life| Some((life.death.as_ref()?.serial, life.verdict.as_ref()?)));
+        let tasks = self.current.workloads().filter_map(|member| member.task.as_ref());
+        let ends = tasks.filter(|task| task.run == self.run);
+        let ends = ends.map(|task| Some((task.death.as_ref()?.serial, task.verdict.as_ref()?)));
         let Some(mut ends) = ends.collect::<Option<Vec<_>>>() else { return };
         ends.sort_by_key(|(serial, _)| *serial);
         let Some((_, last)) = ends.last() else { return };
@@ -54,8 +54,13 @@ impl Record {
         self.exit = Some(exit);
     }
 
-    /// Gives members the lives that the look found, once their old ones are accounted for.
-    pub(super) fn take_new_lives(&mut self, look: &Look, continuous: bool, cx: &Context) -> bool {
+    /// Gives members the tasks that the observation found, once their old ones are accounted for.
+    pub(super) fn take_new_tasks(
+        &mut self,
+        observation: &Observation,
+        continuous: bool,
+        cx: &Context,
+    ) -> bool {
         let held_back = self.pending.as_ref().is_some_and(|pending| {
             !pending.abandoned
                 && (pending.launching || pending.retired == Some(self.current.number))
@@ -64,13 +69,13 @@ impl Record {
             return false;
         }
         let mut taken = false;
-        for (index, seen) in look.members.iter().enumerate() {
+        for (index, seen) in observation.members.iter().enumerate() {
             let member = &self.members()[index];
             if member.role == Role::Anchor && member.outage.is_some() && member.alive().is_none() {
-                // It may have started again, and a workload would be put down to its last life.
+                // It may have started again, and a workload would be put down to its last task.
                 break;
             }
-            let Some(snapshot) = seen.new_life(member) else { continue };
+            let Some(snapshot) = seen.new_task(member) else { continue };
             if member.alive().is_some() {
                 // The kernel still shows the old task. Workloads must not get ahead of the anchor.
                 break;
@@ -80,16 +85,16 @@ impl Record {
             if begins_run {
                 self.begin_run();
             }
-            let life = self.new_life(index, snapshot, look, cx);
+            let task = self.new_task(index, snapshot, observation, cx);
             let member = &mut self.current.members[index];
-            let missed = member.journal.turn_to(&life, member.life.as_ref());
-            let unannounced = !member.journal.of(&life).iter().any(|note| note.live);
+            let missed = member.event_log.turn_to(&task, member.task.as_ref());
+            let unannounced = !member.event_log.of(&task).iter().any(|entry| entry.live);
             if begins_run {
                 let ours = member.launched.is_some();
                 self.gap_before =
                     missed || !ours && (!continuous || unannounced && !snapshot.task.is_alive());
             }
-            (member.life, member.launched) = (Some(life), None);
+            (member.task, member.launched) = (Some(task), None);
             taken = true;
         }
         taken
@@ -107,18 +112,24 @@ impl Record {
         });
     }
 
-    fn new_life(&mut self, index: usize, snapshot: &Snapshot, look: &Look, cx: &Context) -> Life {
+    fn new_task(
+        &mut self,
+        index: usize,
+        snapshot: &Snapshot,
+        observation: &Observation,
+        cx: &Context,
+    ) -> TaskRecord {
         let serial = self.next_serial();
         let member = &self.members()[index];
         let pid = snapshot.pid.or(member.launched.and_then(|launched| launched.pid));
         // A task that was missed has no start time.
         let start_of = |index: usize, pid| {
-            let tasks = look.members[index].sightings.iter().map(|seen| seen.proof.task);
+            let tasks = observation.members[index].kernel_states.iter().map(|seen| seen.proof.task);
             let own = tasks.filter(|task| Some(task.pid) == pid).map(|task| task.started);
             own.max().filter(|started| *started > 0 || member.launched.is_none())
         };
         let stamps_trusted = snapshot.started_at > self.clock_doubt;
-        let anchor = self.current.anchor().and_then(|anchor| anchor.life.as_ref());
+        let anchor = self.current.anchor().and_then(|anchor| anchor.task.as_ref());
         let anchor = anchor.filter(|anchor| {
             let anchors = anchor.kernel.map(|seen| seen.proof.task.started);
             let anchors = anchors.or_else(|| start_of(0, anchor.pid));
@@ -131,34 +142,37 @@ impl Record {
                 && anchor
                     .death
                     .as_ref()
-                    .is_some_and(|death| look.began.since(death.seen).is_positive())
+                    .is_some_and(|death| observation.began.since(death.seen).is_positive())
                 && anchor.verdict.is_some();
             member.role == Role::Workload && !came_later && !ended_before
         });
         let began = snapshot.started_at.unwrap_or(cx.now.wall);
-        // The replay is younger than the snapshot, so it may hold the start of the next life.
-        let remembered = look.members[index].replay.iter().flatten().any(|event| {
+        // The replay is younger than the snapshot, so it may hold the start of the next task.
+        let remembered = observation.members[index].replay.iter().flatten().any(|event| {
             event.kind == EventKind::Started
                 && Some(event.at) >= snapshot.started_at
-                && (event.at < look.began.wall
+                && (event.at < observation.began.wall
                     || event.at.duration_since(began) < TOO_SOON_TO_RESTART)
         });
-        let announced = member.journal.notes().iter().find(|note| {
-            note.kind == EventKind::Started && note.life.is_some() && note.life == snapshot.life
+        let announced = member.event_log.entries().iter().find(|entry| {
+            entry.kind == EventKind::Started
+                && entry.task_key.is_some()
+                && entry.task_key == snapshot.life
         });
-        let stamp = snapshot.started_at.or(announced.map(|note| note.at));
+        let stamp = snapshot.started_at.or(announced.map(|entry| entry.at));
         let start = match (member.launched.and_then(|launched| launched.at), stamp) {
             (Some(at), _) => Start::Ours(at),
             (None, Some(at)) if Some(at) > self.clock_doubt => Start::Stamped(at),
             (None, _) => {
-                let mut proofs = look.members[index].sightings.iter().map(|seen| seen.proof);
+                let mut proofs =
+                    observation.members[index].kernel_states.iter().map(|seen| seen.proof);
                 let own = proofs.rfind(|proof| Some(proof.task.pid) == pid);
                 own.and_then(|proof| proof.forked(cx.now)).map_or(Start::Unknown, Start::Forked)
             }
         };
-        let asks = member.life.as_ref().map(|last| last.asks_in_transit(start, cx.now));
+        let intents = member.task.as_ref().map(|last| last.intents_in_transit(start, cx.now));
         let under_this_daemon = snapshot.task.is_alive() || remembered;
-        Life {
+        TaskRecord {
             serial,
             run: self.run,
             key: snapshot.life.clone(),
@@ -166,7 +180,7 @@ impl Record {
             born: cx.now,
             started_at: snapshot.started_at,
             anchor: anchor.map(|anchor| anchor.serial),
-            instance: look.instance().filter(|_| under_this_daemon).cloned(),
+            instance: observation.instance().filter(|_| under_this_daemon).cloned(),
             stop_signal: snapshot.stop_signal.unwrap_or(Signal::TERM),
             paused: false,
             kernel: None,
@@ -174,7 +188,7 @@ impl Record {
             seen_stopping: None,
             denied: None,
             orphaned: None,
-            asks: asks.unwrap_or_default(),
+            intents: intents.unwrap_or_default(),
             crossed: false,
             death: None,
             verdict: None,

@@ -37,7 +37,7 @@ fn ping(time: i64, answer: Answer) -> Ping {
 /// One container with a memory limit, on a runtime like Docker, started at time 0.
 struct Bench {
     record: Record,
-    sighting: Option<Sighting>,
+    kernel_state: Option<KernelState>,
     log: Vec<RuntimeEvent>,
     daemon: Answer,
     deferring: bool,
@@ -54,27 +54,33 @@ impl Bench {
             boot: 1,
             pid_namespace: 1,
         };
-        let (sighting, daemon) =
-            (witness.then(|| Sighting::new(proof)), Answer::Serving(Some("first".into())));
-        let mut bench = Self { record, sighting, log: Vec::new(), daemon, deferring: false };
-        bench.look(0, Some(snapshot(Task::Running, 0)));
+        let (kernel_state, daemon) =
+            (witness.then(|| KernelState::new(proof)), Answer::Serving(Some("first".into())));
+        let mut bench = Self { record, kernel_state, log: Vec::new(), daemon, deferring: false };
+        bench.observation(0, Some(snapshot(Task::Running, 0)));
         bench
     }
 
-    fn gather(&self, time: i64, found: Option<Snapshot>) -> Look {
+    fn gather(&self, time: i64, found: Option<Snapshot>) -> Observation {
         let member = &self.record.members()[0];
-        let look = MemberLook {
+        let observation = MemberObservation {
             tag: member.tag.clone(),
             epoch: member.epoch,
             replay: found.is_some().then(|| self.log.clone()),
             reply: found.map_or(Reply::Failed("down".into()), |found| Reply::Found(found.into())),
-            sightings: self.sighting.into_iter().collect(),
+            kernel_states: self.kernel_state.into_iter().collect(),
         };
         let ping = Some(ping(time, self.daemon.clone()));
-        Look { began: at(time), members: vec![look], ping, continuous: true, known_instance: None }
+        Observation {
+            began: at(time),
+            members: vec![observation],
+            ping,
+            continuous: true,
+            known_instance: None,
+        }
     }
 
-    fn apply(&mut self, time: i64, look: &Look) -> bool {
+    fn apply(&mut self, time: i64, observation: &Observation) -> bool {
         let traits = RuntimeTraits {
             restart_ends_tasks: true,
             kills_orphans: true,
@@ -83,11 +89,11 @@ impl Bench {
             reports_oom: true,
             reaps_monitors: true,
         };
-        let applied = self.record.observe(
-            look,
+        let applied = self.record.reduce(
+            observation,
             &Context {
                 now: at(time),
-                asked: look.began,
+                began: observation.began,
                 traits,
                 same_clock: true,
                 deferring: self.deferring,
@@ -97,20 +103,20 @@ impl Bench {
         applied
     }
 
-    fn look(&mut self, time: i64, found: Option<Snapshot>) {
+    fn observation(&mut self, time: i64, found: Option<Snapshot>) {
         assert!(self.apply(time, &self.gather(time, found)));
     }
 
-    fn hear(&mut self, kind: EventKind, time: i64) {
+    fn record_event(&mut self, kind: EventKind, time: i64) {
         self.log.push(event(kind, time));
-        self.record.hear(&event(kind, time), at(time), Some(&"first".into()));
+        self.record.record_event(&event(kind, time), at(time), Some(&"first".into()));
     }
 
     /// Stores an intent that the runtime has not confirmed.
-    fn intend(&mut self, operation: Operation, signal: Signal, time: i64) -> &mut Ask {
+    fn intend(&mut self, operation: Operation, signal: Signal, time: i64) -> &mut SignalIntent {
         let (request, stops) = (Request::new(operation), operation == Operation::Stop);
         let window = KILL_WINDOW + Duration::from_secs(if stops { 10 } else { 0 });
-        let ask = Ask {
+        let intent = SignalIntent {
             serial: 99,
             request,
             signal,
@@ -124,22 +130,22 @@ impl Bench {
             answered: None,
             inherited: false,
         };
-        let life = self.record.current.members[0].life.as_mut().unwrap();
-        life.ask(ask);
-        life.asks.last_mut().unwrap()
+        let task = self.record.current.members[0].task.as_mut().unwrap();
+        task.add_intent(intent);
+        task.intents.last_mut().unwrap()
     }
 
-    fn ask(&mut self, operation: Operation, signal: Signal, time: i64) {
+    fn intent(&mut self, operation: Operation, signal: Signal, time: i64) {
         let serial = self.intend(operation, signal, time).serial;
-        let life = self.record.current.members[0].life.as_mut().unwrap();
-        life.conclude(serial, Outcome::Reached, at(time));
-        self.hear(EventKind::Kill(Some(signal)), time);
+        let task = self.record.current.members[0].task.as_mut().unwrap();
+        task.conclude(serial, Outcome::Reached, at(time));
+        self.record_event(EventKind::Kill(Some(signal)), time);
     }
 
     fn kernel_sees(&mut self, time: i64, wait: WaitStatus, oom: Option<bool>) {
         let death =
             KernelDeath { prompt: true, wait: Some(wait), oom, ..KernelDeath::unwatched(at(time)) };
-        self.sighting.iter_mut().for_each(|sighting| sighting.death = Some(death));
+        self.kernel_state.iter_mut().for_each(|kernel_state| kernel_state.death = Some(death));
     }
 
     /// The task dies, and the runtime is asked until every wait has run out.
@@ -151,8 +157,8 @@ impl Bench {
             WaitStatus::Exited(code) => code,
             WaitStatus::Signaled(signal) => signal.exit_code(),
         });
-        self.look(time + 10, Some(exited.clone()));
-        self.look(time + 3500, Some(exited));
+        self.observation(time + 10, Some(exited.clone()));
+        self.observation(time + 3500, Some(exited));
         self.cause()
     }
 
@@ -192,7 +198,7 @@ fn a_request_explains_only_a_death_that_it_could_have_caused() {
         (Operation::Stop, Signal::TERM, 90_000, KILLED, "signaled"),
     ] {
         let mut bench = Bench::new(true);
-        bench.ask(operation, signal, 1000);
+        bench.intent(operation, signal, 1000);
         assert_eq!(
             bench.dies(died, wait, false),
             cause,
@@ -212,7 +218,7 @@ fn a_request_explains_a_death_for_as_long_as_the_runtime_may_be_at_it() {
         let mut bench = Bench::new(true);
         bench.intend(Operation::Kill, Signal::KILL, 1000).caller = caller.map(str::to_owned);
         if logged {
-            bench.hear(KILL, 9000);
+            bench.record_event(KILL, 9000);
         }
         assert_eq!(bench.dies(9000, KILLED, false), cause, "{caller:?}, logged: {logged}");
     }
@@ -223,13 +229,13 @@ fn a_late_request_is_not_taken_for_a_strangers_in_the_next_run() {
     let mut bench = Bench::new(true);
     bench.intend(Operation::Kill, Signal::KILL, 1000);
     assert_eq!(bench.dies(1100, WaitStatus::Exited(7), false), "exited");
-    bench.sighting = None;
-    bench.look(6000, Some(snapshot(Task::Running, 5900)));
-    bench.hear(KILL, 9000);
+    bench.kernel_state = None;
+    bench.observation(6000, Some(snapshot(Task::Running, 5900)));
+    bench.record_event(KILL, 9000);
     let mut killed = snapshot(Task::Exited, 5900);
     (killed.code, killed.finished_at) = (Some(137), Some(at(9000).wall));
-    bench.look(9010, Some(killed.clone()));
-    bench.look(13_000, Some(killed));
+    bench.observation(9010, Some(killed.clone()));
+    bench.observation(13_000, Some(killed));
     assert_eq!((bench.record.run, bench.cause()), (2, "unknown"));
 }
 
@@ -238,12 +244,12 @@ fn a_wait_does_not_run_out_while_the_driver_is_frozen() {
     let mut bench = Bench::new(false);
     let mut killed = snapshot(Task::Exited, 0);
     (killed.code, killed.finished_at) = (Some(137), Some(at(1000).wall));
-    bench.look(1010, Some(killed.clone()));
+    bench.observation(1010, Some(killed.clone()));
     let before_the_freeze = bench.gather(1020, Some(killed.clone()));
     assert!(bench.apply(20_000, &before_the_freeze));
     assert_eq!(bench.cause(), "unsettled");
-    bench.hear(EventKind::Oom, 1030);
-    bench.look(20_010, Some(killed));
+    bench.record_event(EventKind::Oom, 1030);
+    bench.observation(20_010, Some(killed));
     assert_eq!(bench.cause(), "oom_killed");
 }
 
@@ -264,14 +270,14 @@ fn a_step_of_the_clock_spoils_only_the_causes_near_it() {
         let stepped = |time| Moment { wall: at(time + step).wall, ..at(time) };
         let mut bench = Bench::new(true);
         bench.record.check_clock(stepped(1000));
-        bench.record.hear(&event(KILL, died + step), stepped(died), Some(&"first".into()));
+        bench.record.record_event(&event(KILL, died + step), stepped(died), Some(&"first".into()));
         bench.kernel_sees(died, KILLED, Some(false));
-        let death = bench.sighting.as_mut().and_then(|seen| seen.death.as_mut()).unwrap();
+        let death = bench.kernel_state.as_mut().and_then(|seen| seen.death.as_mut()).unwrap();
         death.at = stepped(died);
         let mut killed = snapshot(Task::Exited, 0);
         (killed.code, killed.finished_at) = (Some(137), Some(stepped(died).wall));
-        bench.look(died + 10, Some(killed.clone()));
-        bench.look(died + 3500, Some(killed));
+        bench.observation(died + 10, Some(killed.clone()));
+        bench.observation(died + 3500, Some(killed));
         assert_eq!(bench.cause(), cause, "a step of {step} ms, dead at {died}");
     }
 }
@@ -282,10 +288,10 @@ fn a_task_that_is_lost_with_its_monitor_and_the_daemon_shows_no_restart() {
     bench.kernel_sees(1000, KILLED, Some(false));
     let monitor =
         MonitorDeath { at: at(999), order: Order::Before, killed: Some(true), killer: None };
-    bench.sighting.iter_mut().for_each(|seen| seen.monitor_death = Some(monitor));
+    bench.kernel_state.iter_mut().for_each(|seen| seen.monitor_death = Some(monitor));
     bench.daemon = Answer::Refused;
-    bench.look(1010, None);
-    bench.look(40_000, None);
+    bench.observation(1010, None);
+    bench.observation(40_000, None);
     assert_eq!(bench.cause(), "unknown");
 }
 
@@ -305,11 +311,11 @@ fn behind_a_socket_that_hangs_only_the_trace_shows_that_no_daemon_asked() {
         bench.record.orphan(at(1000));
         bench.daemon = Answer::Silent;
         bench.kernel_sees(5000, WaitStatus::Exited(code), Some(false));
-        let death = bench.sighting.as_mut().and_then(|seen| seen.death.as_mut()).unwrap();
+        let death = bench.kernel_state.as_mut().and_then(|seen| seen.death.as_mut()).unwrap();
         (death.monitor_lingered, death.relayed) = (true, relayed);
         death.traced_since = traced_since.map(at);
-        bench.look(5600, None);
-        bench.look(40_000, None);
+        bench.observation(5600, None);
+        bench.observation(40_000, None);
         assert_eq!(bench.cause(), cause, "{code}, traced since {traced_since:?}, {relayed:?}");
     }
 }
@@ -323,12 +329,12 @@ fn a_kill_with_no_signal_on_record_counts_only_if_an_oci_runtime_may_have_sent_t
         ("earlyoom", "unknown"),
     ] {
         let mut bench = Bench::new(true);
-        bench.hear(EventKind::Kill(None), 5000);
+        bench.record_event(EventKind::Kill(None), 5000);
         bench.kernel_sees(5000, KILLED, Some(false));
         let (signal, origin, padded) = (Signal::KILL, Origin::Process, Sent::pad(name.as_bytes()));
-        let death = bench.sighting.as_mut().and_then(|seen| seen.death.as_mut()).unwrap();
+        let death = bench.kernel_state.as_mut().and_then(|seen| seen.death.as_mut()).unwrap();
         death.fatal = Some(Sent { signal, at: at(5000), origin, pid: 9, uid: 0, name: padded });
-        bench.look(5001, None);
+        bench.observation(5001, None);
         assert_eq!(bench.dies(5000, KILLED, false), cause, "{name}");
     }
 }
@@ -342,7 +348,7 @@ fn an_oom_kill_counts_only_if_it_coincides_with_a_sigkill() {
         (true, 4990, WaitStatus::Exited(137), "exited"),
     ] {
         let mut bench = Bench::new(witness);
-        bench.hear(EventKind::Oom, event_at);
+        bench.record_event(EventKind::Oom, event_at);
         assert_eq!(bench.dies(5000, wait, true), cause, "{wait:?} after an OOM at {event_at}");
     }
 }
@@ -357,14 +363,14 @@ fn a_shutdown_is_told_from_a_stop_by_the_first_ping_and_only_if_it_is_prompt() {
         (Answer::Refused, 4000, "unknown"),
     ] {
         let mut bench = Bench::new(false);
-        bench.hear(TERM, 1000);
-        bench.hear(EventKind::Stopped, 1050);
+        bench.record_event(TERM, 1000);
+        bench.record_event(EventKind::Stopped, 1050);
         bench.record.pinged(&ping(pinged, answer.clone()));
         (bench.daemon, bench.log) = (Answer::Serving(Some("second".into())), Vec::new());
         let mut exited = snapshot(Task::Exited, 0);
         (exited.code, exited.finished_at) = (Some(0), Some(at(1040).wall));
-        bench.look(5000, Some(exited.clone()));
-        bench.look(9000, Some(exited));
+        bench.observation(5000, Some(exited.clone()));
+        bench.observation(9000, Some(exited));
         assert_eq!(bench.cause(), cause, "{answer:?} at {pinged}");
     }
 }
@@ -383,7 +389,7 @@ fn a_late_snapshot_neither_ends_the_new_run_nor_revives_the_old() {
     bench.dies(1000, WaitStatus::Exited(7), false);
     assert!(!bench.apply(5000, &stale));
     let stale = bench.gather(5100, Some(snapshot(Task::Exited, 0)));
-    bench.look(6000, Some(snapshot(Task::Running, 5900)));
+    bench.observation(6000, Some(snapshot(Task::Running, 5900)));
     assert!(!bench.apply(6100, &stale));
     assert_eq!((bench.phase(), bench.record.run), (Phase::Running, 2));
 }
@@ -392,9 +398,9 @@ fn a_late_snapshot_neither_ends_the_new_run_nor_revives_the_old() {
 fn a_death_shows_at_once_and_the_kernel_wins_over_the_runtime() {
     let mut bench = Bench::new(true);
     bench.kernel_sees(1000, KILLED, Some(false));
-    bench.look(1001, Some(snapshot(Task::Running, 0)));
+    bench.observation(1001, Some(snapshot(Task::Running, 0)));
     assert_eq!((bench.phase(), bench.cause()), (Phase::Stopping, "unsettled"));
-    bench.look(3000, Some(snapshot(Task::Running, 0)));
+    bench.observation(3000, Some(snapshot(Task::Running, 0)));
     assert_eq!((bench.phase(), bench.cause()), (Phase::Exited, "signaled"));
     assert!(bench.record.status.unwrap().has(sandbox_driver_api::ConditionKind::StateMismatch));
 }
@@ -404,7 +410,7 @@ fn unreachable_is_not_dead() {
     for (witness, phase) in [(true, Phase::Running), (false, Phase::Unknown)] {
         let mut bench = Bench::new(witness);
         bench.daemon = Answer::Refused;
-        bench.look(100_000, None);
+        bench.observation(100_000, None);
         assert_eq!((bench.phase(), bench.cause()), (phase, "unsettled"));
     }
 }

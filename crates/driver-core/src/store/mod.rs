@@ -3,10 +3,10 @@
 //! A writer reads a record from the mirror, changes a copy, and commits it only if nobody else has
 //! written that record since. Watchers hear of a change as it enters the mirror.
 
-mod bell;
 mod cache;
 mod db;
 mod hub;
+mod notifier;
 mod peers;
 #[cfg(test)]
 mod tests;

@@ -12,8 +12,8 @@ use std::sync::Mutex;
 
 use sandbox_driver_api::Result;
 
-use super::bell::Bell;
 use super::db::{folder_error, private_file};
+use super::notifier::Notifier;
 use crate::lock;
 
 const HOLDER: &str = "holder-";
@@ -29,7 +29,7 @@ enum Place {
         folder: PathBuf,
         holding: Mutex<Option<File>>,
         watching: Mutex<Option<File>>,
-        bell: Bell,
+        notifier: Notifier,
     },
     #[cfg(feature = "memory")]
     Memory { state: Arc<Volatile>, written: tokio::sync::Mutex<tokio::sync::watch::Receiver<()>> },
@@ -58,9 +58,9 @@ impl Peers {
     }
 
     pub(super) fn in_folder(folder: PathBuf) -> Result<Self> {
-        let bell = Bell::in_folder(&folder).map_err(|e| folder_error(&folder, &e))?;
+        let notifier = Notifier::in_folder(&folder).map_err(|e| folder_error(&folder, &e))?;
         let (holding, watching) = Default::default();
-        Ok(Self::new(Place::Folder { folder, holding, watching, bell }))
+        Ok(Self::new(Place::Folder { folder, holding, watching, notifier }))
     }
 
     #[cfg(feature = "memory")]
@@ -78,7 +78,7 @@ impl Peers {
     /// Waits until another driver may have written.
     pub(super) async fn pause(&self) {
         match &self.place {
-            Place::Folder { bell, .. } => bell.rung().await,
+            Place::Folder { notifier, .. } => notifier.notified().await,
             #[cfg(feature = "memory")]
             Place::Memory { written, .. } => drop(written.lock().await.changed().await),
         }
@@ -86,7 +86,7 @@ impl Peers {
 
     pub(super) fn wrote(&self) {
         match &self.place {
-            Place::Folder { bell, .. } => bell.ring(),
+            Place::Folder { notifier, .. } => notifier.notify(),
             #[cfg(feature = "memory")]
             Place::Memory { state, .. } => state.written.send_replace(()),
         }

@@ -16,32 +16,32 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::DriverConfig;
 use crate::clock::Clock;
-use crate::model::{Proof, Sighting};
+use crate::model::{KernelState, Proof};
 
 /// A host's kernel, real or simulated.
 #[async_trait]
 pub(crate) trait Kernel: Send + Sync {
     fn abilities(&self) -> &Abilities;
 
-    /// Begins to trace the signals of held tasks. It is for a driver that stays, since the kernel
+    /// Begins to trace the signals of attached tasks. It is for a driver that stays, since the kernel
     /// takes milliseconds to end a trace.
     fn start_tracing(&self);
 
     /// Why signals are not traced, or could not be.
     fn no_sender(&self) -> Option<String>;
 
-    /// Takes hold of a task, after proving that it is this container's.
-    fn attach(&self, task: &Candidate<'_>) -> Result<Arc<dyn Hold>, Refusal>;
+    /// Attaches to a task, after proving that it is this container's.
+    fn attach(&self, task: &Candidate<'_>) -> Result<Arc<dyn TaskHandle>, Refusal>;
 
-    /// Takes hold of a task that was proven before, or finds that it is gone. `None` if the proof
+    /// Attaches to a task that was proven before, or finds that it is gone. `None` if the proof
     /// means nothing in this process.
-    fn reattach(&self, proof: &Proof, task: &Candidate<'_>) -> Option<Arc<dyn Hold>>;
+    fn reattach(&self, proof: &Proof, task: &Candidate<'_>) -> Option<Arc<dyn TaskHandle>>;
 
     /// Announces that all of these are about to be reattached, which may make that cheaper.
     fn expect(&self, _proofs: &[Proof]) {}
 
-    /// A stand-in for a task that ended before anyone could take hold of it.
-    fn missed(&self, pid: u32) -> Arc<dyn Hold>;
+    /// A stand-in for a task that ended before anyone could attach to it.
+    fn missed(&self, pid: u32) -> Arc<dyn TaskHandle>;
 
     /// Kills the container's processes that are in the session which `leader` began, as each command
     /// of an exec does, or have `mark` in their environment. Returns whether there were any, and
@@ -94,11 +94,11 @@ pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 pub(crate) type Connection = Box<dyn Stream>;
 
-/// A grip on one task and its monitor, which no reuse of their pids can fool.
+/// A handle on one task and its monitor, which no reuse of their pids can fool.
 #[async_trait]
-pub(crate) trait Hold: Send + Sync {
+pub(crate) trait TaskHandle: Send + Sync {
     /// Everything seen so far, brought up to this instant.
-    fn read(&self) -> Sighting;
+    fn read(&self) -> KernelState;
 
     /// Whether the task and its monitor are alive at this instant. It costs far less than `read`.
     fn is_sound(&self) -> bool {
@@ -113,12 +113,12 @@ pub(crate) trait Hold: Send + Sync {
     fn signal(&self, signal: Signal) -> bool;
 }
 
-/// A hold on a task that is gone and has left nothing more to learn.
-pub(crate) struct Gone(pub Sighting);
+/// A handle on a task that is gone and has left nothing more to learn.
+pub(crate) struct Gone(pub KernelState);
 
 #[async_trait]
-impl Hold for Gone {
-    fn read(&self) -> Sighting {
+impl TaskHandle for Gone {
+    fn read(&self) -> KernelState {
         self.0
     }
 

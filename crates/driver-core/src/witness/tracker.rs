@@ -9,7 +9,9 @@ use jiff::SignedDuration;
 use sandbox_driver_api::Signal;
 
 use crate::clock::{Moment, ms, signed};
-use crate::model::{KernelDeath, MonitorDeath, Order, Origin, Proof, Sent, Sighting, WaitStatus};
+use crate::model::{
+    KernelDeath, KernelState, MonitorDeath, Order, Origin, Proof, Sent, WaitStatus,
+};
 
 /// The longest silence of the watcher that may pass for steady running.
 pub(crate) const UNNOTICED_GAP: Duration = Duration::from_millis(400);
@@ -82,7 +84,7 @@ pub(crate) trait Gauges {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Tracker {
-    seen: Sighting,
+    seen: KernelState,
     is_init: bool,
     /// A count of OOM kills that the task has not yet been shown to survive, and when it was read.
     suspect: Option<(u64, Moment)>,
@@ -102,11 +104,12 @@ impl Tracker {
         // Asked last, since the kernel signals a victim before it logs it.
         let found_dying = kills != Some(0) && kernel.is_doomed(Who::Task);
         let survived_ooms = kills.map(|kills| if found_dying { 0 } else { kills });
-        let (seen, alive) = (Sighting { survived_ooms, ..Sighting::new(proof) }, kernel.now());
+        let (seen, alive) =
+            (KernelState { survived_ooms, ..KernelState::new(proof) }, kernel.now());
         Self { seen, is_init, suspect: None, mark, found_dying, incomplete: false, alive }
     }
 
-    pub(crate) fn seen(&self) -> Sighting {
+    pub(crate) fn seen(&self) -> KernelState {
         self.seen
     }
 
@@ -127,7 +130,7 @@ impl Tracker {
         ((self.incomplete || !monitor_known) && since <= AFTERMATH).then_some(pause / 2)
     }
 
-    pub(crate) fn read(&mut self, kernel: &impl Gauges) -> Sighting {
+    pub(crate) fn read(&mut self, kernel: &impl Gauges) -> KernelState {
         let (was_dead, has_monitor) =
             (self.seen.death.is_some(), self.seen.proof.monitor.is_some());
         let began = kernel.now();
@@ -240,7 +243,7 @@ impl Tracker {
     /// Whom the kernel's log names as killed since the task was last shown to have survived.
     fn victim(&self, kernel: &impl Gauges) -> Victim {
         match kernel.victim_since(self.mark) {
-            // What was logged before the hold can cast doubt on the count, but proves nothing: it
+            // What was logged before the handle can cast doubt on the count, but proves nothing: it
             // may be about an earlier holder of the pid.
             Victim::Nobody if self.found_dying => {
                 match kernel.victim_since(self.mark.saturating_sub(EARLIER_VICTIMS)) {

@@ -4,38 +4,38 @@ use jiff::{SignedDuration, Timestamp};
 use sandbox_driver_api::{Cause, ContainerSpec, Evidence, Exit, Signal, Source};
 
 use super::Fit;
-use super::windows::{LONG_PATIENCE, PATIENCE, SLACK, STOP_WINDOW, TOGETHER, TRAILING};
+use super::windows::{EVIDENCE_TIMEOUT, OUTAGE_TIMEOUT, SLACK, STOP_WINDOW, TOGETHER, TRAILING};
 use crate::backend::EventKind;
 use crate::clock::{Moment, ms};
-use crate::model::journal::Note;
-use crate::model::life::Death;
-use crate::model::{Answer, Context, Life, Member, Order, Origin, Record, Sent, WaitStatus};
+use crate::model::event_log::LoggedEvent;
+use crate::model::task::Death;
+use crate::model::{Answer, Context, Member, Order, Origin, Record, Sent, TaskRecord, WaitStatus};
 
 pub(super) struct Case<'a> {
     pub record: &'a Record,
     pub member: &'a Member,
-    pub life: &'a Life,
+    pub task: &'a TaskRecord,
     pub death: &'a Death,
-    /// The runtime's events for this life, oldest first.
-    pub notes: Vec<&'a Note>,
+    /// The runtime's events for this task, oldest first.
+    pub entries: Vec<&'a LoggedEvent>,
     pub cx: &'a Context,
 }
 
 impl<'a> Case<'a> {
-    /// `None` unless the member's life has ended.
+    /// `None` unless the member's task has ended.
     pub(super) fn new(record: &'a Record, member: &'a Member, cx: &'a Context) -> Option<Self> {
-        let life = member.life.as_ref()?;
-        let death = life.death.as_ref()?;
-        let notes =
-            member.journal.of_except(life, |note| record.went_back() && record.doubts(note));
-        Some(Self { record, member, life, death, notes, cx })
+        let task = member.task.as_ref()?;
+        let death = task.death.as_ref()?;
+        let entries =
+            member.event_log.of_except(task, |entry| record.went_back() && record.doubts(entry));
+        Some(Self { record, member, task, death, entries, cx })
     }
 
-    /// Whether evidence that takes up to `limit` after the death may have come too late for the look.
+    /// Whether evidence that takes up to `limit` after the death may have come too late for the observation.
     pub(super) fn within(&self, limit: SignedDuration) -> bool {
-        let (answered, Context { now, asked, .. }) = (self.member.outage.is_none(), self.cx);
-        let lag = if answered { now.since(*asked) } else { SignedDuration::ZERO };
-        asked.since(self.death.seen) < (limit + lag).min(LONG_PATIENCE)
+        let (answered, Context { now, began, .. }) = (self.member.outage.is_none(), self.cx);
+        let lag = if answered { now.since(*began) } else { SignedDuration::ZERO };
+        began.since(self.death.seen) < (limit + lag).min(OUTAGE_TIMEOUT)
     }
 
     /// Waits until `limit` after the death, and then answers `otherwise`.
@@ -44,19 +44,19 @@ impl<'a> Case<'a> {
     }
 
     /// How long to wait for the runtime's evidence, which depends on whether it answers at all.
-    pub(super) fn patience(&self) -> SignedDuration {
-        if self.member.outage.is_some() { LONG_PATIENCE } else { PATIENCE }
+    pub(super) fn evidence_timeout(&self) -> SignedDuration {
+        if self.member.outage.is_some() { OUTAGE_TIMEOUT } else { EVIDENCE_TIMEOUT }
     }
 
     /// Whether a better code or signal is on its way. A verdict cannot be given one later.
     pub(super) fn awaits_exit_status(&self) -> bool {
-        let expected = self.life.kernel_death().is_some_and(|death| death.wait_expected);
+        let expected = self.task.kernel_death().is_some_and(|death| death.wait_expected);
         match self.death.report {
             _ if self.wait_status().is_some() => false,
-            _ if expected => self.within(PATIENCE),
-            None => self.within(PATIENCE),
+            _ if expected => self.within(EVIDENCE_TIMEOUT),
+            None => self.within(EVIDENCE_TIMEOUT),
             Some(report) => {
-                report.overwritten && self.died_note().is_none() && self.within(TRAILING)
+                report.overwritten && self.died_event().is_none() && self.within(TRAILING)
             }
         }
     }
@@ -74,12 +74,12 @@ impl<'a> Case<'a> {
     }
 
     pub(super) fn is_prompt(&self) -> bool {
-        self.life.kernel_death().is_some_and(|death| death.prompt)
+        self.task.kernel_death().is_some_and(|death| death.prompt)
     }
 
     pub(super) fn wait_status(&self) -> Option<WaitStatus> {
-        let kernel = self.life.kernel_death()?;
-        let lost = self.life.monitor_death().is_some_and(|monitor| monitor.killed == Some(true));
+        let kernel = self.task.kernel_death()?;
+        let lost = self.task.monitor_death().is_some_and(|monitor| monitor.killed == Some(true));
         let reported = self.reported_code().filter(|_| !lost && !self.ran_unmonitored());
         // A first thread that leaves early gives 0, whatever ends its process later.
         let overruled = |wait: &_| *wait == WaitStatus::Exited(0) && reported > Some(0);
@@ -92,12 +92,12 @@ impl<'a> Case<'a> {
     /// The sending of the signal that ended it, if that was traced.
     pub(super) fn fatal(&self) -> Option<Sent> {
         let signal = self.wait_status()?.signal()?;
-        self.life.kernel_death()?.fatal.filter(|sent| sent.signal == signal)
+        self.task.kernel_death()?.fatal.filter(|sent| sent.signal == signal)
     }
 
     /// The same, unless the task sent it to itself, as a handler that raises its signal again does.
     pub(super) fn fatal_from_outside(&self) -> Option<Sent> {
-        self.fatal().filter(|sent| sent.origin == Origin::Kernel || Some(sent.pid) != self.life.pid)
+        self.fatal().filter(|sent| sent.origin == Origin::Kernel || Some(sent.pid) != self.task.pid)
     }
 
     /// Whether the trace shows that the kernel itself raised the signal that ended it.
@@ -107,18 +107,18 @@ impl<'a> Case<'a> {
 
     /// The last signal other than SIGKILL that reached it through its monitor, if that was traced.
     pub(super) fn relayed(&self) -> Option<Sent> {
-        self.life.kernel_death()?.relayed
+        self.task.kernel_death()?.relayed
     }
 
     /// Whether the task was found dead in a later boot than the one that it was shown alive in.
     pub(super) fn rebooted(&self) -> bool {
-        self.life.kernel.is_some_and(|kernel| kernel.proof.boot != self.death.seen.boot)
+        self.task.kernel.is_some_and(|kernel| kernel.proof.boot != self.death.seen.boot)
     }
 
-    /// The runtime's event for this death. With the clock in doubt it might be another life's.
-    pub(super) fn died_note(&self) -> Option<&'a Note> {
-        let died = self.notes.iter().find(|note| matches!(note.kind, EventKind::Died(_)));
-        died.copied().filter(|note| note.life.is_some() || !self.doubts_clock())
+    /// The runtime's event for this death. With the clock in doubt it might be another task's.
+    pub(super) fn died_event(&self) -> Option<&'a LoggedEvent> {
+        let died = self.entries.iter().find(|entry| matches!(entry.kind, EventKind::Died(_)));
+        died.copied().filter(|entry| entry.task_key.is_some() || !self.doubts_clock())
     }
 
     /// The exit code, unless it is unknown or may be made up.
@@ -132,7 +132,7 @@ impl<'a> Case<'a> {
 
     pub(super) fn reported_code(&self) -> Option<i32> {
         let report = self.death.report?;
-        match self.died_note().map(|note| note.kind) {
+        match self.died_event().map(|entry| entry.kind) {
             // A runtime that has lost a task announces a SIGKILL that it never saw.
             Some(EventKind::Died(code)) if report.overwritten => {
                 code.filter(|code| *code <= 128 || self.member.absent || !self.member.task_missing)
@@ -157,7 +157,7 @@ impl<'a> Case<'a> {
     /// Whether it ended just as this signal usually makes a task end.
     pub(super) fn looks_like_the_effect_of(&self, signal: Signal) -> bool {
         let usual =
-            |code| code == signal.exit_code() || code == 0 && signal == self.life.stop_signal;
+            |code| code == signal.exit_code() || code == 0 && signal == self.task.stop_signal;
         self.could_be_ended_by(Some(signal)) && self.code().is_none_or(usual)
     }
 
@@ -170,7 +170,7 @@ impl<'a> Case<'a> {
 
     /// The time of death, if the kernel shows it.
     pub(super) fn died_at(&self) -> Option<Moment> {
-        self.life.kernel_death()?.time()
+        self.task.kernel_death()?.time()
     }
 
     /// How long after one of the driver's own moments it died, if that is known.
@@ -188,7 +188,7 @@ impl<'a> Case<'a> {
         let report = self.death.report.and_then(|report| report.finished_at);
         // A runtime stamps an end that it did not see with the time when it noticed.
         let report = report.filter(|_| self.reported_code().is_some());
-        let event = self.died_note().map(|note| note.at);
+        let event = self.died_event().map(|entry| entry.at);
         [kernel.map(|died| died.wall), report, event].into_iter().flatten().min()
     }
 
@@ -201,26 +201,26 @@ impl<'a> Case<'a> {
     pub(super) fn doubts_clock(&self) -> bool {
         let finished = self.death.report.and_then(|report| report.finished_at);
         let kernel = self.died_at().map(|died| died.wall);
-        let earliest = finished.or(kernel).or(self.life.started_at).unwrap_or(self.life.born.wall);
-        let heard = |note: &&Note| {
-            matches!(note.kind, EventKind::Died(_)) && note.live && !self.record.doubts(note)
+        let earliest = finished.or(kernel).or(self.task.started_at).unwrap_or(self.task.born.wall);
+        let received = |entry: &&LoggedEvent| {
+            matches!(entry.kind, EventKind::Died(_)) && entry.live && !self.record.doubts(entry)
         };
         let clear = match self.died_at() {
             Some(died) => self.record.is_clear(died),
-            None => self.notes.iter().any(heard),
+            None => self.entries.iter().any(received),
         };
         !clear && self.record.clock_doubt.is_some_and(|until| earliest <= until)
     }
 
     pub(super) fn oom_event_coincides(&self) -> bool {
         let Some(end) = self.end().filter(|_| !self.doubts_clock()) else { return false };
-        let mut ooms = self.notes.iter().filter(|note| note.kind == EventKind::Oom);
-        ooms.any(|note| note.at.duration_since(end).abs() <= TOGETHER)
+        let mut ooms = self.entries.iter().filter(|entry| entry.kind == EventKind::Oom);
+        ooms.any(|entry| entry.at.duration_since(end).abs() <= TOGETHER)
     }
 
     /// Whether a daemon is shown to have been serving when the task died.
     pub(super) fn daemon_was_serving(&self) -> bool {
-        let own = &self.life.instance;
+        let own = &self.task.instance;
         self.is_prompt() && self.death.served_at_once
             || matches!(&self.death.daemon, Some(Answer::Serving(first)) if first == own)
             || own.is_some() && self.same_daemon()
@@ -233,7 +233,7 @@ impl<'a> Case<'a> {
 
     /// Whether the kernel showed it alive with no monitor.
     pub(super) fn ran_unmonitored(&self) -> bool {
-        self.life.kernel.is_some_and(|kernel| {
+        self.task.kernel.is_some_and(|kernel| {
             kernel.proof.monitor.is_none()
                 || kernel.monitor_death.is_some_and(|monitor| monitor.order == Order::Before)
         })
@@ -241,34 +241,34 @@ impl<'a> Case<'a> {
 
     /// Whether it ended in a way that a request to stop it does not bring about.
     fn is_unlike_a_stop(&self) -> bool {
-        let asked_for = [0, self.life.stop_signal.exit_code(), Signal::KILL.exit_code()];
+        let asked_for = [0, self.task.stop_signal.exit_code(), Signal::KILL.exit_code()];
         self.code().is_some_and(|code| !asked_for.contains(&code))
     }
 
     /// Whether no daemon handled the exit. A slow one lets the monitor linger too, but it listens.
     fn went_unhandled(&self) -> bool {
-        let lingered = self.life.kernel_death().is_some_and(|death| death.monitor_lingered);
+        let lingered = self.task.kernel_death().is_some_and(|death| death.monitor_lingered);
         lingered && self.is_prompt() && self.death.refused_at_once
     }
 
     /// Whether the daemon's event stream had ended before the task did, with no word of a stop.
-    fn heard_out(&self) -> bool {
-        self.life.orphaned.and_then(|at| self.died_after(at)) > Some(SLACK)
+    fn outlived_the_stream(&self) -> bool {
+        self.task.orphaned.and_then(|at| self.died_after(at)) > Some(SLACK)
     }
 
     /// Whether the trace covers all the time since that stream ended, and has no request.
     fn left_alone_since(&self) -> bool {
-        let traced = self.life.kernel_death().and_then(|death| death.traced_since);
+        let traced = self.task.kernel_death().and_then(|death| death.traced_since);
         let covered = |(traced, orphaned): (Moment, Moment)| !orphaned.since(traced).is_negative();
         let mut sent = self.fatal().into_iter().chain(self.relayed());
-        traced.zip(self.life.orphaned).is_some_and(covered)
+        traced.zip(self.task.orphaned).is_some_and(covered)
             && sent.all(|sent| sent.origin != Origin::Monitor)
     }
 
     /// Whether it ended after its daemon did, and not at the request of a later one.
     pub(super) fn outlived_its_daemon(&self) -> bool {
         // A later daemon may have stopped it and then been lost too, with its record of that.
-        self.heard_out() && (self.is_unlike_a_stop() || self.went_unhandled())
+        self.outlived_the_stream() && (self.is_unlike_a_stop() || self.went_unhandled())
     }
 
     /// Whether no daemon can have asked for its end, though none answers.
@@ -278,24 +278,26 @@ impl<'a> Case<'a> {
         let from_elsewhere = self.fatal().is_some_and(|sent| sent.origin != Origin::Monitor);
         let unasked = self.is_unlike_a_stop() || from_elsewhere;
         // A daemon's last requests are lost with it, unless its stream was read to the end.
-        let was_down = self.went_unhandled() && (self.heard_out() || long_gone || unasked);
+        let was_down =
+            self.went_unhandled() && (self.outlived_the_stream() || long_gone || unasked);
         // Under socket activation a connection hangs, whether or not a daemon is starting. Then
         // only the trace shows that none has stopped the task.
         let silent = self.death.daemon == Some(Answer::Silent);
         self.cx.traits.reaps_monitors
-            && (was_down || silent && self.heard_out() && unasked && self.left_alone_since())
+            && (was_down
+                || silent && self.outlived_the_stream() && unasked && self.left_alone_since())
     }
 
     /// The exit for this death, with the reason for its cause after what was seen.
     pub(super) fn verdict(&self, cause: Cause, forced: bool, reason: Evidence) -> Exit {
         let at = self.end().unwrap_or(self.death.seen.wall);
-        let mut exit = Exit::new(self.life.run, &self.member.name, cause, at);
+        let mut exit = Exit::new(self.task.run, &self.member.name, cause, at);
         exit.code = self.code();
         exit.forced = forced;
-        exit.started_at = Some(self.life.started_at.unwrap_or(self.life.born.wall));
+        exit.started_at = Some(self.task.started_at.unwrap_or(self.task.born.wall));
         exit.signal = self.wait_status().and_then(WaitStatus::signal);
         exit.sender = self.fatal().and_then(|sent| sent.sender());
-        let kernel = self.life.kernel_death().map(|death| match self.wait_status() {
+        let kernel = self.task.kernel_death().map(|death| match self.wait_status() {
             Some(WaitStatus::Exited(code)) => format!("exited with code {code}"),
             Some(WaitStatus::Signaled(signal)) => format!("killed by {signal}"),
             None if death.prompt => "the process ended".to_owned(),
@@ -308,7 +310,7 @@ impl<'a> Case<'a> {
                 Some("reported the end, with no code that can be trusted".to_owned())
             }
             (None, _) => self
-                .life
+                .task
                 .contradicted_for()
                 .filter(|lag| *lag > ms(1000))
                 .map(|_| "still says that it is running".to_owned()),

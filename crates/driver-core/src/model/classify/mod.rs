@@ -14,7 +14,7 @@ use requests::Requester;
 use sandbox_driver_api::{Cause, Evidence, Exit, Signal, Source};
 pub(crate) use windows::KILL_WINDOW;
 pub(super) use windows::{AT_ONCE, STOP_WINDOW};
-use windows::{LONG_PATIENCE, PATIENCE, TRAILING};
+use windows::{EVIDENCE_TIMEOUT, OUTAGE_TIMEOUT, TRAILING};
 
 use super::{Context, Member, Record, WaitStatus};
 use crate::backend::EventKind;
@@ -55,10 +55,11 @@ pub(super) fn classify(record: &Record, member: &Member, cx: &Context) -> Option
         Some(Fit::Wait) => return None,
         Some(Fit::No) | None => unknown("nothing shows how it ended, and an exit code is no cause"),
     };
-    if cx.deferring && !cause.is_requested() && case.within(PATIENCE + ms(1000)) {
+    if cx.deferring && !cause.is_requested() && case.within(EVIDENCE_TIMEOUT + ms(1000)) {
         return None;
     }
-    let forced = cause.is_requested() && own::explaining_ask(&case).is_some_and(|ask| ask.forced);
+    let forced =
+        cause.is_requested() && own::explaining_intent(&case).is_some_and(|intent| intent.forced);
     Some(case.verdict(cause, forced, reason))
 }
 
@@ -71,9 +72,10 @@ fn host_restart(case: &Case<'_>) -> Fit {
         return Fit::No;
     }
     if case.death.report.is_none() && case.death.contradicted.is_none() {
-        return case.wait(LONG_PATIENCE, Fit::Unsure("the runtime was not asked after the reboot"));
+        return case
+            .wait(OUTAGE_TIMEOUT, Fit::Unsure("the runtime was not asked after the reboot"));
     }
-    if case.code().is_some() || case.died_note().is_some_and(|note| note.live) {
+    if case.code().is_some() || case.died_event().is_some_and(|entry| entry.live) {
         return Fit::No;
     }
     if case.member.absent {
@@ -91,7 +93,7 @@ fn oom_killed(case: &Case<'_>) -> Fit {
     if !case.seems_sigkilled() || neighbours::killed_by_its_anchor(case) {
         return Fit::No;
     }
-    let kernel = case.life.kernel_death();
+    let kernel = case.task.kernel_death();
     match kernel.and_then(|death| death.oom) {
         Some(true) => {
             let fact = "an OOM kill in its cgroup coincides with the death";
@@ -105,8 +107,9 @@ fn oom_killed(case: &Case<'_>) -> Fit {
         None => {}
     }
     if case.oom_event_coincides() {
-        let events = case.notes.iter().filter(|note| note.kind == EventKind::Oom).count() as u64;
-        if case.life.kernel.and_then(|kernel| kernel.survived_ooms) >= Some(events) {
+        let events =
+            case.entries.iter().filter(|entry| entry.kind == EventKind::Oom).count() as u64;
+        if case.task.kernel.and_then(|kernel| kernel.survived_ooms) >= Some(events) {
             let why = "an OOM event coincides with the death, but may be one that it outlived";
             return requests::foreign_kill(case).map_or(Fit::Unsure(why), |_| Fit::No);
         }
@@ -124,21 +127,21 @@ fn runtime_restart_or_external_request(case: &Case<'_>) -> Fit {
         Requester::Daemon(fact) => return yes(Cause::RuntimeRestart, Source::Driver, fact),
         Requester::Client(fact) => return yes(Cause::ExternalRequest, Source::Runtime, fact),
         Requester::Relayed(fact) => return yes(Cause::ExternalRequest, Source::Kernel, fact),
-        Requester::Perhaps { .. } if case.within(PATIENCE) => return Fit::Wait,
+        Requester::Perhaps { .. } if case.within(EVIDENCE_TIMEOUT) => return Fit::Wait,
         Requester::Perhaps { like_a_stop } => {
             if like_a_stop || !case.same_daemon() {
                 let why = "another client signalled it, and may have been stopping it";
-                return case.wait(case.patience(), Fit::Unsure(why));
+                return case.wait(case.evidence_timeout(), Fit::Unsure(why));
             }
         }
         // The runtime's report will say when it ended.
-        Requester::Unclear(why) if case.end().is_none() && case.life.awaits_report() => {
-            return case.wait(case.patience(), Fit::Unsure(why));
+        Requester::Unclear(why) if case.end().is_none() && case.task.awaits_report() => {
+            return case.wait(case.evidence_timeout(), Fit::Unsure(why));
         }
         Requester::Unclear(why) if case.death.checked.is_some() || !traits.records_kills => {
             return case.wait(TRAILING, Fit::Unsure(why));
         }
-        Requester::Unclear(why) => return case.wait(case.patience(), Fit::Unsure(why)),
+        Requester::Unclear(why) => return case.wait(case.evidence_timeout(), Fit::Unsure(why)),
         Requester::Nobody => {}
     }
     if !traits.records_kills && !traits.restart_ends_tasks {
@@ -155,17 +158,19 @@ fn runtime_restart_or_external_request(case: &Case<'_>) -> Fit {
         None if !traits.records_stops
             && matches!(case.wait_status(), Some(WaitStatus::Exited(_))) =>
         {
-            case.wait(PATIENCE, Fit::No)
+            case.wait(EVIDENCE_TIMEOUT, Fit::No)
         }
-        None => case
-            .wait(case.patience(), Fit::Unsure("the runtime's record of requests is out of reach")),
+        None => case.wait(
+            case.evidence_timeout(),
+            Fit::Unsure("the runtime's record of requests is out of reach"),
+        ),
     }
 }
 
 fn signaled(case: &Case<'_>) -> Fit {
     let Some(WaitStatus::Signaled(signal)) = case.wait_status() else { return Fit::No };
     // A runtime's silence rules out nothing: under systemd it can miss an OOM kill.
-    let oom_ruled_out = case.life.kernel_death().is_some_and(|death| death.oom == Some(false));
+    let oom_ruled_out = case.task.kernel_death().is_some_and(|death| death.oom == Some(false));
     let may_be_oom = case.has_memory_limit() || case.killed_by_the_kernel();
     if signal == Signal::KILL && may_be_oom && !oom_ruled_out {
         return Fit::Unsure("nothing shows whether it was killed for lack of memory");
@@ -173,7 +178,7 @@ fn signaled(case: &Case<'_>) -> Fit {
     // With its monitor gone already, this is all that a task lost with the daemon would show.
     if signal == Signal::KILL && case.ran_unmonitored() && !case.daemon_was_serving() {
         let why = "it had no monitor, and may have been lost together with the daemon";
-        return case.wait(PATIENCE, Fit::Unsure(why));
+        return case.wait(EVIDENCE_TIMEOUT, Fit::Unsure(why));
     }
     yes(Cause::Signaled, Source::Driver, "no request for that signal is on record")
 }

@@ -3,7 +3,7 @@
 use sandbox_driver_api::{Cause, Namespace, Signal, Source};
 
 use super::case::Case;
-use super::windows::{AT_ONCE, ORPHAN_WINDOW, PATIENCE, STOP_WINDOW, TOGETHER, TRAILING};
+use super::windows::{AT_ONCE, EVIDENCE_TIMEOUT, ORPHAN_WINDOW, STOP_WINDOW, TOGETHER, TRAILING};
 use super::{Fit, requests, yes};
 use crate::backend::EventKind;
 use crate::model::{Answer, Member, Order, Origin};
@@ -17,7 +17,7 @@ fn host_of<'a>(case: &Case<'a>) -> Option<&'a Member> {
 
 /// The init of a pid namespace sends SIGKILL to all the others as it exits.
 pub(super) fn killed_by_its_anchor(case: &Case<'_>) -> bool {
-    let anchor = host_of(case).and_then(|anchor| anchor.life.as_ref()?.pid);
+    let anchor = host_of(case).and_then(|anchor| anchor.task.as_ref()?.pid);
     case.fatal().is_some_and(|sent| {
         (sent.signal, sent.origin, Some(sent.pid)) == (Signal::KILL, Origin::Kernel, anchor)
     })
@@ -32,7 +32,7 @@ pub(super) fn anchor_died(case: &Case<'_>) -> Fit {
         return Fit::No;
     }
     let unsure = Fit::Unsure("the anchor ended too, and nothing shows which went first");
-    if anchor.life.as_ref().map(|life| life.serial) != case.life.anchor {
+    if anchor.task.as_ref().map(|task| task.serial) != case.task.anchor {
         return unsure;
     }
     let fact = "the anchor ended at the same time, and its pid namespace with it";
@@ -40,15 +40,19 @@ pub(super) fn anchor_died(case: &Case<'_>) -> Fit {
     // An anchor's exit is complete only once the others' monitors have reaped them.
     if traced || exiting == Some(true) {
         let shown = yes(Cause::AnchorDied, Source::Kernel, fact);
-        return if anchor.is_some() { shown } else { case.wait(PATIENCE, shown) };
+        return if anchor.is_some() { shown } else { case.wait(EVIDENCE_TIMEOUT, shown) };
     }
     let Some(anchor) = anchor else {
         let witnessed = case.wait_status().is_some();
-        return if witnessed { case.wait(PATIENCE, unsure) } else { case.wait(TRAILING, Fit::No) };
+        return if witnessed {
+            case.wait(EVIDENCE_TIMEOUT, unsure)
+        } else {
+            case.wait(TRAILING, Fit::No)
+        };
     };
     // The stamps show only that the two ended together, which a request for either would explain.
     let kill = requests::foreign_kill(case).filter(|kill| Some(kill.at) <= anchor.end());
-    let stopped_since = anchor.life.asks.iter().any(|ask| ask.serial > case.death.serial);
+    let stopped_since = anchor.task.intents.iter().any(|intent| intent.serial > case.death.serial);
     let by_the_kernel = case.died_at().is_some() && anchor.died_at().is_some();
     let together = if by_the_kernel { AT_ONCE } else { TOGETHER };
     match case.end().zip(anchor.end()).map(|(own, anchors)| anchors.duration_since(own)) {
@@ -66,11 +70,11 @@ pub(super) fn anchor_died(case: &Case<'_>) -> Fit {
 
 pub(super) fn monitor_died(case: &Case<'_>) -> Fit {
     let kills_orphans = case.cx.traits.kills_orphans;
-    let unmonitored = case.life.kernel.is_some_and(|kernel| kernel.proof.monitor.is_none());
+    let unmonitored = case.task.kernel.is_some_and(|kernel| kernel.proof.monitor.is_none());
     if unmonitored && kills_orphans && case.seems_sigkilled() && case.reported_code().is_none() {
         return case.wait(TRAILING, Fit::Unsure("it had no monitor, which may be what ended it"));
     }
-    let (Some(monitor), Some(task)) = (case.life.monitor_death(), case.life.kernel_death()) else {
+    let (Some(monitor), Some(task)) = (case.task.monitor_death(), case.task.kernel_death()) else {
         return Fit::No;
     };
     let ended_normally = monitor.order != Order::Before && monitor.killed == Some(false)
@@ -86,7 +90,7 @@ pub(super) fn monitor_died(case: &Case<'_>) -> Fit {
     if !case.daemon_was_serving() {
         let unsure = Fit::Unsure("its monitor died too, and the daemon may have gone with them");
         let refused = case.death.daemon == Some(Answer::Refused);
-        return case.wait(if refused { TRAILING } else { case.patience() }, unsure);
+        return case.wait(if refused { TRAILING } else { case.evidence_timeout() }, unsure);
     }
     // The runtime has a new process kill an orphan, and never the one that killed the monitor.
     let same_killer = case.fatal().is_some_and(|sent| Some(sent.pid) == monitor.killer);

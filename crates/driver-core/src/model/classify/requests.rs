@@ -10,9 +10,9 @@ use super::case::Case;
 use super::windows::{KILL_WINDOW, SLACK, STOP_WINDOW, TOGETHER};
 use crate::backend::EventKind;
 use crate::clock::{ms, signed};
-use crate::model::journal::Note;
-use crate::model::life::TOO_SOON_TO_RESTART;
-use crate::model::{self, Answer, Ask, Ping};
+use crate::model::event_log::LoggedEvent;
+use crate::model::task::TOO_SOON_TO_RESTART;
+use crate::model::{self, Answer, Ping, SignalIntent};
 
 /// How long a stop takes with the runtimes' default grace period.
 const USUAL_STOP: SignedDuration = ms(12_000);
@@ -50,7 +50,7 @@ pub(super) fn requester(case: &Case<'_>) -> Requester {
     match recorded {
         _ if !has_request_in_doubt(case) => {}
         // A step forwards can only make a request look older than it is.
-        Requester::Client(_) if !case.record.went_back() && case.life.asks.is_empty() => {}
+        Requester::Client(_) if !case.record.went_back() && case.task.intents.is_empty() => {}
         _ => return relayed(case).filter(Requester::is_relayed).unwrap_or(clock_was_set),
     }
     match (recorded, relayed(case)) {
@@ -67,12 +67,12 @@ impl Requester {
 }
 
 fn has_request_in_doubt(case: &Case<'_>) -> bool {
-    let doubtful = |note: &&Note| {
+    let doubtful = |entry: &&LoggedEvent| {
         let in_reach =
-            case.end().is_none_or(|end| end.duration_since(note.at).abs() <= STOP_WINDOW);
-        is_request(note) && (case.doubts_clock() || case.record.doubts(note) && in_reach)
+            case.end().is_none_or(|end| end.duration_since(entry.at).abs() <= STOP_WINDOW);
+        is_request(entry) && (case.doubts_clock() || case.record.doubts(entry) && in_reach)
     };
-    foreign(case, case.member.journal.notes().iter().collect()).iter().any(doubtful)
+    foreign(case, case.member.event_log.entries().iter().collect()).iter().any(doubtful)
 }
 
 /// A task's monitor signals it only on a request, and none of the driver's own fits by now.
@@ -97,33 +97,33 @@ fn relayed(case: &Case<'_>) -> Option<Requester> {
 
 /// What the runtime's events show.
 fn recorded(case: &Case<'_>) -> Requester {
-    let notes = foreign(case, case.notes.clone());
-    if case.life.seen_stopping.is_some_and(|at| case.death.seen.since(at) <= STOP_WINDOW)
-        && case.life.monitor_death().is_none_or(|monitor| monitor.killed == Some(false))
+    let entries = foreign(case, case.entries.clone());
+    if case.task.seen_stopping.is_some_and(|at| case.death.seen.since(at) <= STOP_WINDOW)
+        && case.task.monitor_death().is_none_or(|monitor| monitor.killed == Some(false))
     {
         return Requester::Client("it was in the middle of another client's stop".to_owned());
     }
-    let unmatched = case.life.asks.iter().any(|ask| !ask.sent || ask.inherited);
-    let has_kill = |notes| explaining_kill(case, notes).is_some();
-    if unmatched && !has_kill(&notes) && has_kill(&case.notes) {
+    let unmatched = case.task.intents.iter().any(|intent| !intent.sent || intent.inherited);
+    let has_kill = |entries| explaining_kill(case, entries).is_some();
+    if unmatched && !has_kill(&entries) && has_kill(&case.entries) {
         return Requester::Unclear("a kill is on record, which may be another client's");
     }
-    if !notes.iter().any(|note| is_request(note)) {
+    if !entries.iter().any(|entry| is_request(entry)) {
         return Requester::Nobody;
     }
     let Some(end) = case.end() else {
         return Requester::Unclear("a request is on record, but not when the task ended");
     };
-    let reason = notes.iter().rev().find(|note| explains(case, note, end) == Some(true));
+    let reason = entries.iter().rev().find(|entry| explains(case, entry, end) == Some(true));
 
-    let stop = EventKind::Kill(Some(case.life.stop_signal));
-    let lately = |note: &Note, kind| {
-        note.kind == kind && (-TOGETHER..=STOP_WINDOW).contains(&end.duration_since(note.at))
+    let stop = EventKind::Kill(Some(case.task.stop_signal));
+    let lately = |entry: &LoggedEvent, kind| {
+        entry.kind == kind && (-TOGETHER..=STOP_WINDOW).contains(&end.duration_since(entry.at))
     };
 
     if case.cx.traits.restart_ends_tasks {
-        let stops = notes.iter().filter(|note| lately(note, stop));
-        let origins: Vec<_> = stops.map(|note| origin(case, note, &notes)).collect();
+        let stops = entries.iter().filter(|entry| lately(entry, stop));
+        let origins: Vec<_> = stops.map(|entry| origin(case, entry, &entries)).collect();
         match origins.last() {
             Some(Origin::Shutdown) if origins.contains(&Origin::Client) => {
                 return Requester::Unclear("a client's stop and the daemon's shutdown overlapped");
@@ -144,7 +144,8 @@ fn recorded(case: &Case<'_>) -> Requester {
             Some(Origin::Client | Origin::NextDaemon) | None => {}
         }
         // The event of a shutdown's first signal may have been lost.
-        let served = |kill: &&Note| kill.is_kill() && origin(case, kill, &notes) == Origin::Client;
+        let served =
+            |kill: &&LoggedEvent| kill.is_kill() && origin(case, kill, &entries) == Origin::Client;
         if reason.is_some()
             && !(case.same_daemon()
                 || origins.contains(&Origin::Client)
@@ -153,78 +154,88 @@ fn recorded(case: &Case<'_>) -> Requester {
             return Requester::Unclear("it was stopped, by a client or by the daemon's shutdown");
         }
     }
-    match reason.map(|note| note.kind) {
+    match reason.map(|entry| entry.kind) {
         Some(EventKind::Kill(Some(signal))) => {
             Requester::Client(format!("another client had it sent {signal}"))
         }
         Some(EventKind::Kill(None)) => Requester::Client("another client killed it".to_owned()),
         Some(_) => Requester::Client("another client stopped it".to_owned()),
-        None if notes.iter().any(|note| lately(note, EventKind::Stopping) && note.at < end) => {
+        None if entries
+            .iter()
+            .any(|entry| lately(entry, EventKind::Stopping) && entry.at < end) =>
+        {
             Requester::Unclear("another client began to stop it, and may have given up")
         }
-        None if case.cx.traits.records_stops && notes.iter().any(|note| lately(note, stop)) => {
-            Requester::Perhaps { like_a_stop: case.looks_like_the_effect_of(case.life.stop_signal) }
+        None if case.cx.traits.records_stops && entries.iter().any(|entry| lately(entry, stop)) => {
+            Requester::Perhaps { like_a_stop: case.looks_like_the_effect_of(case.task.stop_signal) }
         }
-        None if notes.iter().any(|note| explains(case, note, end).is_none()) => Requester::Unclear(
-            "another client's request is on record, and may not be what ended it",
-        ),
+        None if entries.iter().any(|entry| explains(case, entry, end).is_none()) => {
+            Requester::Unclear(
+                "another client's request is on record, and may not be what ended it",
+            )
+        }
         None => Requester::Nobody,
     }
 }
 
 /// The last kill by another client that could have ended the task.
-pub(super) fn foreign_kill<'a>(case: &Case<'a>) -> Option<&'a Note> {
-    explaining_kill(case, &foreign(case, case.notes.clone()))
+pub(super) fn foreign_kill<'a>(case: &Case<'a>) -> Option<&'a LoggedEvent> {
+    explaining_kill(case, &foreign(case, case.entries.clone()))
 }
 
-fn explaining_kill<'a>(case: &Case<'_>, notes: &[&'a Note]) -> Option<&'a Note> {
+fn explaining_kill<'a>(case: &Case<'_>, entries: &[&'a LoggedEvent]) -> Option<&'a LoggedEvent> {
     let end = case.end()?;
-    notes
+    entries
         .iter()
         .rev()
-        .find(|note| note.is_kill() && explains(case, note, end) == Some(true))
+        .find(|entry| entry.is_kill() && explains(case, entry, end) == Some(true))
         .copied()
 }
 
-fn is_request(note: &Note) -> bool {
-    matches!(note.kind, EventKind::Kill(_) | EventKind::Stopping | EventKind::Stopped)
+fn is_request(entry: &LoggedEvent) -> bool {
+    matches!(entry.kind, EventKind::Kill(_) | EventKind::Stopping | EventKind::Stopped)
 }
 
-/// The place among `notes` of the kill event that one of the driver's own signals caused.
-pub(super) fn echo(case: &Case<'_>, ask: &Ask, notes: &[&Note]) -> Option<usize> {
-    let since_asked = |note: &Note| note.at.duration_since(ask.at.wall);
-    let took = ask.sent_by().map(|sent| sent.since(ask.at) + signed(KILL_WINDOW));
-    let echoes = notes.iter().enumerate().filter(|(_, note)| {
-        let same = |signal: Option<Signal>| signal.is_none_or(|signal| signal == ask.signal);
-        let meanwhile = (-SLACK..=took.unwrap_or(SignedDuration::MAX)).contains(&since_asked(note));
-        matches!(note.kind, EventKind::Kill(signal) if same(signal))
+/// The place among `events` of the kill event that one of the driver's own signals caused.
+pub(super) fn echo(
+    case: &Case<'_>,
+    intent: &SignalIntent,
+    entries: &[&LoggedEvent],
+) -> Option<usize> {
+    let since_intent = |entry: &LoggedEvent| entry.at.duration_since(intent.at.wall);
+    let took = intent.sent_by().map(|sent| sent.since(intent.at) + signed(KILL_WINDOW));
+    let echoes = entries.iter().enumerate().filter(|(_, entry)| {
+        let same = |signal: Option<Signal>| signal.is_none_or(|signal| signal == intent.signal);
+        let meanwhile =
+            (-SLACK..=took.unwrap_or(SignedDuration::MAX)).contains(&since_intent(entry));
+        matches!(entry.kind, EventKind::Kill(signal) if same(signal))
             && (meanwhile || !case.cx.same_clock)
     });
-    echoes.min_by_key(|(_, note)| since_asked(note).abs()).map(|(place, _)| place)
+    echoes.min_by_key(|(_, entry)| since_intent(entry).abs()).map(|(place, _)| place)
 }
 
 /// Leaves out the echo of each of the driver's own signals.
-fn foreign<'a>(case: &Case<'_>, mut notes: Vec<&'a Note>) -> Vec<&'a Note> {
-    for ask in &case.life.asks {
-        echo(case, ask, &notes).map(|place| notes.remove(place));
+fn foreign<'a>(case: &Case<'_>, mut entries: Vec<&'a LoggedEvent>) -> Vec<&'a LoggedEvent> {
+    for intent in &case.task.intents {
+        echo(case, intent, &entries).map(|place| entries.remove(place));
     }
-    notes
+    entries
 }
 
 /// Whether this request accounts for a death at `end`. `None` if it may.
-fn explains(case: &Case<'_>, note: &Note, end: Timestamp) -> Option<bool> {
-    let (before, window) = (end.duration_since(note.at), signed(KILL_WINDOW));
+fn explains(case: &Case<'_>, entry: &LoggedEvent, end: Timestamp) -> Option<bool> {
+    let (before, window) = (end.duration_since(entry.at), signed(KILL_WINDOW));
     let unless = |may: bool| (!may).then_some(false);
     // A request that came too late for the task is logged, if at all, as the runtime learns of that.
     let logged_late = || {
-        let after_report = |died: &Note| note.at.duration_since(died.at) > window;
-        unless(!case.died_note().is_some_and(after_report) && -before <= STOP_WINDOW)
+        let after_report = |died: &LoggedEvent| entry.at.duration_since(died.at) > window;
+        unless(!case.died_event().is_some_and(after_report) && -before <= STOP_WINDOW)
     };
     let traced = case.fatal_from_outside().filter(|_| case.cx.same_clock && !case.doubts_clock());
     let from_another_program = case.fatal_from_outside().is_some_and(|fatal| {
         fatal.origin == model::Origin::Process && !fatal.may_be_from_oci_runtime()
     });
-    match note.kind {
+    match entry.kind {
         EventKind::Kill(signal) if !case.could_be_ended_by(signal) => Some(false),
         EventKind::Kill(_) if case.killed_by_the_kernel() => Some(false),
         // A kill is logged after it is sent, so this was an earlier signal than the fatal one.
@@ -235,8 +246,8 @@ fn explains(case: &Case<'_>, note: &Note, end: Timestamp) -> Option<bool> {
         EventKind::Kill(_) if before.is_negative() => logged_late(),
         EventKind::Kill(Some(Signal::KILL)) => Some(true),
         EventKind::Kill(signal) => {
-            let signal = signal.unwrap_or(case.life.stop_signal);
-            let unnamed_sigkill = note.kind == EventKind::Kill(None) && case.seems_sigkilled();
+            let signal = signal.unwrap_or(case.task.stop_signal);
+            let unnamed_sigkill = entry.kind == EventKind::Kill(None) && case.seems_sigkilled();
             unless(
                 before <= STOP_WINDOW && (unnamed_sigkill || case.looks_like_the_effect_of(signal)),
             )
@@ -248,15 +259,15 @@ fn explains(case: &Case<'_>, note: &Note, end: Timestamp) -> Option<bool> {
     }
 }
 
-fn origin(case: &Case<'_>, kill: &Note, notes: &[&Note]) -> Origin {
-    let own = case.life.instance.as_ref();
+fn origin(case: &Case<'_>, kill: &LoggedEvent, entries: &[&LoggedEvent]) -> Origin {
+    let own = case.task.instance.as_ref();
     if own.zip(kill.instance.as_ref()).is_some_and(|(own, teller)| own != teller) {
         return Origin::NextDaemon;
     }
     let first = kill.first_ping.as_ref();
     let lag = |ping: &Ping, stamp| match case.cx.same_clock {
         true => ping.sent.wall.duration_since(stamp),
-        false => ping.sent.since(kill.heard),
+        false => ping.sent.since(kill.received),
     };
     let same_daemon = match kill.answered.as_ref().map(|ping| (&ping.answer, ping)) {
         Some((Answer::Serving(Some(instance)), _)) if own.is_some() => Some(own == Some(instance)),
@@ -274,12 +285,12 @@ fn origin(case: &Case<'_>, kill: &Note, notes: &[&Note]) -> Origin {
         _ => case.death.checked.map(|checked| checked.same_daemon),
     };
     // A daemon that tells of the task's end after a failed ping was closing, and had not crashed.
-    let ends = notes.iter().filter(|note| {
-        matches!(note.kind, EventKind::Died(_) | EventKind::Stopped)
-            && note.live
-            && note.instance == kill.instance
+    let ends = entries.iter().filter(|entry| {
+        matches!(entry.kind, EventKind::Died(_) | EventKind::Stopped)
+            && entry.live
+            && entry.instance == kill.instance
     });
-    let last_word = ends.map(|note| note.at).fold(kill.at, Timestamp::max);
+    let last_word = ends.map(|entry| entry.at).fold(kill.at, Timestamp::max);
     let first = first.filter(|ping| kill.live && lag(ping, last_word) <= PING_LAG);
     match (same_daemon, first.map(|ping| (&ping.answer, signed(ping.took)))) {
         (Some(true), _) => Origin::Client,

@@ -1,7 +1,7 @@
 //! The classifier's times.
 //!
 //! Load stretches every gap. So a window may name a cause for what falls inside it, but what falls
-//! outside is `unknown` unless other evidence rules that cause out. A wait ends only with a look
+//! outside is `unknown` unless other evidence rules that cause out. A wait ends only with an observation
 //! that began after it, and is longer by the time that the runtime takes to answer.
 
 use std::time::Duration;
@@ -26,6 +26,6 @@ pub(in crate::model) const AT_ONCE: SignedDuration = ms(100);
 /// How long to wait for an event that follows a death.
 pub(super) const TRAILING: SignedDuration = ms(700);
 /// How long to wait for evidence from a runtime that answers.
-pub(super) const PATIENCE: SignedDuration = ms(3000);
+pub(super) const EVIDENCE_TIMEOUT: SignedDuration = ms(3000);
 /// How long to wait for a runtime that does not.
-pub(super) const LONG_PATIENCE: SignedDuration = ms(30_000);
+pub(super) const OUTAGE_TIMEOUT: SignedDuration = ms(30_000);

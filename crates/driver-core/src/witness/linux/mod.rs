@@ -2,9 +2,9 @@
 
 mod cgroup;
 mod exits;
-mod hold;
+mod handle;
+mod heartbeat;
 mod pidfd;
-mod pulse;
 mod signals;
 mod sources;
 #[cfg(test)]
@@ -17,7 +17,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use hold::TaskHold;
+use handle::PidHandle;
 use jiff::SignedDuration;
 use pidfd::PidFd;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
@@ -29,10 +29,10 @@ use signals::Tracer;
 use sources::Sources;
 use tokio::net::TcpSocket;
 
-use super::{Abilities, Candidate, Connection, Gone, Hold, Kernel, Refusal, Stat};
+use super::{Abilities, Candidate, Connection, Gone, Kernel, Refusal, Stat, TaskHandle};
 use crate::DriverConfig;
 use crate::clock::{Clock, Moment};
-use crate::model::{Process, Proof, Sighting, WaitStatus};
+use crate::model::{KernelState, Process, Proof, WaitStatus};
 
 const SPARE_DESCRIPTORS: u64 = 128;
 
@@ -52,18 +52,18 @@ impl Linux {
         Proof { task, monitor, boot: clock.now().boot, pid_namespace: *pid_namespace }
     }
 
-    fn hold(
+    fn handle(
         &self,
         proof: Proof,
         candidate: &Candidate<'_>,
         task: PidFd,
         monitor: Option<PidFd>,
-    ) -> Arc<dyn Hold> {
-        Arc::new(TaskHold::new(proof, candidate, (task, monitor), self.sources.clone()))
+    ) -> Arc<dyn TaskHandle> {
+        Arc::new(PidHandle::new(proof, candidate, (task, monitor), self.sources.clone()))
     }
 
-    fn gone(&self, proof: Proof, monitor_is_dead: bool) -> Arc<dyn Hold> {
-        Arc::new(Gone(Sighting::found_dead(proof, monitor_is_dead, self.sources.clock.now())))
+    fn gone(&self, proof: Proof, monitor_is_dead: bool) -> Arc<dyn TaskHandle> {
+        Arc::new(Gone(KernelState::found_dead(proof, monitor_is_dead, self.sources.clock.now())))
     }
 }
 
@@ -172,15 +172,15 @@ impl Kernel for Linux {
         }
     }
 
-    fn attach(&self, candidate: &Candidate<'_>) -> Result<Arc<dyn Hold>, Refusal> {
+    fn attach(&self, candidate: &Candidate<'_>) -> Result<Arc<dyn TaskHandle>, Refusal> {
         let (task, stat) = prove(candidate)?;
         leave_room(&task)?;
         let (monitor, monitor_fd) = monitor_of(&stat, candidate).unzip();
         let proof = self.proof(Process { pid: stat.pid, started: stat.started }, monitor);
-        Ok(self.hold(proof, candidate, task, monitor_fd))
+        Ok(self.handle(proof, candidate, task, monitor_fd))
     }
 
-    fn reattach(&self, proof: &Proof, candidate: &Candidate<'_>) -> Option<Arc<dyn Hold>> {
+    fn reattach(&self, proof: &Proof, candidate: &Candidate<'_>) -> Option<Arc<dyn TaskHandle>> {
         if proof.boot != self.sources.clock.now().boot {
             return Some(self.gone(*proof, true));
         }
@@ -193,7 +193,7 @@ impl Kernel for Linux {
         };
         match reopen(proof.task) {
             Ok(task) if !task.is_dead() => {
-                leave_room(&task).ok().map(|()| self.hold(*proof, candidate, task, monitor))
+                leave_room(&task).ok().map(|()| self.handle(*proof, candidate, task, monitor))
             }
             Err(Refusal::Failed(_)) => None,
             _ => {
@@ -211,7 +211,7 @@ impl Kernel for Linux {
         }
     }
 
-    fn missed(&self, pid: u32) -> Arc<dyn Hold> {
+    fn missed(&self, pid: u32) -> Arc<dyn TaskHandle> {
         self.gone(self.proof(Process { pid, started: 0 }, None), false)
     }
 

@@ -9,8 +9,8 @@ use sandbox_driver_api::WitnessSource::{self, KernelLog, PidfdInfo, ProcessEvent
 
 use super::cgroup::Hierarchy;
 use super::exits::Exits;
+use super::heartbeat::Heartbeat;
 use super::pidfd::PidFd;
-use super::pulse::Pulse;
 use super::signals::Tracer;
 use super::victims::Victims;
 use crate::DriverConfig;
@@ -23,7 +23,7 @@ const FIRST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 /// What all of a driver's holds share.
 pub(super) struct Sources {
     pub clock: Arc<dyn Clock>,
-    pub pulse: Arc<Pulse>,
+    pub heartbeat: Arc<Heartbeat>,
     pub pid_namespace: u64,
     pub hierarchy: Option<Hierarchy>,
     pub pidfd_info: bool,
@@ -89,10 +89,10 @@ impl Sources {
             ),
             no_dial: unless(may_enter, "entering a sandbox's network needs CAP_SYS_ADMIN"),
         };
-        let (pulse, exits, victims) =
-            (Pulse::start(config.freezer.clone()), exits.ok(), victims.ok());
+        let (heartbeat, exits, victims) =
+            (Heartbeat::start(config.freezer.clone()), exits.ok(), victims.ok());
         let sources =
-            Self { clock, pulse, pid_namespace, hierarchy, pidfd_info, exits, victims, tracer };
+            Self { clock, heartbeat, pid_namespace, hierarchy, pidfd_info, exits, victims, tracer };
         (sources, abilities)
     }
 }

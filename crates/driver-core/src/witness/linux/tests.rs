@@ -41,20 +41,20 @@ async fn an_own_exit_137_is_told_from_sigkill_where_the_kernel_can() {
     let truths = [WaitStatus::Exited(137), WaitStatus::Signaled(Signal::KILL)];
     for (kernel, truth) in kernels.iter().flat_map(|kernel| truths.map(|truth| (kernel, truth))) {
         let mut child = child();
-        let hold = kernel.attach(&candidate(&container, &child)).unwrap();
-        assert_eq!(hold.read().death, None);
+        let handle = kernel.attach(&candidate(&container, &child)).unwrap();
+        assert_eq!(handle.read().death, None);
         match truth {
             WaitStatus::Exited(code) => writeln!(child.stdin.as_ref().unwrap(), "{code}").unwrap(),
-            WaitStatus::Signaled(signal) => assert!(hold.signal(signal)),
+            WaitStatus::Signaled(signal) => assert!(handle.signal(signal)),
         }
-        while hold.read().death.is_none() {
-            hold.changed().await;
+        while handle.read().death.is_none() {
+            handle.changed().await;
         }
         child.wait().unwrap();
-        while hold.read().death.unwrap().wait.is_none() && hold.changed().await {}
+        while handle.read().death.unwrap().wait.is_none() && handle.changed().await {}
         // Even with no source, a zombie may have been caught before its parent reaped it.
         let (wait, owed) =
-            (hold.read().death.unwrap().wait, kernel.abilities.no_wait_status.is_none());
+            (handle.read().death.unwrap().wait, kernel.abilities.no_wait_status.is_none());
         assert!(wait == Some(truth) || wait.is_none() && !owed, "{wait:?} for {truth:?}");
     }
 }
@@ -77,10 +77,12 @@ async fn expecting_many_tasks_loses_the_exit_of_none() {
         }
         writeln!(child.stdin.as_ref().unwrap(), "137").unwrap();
         child.wait().unwrap();
-        let hold = &holds[index];
-        while hold.read().death.is_none_or(|death| death.wait.is_none()) && hold.changed().await {}
+        let handle = &holds[index];
+        while handle.read().death.is_none_or(|death| death.wait.is_none()) && handle.changed().await
+        {
+        }
         let owed = kernel.abilities.no_wait_status.is_none().then_some(WaitStatus::Exited(137));
-        assert_eq!(hold.read().death.unwrap().wait, owed, "{index}");
+        assert_eq!(handle.read().death.unwrap().wait, owed, "{index}");
     }
 }
 
@@ -93,7 +95,7 @@ async fn a_pid_is_trusted_only_in_its_container_and_only_as_the_same_process() {
     let task = candidate(&container, &child);
     let proof = kernel.attach(&task).unwrap().read().proof;
     let is_dead = |kernel: &Linux, proof| {
-        kernel.reattach(&proof, &task).map(|hold| hold.read().death.is_some())
+        kernel.reattach(&proof, &task).map(|handle| handle.read().death.is_some())
     };
     assert_eq!(is_dead(&kernel, proof), Some(false));
     assert_eq!(

@@ -1,11 +1,11 @@
-//! One life of one container: what was asked of it, and what was seen of its death.
+//! One task of one container: what was asked of it, and what was seen of its death.
 
 use jiff::{SignedDuration, Timestamp};
 use sandbox_driver_api::{Cause, Exit, Signal};
 use serde::{Deserialize, Serialize};
 
 pub(super) use super::probe::ProbeState;
-use super::{Answer, Ask, KernelDeath, MonitorDeath, Sighting};
+use super::{Answer, KernelDeath, KernelState, MonitorDeath, SignalIntent};
 use crate::clock::{Moment, ms};
 
 /// How long a runtime may lag behind the kernel before the two are said to disagree.
@@ -15,9 +15,9 @@ const STUCK_AFTER: SignedDuration = ms(15_000);
 /// No daemon restarts this fast.
 pub(super) const TOO_SOON_TO_RESTART: SignedDuration = ms(500);
 
-/// A task, from its start to its death. A dead life never comes back; a new one takes its place.
+/// A task, from its start to its death. A dead task never comes back; a new one takes its place.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Life {
+pub(crate) struct TaskRecord {
     /// Unique in the record, and rising.
     pub serial: u64,
     pub run: u64,
@@ -27,13 +27,13 @@ pub(crate) struct Life {
     /// When the driver first saw it.
     pub born: Moment,
     pub started_at: Option<Timestamp>,
-    /// The serial of the anchor's life whose namespaces it is in.
+    /// The serial of the anchor's task whose namespaces it is in.
     pub anchor: Option<u64>,
     /// The daemon instance that it ran under.
     pub instance: Option<String>,
     pub stop_signal: Signal,
     pub paused: bool,
-    pub kernel: Option<Sighting>,
+    pub kernel: Option<KernelState>,
     pub oom_flag: bool,
     /// When the runtime last said that it was in the middle of a stop.
     pub seen_stopping: Option<Moment>,
@@ -41,8 +41,9 @@ pub(crate) struct Life {
     pub denied: Option<Moment>,
     /// When the daemon went away without a word, leaving the task behind.
     pub orphaned: Option<Moment>,
-    pub asks: Vec<Ask>,
-    /// Unused. A driver of release 0.1 on the same store cannot read a life without it.
+    #[serde(rename = "asks")]
+    pub intents: Vec<SignalIntent>,
+    /// Unused. A driver of release 0.1 on the same store cannot read a task without it.
     #[serde(default)]
     pub crossed: bool,
     pub death: Option<Death>,
@@ -93,7 +94,7 @@ pub(crate) struct Checked {
     pub same_daemon: bool,
 }
 
-impl Life {
+impl TaskRecord {
     pub(crate) fn is_alive(&self) -> bool {
         self.death.is_none()
     }
@@ -123,8 +124,8 @@ impl Life {
     /// Whether the runtime is never going to notice its death.
     pub(crate) fn is_stuck(&self, kills_orphans: bool) -> bool {
         let unwaited = !kills_orphans && self.monitor_death().is_some();
-        let patience = if unwaited { MISMATCH_AFTER } else { STUCK_AFTER };
-        self.contradicted_for().is_some_and(|lag| lag >= patience)
+        let evidence_timeout = if unwaited { MISMATCH_AFTER } else { STUCK_AFTER };
+        self.contradicted_for().is_some_and(|lag| lag >= evidence_timeout)
     }
 
     /// Its death, which is recorded as seen at `seen` unless it is on record already.
@@ -146,7 +147,7 @@ impl Life {
         })
     }
 
-    /// Cuts a dead life loose from its container, which is about to be replaced by a new one.
+    /// Cuts a dead task loose from its container, which is about to be replaced by a new one.
     pub(crate) fn detach(&mut self) {
         (self.key, self.detached) = (None, true);
         if let Some(death) = &mut self.death {

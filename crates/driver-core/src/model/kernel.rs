@@ -44,7 +44,7 @@ impl Proof {
 
 /// The kernel's account of a task so far. Facts are only ever added.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Sighting {
+pub(crate) struct KernelState {
     pub proof: Proof,
     pub death: Option<KernelDeath>,
     pub monitor_death: Option<MonitorDeath>,
@@ -208,7 +208,7 @@ pub(crate) enum Order {
     Unknown,
 }
 
-impl Sighting {
+impl KernelState {
     /// A task that is alive, with nothing else known.
     pub(crate) const fn new(proof: Proof) -> Self {
         Self { proof, death: None, monitor_death: None, survived_ooms: None, exiting: None }

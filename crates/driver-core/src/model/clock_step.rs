@@ -4,7 +4,7 @@ use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 
 use super::Record;
-use super::journal::Note;
+use super::event_log::LoggedEvent;
 use crate::clock::{Moment, ms};
 
 /// A smaller change of the wall clock is within the slack of every comparison that uses it.
@@ -13,7 +13,7 @@ const CLOCK_STEP: SignedDuration = ms(20);
 const AFTERMATH: SignedDuration = ms(5000);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Step {
+pub(crate) struct ClockStep {
     /// When it was noticed. It may have come at any time since the clock was last checked.
     pub noticed: Moment,
     /// Whether the clock went back, so that stamps repeat. A step forwards keeps their order, and
@@ -41,7 +41,7 @@ impl Record {
             let repeated = now.step_since(self.clock).min(SignedDuration::ZERO).abs();
             let still_repeating = self.went_back() && self.clock_doubt >= Some(self.clock.wall);
             let back = repeated.is_positive() || still_repeating;
-            self.clock_step = Some(Step { noticed: now, back });
+            self.clock_step = Some(ClockStep { noticed: now, back });
             self.clock_doubt =
                 self.clock_doubt.max(now.wall.checked_add(repeated + AFTERMATH).ok());
             self.clock = now;
@@ -60,9 +60,9 @@ impl Record {
         })
     }
 
-    /// Whether a note's stamp may be from before the last step.
-    pub(super) fn doubts(&self, note: &Note) -> bool {
-        let fresh = note.live && note.heard.wall.duration_since(note.at).abs() <= AFTERMATH;
-        Some(note.at) <= self.clock_doubt && !(fresh && self.is_clear(note.heard))
+    /// Whether an event's stamp may be from before the last step.
+    pub(super) fn doubts(&self, entry: &LoggedEvent) -> bool {
+        let fresh = entry.live && entry.received.wall.duration_since(entry.at).abs() <= AFTERMATH;
+        Some(entry.at) <= self.clock_doubt && !(fresh && self.is_clear(entry.received))
     }
 }

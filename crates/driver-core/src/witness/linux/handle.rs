@@ -15,9 +15,9 @@ use super::pidfd::PidFd;
 use super::signals::Traced;
 use crate::clock::{Moment, ms};
 use crate::lock;
-use crate::model::{Process, Proof, Sent, Sighting, WaitStatus};
+use crate::model::{KernelState, Process, Proof, Sent, WaitStatus};
 use crate::witness::tracker::{Ending, Gauges, Tracker, Victim, Who};
-use crate::witness::{Candidate, Hold, Stat};
+use crate::witness::{Candidate, Stat, TaskHandle};
 
 /// How long to keep reading the count of OOM kills after a notification.
 const COUNT_FOR: SignedDuration = ms(3000);
@@ -44,7 +44,7 @@ struct Parts {
     workload: Option<OnceLock<u32>>,
 }
 
-pub(super) struct TaskHold {
+pub(super) struct PidHandle {
     parts: Parts,
     tracker: Mutex<Tracker>,
     stirred: Mutex<Option<Moment>>,
@@ -74,7 +74,7 @@ impl Followed {
     }
 }
 
-impl TaskHold {
+impl PidHandle {
     pub(super) fn new(
         proof: Proof,
         candidate: &Candidate<'_>,
@@ -131,7 +131,7 @@ impl Gauges for Parts {
     }
 
     fn is_steady(&self) -> bool {
-        self.sources.pulse.is_steady()
+        self.sources.heartbeat.is_steady()
     }
 
     fn is_dead(&self, who: Who) -> bool {
@@ -203,8 +203,8 @@ impl Gauges for Parts {
 }
 
 #[async_trait]
-impl Hold for TaskHold {
-    fn read(&self) -> Sighting {
+impl TaskHandle for PidHandle {
+    fn read(&self) -> KernelState {
         self.parts.follow();
         lock(&self.tracker).read(&self.parts)
     }

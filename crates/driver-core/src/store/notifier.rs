@@ -18,25 +18,25 @@ const PACE: Duration = Duration::from_millis(50);
 const SILENCE: Duration = Duration::from_secs(2);
 
 /// A file that every writer touches.
-pub(super) struct Bell {
+pub(super) struct Notifier {
     path: PathBuf,
     file: File,
     ear: OnceLock<Option<AsyncFd<OwnedFd>>>,
 }
 
-impl Bell {
+impl Notifier {
     pub(super) fn in_folder(folder: &Path) -> io::Result<Self> {
         let path = folder.join("bell");
         Ok(Self { file: private_file(&path)?, path, ear: OnceLock::new() })
     }
 
     /// A ring that fails only delays the listeners.
-    pub(super) fn ring(&self) {
+    pub(super) fn notify(&self) {
         let _ = self.file.write_at(&[0], 0);
     }
 
     /// Returns soon after any ring since the last call, and sometimes without one.
-    pub(super) async fn rung(&self) {
+    pub(super) async fn notified(&self) {
         let Some(ear) = self.ear.get() else {
             self.ear.get_or_init(|| listen(&self.path).ok());
             return;
@@ -74,15 +74,15 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_listener_wakes_once_for_all_rings_and_seldom_without_one() {
         let folder = tempfile::tempdir().unwrap();
-        let [writer, listener] = [(); 2].map(|()| Bell::in_folder(folder.path()).unwrap());
+        let [writer, listener] = [(); 2].map(|()| Notifier::in_folder(folder.path()).unwrap());
         let wait = async || {
             let began = Instant::now();
-            listener.rung().await;
+            listener.notified().await;
             began.elapsed()
         };
         assert_eq!(wait().await, Duration::ZERO);
-        writer.ring();
-        writer.ring();
+        writer.notify();
+        writer.notify();
         assert_eq!(wait().await, PACE);
         assert_eq!(wait().await, PACE + SILENCE);
     }

@@ -8,7 +8,7 @@ use crate::{Freezer, freezer, lock};
 
 const BEAT: Duration = Duration::from_millis(250);
 
-pub(super) struct Pulse(Mutex<Beats>);
+pub(super) struct Heartbeat(Mutex<Beats>);
 
 struct Beats {
     last: Instant,
@@ -16,17 +16,17 @@ struct Beats {
     late: bool,
 }
 
-impl Pulse {
+impl Heartbeat {
     /// Starts the one timer that all holds share. It stops with the last of them.
     pub(super) fn start(freezer: Option<Freezer>) -> Arc<Self> {
-        let pulse = Arc::new(Self(Mutex::new(Beats { last: Instant::now(), late: false })));
-        let weak = Arc::downgrade(&pulse);
+        let heartbeat = Arc::new(Self(Mutex::new(Beats { last: Instant::now(), late: false })));
+        let weak = Arc::downgrade(&heartbeat);
         tokio::spawn(freezer::subject_to(freezer, async move {
-            while weak.upgrade().map(|pulse| pulse.beat()).is_some() {
+            while weak.upgrade().map(|heartbeat| heartbeat.beat()).is_some() {
                 tokio::time::sleep(BEAT).await;
             }
         }));
-        pulse
+        heartbeat
     }
 
     fn beat(&self) {

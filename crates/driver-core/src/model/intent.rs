@@ -7,19 +7,19 @@ use sandbox_driver_api::{Request, Signal};
 use serde::{Deserialize, Serialize};
 
 use super::classify::STOP_WINDOW;
-use super::life::MISMATCH_AFTER;
-use super::{Life, Record};
+use super::task::MISMATCH_AFTER;
+use super::{Record, TaskRecord};
 use crate::clock::{Moment, ms, signed};
 
 /// How long a caller waits for the runtime to say that it has sent a signal.
 pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long after its answer a runtime may still be passing a signal on.
 const IN_TRANSIT: SignedDuration = ms(100);
-const ASKS_KEPT: usize = 16;
+const INTENTS_KEPT: usize = 16;
 
 /// One signal that the driver means to send. It is on disk before the signal is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Ask {
+pub(crate) struct SignalIntent {
     pub serial: u64,
     pub request: Request,
     pub signal: Signal,
@@ -40,8 +40,8 @@ pub(crate) struct Ask {
     /// When it was confirmed.
     #[serde(default)]
     pub answered: Option<Moment>,
-    /// Whether it was meant for an earlier life. A request names the container and not the task,
-    /// so a late one may strike this life instead.
+    /// Whether it was meant for an earlier task. A request names the container and not the task,
+    /// so a late one may hit this task instead.
     #[serde(default)]
     pub inherited: bool,
 }
@@ -67,7 +67,7 @@ pub(super) enum Start {
     Unknown,
 }
 
-impl Ask {
+impl SignalIntent {
     /// The latest that its signal can have been sent. `None` if it may be yet.
     pub(super) fn sent_by(&self) -> Option<Moment> {
         self.answered.or(self.sent.then_some(self.at))
@@ -84,44 +84,47 @@ impl Ask {
     }
 }
 
-impl Life {
-    pub(crate) fn ask(&mut self, ask: Ask) {
-        if self.asks.len() == ASKS_KEPT {
-            let oldest_kill = self.asks.iter().position(|ask| !ask.stops || ask.inherited);
-            self.asks.remove(oldest_kill.unwrap_or(0));
+impl TaskRecord {
+    pub(crate) fn add_intent(&mut self, intent: SignalIntent) {
+        if self.intents.len() == INTENTS_KEPT {
+            let oldest_kill =
+                self.intents.iter().position(|intent| !intent.stops || intent.inherited);
+            self.intents.remove(oldest_kill.unwrap_or(0));
         }
-        self.asks.push(ask);
+        self.intents.push(intent);
     }
 
     /// Whether the driver has begun to stop it.
     pub(super) fn is_being_stopped(&self) -> bool {
-        self.asks.iter().any(|ask| ask.stops && !ask.inherited)
+        self.intents.iter().any(|intent| intent.stops && !intent.inherited)
     }
 
-    /// Records that an ask's caller waits no more.
+    /// Records that an intent's caller waits no more.
     pub(crate) fn conclude(&mut self, serial: u64, outcome: Outcome, now: Moment) {
-        self.asks.retain(|ask| ask.serial != serial || outcome != Outcome::Missed);
-        if let Some(ask) = self.asks.iter_mut().find(|ask| ask.serial == serial) {
-            ask.window += now.since(ask.at).unsigned_abs();
-            ask.sent = outcome == Outcome::Reached;
-            (ask.caller, ask.answered) = (None, ask.sent.then_some(now));
+        self.intents.retain(|intent| intent.serial != serial || outcome != Outcome::Missed);
+        if let Some(intent) = self.intents.iter_mut().find(|intent| intent.serial == serial) {
+            intent.window += now.since(intent.at).unsigned_abs();
+            intent.sent = outcome == Outcome::Reached;
+            (intent.caller, intent.answered) = (None, intent.sent.then_some(now));
         }
     }
 
     /// Notes that the task was alive at `at`, past the window of earlier signals.
-    pub(super) fn outlive_asks(&mut self, at: Moment) {
-        for ask in self.asks.iter_mut().filter(|ask| ask.sent) {
-            ask.outlived |= at.since(ask.at) > signed(ask.window) + MISMATCH_AFTER;
+    pub(super) fn outlive_intents(&mut self, at: Moment) {
+        for intent in self.intents.iter_mut().filter(|intent| intent.sent) {
+            intent.outlived |= at.since(intent.at) > signed(intent.window) + MISMATCH_AFTER;
         }
     }
 
-    /// The asks that may strike the next life. None follows it into another container.
-    pub(super) fn asks_in_transit(&self, start: Start, now: Moment) -> Vec<Ask> {
-        let recent = |ask: &Ask| now.since(ask.at) <= signed(ask.window) + STOP_WINDOW;
-        let crossing = self.asks.iter().filter(|ask| ask.may_cross(start) && recent(ask));
+    /// The intents that may hit the next task. None follows it into another container.
+    pub(super) fn intents_in_transit(&self, start: Start, now: Moment) -> Vec<SignalIntent> {
+        let recent =
+            |intent: &SignalIntent| now.since(intent.at) <= signed(intent.window) + STOP_WINDOW;
+        let crossing =
+            self.intents.iter().filter(|intent| intent.may_cross(start) && recent(intent));
         crossing
             .filter(|_| !self.detached)
-            .map(|ask| Ask { inherited: true, ..ask.clone() })
+            .map(|intent| SignalIntent { inherited: true, ..intent.clone() })
             .collect()
     }
 }
@@ -129,15 +132,15 @@ impl Life {
 impl Record {
     /// The drivers that are waiting for a signal to be confirmed.
     pub(crate) fn callers(&self) -> impl Iterator<Item = &String> {
-        let lives = self.members().iter().filter_map(|member| member.life.as_ref());
-        lives.flat_map(|life| &life.asks).filter_map(|ask| ask.caller.as_ref())
+        let tasks = self.members().iter().filter_map(|member| member.task.as_ref());
+        tasks.flat_map(|task| &task.intents).filter_map(|intent| intent.caller.as_ref())
     }
 
     /// Notes that these drivers have died. Their requests may still be on their way.
     pub(crate) fn forget_callers(&mut self, dead: &[String]) {
-        let lives = self.current.members.iter_mut().filter_map(|member| member.life.as_mut());
-        for ask in lives.flat_map(|life| &mut life.asks) {
-            ask.caller.take_if(|caller| dead.contains(caller));
+        let tasks = self.current.members.iter_mut().filter_map(|member| member.task.as_mut());
+        for intent in tasks.flat_map(|task| &mut task.intents) {
+            intent.caller.take_if(|caller| dead.contains(caller));
         }
     }
 }
