@@ -59,6 +59,8 @@ words! {
         RemovalFailed = "removal_failed",
         /// `adopt` could not bring back a file or a probe of its spec.
         SpecIncomplete = "spec_incomplete",
+        /// Its stored record is damaged, or from a later release, so nothing is known of it.
+        RecordUnreadable = "record_unreadable",
         /// A kind from a later release.
         #[serde(other)]
         Other = "other",

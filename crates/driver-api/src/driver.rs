@@ -3,13 +3,15 @@
 use std::path::Path;
 
 use async_trait::async_trait;
-use futures::stream::BoxStream;
+use futures::{StreamExt, future, stream};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Backoff, ContainerId, CopyOptions, DeleteOptions, DriverInfo, Error, Exec, ExecRequest, Exit,
-    GcOptions, ImageInfo, KillOptions, LogOptions, OutputStream, PullOptions, Reader,
-    RecoverOptions, ReplaceOptions, Result, SandboxId, SandboxSpec, Status, StopOptions,
+    Backoff, ContainerId, CopyOptions, DeleteOptions, Deleted, DriverInfo, Error, Event,
+    EventStream, Exec, ExecRequest, Exit, GcOptions, ImageInfo, KillOptions, LogOptions,
+    OutputStream, PauseOptions, PullOptions, Reader, RecoverOptions, ReplaceOptions, Result,
+    SandboxId, SandboxSpec, StartOptions, Status, StopOptions, SupervisorOptions, WatchOptions,
+    WatchStream,
 };
 
 /// Runs sandboxes on one container runtime, and tells the truth about them.
@@ -24,6 +26,15 @@ use crate::{
 /// - `status`, `list`, `watch` and `history` never signal, start or remove a container.
 ///
 /// [`SandboxDriverExt`](crate::SandboxDriverExt) adds what can be built from these.
+///
+/// # Stale callers
+///
+/// A name is free again once its sandbox is deleted. So a late call can reach a new sandbox of the
+/// same name, unless it gives the `if_id` of the one that it means. Then the call fails with
+/// [`Conflict`](crate::ErrorKind::Conflict), and changes nothing.
+///
+/// Only a driver with [`Capability::IfId`](crate::Capability::IfId) promises that. The default
+/// methods check the id and then act, which leaves a moment between the two.
 #[async_trait]
 pub trait SandboxDriver: Send + Sync + std::fmt::Debug {
     /// The runtime's version, and what this driver can do and know there.
@@ -81,7 +92,7 @@ pub trait SandboxDriver: Send + Sync + std::fmt::Debug {
     /// Every sandbox's status, then [`Event::Synced`], then each change, until the driver is dropped.
     ///
     /// A consumer that falls behind skips to each sandbox's latest status and delays nobody.
-    /// `history` has the exits that it skipped.
+    /// `history` has the exits that it skipped. [`watch_with`](Self::watch_with) also says when it fails.
     async fn watch(&self) -> Result<EventStream>;
 
     /// The ends of the sandbox's runs, oldest first.
@@ -183,54 +194,65 @@ pub trait SandboxDriver: Send + Sync + std::fmt::Debug {
         let _ = (name, revision, backoff);
         Err(Error::unsupported("storing a backoff"))
     }
-}
 
-/// The stream that [`SandboxDriver::watch`] returns.
-pub type EventStream = BoxStream<'static, Event>;
+    /// [`watch`](Self::watch), of every sandbox or of one, with its own failures.
+    ///
+    /// An error means that changes may go unseen. If the stream goes on, it catches up once it
+    /// can. It never ends but with an error.
+    async fn watch_with(&self, options: WatchOptions) -> Result<WatchStream> {
+        let wanted = move |event: &Event| {
+            let names = options.name.as_deref().zip(event.name());
+            future::ready(names.is_none_or(|(wanted, found)| wanted == found))
+        };
+        let ended = stream::iter([Err(Error::watch_ended())]);
+        Ok(self.watch().await?.filter(wanted).map(Ok).chain(ended).boxed())
+    }
 
-/// One item of a watch.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "event", rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Event {
-    /// A sandbox's status, first or changed.
-    #[non_exhaustive]
-    Status {
-        /// The whole status.
-        status: Box<Status>,
-    },
-    /// Every sandbox has been reported once.
-    Synced,
-    /// A sandbox was deleted.
-    Deleted(Deleted),
-    /// An event from a later release.
-    #[serde(other)]
-    Other,
-}
+    /// [`start`](Self::start), with options.
+    async fn start_with(&self, name: &str, options: StartOptions) -> Result<Status> {
+        check_id(self, name, options.if_id).await?;
+        self.start(name).await
+    }
 
-impl From<Status> for Event {
-    fn from(status: Status) -> Self {
-        Self::Status { status: Box::new(status) }
+    /// [`pause`](Self::pause), with options.
+    async fn pause_with(&self, name: &str, options: PauseOptions) -> Result<Status> {
+        check_id(self, name, options.if_id).await?;
+        self.pause(name).await
+    }
+
+    /// [`resume`](Self::resume), with options.
+    async fn resume_with(&self, name: &str, options: PauseOptions) -> Result<Status> {
+        check_id(self, name, options.if_id).await?;
+        self.resume(name).await
+    }
+
+    /// [`finish`](Self::finish), with options.
+    async fn finish_with(&self, name: &str, options: SupervisorOptions) -> Result<()> {
+        check_id(self, name, options.if_id).await?;
+        self.finish(name).await
+    }
+
+    /// [`set_backoff`](Self::set_backoff), with options.
+    async fn set_backoff_with(
+        &self,
+        name: &str,
+        revision: u64,
+        backoff: Backoff,
+        options: SupervisorOptions,
+    ) -> Result<Status> {
+        check_id(self, name, options.if_id).await?;
+        self.set_backoff(name, revision, backoff).await
     }
 }
 
-/// A sandbox that no longer exists.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Deleted {
-    /// Its name, which is free again.
-    pub name: String,
-    /// Its id.
-    pub id: SandboxId,
-    /// In the answer to `delete`, the names of its images' volumes that were kept.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub kept_volumes: Vec<String>,
-}
-
-impl Deleted {
-    /// Names a deleted sandbox.
-    pub fn new(name: impl Into<String>, id: SandboxId) -> Self {
-        Self { name: name.into(), id, kept_volumes: Vec::new() }
+async fn check_id(
+    driver: &(impl SandboxDriver + ?Sized),
+    name: &str,
+    if_id: Option<SandboxId>,
+) -> Result<()> {
+    match if_id {
+        Some(wanted) => Error::check_id(name, &driver.status(name).await?.id, Some(&wanted)),
+        None => Ok(()),
     }
 }
 

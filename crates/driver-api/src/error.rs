@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::SandboxId;
+
 /// The result of a driver call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -28,7 +30,7 @@ words! {
         StartFailed = "start_failed",
         /// The sandbox is in a phase where the call makes no sense.
         WrongPhase = "wrong_phase",
-        /// Another operation holds the sandbox, or changed it first.
+        /// Another operation holds the sandbox, or changed it first, or the name has another id.
         Conflict = "conflict",
         /// The runtime cannot be asked. This says nothing about any sandbox.
         Unreachable = "unreachable",
@@ -54,6 +56,9 @@ pub struct Error {
     message: String,
     #[serde(default)]
     outcome_unknown: bool,
+    /// Set where the kind alone would invite a retry that cannot succeed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    permanent: bool,
     #[serde(skip)]
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
@@ -61,7 +66,13 @@ pub struct Error {
 impl Error {
     /// An error of a call that had no effect.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), outcome_unknown: false, source: None }
+        Self {
+            kind,
+            message: message.into(),
+            outcome_unknown: false,
+            permanent: false,
+            source: None,
+        }
     }
 
     /// An [`ErrorKind::InvalidInput`] error.
@@ -82,6 +93,22 @@ impl Error {
     /// The [`ErrorKind::NotFound`] error for a sandbox.
     pub fn no_such_sandbox(name: &str) -> Self {
         Self::new(ErrorKind::NotFound, format!("there is no sandbox named {name:?}"))
+    }
+
+    /// Checks a call's `if_id` against the sandbox that has the name. For drivers.
+    ///
+    /// Another id gives an [`ErrorKind::Conflict`] that is not [retryable](Self::is_retryable),
+    /// since an id never comes back.
+    pub fn check_id(name: &str, found: &SandboxId, if_id: Option<&SandboxId>) -> Result<()> {
+        let Some(wanted) = if_id.filter(|wanted| *wanted != found) else { return Ok(()) };
+        let wanted = excerpt(wanted.as_str());
+        let message = format!("{name} is the sandbox {found}, not {wanted:?}");
+        Err(Self { permanent: true, ..Self::new(ErrorKind::Conflict, message) })
+    }
+
+    /// The error that ends a watch whose driver gave no reason.
+    pub fn watch_ended() -> Self {
+        Self::new(ErrorKind::Unreachable, "the watch has ended: its driver is closed or lost")
     }
 
     /// Marks that the call may have taken effect all the same.
@@ -117,7 +144,8 @@ impl Error {
 
     /// Whether the same call may succeed later, with nobody changing anything.
     pub fn is_retryable(&self) -> bool {
-        matches!(self.kind, ErrorKind::Unreachable | ErrorKind::Timeout | ErrorKind::Conflict)
+        use ErrorKind::{Conflict, Timeout, Unreachable};
+        matches!(self.kind, Unreachable | Timeout | Conflict) && !self.permanent
     }
 
     /// Whether the call may have taken effect. Ask for the status to find out.
@@ -126,7 +154,7 @@ impl Error {
     }
 }
 
-/// As much of a text as an error quotes. `{:?}` ignores a precision.
+/// The first 200 characters of a text, which is as much of its input as an error quotes.
 pub fn excerpt(text: &str) -> &str {
     text.char_indices().nth(200).map_or(text, |(end, _)| &text[..end])
 }

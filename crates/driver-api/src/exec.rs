@@ -7,30 +7,46 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::{Bytes, BytesMut};
 use futures::TryStreamExt;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 
-use crate::{Env, OutputStream, Result, StreamKind, Writer, limits};
+use crate::spec::{process, words};
+use crate::written::{is_default, span};
+use crate::{Env, OutputStream, Result, SandboxId, StreamKind, Writer, limits};
 
 /// A command to run inside a live container.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ExecRequest {
     /// The program and its arguments. No shell reads them.
     pub command: Vec<String>,
     /// The container to run it in. The default is the first workload.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub container: Option<String>,
     /// When the command and its children are killed. The default is never.
+    #[serde(default, skip_serializing_if = "is_default", with = "span")]
+    #[schemars(with = "Option<String>")]
     pub timeout: Option<Duration>,
     /// Whether it gets an input to write to. Without one, its input is empty.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub stdin: bool,
     /// Gives it a terminal of this size. Its two output streams are then one.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub tty: Option<TerminalSize>,
     /// `USER[:GROUP]`, by name or number. The default is the container's.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub user: Option<String>,
     /// Added to the container's environment.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub env: Env,
     /// An absolute working directory. The default is the container's.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub workdir: Option<String>,
+    /// Act only on the sandbox with this id. See [`SandboxDriver`](crate::SandboxDriver#stale-callers).
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub if_id: Option<SandboxId>,
 }
 
 impl ExecRequest {
@@ -45,6 +61,7 @@ impl ExecRequest {
             user: None,
             env: Env::default(),
             workdir: None,
+            if_id: None,
         }
     }
 
@@ -61,6 +78,15 @@ impl ExecRequest {
     setter!(tty: Option<TerminalSize>);
     setter!(user: Option<impl Into<String>>);
     setter!(workdir: Option<impl Into<String>>);
+    setter!(if_id: Option<SandboxId>);
+
+    /// Checks the request without a runtime. The error names the field.
+    pub fn validate(&self) -> Result<()> {
+        words("the command", &self.command)?;
+        let sane = self.timeout.is_none_or(|timeout| timeout <= limits::LONGEST_WAIT);
+        require!(sane, "the timeout is longer than 7 days");
+        process(&self.env, self.user.as_deref(), self.workdir.as_deref())
+    }
 }
 
 /// It shows the program and not its arguments, which may be secrets.
@@ -73,7 +99,7 @@ impl fmt::Debug for ExecRequest {
 }
 
 /// The size of a terminal, in characters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct TerminalSize {
     /// Its width.

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::status::Time;
+use crate::written::Time;
 use crate::{ConditionKind, Signal};
 
 /// The end of a run, or of one container in it.

@@ -7,7 +7,7 @@ use futures::StreamExt;
 
 use crate::{
     DeleteOptions, Error, ErrorKind, Event, ExecOutput, ExecRequest, Exit, Phase, Result,
-    SandboxDriver, SandboxSpec, Status,
+    SandboxDriver, SandboxSpec, StartOptions, Status, WatchOptions,
 };
 
 /// Methods built from [`SandboxDriver`]. The waits use Tokio's timer.
@@ -15,10 +15,12 @@ use crate::{
 pub trait SandboxDriverExt: SandboxDriver {
     /// Creates and starts a sandbox. If its command cannot start, the sandbox is deleted again.
     async fn run(&self, spec: SandboxSpec) -> Result<Status> {
-        let name = self.create(spec).await?.name;
-        match self.start(&name).await {
+        let Status { name, id, .. } = self.create(spec).await?;
+        match self.start_with(&name, StartOptions::default().if_id(id.clone())).await {
+            // Somebody has deleted it, and the name is another sandbox's by now.
+            Err(error) if error.kind() == ErrorKind::Conflict => Err(error),
             Err(error) if !error.is_retryable() => {
-                match self.delete(&name, DeleteOptions::default()).await {
+                match self.delete(&name, DeleteOptions::default().if_id(id)).await {
                     Ok(_) => Err(error),
                     Err(left) => Err(error.context(format!("{name} is left behind ({left})"))),
                 }
@@ -35,35 +37,45 @@ pub trait SandboxDriverExt: SandboxDriver {
 
     /// Waits until `verdict` makes something of the sandbox's status.
     ///
-    /// Fails with `Timeout` after `timeout`, and with `NotFound` if the sandbox is deleted.
+    /// Fails with `Timeout` after `timeout`, with `NotFound` if the sandbox is deleted, and with
+    /// the watch's own error if that ends.
     async fn wait_for<T, F>(&self, name: &str, timeout: Duration, mut verdict: F) -> Result<T>
     where
         T: Send,
         F: for<'s> FnMut(&'s Status) -> Option<T> + Send,
     {
-        let (mut phase, mut why) = (None, String::new());
+        let (mut phase, mut why, mut failure) = (None, String::new(), None);
         let wait = async {
-            let mut events = self.watch().await?;
+            let mut events = self.watch_with(WatchOptions::default().name(name)).await?;
             while let Some(event) = events.next().await {
+                failure = event.as_ref().err().cloned();
                 match event {
-                    Event::Status { status, .. } if status.name == name => {
+                    Ok(Event::Status { status, .. }) => {
                         (phase, why) = (Some(status.phase), conditions(&status));
                         if let Some(found) = verdict(&status) {
                             return Ok(found);
                         }
                     }
-                    Event::Synced if phase.is_none() => break,
-                    Event::Deleted(deleted) if deleted.name == name => break,
+                    Ok(Event::Synced) if phase.is_some() => {}
+                    Ok(Event::Synced | Event::Deleted(_)) => {
+                        return Err(Error::no_such_sandbox(name));
+                    }
                     _ => {}
                 }
             }
-            Err(Error::no_such_sandbox(name))
+            Err(failure
+                .take()
+                .unwrap_or_else(Error::watch_ended)
+                .context(format!("cannot wait for {name}")))
         };
         let outcome = tokio::time::timeout(timeout, wait).await;
         outcome.unwrap_or_else(|_| {
             let waited = humantime::format_duration(timeout);
             let phase = phase.unwrap_or(Phase::Unknown);
-            let message = format!("gave up waiting for {name} after {waited}: it is {phase}{why}");
+            let blind =
+                failure.map(|error| format!("; the watch fails: {error}")).unwrap_or_default();
+            let message =
+                format!("gave up waiting for {name} after {waited}: it is {phase}{why}{blind}");
             Err(Error::new(ErrorKind::Timeout, message))
         })
     }

@@ -4,21 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-
-words! {
-    /// Whether `create` and `replace` pull a sandbox's images.
-    #[derive(Default)]
-    PullPolicy("a pull policy") {
-        /// Only one that the runtime lacks.
-        #[default]
-        Missing = "missing",
-        /// Every time.
-        Always = "always",
-        /// Never.
-        Never = "never",
-    }
-}
 
 /// An image that the runtime has.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,8 +30,9 @@ pub struct ImageInfo {
     pub volumes: Vec<String>,
 }
 
-/// A login at a registry. `Debug` leaves the secrets out.
-#[derive(Clone, PartialEq, Eq)]
+/// A login at a registry. `Debug` leaves the secrets out, and its JSON has them.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Credentials {
     /// The user's name.
@@ -52,8 +40,10 @@ pub struct Credentials {
     /// The password, or an access token.
     pub password: String,
     /// An OAuth refresh token, in place of the password.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub identity_token: Option<String>,
     /// A bearer token that goes to the registry as it is, in place of any other login.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub registry_token: Option<String>,
 }
 
@@ -94,11 +84,14 @@ impl PullProgress {
 }
 
 /// Options of `pull_image`.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct PullOptions {
     /// The login. The default is the driver's for that registry, or else Docker's config file.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub credentials: Option<Credentials>,
+    #[serde(skip)]
     progress: Option<Arc<dyn Fn(PullProgress) + Send + Sync>>,
 }
 

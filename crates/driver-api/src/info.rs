@@ -87,6 +87,8 @@ words! {
         StopRecords = "stop_records",
         /// The kernel says who sent the signal that ended a task.
         KernelSender = "kernel_sender",
+        /// `if_id` is honoured on every call that has it.
+        IfId = "if_id",
     }
 }
 

@@ -21,37 +21,39 @@ mod info;
 mod kubernetes;
 mod lenient;
 mod options;
+mod restart;
 mod signal;
 mod spec;
 mod status;
 mod streams;
+mod watch;
+mod written;
 
 pub use async_trait::async_trait;
 pub use condition::{Condition, ConditionKind};
-pub use driver::{Deleted, Event, EventStream, Leftover, SandboxDriver};
-#[doc(hidden)]
-pub use error::excerpt;
-pub use error::{Error, ErrorKind, Result};
+pub use driver::{Leftover, SandboxDriver};
+pub use error::{Error, ErrorKind, Result, excerpt};
 pub use exec::{Exec, ExecOutput, ExecProcess, ExecRequest, TerminalSize};
 pub use exit::{Cause, Evidence, Exit, Operation, Request, Sender, Source};
 pub use ext::SandboxDriverExt;
 pub use id::{ContainerId, OwnerId, SandboxId};
-pub use image::{Credentials, ImageInfo, PullOptions, PullPolicy, PullProgress};
+pub use image::{Credentials, ImageInfo, PullOptions, PullProgress};
 pub use info::{Capabilities, Capability, DriverInfo, WitnessSource};
 pub use jiff::Timestamp;
 pub use kubernetes::{KubeCondition, KubeStatus};
 pub use options::{
-    CopyOptions, DeleteOptions, GcOptions, KillOptions, LogOptions, RecoverOptions, ReplaceOptions,
-    StopOptions,
+    CopyOptions, DeleteOptions, GcOptions, KillOptions, LogOptions, PauseOptions, RecoverOptions,
+    ReplaceOptions, StartOptions, StopOptions, SupervisorOptions, WatchOptions,
 };
 pub use signal::Signal;
 pub use spec::{
     AnchorSpec, ByteSize, Check, ContainerSpec, Content, Cpus, Device, Env, File, Mount,
-    MountSource, Namespace, Network, Port, Probe, Protocol, Relabel, RestartPolicy, SandboxSpec,
-    Seccomp, Tmpfs, limits, validate_image_name,
+    MountSource, Namespace, Network, Port, Probe, Protocol, PullPolicy, Relabel, RestartPolicy,
+    SandboxSpec, Seccomp, Tmpfs, limits, validate_image_name,
 };
 pub use status::{
     Backoff, ContainerStatus, Desired, InFlight, LastKnown, Phase, Presence, Remedy, Role,
     Rollback, Status, TaskState,
 };
 pub use streams::{Output, OutputStream, Reader, StreamKind, Writer};
+pub use watch::{Deleted, Event, EventStream, WatchStream};

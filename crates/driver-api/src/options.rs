@@ -1,101 +1,208 @@
 //! The options of the driver's calls. Start from `default()` and chain what differs.
+//!
+//! In JSON a time is text like `10s`, and what is not set is left out. An unknown key is refused,
+//! since it may be a condition that the caller relies on.
 
 use std::time::Duration;
 
-use crate::{Signal, Timestamp};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::written::{Time, is_default, span};
+use crate::{SandboxId, Signal, Timestamp};
+
+/// Options of `start_with`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct StartOptions {
+    /// Act only on the sandbox with this id. See [`SandboxDriver`](crate::SandboxDriver#stale-callers).
+    #[serde(skip_serializing_if = "is_default")]
+    pub if_id: Option<SandboxId>,
+}
+
+impl StartOptions {
+    setter!(if_id: Option<SandboxId>);
+}
 
 /// Options of `stop` and `restart`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct StopOptions {
     /// How long the workloads get between their stop signal and SIGKILL. The default is each one's `stop_grace`.
+    #[serde(skip_serializing_if = "is_default", with = "span")]
+    #[schemars(with = "Option<String>")]
     pub grace: Option<Duration>,
     /// Why. It is stored with the exit.
+    #[serde(skip_serializing_if = "is_default")]
     pub reason: Option<String>,
+    /// Act only on the sandbox with this id. See [`SandboxDriver`](crate::SandboxDriver#stale-callers).
+    #[serde(skip_serializing_if = "is_default")]
+    pub if_id: Option<SandboxId>,
 }
 
 impl StopOptions {
     setter!(grace: Option<Duration>);
     setter!(reason: Option<impl Into<String>>);
+    setter!(if_id: Option<SandboxId>);
 }
 
 /// Options of `kill`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct KillOptions {
     /// The signal. The default is SIGKILL.
+    #[serde(skip_serializing_if = "is_default")]
     pub signal: Option<Signal>,
     /// The one container to signal. The default is every workload.
+    #[serde(skip_serializing_if = "is_default")]
     pub container: Option<String>,
     /// Why. It is stored with the exit.
+    #[serde(skip_serializing_if = "is_default")]
     pub reason: Option<String>,
+    /// Act only on the sandbox with this id. See [`SandboxDriver`](crate::SandboxDriver#stale-callers).
+    #[serde(skip_serializing_if = "is_default")]
+    pub if_id: Option<SandboxId>,
 }
 
 impl KillOptions {
     setter!(signal: Option<Signal>);
     setter!(container: Option<impl Into<String>>);
     setter!(reason: Option<impl Into<String>>);
+    setter!(if_id: Option<SandboxId>);
+}
+
+/// Options of `pause_with` and `resume_with`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct PauseOptions {
+    /// Act only on the sandbox with this id. See [`SandboxDriver`](crate::SandboxDriver#stale-callers).
+    #[serde(skip_serializing_if = "is_default")]
+    pub if_id: Option<SandboxId>,
+}
+
+impl PauseOptions {
+    setter!(if_id: Option<SandboxId>);
 }
 
 /// Options of `recover`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct RecoverOptions {
     /// The grace period for what is still alive. The default is each one's `stop_grace`.
+    #[serde(skip_serializing_if = "is_default", with = "span")]
+    #[schemars(with = "Option<String>")]
     pub grace: Option<Duration>,
     /// Why. It is stored with the exit.
+    #[serde(skip_serializing_if = "is_default")]
     pub reason: Option<String>,
     /// Act only if the status still has this revision, and keep its backoff count. Such a call
     /// never gives up the files of a container that no longer starts.
+    #[serde(skip_serializing_if = "is_default")]
     pub if_revision: Option<u64>,
+    /// Act only on the sandbox with this id. See [`SandboxDriver`](crate::SandboxDriver#stale-callers).
+    #[serde(skip_serializing_if = "is_default")]
+    pub if_id: Option<SandboxId>,
 }
 
 impl RecoverOptions {
     setter!(grace: Option<Duration>);
     setter!(reason: Option<impl Into<String>>);
     setter!(if_revision: Option<u64>);
+    setter!(if_id: Option<SandboxId>);
 }
 
 /// Options of `replace`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ReplaceOptions {
     /// The grace period for the old containers. The default is each one's `stop_grace`.
+    #[serde(skip_serializing_if = "is_default", with = "span")]
+    #[schemars(with = "Option<String>")]
     pub grace: Option<Duration>,
     /// Why. It is stored with the old run's exit.
+    #[serde(skip_serializing_if = "is_default")]
     pub reason: Option<String>,
     /// How long the new containers get to become ready. The default is 60 s.
+    #[serde(skip_serializing_if = "is_default", with = "span")]
+    #[schemars(with = "Option<String>")]
     pub ready_timeout: Option<Duration>,
+    /// Act only on the sandbox with this id. See [`SandboxDriver`](crate::SandboxDriver#stale-callers).
+    #[serde(skip_serializing_if = "is_default")]
+    pub if_id: Option<SandboxId>,
 }
 
 impl ReplaceOptions {
     setter!(grace: Option<Duration>);
     setter!(reason: Option<impl Into<String>>);
     setter!(ready_timeout: Option<Duration>);
+    setter!(if_id: Option<SandboxId>);
 }
 
 /// Options of `delete`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct DeleteOptions {
     /// The grace period for what is still alive. The default is none.
+    #[serde(skip_serializing_if = "is_default", with = "span")]
+    #[schemars(with = "Option<String>")]
     pub grace: Option<Duration>,
     /// Also remove the volumes of its images, and the named volumes that this owner made, unless
     /// another sandbox uses them.
+    #[serde(skip_serializing_if = "is_default")]
     pub volumes: bool,
+    /// Act only on the sandbox with this id. See [`SandboxDriver`](crate::SandboxDriver#stale-callers).
+    #[serde(skip_serializing_if = "is_default")]
+    pub if_id: Option<SandboxId>,
 }
 
 impl DeleteOptions {
     setter!(grace: Option<Duration>);
-
     setter!(volumes: bool);
+    setter!(if_id: Option<SandboxId>);
+}
+
+/// Options of `finish_with` and `set_backoff_with`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct SupervisorOptions {
+    /// Act only on the sandbox with this id. See [`SandboxDriver`](crate::SandboxDriver#stale-callers).
+    #[serde(skip_serializing_if = "is_default")]
+    pub if_id: Option<SandboxId>,
+}
+
+impl SupervisorOptions {
+    setter!(if_id: Option<SandboxId>);
+}
+
+/// Options of `watch_with`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct WatchOptions {
+    /// Only the sandbox with this name, whenever there is one. The default is every sandbox.
+    #[serde(skip_serializing_if = "is_default")]
+    pub name: Option<String>,
+}
+
+impl WatchOptions {
+    setter!(name: Option<impl Into<String>>);
 }
 
 /// Options of `gc`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct GcOptions {
     /// Report the leftovers and remove nothing.
+    #[serde(skip_serializing_if = "is_default")]
     pub dry_run: bool,
 }
 
@@ -104,18 +211,25 @@ impl GcOptions {
 }
 
 /// Options of `logs`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct LogOptions {
     /// The container. The default is the first workload.
+    #[serde(skip_serializing_if = "is_default")]
     pub container: Option<String>,
     /// Only this many of the last lines.
+    #[serde(skip_serializing_if = "is_default")]
     pub tail: Option<u64>,
     /// Only what was written from this time on.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<Time>")]
     pub since: Option<Timestamp>,
     /// Go on with new output until the container's task ends.
+    #[serde(skip_serializing_if = "is_default")]
     pub follow: bool,
     /// Give each piece its [`time`](field@crate::Output::time).
+    #[serde(skip_serializing_if = "is_default")]
     pub timestamps: bool,
 }
 
@@ -128,17 +242,24 @@ impl LogOptions {
 }
 
 /// Options of `copy_in` and `copy_out`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct CopyOptions {
     /// The container. The default is the first workload.
+    #[serde(skip_serializing_if = "is_default")]
     pub container: Option<String>,
     /// For `copy_out` of a link, pack what it leads to. For `copy_in`, put a top-level file that
     /// lands on a link where that leads.
+    #[serde(skip_serializing_if = "is_default")]
     pub follow_link: bool,
+    /// Act only on the sandbox with this id. See [`SandboxDriver`](crate::SandboxDriver#stale-callers).
+    #[serde(skip_serializing_if = "is_default")]
+    pub if_id: Option<SandboxId>,
 }
 
 impl CopyOptions {
     setter!(container: Option<impl Into<String>>);
     setter!(follow_link: bool);
+    setter!(if_id: Option<SandboxId>);
 }

@@ -91,7 +91,7 @@ impl FromStr for Signal {
 
 impl<'de> Deserialize<'de> for Signal {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        crate::spec::Scalar::read(deserializer)
+        crate::written::Scalar::read(deserializer)
     }
 }
 

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::written::Time;
 use crate::{
     Condition, ConditionKind, ContainerId, Exit, Operation, Port, Protocol, RestartPolicy,
     SandboxId,
@@ -347,8 +348,3 @@ impl Rollback {
         Self { at, run, reason: reason.into(), output: Vec::new() }
     }
 }
-
-/// Stands for a [`Timestamp`] in the JSON Schema.
-pub(crate) struct Time;
-
-schema!(Time, { "type": "string", "format": "date-time" });

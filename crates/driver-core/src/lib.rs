@@ -24,6 +24,7 @@ mod settings;
 mod store;
 mod supervisor;
 mod telemetry;
+mod timeout;
 mod witness;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

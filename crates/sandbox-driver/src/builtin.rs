@@ -6,12 +6,9 @@ use std::path::{Path, PathBuf};
 use sandbox_driver_api::{Error, Result};
 use sandbox_driver_core::backend::socket;
 
-use crate::context::{self, Context};
+use crate::context::{self, Context, Variables};
 use crate::endpoint::not_local;
 use crate::{Candidate, Endpoint, Registry};
-
-/// Reads an environment variable.
-pub(crate) type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// Where a runtime is usually found.
 struct Habits {
@@ -48,7 +45,7 @@ const CONTAINERD: Habits = Habits {
 };
 const NAMESPACE_VARIABLE: &str = "CONTAINERD_NAMESPACE";
 
-pub(crate) fn register(registry: &mut Registry) {
+fn register(registry: &mut Registry) {
     #[cfg(feature = "docker")]
     registry.register_backend(DOCKER.scheme, |endpoint| {
         endpoint.allow_options(&[])?;
@@ -179,6 +176,14 @@ fn socket_at(address: &str, setting: &str) -> Result<PathBuf> {
 }
 
 /// These only list candidates, and reach none.
+impl Default for Registry {
+    fn default() -> Self {
+        let mut registry = Self::empty();
+        register(&mut registry);
+        registry
+    }
+}
+
 #[cfg(all(test, feature = "docker", feature = "podman", feature = "containerd"))]
 mod tests {
     use super::*;

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use sandbox_driver_api::{Error, Result};
 use serde_json::Value;
 
-use crate::builtin::Variables;
+/// Reads an environment variable.
+pub(crate) type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 pub(crate) const VARIABLE: &str = "DOCKER_CONTEXT";
 

@@ -10,7 +10,7 @@ use sandbox_driver_api::{
 use sandbox_driver_core::backend::Backend;
 use sandbox_driver_core::{DriverConfig, Mode};
 
-use crate::{Endpoint, Registry, builtin};
+use crate::{Candidate, Endpoint, Registry, builtin};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -41,33 +41,6 @@ pub struct Detector {
     witness: bool,
     witness_without: BTreeSet<WitnessSource>,
     timeout: Duration,
-}
-
-/// A place where a runtime may be.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Candidate {
-    /// A URL as [`connect`](crate::connect) takes it.
-    pub url: String,
-    /// The environment variable that names its socket, if one does.
-    pub variable: Option<String>,
-}
-
-impl Candidate {
-    /// The runtime at this URL.
-    pub fn new(url: impl Into<String>) -> Self {
-        Self { url: url.into(), variable: None }
-    }
-
-    pub(crate) fn from_variable(scheme: &str, variable: &str) -> Self {
-        Self { url: scheme.to_owned(), variable: Some(variable.to_owned()) }
-    }
-}
-
-impl<T: Into<String>> From<T> for Candidate {
-    fn from(url: T) -> Self {
-        Self::new(url)
-    }
 }
 
 /// What a [survey](Detector::survey) found at one candidate.
@@ -242,7 +215,11 @@ impl Detector {
         }
     }
 
-    async fn describe(&self, url: &str) -> Result<Detected> {
+    /// Opens the driver for a moment, in a state folder of its own if it needs one.
+    async fn info(&self, url: &str) -> Result<DriverInfo> {
+        if !self.registry.needs_state(url)? {
+            return self.registry.open(url).await?.info().await;
+        }
         let state =
             tempfile::Builder::new().prefix("sandbox-detect").tempdir().map_err(|error| {
                 Error::new(
@@ -254,8 +231,12 @@ impl Detector {
         (config.mode, config.witness, config.read_timeout) =
             (Mode::OnDemand, self.witness, self.timeout);
         config.witness_without.clone_from(&self.witness_without);
+        self.registry.connect(url, config).await?.info().await
+    }
+
+    async fn describe(&self, url: &str) -> Result<Detected> {
         let DriverInfo { backend, version, capabilities, witness_sources, witness_limit, .. } =
-            self.registry.connect(url, config).await?.info().await?;
+            self.info(url).await?;
         let lacks = self.required.iter().filter(|wanted| !capabilities.has(*wanted)).collect();
         Ok(Detected {
             url: url.to_owned(),

@@ -7,6 +7,7 @@
 //! runtime for tests.
 
 mod builtin;
+mod candidate;
 mod context;
 mod detect;
 mod endpoint;
@@ -14,7 +15,8 @@ mod registry;
 
 use std::sync::Arc;
 
-pub use detect::{Candidate, Detected, Detector, Finding, detect};
+pub use candidate::Candidate;
+pub use detect::{Detected, Detector, Finding, detect};
 pub use endpoint::Endpoint;
 pub use registry::Registry;
 pub use sandbox_driver_api::*;

@@ -13,7 +13,12 @@ use crate::Endpoint;
 
 type Opening = Pin<Box<dyn Future<Output = Result<Arc<dyn SandboxDriver>>> + Send>>;
 type Maker = Arc<dyn Fn(&Endpoint) -> Result<Box<dyn Backend>> + Send + Sync>;
-type Opener = Arc<dyn Fn(Endpoint, DriverConfig) -> Opening + Send + Sync>;
+
+#[derive(Clone)]
+enum Opener {
+    Stateful(Arc<dyn Fn(Endpoint, DriverConfig) -> Opening + Send + Sync>),
+    Stateless(Arc<dyn Fn(Endpoint) -> Opening + Send + Sync>),
+}
 
 /// Opens drivers by URL. The default has the built-in backends, and other crates add theirs.
 ///
@@ -64,7 +69,23 @@ impl Registry {
     where
         F: Future<Output = Result<Arc<dyn SandboxDriver>>> + Send + 'static,
     {
-        let opener: Opener = Arc::new(move |endpoint, config| Box::pin(open(endpoint, config)));
+        let open = Arc::new(move |endpoint, config| Box::pin(open(endpoint, config)) as Opening);
+        self.insert(scheme, Opener::Stateful(open))
+    }
+
+    /// Serves a scheme with a driver that keeps no state folder, such as one that calls a server.
+    pub fn register_stateless<F>(
+        &mut self,
+        scheme: &str,
+        open: impl Fn(Endpoint) -> F + Send + Sync + 'static,
+    ) -> &mut Self
+    where
+        F: Future<Output = Result<Arc<dyn SandboxDriver>>> + Send + 'static,
+    {
+        self.insert(scheme, Opener::Stateless(Arc::new(move |endpoint| Box::pin(open(endpoint)))))
+    }
+
+    fn insert(&mut self, scheme: &str, opener: Opener) -> &mut Self {
         self.backends.remove(&scheme.to_ascii_lowercase());
         self.openers.insert(scheme.to_ascii_lowercase(), opener);
         self
@@ -75,17 +96,40 @@ impl Registry {
         self.openers.keys().map(String::as_str)
     }
 
-    /// Opens a driver for a URL.
+    /// Opens a driver for a URL. One that keeps no state folder makes no use of `config`.
     pub async fn connect(&self, url: &str, config: DriverConfig) -> Result<Arc<dyn SandboxDriver>> {
+        match self.opener(url)? {
+            (endpoint, Opener::Stateful(open)) => open(endpoint, config).await,
+            (endpoint, Opener::Stateless(open)) => open(endpoint).await,
+        }
+    }
+
+    /// Opens a driver that keeps no state folder. Any other gives `InvalidInput`.
+    pub async fn open(&self, url: &str) -> Result<Arc<dyn SandboxDriver>> {
+        match self.opener(url)? {
+            (endpoint, Opener::Stateless(open)) => open(endpoint).await,
+            (endpoint, Opener::Stateful(_)) => Err(Error::invalid(format!(
+                "the scheme {:?} needs a state folder: connect with a DriverConfig",
+                endpoint.scheme()
+            ))),
+        }
+    }
+
+    /// Whether the driver for a URL keeps a state folder.
+    pub fn needs_state(&self, url: &str) -> Result<bool> {
+        Ok(matches!(self.opener(url)?.1, Opener::Stateful(_)))
+    }
+
+    fn opener(&self, url: &str) -> Result<(Endpoint, &Opener)> {
         let endpoint: Endpoint = url.parse()?;
-        let Some(open) = self.openers.get(endpoint.scheme()) else {
+        let Some(opener) = self.openers.get(endpoint.scheme()) else {
             let known = self.schemes().collect::<Vec<_>>().join(", ");
             return Err(Error::invalid(format!(
                 "no backend serves the scheme {:?}: use one of {known}",
                 endpoint.scheme()
             )));
         };
-        open(endpoint, config).await
+        Ok((endpoint, opener))
     }
 
     /// Whether the scheme has a backend, and not only a driver.
@@ -95,14 +139,6 @@ impl Registry {
 
     pub(crate) fn backend(&self, endpoint: &Endpoint) -> Option<Result<Box<dyn Backend>>> {
         self.backends.get(endpoint.scheme()).map(|make| make(endpoint))
-    }
-}
-
-impl Default for Registry {
-    fn default() -> Self {
-        let mut registry = Self::empty();
-        crate::builtin::register(&mut registry);
-        registry
     }
 }
 

@@ -6,9 +6,9 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::written::{is_default, span};
 use super::{ByteSize, Cpus, Device, Env, File, Mount, Probe, Seccomp, Tmpfs};
 use crate::Signal;
+use crate::written::{is_default, span};
 
 /// Hands the optional fields of a container to a macro. A flat spec file has them too, and serde
 /// cannot refuse the unknown keys of a flattened struct, so both types are made from this list.

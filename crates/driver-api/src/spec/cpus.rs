@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::written::Scalar;
+use crate::written::Scalar;
 use crate::{Error, Result};
 
 /// A number of CPUs, to a thousandth. It parses from `1.5` or `1500m`.

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::ByteSize;
-use super::written::{Mode, mode, text_or_table};
+use crate::written::{Mode, mode, text_or_table};
 use crate::{Error, Result};
 
 text_or_table! {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 
-use super::written::text_or_table;
+use crate::written::text_or_table;
 use crate::{Error, Result};
 
 /// The network that a sandbox is on. As text it is `none`, `host`, `bridge`, or any other name.
@@ -38,7 +38,7 @@ impl FromStr for Network {
             "host" => Self::Host,
             "bridge" | "default" => Self::Bridge,
             _ => {
-                super::validate::name("network name", word)?;
+                super::names::name("network name", word)?;
                 Self::Named(word.to_owned())
             }
         })

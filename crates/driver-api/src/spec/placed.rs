@@ -7,7 +7,7 @@ use bytes::Bytes;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::written::{Mode, is_default, mode};
+use crate::written::{Mode, is_default, mode};
 
 /// A file in a container. Its content stays out of labels, the environment, errors and `Debug`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

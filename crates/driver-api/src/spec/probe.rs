@@ -5,7 +5,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::written::Span;
+use crate::written::Span;
 use crate::{Error, Result};
 
 /// A check that is repeated while a container lives.

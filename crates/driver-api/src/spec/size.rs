@@ -51,7 +51,7 @@ impl FromStr for ByteSize {
 
 impl<'de> Deserialize<'de> for ByteSize {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        super::Scalar::read(deserializer)
+        crate::written::Scalar::read(deserializer)
     }
 }
 

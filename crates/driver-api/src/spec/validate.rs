@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::security::capabilities_named;
+use super::capabilities::capabilities_named;
+use super::names::name;
 use super::{
     AnchorSpec, ByteSize, Check, ContainerSpec, Env, Mount, MountSource, Namespace, Network, Probe,
     SandboxSpec, Seccomp, limits,
 };
-use crate::{ExecRequest, Result};
+use crate::Result;
 
 impl SandboxSpec {
     /// Checks the spec without a runtime. The error names the field.
@@ -41,16 +42,6 @@ impl SandboxSpec {
                 .map_err(|error| error.context(format!("container {}", spec.name)))?;
         }
         Ok(())
-    }
-}
-
-impl ExecRequest {
-    /// Checks the request without a runtime. The error names the field.
-    pub fn validate(&self) -> Result<()> {
-        words("the command", &self.command)?;
-        let sane = self.timeout.is_none_or(|timeout| timeout <= limits::LONGEST_WAIT);
-        require!(sane, "the timeout is longer than 7 days");
-        process(&self.env, self.user.as_deref(), self.workdir.as_deref())
     }
 }
 
@@ -127,18 +118,6 @@ fn text_bytes(spec: &ContainerSpec) -> usize {
     words.chain(env).map(|text| text.len() + 1).chain(files).sum()
 }
 
-pub(super) fn name(what: &str, name: &str) -> Result<()> {
-    let most = limits::NAME_CHARS;
-    require!(name.chars().count() <= most, "the {what} is longer than {most} characters");
-    require!(
-        name.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c)),
-        "the {what} {name:?} is invalid: use letters, digits, '_', '.' and '-', and start with a \
-         letter or digit"
-    );
-    Ok(())
-}
-
 fn label(key: &str, value: &str) -> Result<()> {
     let (most, reserved) = (limits::LABEL_BYTES, limits::RESERVED_LABEL_PREFIX);
     require!(!key.is_empty(), "a label has an empty key");
@@ -167,7 +146,7 @@ fn argument(what: &str, text: &str, extra_bytes: usize) -> Result<()> {
     Ok(())
 }
 
-fn words(what: &str, words: &[String]) -> Result<()> {
+pub(crate) fn words(what: &str, words: &[String]) -> Result<()> {
     require!(!words.is_empty(), "{what} is empty");
     words.iter().try_for_each(|word| argument(&format!("a word of {what}"), word, 0))
 }
@@ -193,7 +172,7 @@ fn container(spec: &ContainerSpec, shares_pid: bool) -> Result<()> {
     Ok(())
 }
 
-fn process(env: &Env, user: Option<&str>, workdir: Option<&str>) -> Result<()> {
+pub(crate) fn process(env: &Env, user: Option<&str>, workdir: Option<&str>) -> Result<()> {
     for (key, value) in env.iter() {
         let shown = key.split('=').next().unwrap_or_default();
         require!(

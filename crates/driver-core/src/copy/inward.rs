@@ -12,7 +12,7 @@ use super::not_found;
 use super::view::{Guide, Storage, View};
 use crate::archive::{self, Entries, Entry, Kind, PipeWriter};
 use crate::backend::{NAME_FILES, Node, Place, Sight};
-use crate::driver::unless_stalled;
+use crate::timeout::unless_stalled;
 
 /// This much of an archive is checked before anything is written.
 const REHEARSED_BYTES: usize = 8 << 20;

@@ -13,7 +13,7 @@ use tokio::runtime::Handle;
 
 use super::Copier;
 use crate::backend::{Files, Node, Place, Sight};
-use crate::driver::in_time;
+use crate::timeout::in_time;
 
 /// Linux follows no more links in one path.
 const MOST_LINKS: usize = 40;

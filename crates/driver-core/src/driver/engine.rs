@@ -18,6 +18,7 @@ use crate::backend::Backend;
 use crate::clock::Clock;
 use crate::model::Record;
 use crate::store::{Durability, Store};
+use crate::timeout::in_time;
 use crate::witness::Kernel;
 use crate::{DriverConfig, telemetry};
 
@@ -179,17 +180,6 @@ impl Engine {
             }
         }
     }
-}
-
-/// Turns silence into an `Unreachable` error.
-pub(crate) async fn in_time<T>(
-    limit: Duration,
-    call: impl Future<Output = Result<T>>,
-) -> Result<T> {
-    tokio::time::timeout(limit, call).await.unwrap_or_else(|_| {
-        let message = format!("the runtime did not answer within {limit:?}");
-        Err(Error::new(ErrorKind::Unreachable, message).with_outcome_unknown())
-    })
 }
 
 /// The record's status. One that is still being created has none, and does not exist yet.

@@ -12,9 +12,10 @@ use sandbox_driver_api::{
 };
 use tokio::sync::watch;
 
-use super::engine::{Engine, in_time, published, require_answer};
+use super::engine::{Engine, published, require_answer};
 use crate::backend::{Spawned, SpawnedProcess};
 use crate::model::{Member, Record};
+use crate::timeout::in_time;
 use crate::witness::Candidate;
 
 /// In the environment of each command, so that its processes can be found from inside.

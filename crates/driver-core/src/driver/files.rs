@@ -9,13 +9,14 @@ use sandbox_driver_api::{
     OutputStream, Reader, Result,
 };
 
-use super::engine::{Engine, in_time, require_answer};
+use super::engine::{Engine, require_answer};
 use super::exec::member_named;
 use super::placed::with_mounted_files;
 use super::volumes::with_image_volumes;
 use crate::backend::ByPath;
 use crate::copy::Copier;
 use crate::model::{Generation, Member, Record};
+use crate::timeout::in_time;
 
 /// A path inside a container, without `.` parts or a trailing `/`.
 fn inside(path: &str) -> Result<String> {

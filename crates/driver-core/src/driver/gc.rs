@@ -6,11 +6,12 @@ use std::time::Duration;
 use sandbox_driver_api::{ContainerId, Leftover, Operation, Result, SandboxId};
 
 use super::create::is_leftover;
-use super::engine::{Engine, if_found, in_time};
+use super::engine::{Engine, if_found};
 use super::lease::Op;
 use crate::backend::Label;
 use crate::labels;
 use crate::model::Record;
+use crate::timeout::in_time;
 
 impl Engine {
     pub(super) async fn gc(self: &Arc<Self>, dry_run: bool) -> Result<Vec<Leftover>> {

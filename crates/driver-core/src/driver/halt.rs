@@ -9,13 +9,14 @@ use sandbox_driver_api::{
     Error, ErrorKind, Operation, Request, Result, Role, SandboxId, Signal, Status,
 };
 
-use super::engine::{Engine, in_time, published, require_answer};
+use super::engine::{Engine, published, require_answer};
 use super::lease::Op;
 use crate::backend::Delivery;
 use crate::model::{
     ANSWER_TIMEOUT, KILL_WINDOW, Member, Outcome, Record, SignalIntent, TaskRecord,
 };
 use crate::store::Durability;
+use crate::timeout::in_time;
 
 /// How long a task gets to die of SIGKILL.
 const DEATH_TIMEOUT: Duration = Duration::from_secs(30);

@@ -9,9 +9,10 @@ use sandbox_driver_api::{
     validate_image_name,
 };
 
-use super::engine::{Engine, in_time};
+use super::engine::Engine;
 use super::logins::{self, Login};
 use crate::backend::{Reference, image_not_found};
+use crate::timeout::in_time;
 use crate::{archive, load};
 
 /// The time that a load gets for each MiB, which is far more than a slow disk needs.

@@ -8,8 +8,9 @@ use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use sandbox_driver_api::{Result, SandboxId, Status};
 
-use super::engine::{Engine, if_found, in_time, published};
+use super::engine::{Engine, if_found, published};
 use super::tend::patience;
+use crate::timeout::in_time;
 
 use crate::clock::Moment;
 use crate::labels::Identity;

@@ -23,7 +23,7 @@ mod probes;
 mod remove;
 mod replace;
 mod runtime;
-mod stall;
+
 mod tend;
 mod volumes;
 mod watch;
@@ -35,7 +35,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use engine::Engine;
-pub(crate) use engine::{Host, in_time};
+pub(crate) use engine::Host;
 use lifecycle::Recovery;
 use sandbox_driver_api::{
     Backoff, CopyOptions, DeleteOptions, Deleted, DriverInfo, Error, ErrorKind, EventStream, Exec,
@@ -43,7 +43,6 @@ use sandbox_driver_api::{
     OutputStream, PullOptions, Reader, RecoverOptions, ReplaceOptions, Request, Result,
     SandboxDriver, SandboxSpec, Status, StopOptions, limits,
 };
-pub(crate) use stall::unless_stalled;
 
 use crate::backend::Backend;
 use crate::clock::SystemClock;

@@ -19,7 +19,7 @@ use sandbox_driver_api::{
     SandboxId, StreamKind, Tmpfs, limits,
 };
 
-use super::engine::{Engine, in_time};
+use super::engine::Engine;
 use super::lease::Op;
 use super::volumes::with_image_volumes;
 use crate::archive::{self, Entry, Kind};
@@ -28,6 +28,7 @@ use crate::copy::Copier;
 use crate::labels;
 use crate::model::{FileSource, Generation, Member};
 use crate::store::Durability;
+use crate::timeout::in_time;
 
 const DEFAULT_MODE: u32 = 0o644;
 /// The folder in a volume of files. Only root may enter it, so it is no second way to them.

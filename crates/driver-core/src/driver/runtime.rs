@@ -8,10 +8,11 @@ use sandbox_driver_api::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::engine::{Engine, in_time};
+use super::engine::Engine;
 use crate::backend::{Backend, RuntimeInfo, RuntimeTraits};
 use crate::model::{Answer, Generation, Member, Ping, Record};
 use crate::store::Store;
+use crate::timeout::in_time;
 use crate::witness::Kernel;
 use crate::{DriverConfig, lock};
 

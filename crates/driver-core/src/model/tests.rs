@@ -57,7 +57,7 @@ impl Bench {
         let (kernel_state, daemon) =
             (witness.then(|| KernelState::new(proof)), Answer::Serving(Some("first".into())));
         let mut bench = Self { record, kernel_state, log: Vec::new(), daemon, deferring: false };
-        bench.observation(0, Some(snapshot(Task::Running, 0)));
+        bench.observe(0, Some(snapshot(Task::Running, 0)));
         bench
     }
 
@@ -103,7 +103,7 @@ impl Bench {
         applied
     }
 
-    fn observation(&mut self, time: i64, found: Option<Snapshot>) {
+    fn observe(&mut self, time: i64, found: Option<Snapshot>) {
         assert!(self.apply(time, &self.gather(time, found)));
     }
 
@@ -135,7 +135,7 @@ impl Bench {
         task.intents.last_mut().unwrap()
     }
 
-    fn intent(&mut self, operation: Operation, signal: Signal, time: i64) {
+    fn signal(&mut self, operation: Operation, signal: Signal, time: i64) {
         let serial = self.intend(operation, signal, time).serial;
         let task = self.record.current.members[0].task.as_mut().unwrap();
         task.conclude(serial, Outcome::Reached, at(time));
@@ -157,8 +157,8 @@ impl Bench {
             WaitStatus::Exited(code) => code,
             WaitStatus::Signaled(signal) => signal.exit_code(),
         });
-        self.observation(time + 10, Some(exited.clone()));
-        self.observation(time + 3500, Some(exited));
+        self.observe(time + 10, Some(exited.clone()));
+        self.observe(time + 3500, Some(exited));
         self.cause()
     }
 
@@ -198,7 +198,7 @@ fn a_request_explains_only_a_death_that_it_could_have_caused() {
         (Operation::Stop, Signal::TERM, 90_000, KILLED, "signaled"),
     ] {
         let mut bench = Bench::new(true);
-        bench.intent(operation, signal, 1000);
+        bench.signal(operation, signal, 1000);
         assert_eq!(
             bench.dies(died, wait, false),
             cause,
@@ -230,12 +230,12 @@ fn a_late_request_is_not_taken_for_a_strangers_in_the_next_run() {
     bench.intend(Operation::Kill, Signal::KILL, 1000);
     assert_eq!(bench.dies(1100, WaitStatus::Exited(7), false), "exited");
     bench.kernel_state = None;
-    bench.observation(6000, Some(snapshot(Task::Running, 5900)));
+    bench.observe(6000, Some(snapshot(Task::Running, 5900)));
     bench.record_event(KILL, 9000);
     let mut killed = snapshot(Task::Exited, 5900);
     (killed.code, killed.finished_at) = (Some(137), Some(at(9000).wall));
-    bench.observation(9010, Some(killed.clone()));
-    bench.observation(13_000, Some(killed));
+    bench.observe(9010, Some(killed.clone()));
+    bench.observe(13_000, Some(killed));
     assert_eq!((bench.record.run, bench.cause()), (2, "unknown"));
 }
 
@@ -244,12 +244,12 @@ fn a_wait_does_not_run_out_while_the_driver_is_frozen() {
     let mut bench = Bench::new(false);
     let mut killed = snapshot(Task::Exited, 0);
     (killed.code, killed.finished_at) = (Some(137), Some(at(1000).wall));
-    bench.observation(1010, Some(killed.clone()));
+    bench.observe(1010, Some(killed.clone()));
     let before_the_freeze = bench.gather(1020, Some(killed.clone()));
     assert!(bench.apply(20_000, &before_the_freeze));
     assert_eq!(bench.cause(), "unsettled");
     bench.record_event(EventKind::Oom, 1030);
-    bench.observation(20_010, Some(killed));
+    bench.observe(20_010, Some(killed));
     assert_eq!(bench.cause(), "oom_killed");
 }
 
@@ -276,8 +276,8 @@ fn a_step_of_the_clock_spoils_only_the_causes_near_it() {
         death.at = stepped(died);
         let mut killed = snapshot(Task::Exited, 0);
         (killed.code, killed.finished_at) = (Some(137), Some(stepped(died).wall));
-        bench.observation(died + 10, Some(killed.clone()));
-        bench.observation(died + 3500, Some(killed));
+        bench.observe(died + 10, Some(killed.clone()));
+        bench.observe(died + 3500, Some(killed));
         assert_eq!(bench.cause(), cause, "a step of {step} ms, dead at {died}");
     }
 }
@@ -290,8 +290,8 @@ fn a_task_that_is_lost_with_its_monitor_and_the_daemon_shows_no_restart() {
         MonitorDeath { at: at(999), order: Order::Before, killed: Some(true), killer: None };
     bench.kernel_state.iter_mut().for_each(|seen| seen.monitor_death = Some(monitor));
     bench.daemon = Answer::Refused;
-    bench.observation(1010, None);
-    bench.observation(40_000, None);
+    bench.observe(1010, None);
+    bench.observe(40_000, None);
     assert_eq!(bench.cause(), "unknown");
 }
 
@@ -314,8 +314,8 @@ fn behind_a_socket_that_hangs_only_the_trace_shows_that_no_daemon_asked() {
         let death = bench.kernel_state.as_mut().and_then(|seen| seen.death.as_mut()).unwrap();
         (death.monitor_lingered, death.relayed) = (true, relayed);
         death.traced_since = traced_since.map(at);
-        bench.observation(5600, None);
-        bench.observation(40_000, None);
+        bench.observe(5600, None);
+        bench.observe(40_000, None);
         assert_eq!(bench.cause(), cause, "{code}, traced since {traced_since:?}, {relayed:?}");
     }
 }
@@ -334,7 +334,7 @@ fn a_kill_with_no_signal_on_record_counts_only_if_an_oci_runtime_may_have_sent_t
         let (signal, origin, padded) = (Signal::KILL, Origin::Process, Sent::pad(name.as_bytes()));
         let death = bench.kernel_state.as_mut().and_then(|seen| seen.death.as_mut()).unwrap();
         death.fatal = Some(Sent { signal, at: at(5000), origin, pid: 9, uid: 0, name: padded });
-        bench.observation(5001, None);
+        bench.observe(5001, None);
         assert_eq!(bench.dies(5000, KILLED, false), cause, "{name}");
     }
 }
@@ -369,8 +369,8 @@ fn a_shutdown_is_told_from_a_stop_by_the_first_ping_and_only_if_it_is_prompt() {
         (bench.daemon, bench.log) = (Answer::Serving(Some("second".into())), Vec::new());
         let mut exited = snapshot(Task::Exited, 0);
         (exited.code, exited.finished_at) = (Some(0), Some(at(1040).wall));
-        bench.observation(5000, Some(exited.clone()));
-        bench.observation(9000, Some(exited));
+        bench.observe(5000, Some(exited.clone()));
+        bench.observe(9000, Some(exited));
         assert_eq!(bench.cause(), cause, "{answer:?} at {pinged}");
     }
 }
@@ -389,7 +389,7 @@ fn a_late_snapshot_neither_ends_the_new_run_nor_revives_the_old() {
     bench.dies(1000, WaitStatus::Exited(7), false);
     assert!(!bench.apply(5000, &stale));
     let stale = bench.gather(5100, Some(snapshot(Task::Exited, 0)));
-    bench.observation(6000, Some(snapshot(Task::Running, 5900)));
+    bench.observe(6000, Some(snapshot(Task::Running, 5900)));
     assert!(!bench.apply(6100, &stale));
     assert_eq!((bench.phase(), bench.record.run), (Phase::Running, 2));
 }
@@ -398,9 +398,9 @@ fn a_late_snapshot_neither_ends_the_new_run_nor_revives_the_old() {
 fn a_death_shows_at_once_and_the_kernel_wins_over_the_runtime() {
     let mut bench = Bench::new(true);
     bench.kernel_sees(1000, KILLED, Some(false));
-    bench.observation(1001, Some(snapshot(Task::Running, 0)));
+    bench.observe(1001, Some(snapshot(Task::Running, 0)));
     assert_eq!((bench.phase(), bench.cause()), (Phase::Stopping, "unsettled"));
-    bench.observation(3000, Some(snapshot(Task::Running, 0)));
+    bench.observe(3000, Some(snapshot(Task::Running, 0)));
     assert_eq!((bench.phase(), bench.cause()), (Phase::Exited, "signaled"));
     assert!(bench.record.status.unwrap().has(sandbox_driver_api::ConditionKind::StateMismatch));
 }
@@ -410,7 +410,7 @@ fn unreachable_is_not_dead() {
     for (witness, phase) in [(true, Phase::Running), (false, Phase::Unknown)] {
         let mut bench = Bench::new(witness);
         bench.daemon = Answer::Refused;
-        bench.observation(100_000, None);
+        bench.observe(100_000, None);
         assert_eq!((bench.phase(), bench.cause()), (phase, "unsettled"));
     }
 }

@@ -133,8 +133,8 @@ async fn a_store_that_cannot_be_written_takes_no_intent_and_still_shows_observat
         rusqlite::Connection::open(folder.path().join(db::FILE)).unwrap(),
     );
     let own = |sql: &str| lock(&store.0.db).connection().execute_batch(sql).unwrap();
-    type ClockStep<'a> = &'a dyn Fn();
-    let faults: [(ClockStep<'_>, ClockStep<'_>, &str); 3] = [
+    type Step<'a> = &'a dyn Fn();
+    let faults: [(Step<'_>, Step<'_>, &str); 3] = [
         (&|| own("PRAGMA query_only = 1"), &|| own("PRAGMA query_only = 0"), "is read-only"),
         (
             &|| own("PRAGMA max_page_count = 1"),

@@ -1,4 +1,4 @@
-//! A deadline for a transfer of any size: it may take long, but it may not stand still.
+//! Timeouts for a runtime that falls silent.
 
 use std::io;
 use std::pin::Pin;
@@ -8,6 +8,17 @@ use std::time::Duration;
 use sandbox_driver_api::{Error, ErrorKind, Reader, Result};
 use tokio::io::{AsyncRead, ReadBuf};
 use tokio::sync::watch;
+
+/// Turns silence into an `Unreachable` error.
+pub(crate) async fn in_time<T>(
+    limit: Duration,
+    call: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    tokio::time::timeout(limit, call).await.unwrap_or_else(|_| {
+        let message = format!("the runtime did not answer within {limit:?}");
+        Err(Error::new(ErrorKind::Unreachable, message).with_outcome_unknown())
+    })
+}
 
 struct Watched {
     source: Reader,
@@ -27,7 +38,9 @@ impl AsyncRead for Watched {
     }
 }
 
-/// Gives `source` to `consume`, and fails once that has neither read nor ended for `limit`. Time
+/// A transfer may take long, but it may not stand still.
+///
+/// This gives `source` to `consume`, and fails once that has neither read nor ended for `limit`. Time
 /// spent waiting for the source does not count.
 pub(crate) async fn unless_stalled<T, F: Future<Output = Result<T>>>(
     limit: Duration,

@@ -1,4 +1,4 @@
-//! Values as they stand in a spec file.
+//! Values as they stand in a spec file, and in JSON.
 
 use std::marker::PhantomData;
 use std::str::FromStr;
@@ -9,14 +9,14 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::Error;
 
-pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
 /// A duration written like `500ms`.
 #[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
-pub(super) struct Span(pub Duration);
+pub(crate) struct Span(pub Duration);
 
 impl TryFrom<String> for Span {
     type Error = humantime::DurationError;
@@ -33,7 +33,7 @@ impl From<Span> for String {
 }
 
 /// An optional duration as a [`Span`].
-pub(super) mod span {
+pub(crate) mod span {
     use super::{Deserialize, Deserializer, Duration, Serialize, Serializer, Span};
 
     pub(crate) fn serialize<S: Serializer>(
@@ -73,7 +73,7 @@ impl Scalar {
 }
 
 /// Permission bits, as a number (`0o600` in TOML) or as octal text (`"600"`).
-pub(super) fn mode<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u32>, D::Error> {
+pub(crate) fn mode<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u32>, D::Error> {
     let bits = match Option::<Scalar>::deserialize(from)? {
         None => return Ok(None),
         Some(Scalar::Whole(bits)) => u32::try_from(bits).ok(),
@@ -87,14 +87,14 @@ pub(super) fn mode<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u32>, D:
 #[derive(JsonSchema)]
 #[serde(untagged)]
 #[expect(dead_code, reason = "only its schema is used")]
-pub(super) enum Mode {
+pub(crate) enum Mode {
     Bits(u32),
     Octal(String),
 }
 
 /// Reads text with `FromStr`, or a table as `Table`. An untagged enum would lose the name and line
 /// of an unknown key.
-pub(super) struct TextOrTable<T, Table>(pub PhantomData<(T, Table)>);
+pub(crate) struct TextOrTable<T, Table>(pub PhantomData<(T, Table)>);
 
 impl<'de, T, Table> de::Visitor<'de> for TextOrTable<T, Table>
 where
@@ -153,7 +153,7 @@ macro_rules! text_or_table {
 
             impl<'de> serde::Deserialize<'de> for $name {
                 fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-                    from.deserialize_any(super::written::TextOrTable::<Self, Table>(Default::default()))
+                    from.deserialize_any(crate::written::TextOrTable::<Self, Table>(Default::default()))
                 }
             }
 
@@ -173,4 +173,9 @@ macro_rules! text_or_table {
         };
     };
 }
-pub(super) use text_or_table;
+pub(crate) use text_or_table;
+
+/// Stands for a timestamp in the JSON Schema.
+pub(crate) struct Time;
+
+schema!(Time, { "type": "string", "format": "date-time" });
