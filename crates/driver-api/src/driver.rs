@@ -198,7 +198,7 @@ pub trait SandboxDriver: Send + Sync + std::fmt::Debug {
     /// [`watch`](Self::watch), of every sandbox or of one, with its own failures.
     ///
     /// An error means that changes may go unseen. If the stream goes on, it catches up once it
-    /// can. It never ends but with an error.
+    /// can, and gives [`Event::Synced`] again. It never ends but with an error.
     async fn watch_with(&self, options: WatchOptions) -> Result<WatchStream> {
         let wanted = move |event: &Event| {
             let names = options.name.as_deref().zip(event.name());

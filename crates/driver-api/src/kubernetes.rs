@@ -60,6 +60,9 @@ impl Status {
                 let code = exit.code.map(|code| format!(", with code {code}")).unwrap_or_default();
                 (reason, format!("{} ended: {}{code}", exit.container, exit.cause))
             }
+            (Phase::Unknown, ..) if self.has(ConditionKind::RecordUnreadable) => {
+                ("record_unreadable", "its stored record cannot be read".to_owned())
+            }
             (Phase::Unknown, ..) => {
                 ("runtime_unreachable", "the runtime cannot be asked".to_owned())
             }

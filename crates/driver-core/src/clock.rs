@@ -29,6 +29,11 @@ impl Moment {
         Self { wall: self.wall - age, tick: self.tick - age.as_micros() as i64, ..self }
     }
 
+    /// The moment that lies `wait` after this one.
+    pub(crate) fn later_by(self, wait: SignedDuration) -> Self {
+        self.earlier_by(-wait)
+    }
+
     /// How far the wall clock was set between `earlier` and this moment of the same boot.
     pub(crate) fn step_since(self, earlier: Self) -> SignedDuration {
         self.wall.duration_since(earlier.wall) - self.since(earlier)

@@ -4,13 +4,15 @@
 //! no probe's command or path: only the names and word counts needed to pick those out of the
 //! container's own configuration. Such probes are put in its environment for that.
 
+use std::collections::BTreeSet;
+
 use sandbox_driver_api::{
     AnchorSpec, Check, ContainerSpec, Env, Error, OwnerId, Probe, Result, SandboxId, SandboxSpec,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::backend::{Labels, Launch, Listed};
-use crate::model::OwnVolumes;
+use crate::model::{OwnVolumes, Stored, StoredProbe, StoredSpec};
 
 pub(crate) const OWNER: &str = "sandbox-driver.owner";
 pub(crate) const SANDBOX: &str = "sandbox-driver.sandbox";
@@ -103,16 +105,16 @@ fn join(prefix: &str, pieces: &Labels) -> String {
 /// The probes whose command or path may hold a secret.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 struct PrivateProbes {
-    readiness: Option<Probe>,
-    liveness: Option<Probe>,
+    readiness: Option<StoredProbe>,
+    liveness: Option<StoredProbe>,
 }
 
 impl PrivateProbes {
     fn take(spec: &mut ContainerSpec) -> Self {
         let private = |probe: &mut Probe| !matches!(probe.check, Check::Tcp(_));
         Self {
-            readiness: spec.readiness.take_if(private),
-            liveness: spec.liveness.take_if(private),
+            readiness: Stored::of(&spec.readiness.take_if(private)),
+            liveness: Stored::of(&spec.liveness.take_if(private)),
         }
     }
 
@@ -133,7 +135,7 @@ pub(crate) struct Blueprint {
     /// The workload's place in the spec.
     pub index: usize,
     /// The spec with this workload alone, its env values and files blank and its command line left out.
-    spec: SandboxSpec,
+    spec: StoredSpec,
     entrypoint_words: Option<usize>,
     command_words: Option<usize>,
     /// Whether it has probes that are left out.
@@ -152,7 +154,7 @@ impl Blueprint {
         let private_probes = PrivateProbes::take(&mut container) != PrivateProbes::default();
         let mut spec = spec.clone();
         spec.containers = vec![container];
-        Some(Self { index, spec, entrypoint_words, command_words, private_probes })
+        Some(Self { index, spec: spec.into(), entrypoint_words, command_words, private_probes })
     }
 
     /// Reads a workload's labels.
@@ -163,6 +165,11 @@ impl Blueprint {
         }
         serde_json::from_str(&join(BLUEPRINT, labels))
             .map_err(|error| Error::runtime(format!("its spec labels are damaged: {error}")))
+    }
+
+    /// What a later release has set in it that this one does not know.
+    pub(crate) fn unknown_keys(&self) -> impl Iterator<Item = &str> {
+        self.spec.unknown_keys()
     }
 
     /// Whether it has probes that the container does not give back.
@@ -178,13 +185,15 @@ impl Blueprint {
             Some(None) => Err(Error::runtime("its command line is shorter than its labels say")),
             None => Ok(None),
         };
-        let mut spec = self.spec;
+        let mut spec = SandboxSpec::clone(&self.spec);
         for container in &mut spec.containers {
             container.command = last(self.command_words)?;
             container.entrypoint = last(self.entrypoint_words)?;
             if let Some(probes) = PrivateProbes::read(&env).filter(|_| self.private_probes) {
-                container.readiness = container.readiness.take().or(probes.readiness);
-                container.liveness = container.liveness.take().or(probes.liveness);
+                container.readiness =
+                    container.readiness.take().or(probes.readiness.read(&mut BTreeSet::new()));
+                container.liveness =
+                    container.liveness.take().or(probes.liveness.read(&mut BTreeSet::new()));
             }
             for (key, value) in container.env.iter_mut() {
                 value.clone_from(env.get(key).unwrap_or(&String::new()));

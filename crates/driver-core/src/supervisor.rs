@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use sandbox_driver_api::{
-    Backoff, ErrorKind, Event, RecoverOptions, Result, SandboxDriver, Status, Timestamp, limits,
+    Backoff, Error, ErrorKind, Event, RecoverOptions, Result, SandboxDriver, Status,
+    SupervisorOptions, Timestamp, WatchOptions, limits,
 };
 use tokio::task::{AbortHandle, JoinSet};
 
@@ -19,8 +20,8 @@ const RETRY: Duration = Duration::from_secs(1);
 /// Recovers sandboxes as their [`RestartPolicy`](sandbox_driver_api::RestartPolicy) asks, and
 /// finishes operations that a dead driver abandoned.
 ///
-/// It keeps no state of its own: the backoff is in each status, and every step names the revision
-/// that it was decided on. So it can be restarted at any time, and several can share a store.
+/// It keeps no state of its own: the backoff is in each status, and every step names the id and
+/// the revision that it was decided on. So it can be restarted at any time, and several can share a store.
 ///
 /// ```no_run
 /// # use std::sync::Arc;
@@ -66,16 +67,36 @@ impl Supervisor {
         self
     }
 
-    /// Supervises until the future is dropped, or the driver's watch ends.
+    /// Supervises until the future is dropped. If the driver's watch ends first, this fails with the
+    /// reason, and logs that as an error for a caller who spawned it and does not look.
     pub async fn run(self) -> Result<()> {
-        let mut events = self.driver.watch().await?;
+        let error = self.supervise().await.context("the supervisor has stopped");
+        tracing::error!(%error, "no restart policy is applied any more");
+        Err(error)
+    }
+
+    async fn supervise(&self) -> Error {
+        let mut events = match self.driver.watch_with(WatchOptions::default()).await {
+            Ok(events) => events,
+            Err(error) => return error,
+        };
+        let mut failure = None;
         let mut tasks = JoinSet::new();
         let mut plans: HashMap<String, (AbortHandle, tokio::sync::watch::Sender<Status>)> =
             HashMap::new();
         while let Some(event) = events.next().await {
-            while tasks.try_join_next().is_some() {}
+            while let Some(ended) = tasks.try_join_next() {
+                if let Err(error) = ended
+                    && error.is_panic()
+                {
+                    return Error::runtime(format!(
+                        "it panicked as it acted on a sandbox: {error}"
+                    ));
+                }
+            }
+            failure = event.as_ref().err().cloned();
             match event {
-                Event::Status { status, .. } => match plans.get(&status.name) {
+                Ok(Event::Status { status, .. }) => match plans.get(&status.name) {
                     Some((_, latest)) => _ = latest.send_replace(*status),
                     None => {
                         let name = status.name.clone();
@@ -83,13 +104,14 @@ impl Supervisor {
                         plans.insert(name, (tasks.spawn(self.clone().follow(statuses)), latest));
                     }
                 },
-                Event::Deleted(deleted) => {
+                Ok(Event::Deleted(deleted)) => {
                     plans.remove(&deleted.name).iter().for_each(|(task, _)| task.abort())
                 }
-                _ => {}
+                Ok(_) => {}
+                Err(error) => tracing::warn!(%error, "the supervisor may be missing changes"),
             }
         }
-        Ok(())
+        failure.unwrap_or_else(Error::watch_ended)
     }
 
     /// Acts on one sandbox's latest status, one step at a time.
@@ -141,9 +163,14 @@ impl Supervisor {
 
     /// Finishes an abandoned operation, or schedules the next restart.
     async fn plan(&self, status: &Status) -> Result<()> {
+        let options = SupervisorOptions::default().if_id(status.id.clone());
         if status.operation.is_some_and(|operation| operation.abandoned) {
             let reachable = !status.has(sandbox_driver_api::ConditionKind::RuntimeUnreachable);
-            return if reachable { self.driver.finish(&status.name).await } else { Ok(()) };
+            return if reachable {
+                self.driver.finish_with(&status.name, options).await
+            } else {
+                Ok(())
+            };
         }
         if !Self::wants_recovery(status) {
             return Ok(());
@@ -159,13 +186,16 @@ impl Supervisor {
         let delay = self.delay(attempt).mul_f64(1.0 - fastrand::f64() / 4.0);
         let backoff =
             Backoff::new(status.run, attempt, now.checked_add(delay).unwrap_or(Timestamp::MAX));
-        self.driver.set_backoff(&status.name, status.revision, backoff).await.map(drop)
+        self.driver
+            .set_backoff_with(&status.name, status.revision, backoff, options)
+            .await
+            .map(drop)
     }
 
     async fn recover(&self, status: &Status) -> Result<()> {
         let reason = format!("restart policy {}", status.restart);
         let mut options = RecoverOptions::default().reason(reason).if_revision(status.revision);
-        options.grace = self.grace;
+        (options.grace, options.if_id) = (self.grace, Some(status.id.clone()));
         let recovered = self.driver.recover(&status.name, options).await;
         let failure = recovered.as_ref().err().map(|error| error.kind());
         if failure != Some(ErrorKind::Conflict) {

@@ -78,3 +78,26 @@ async fn another_crate_can_add_a_scheme() {
     let driver = registry.connect("pretend", DriverConfig::new("state")).await.unwrap();
     assert!(driver.info().await.unwrap().simulated);
 }
+
+#[cfg(feature = "memory")]
+#[tokio::test]
+async fn a_driver_with_no_state_folder_opens_and_is_detected_without_one() {
+    use sandbox_driver::SandboxDriver;
+    use sandbox_driver::memory::{Flavor, Simulation};
+
+    let mut registry = Registry::empty();
+    registry.register_stateless("remote", async |_| {
+        let driver = Simulation::new(Flavor::Docker).driver(DriverConfig::new("its own")).await?;
+        Ok(std::sync::Arc::new(driver) as std::sync::Arc<dyn SandboxDriver>)
+    });
+    registry.register("local", async |_, _| panic!("it is opened with no state folder"));
+    assert!(!registry.needs_state("remote").unwrap() && registry.needs_state("local").unwrap());
+    assert!(registry.open("remote").await.unwrap().info().await.unwrap().simulated);
+    let error = registry.open("local").await.unwrap_err();
+    assert!(error.kind() == ErrorKind::InvalidInput && error.message().contains("state folder"));
+
+    let parent = tempfile::tempdir().unwrap();
+    registry.connect("remote", DriverConfig::new(parent.path().join("state"))).await.unwrap();
+    assert!(!parent.path().join("state").exists());
+    assert_eq!(Detector::new(["remote"]).registry(registry).detect().await.unwrap(), "remote");
+}

@@ -7,7 +7,7 @@ use jiff::SignedDuration;
 use sandbox_driver_api::{Cause, ContainerId, Error, ErrorKind, Result, Signal};
 
 use super::world::{Container, Daemon, LAG, State};
-use super::{Flavor, Incident, Simulation, TrueLife, TrueRequest, senders};
+use super::{Flavor, Incident, Simulation, TrueRequest, TrueTask, senders};
 use crate::backend::{EventKind, Listed, Snapshot, Task};
 use crate::clock::Clock;
 use crate::lock;
@@ -40,14 +40,18 @@ impl Simulation {
     }
 
     /// What really happened to every task so far, in the order of their starts.
-    #[doc(hidden)]
-    pub fn lives(&self) -> Vec<TrueLife> {
+    pub fn tasks(&self) -> Vec<TrueTask> {
         self.world
             .read(|state| state.processes.iter().map(|process| process.truth.clone()).collect())
     }
 
+    /// The same as [`tasks`](Self::tasks).
+    #[deprecated(note = "renamed to `tasks`")]
+    pub fn lives(&self) -> Vec<TrueTask> {
+        self.tasks()
+    }
+
     /// Every call of a driver's to have a signal sent.
-    #[doc(hidden)]
     pub fn requests(&self) -> Vec<TrueRequest> {
         self.world.read(|state| state.requests.clone())
     }

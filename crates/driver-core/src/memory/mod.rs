@@ -23,9 +23,12 @@
 
 mod backend;
 mod faults;
+mod flavor;
 mod kernel;
 mod link;
 mod senders;
+#[cfg(test)]
+mod tests;
 mod truth;
 mod workload;
 mod world;
@@ -35,44 +38,20 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 pub use backend::MemoryBackend;
+pub use flavor::Flavor;
 pub use link::{Link, LinkState};
 use sandbox_driver_api::Result;
-#[doc(hidden)]
-pub use truth::{Incident, TrueLife, TrueRequest};
+pub use truth::{Incident, TrueRequest, TrueTask};
 pub use workload::{Inside, Program, Workloads};
 use world::World;
 
-use crate::backend::RuntimeTraits;
 use crate::driver::Host;
 use crate::store::{Store, Volatile};
 use crate::{Driver, DriverConfig, lock};
 
-/// Whose behaviour and blind spots the simulated runtime has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Flavor {
-    /// It records requests, stops its tasks when it restarts, and makes up the code 255.
-    Docker,
-    /// It records kills, misses OOM kills, and never notices a death once the monitor is gone.
-    Podman,
-    /// It records no request, and loses a task together with its monitor.
-    Containerd,
-}
-
-impl Flavor {
-    /// How a runtime of this flavor behaves.
-    pub fn traits(self) -> RuntimeTraits {
-        let (docker, podman) = (self == Self::Docker, self == Self::Podman);
-        RuntimeTraits {
-            restart_ends_tasks: docker,
-            kills_orphans: !podman,
-            records_kills: docker || podman,
-            records_stops: docker,
-            reports_oom: !podman,
-            reaps_monitors: docker,
-        }
-    }
-}
+/// The same as [`TrueTask`].
+#[deprecated(note = "renamed to `TrueTask`")]
+pub type TrueLife = TrueTask;
 
 /// A simulated host with one runtime. Clones are handles on the same one.
 #[derive(Clone)]

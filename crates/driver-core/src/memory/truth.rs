@@ -6,7 +6,7 @@ use tokio::time::Instant;
 /// What really happened to one task.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct TrueLife {
+pub struct TrueTask {
     /// Its container.
     pub container: ContainerId,
     /// Its pid, which no other task ever has.

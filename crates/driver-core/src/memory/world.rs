@@ -10,7 +10,7 @@ use tokio::sync::{broadcast, watch};
 use tokio::time::Instant;
 
 use super::workload::Files;
-use super::{Flavor, Incident, Program, TrueLife, TrueRequest, Workloads, senders};
+use super::{Flavor, Incident, Program, TrueRequest, TrueTask, Workloads, senders};
 use crate::backend::{ContainerConfig, EventKind, Labels, RuntimeEvent, Snapshot, Task};
 use crate::clock::{Clock, Moment};
 use crate::lock;
@@ -74,7 +74,7 @@ pub(super) struct Container {
 }
 
 pub(super) struct Process {
-    pub truth: TrueLife,
+    pub truth: TrueTask,
     pub forked: Moment,
     pub program: Program,
     pub namespaces: BTreeMap<Namespace, u32>,
@@ -230,7 +230,7 @@ impl World {
             state.process(host).guests.push(pid);
         }
         state.processes.push(Process {
-            truth: TrueLife {
+            truth: TrueTask {
                 container: id.clone(),
                 pid,
                 started: Instant::now(),

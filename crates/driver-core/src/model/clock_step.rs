@@ -1,25 +1,12 @@
 //! Steps of the wall clock, and which of a runtime's stamps they put in doubt.
 
 use jiff::SignedDuration;
-use serde::{Deserialize, Serialize};
 
 use super::Record;
 use super::event_log::LoggedEvent;
-use crate::clock::{Moment, ms};
-
-/// A smaller change of the wall clock is within the slack of every comparison that uses it.
-const CLOCK_STEP: SignedDuration = ms(20);
-/// What happens this long after a step is compared only with stamps from after it.
-const AFTERMATH: SignedDuration = ms(5000);
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct ClockStep {
-    /// When it was noticed. It may have come at any time since the clock was last checked.
-    pub noticed: Moment,
-    /// Whether the clock went back, so that stamps repeat. A step forwards keeps their order, and
-    /// only makes gaps look longer.
-    pub back: bool,
-}
+use super::record::ClockStep;
+use super::windows::{AFTER_A_STEP, CLOCK_STEP};
+use crate::clock::Moment;
 
 impl Moment {
     /// Whether the wall clock was set between `earlier` and this moment.
@@ -43,7 +30,7 @@ impl Record {
             let back = repeated.is_positive() || still_repeating;
             self.clock_step = Some(ClockStep { noticed: now, back });
             self.clock_doubt =
-                self.clock_doubt.max(now.wall.checked_add(repeated + AFTERMATH).ok());
+                self.clock_doubt.max(now.wall.checked_add(repeated + AFTER_A_STEP).ok());
             self.clock = now;
         }
     }
@@ -56,13 +43,14 @@ impl Record {
     /// Whether the boot clock shows that this came well after the last step.
     pub(super) fn is_clear(&self, moment: Moment) -> bool {
         self.clock_step.is_some_and(|step| {
-            moment.boot == step.noticed.boot && moment.since(step.noticed) > AFTERMATH
+            moment.boot == step.noticed.boot && moment.since(step.noticed) > AFTER_A_STEP
         })
     }
 
     /// Whether an event's stamp may be from before the last step.
     pub(super) fn doubts(&self, entry: &LoggedEvent) -> bool {
-        let fresh = entry.live && entry.received.wall.duration_since(entry.at).abs() <= AFTERMATH;
+        let fresh =
+            entry.live && entry.received.wall.duration_since(entry.at).abs() <= AFTER_A_STEP;
         Some(entry.at) <= self.clock_doubt && !(fresh && self.is_clear(entry.received))
     }
 }

@@ -2,7 +2,7 @@
 
 use sandbox_driver_api::{Cause, Condition, ConditionKind, Desired, Remedy, Role};
 
-use super::task::MISMATCH_AFTER;
+use super::windows::MISMATCH_AFTER;
 use super::{Member, Record, TaskRecord};
 use crate::backend::EventKind;
 use crate::clock::Moment;

@@ -1,11 +1,9 @@
 //! A container's recent events, and what the daemon was doing when each was heard.
 
-use std::time::Duration;
-
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::TaskRecord;
+use super::{Answer, Ping, TaskRecord};
 use crate::backend::{EventKind, RuntimeEvent};
 use crate::clock::Moment;
 
@@ -33,27 +31,6 @@ pub(crate) struct LoggedEvent {
     pub first_ping: Option<Ping>,
     /// For a kill, the first ping that a daemon answered.
     pub answered: Option<Ping>,
-}
-
-/// An attempt to reach the daemon on a new connection.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Ping {
-    pub sent: Moment,
-    pub answer: Answer,
-    /// How long the answer took.
-    #[serde(default)]
-    pub took: Duration,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Answer {
-    /// This daemon instance answered.
-    Serving(Option<String>),
-    /// The connection was refused or dropped.
-    Refused,
-    /// Nothing came back in time.
-    Silent,
 }
 
 impl LoggedEvent {

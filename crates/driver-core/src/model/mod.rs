@@ -1,52 +1,45 @@
 //! Everything that decides. It takes facts and a time and returns a state, with no I/O.
 //!
-//! [`reduce`] folds facts into a [`Record`], [`classify`] names the cause of each death, and
-//! [`project`] derives the published status.
+//! [`reduce`] folds an [`Observation`] into a [`Record`] and says when the next is due,
+//! [`classify`] names the cause of each death, and [`project`] derives the published status.
+//! [`windows`] has the times by which evidence is weighed, and [`deadlines`] those of the waits.
 
 mod classify;
 mod clock_step;
 mod conditions;
+pub(crate) mod deadlines;
 mod event_log;
 mod intent;
 mod kernel;
+mod member;
 mod observation;
+mod operation;
+mod ping;
 mod probe;
+mod probe_schedule;
 mod project;
 mod record;
 mod reduce;
 mod reply;
 mod runs;
+mod stored;
 mod task;
 #[cfg(test)]
 mod tests;
+pub(crate) mod windows;
 
-pub(crate) use classify::KILL_WINDOW;
-pub(crate) use event_log::{Answer, Ping};
-pub(crate) use intent::{ANSWER_TIMEOUT, Outcome, SignalIntent};
+pub(crate) use deadlines::WatchState;
+pub(crate) use intent::{Outcome, SignalIntent};
 pub(crate) use kernel::{
     KernelDeath, KernelState, MonitorDeath, Order, Origin, Process, Proof, Sent, WaitStatus,
 };
-pub(crate) use observation::{MemberObservation, Observation, Reply};
+pub(crate) use member::{FileSource, Generation, ImageVolumes, Launched, Member, OwnVolumes};
+pub(crate) use observation::{Context, MemberObservation, Observation, Reply};
+pub(crate) use operation::{Lease, Pending, Stage, Swap};
+pub(crate) use ping::{Answer, Ping};
 pub(crate) use probe::ProbeKind;
-pub(crate) use record::{
-    FileSource, Generation, ImageVolumes, Launched, Lease, Member, OwnVolumes, Pending, Record,
-    Stage, StartFailure, Swap,
-};
+pub(crate) use probe_schedule::{DueProbe, EAGER_PERIOD};
+pub(crate) use record::{Record, StartFailure};
+pub(crate) use reduce::Reduced;
+pub(crate) use stored::{Stored, StoredProbe, StoredSpec};
 pub(crate) use task::TaskRecord;
-
-use crate::backend::RuntimeTraits;
-use crate::clock::Moment;
-
-/// What a decision depends on besides the record.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Context {
-    pub now: Moment,
-    /// When the questions began whose answers are at hand. Nothing later is known to have been
-    /// looked for, however late it is by now.
-    pub began: Moment,
-    pub traits: RuntimeTraits,
-    /// Whether the runtime stamps its reports with this host's wall clock.
-    pub same_clock: bool,
-    /// Whether a watching driver with better evidence is expected to settle causes.
-    pub deferring: bool,
-}

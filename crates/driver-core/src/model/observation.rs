@@ -1,15 +1,11 @@
 //! What one round of questions to the runtime and the kernel brought back.
 
-use jiff::SignedDuration;
 use sandbox_driver_api::Signal;
 
-use super::task::MISMATCH_AFTER;
-use super::{Answer, KernelState, Member, Ping, TaskRecord};
-use crate::backend::{RuntimeEvent, Snapshot};
-use crate::clock::{Moment, ms, signed};
-
-/// Until then, a signal that is not confirmed is no reason to read the runtime's records.
-const USUAL_ANSWER: SignedDuration = ms(500);
+use super::windows::{MISMATCH_AFTER, USUAL_ANSWER};
+use super::{Answer, KernelState, Member, Ping, TaskRecord, WatchState};
+use crate::backend::{RuntimeEvent, RuntimeTraits, Snapshot};
+use crate::clock::{Moment, signed};
 
 /// One round of questions about every member of a sandbox.
 #[derive(Clone, Debug)]
@@ -119,4 +115,19 @@ pub(super) fn is_of(kernel_state: &KernelState, task: &TaskRecord) -> bool {
         Some(known) => (known.proof.task, known.proof.boot) == (seen.task, seen.boot),
         None => task.pid == Some(seen.task.pid) && task.born.boot == seen.boot,
     }
+}
+
+/// What a decision depends on besides the record.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Context {
+    pub now: Moment,
+    /// When the questions began whose answers are at hand. Nothing later is known to have been
+    /// looked for, however late it is by now.
+    pub began: Moment,
+    pub traits: RuntimeTraits,
+    /// Whether the runtime stamps its reports with this host's wall clock.
+    pub same_clock: bool,
+    /// Whether a watching driver with better evidence is expected to settle causes.
+    pub deferring: bool,
+    pub watch: WatchState,
 }

@@ -4,55 +4,10 @@ use jiff::SignedDuration;
 use sandbox_driver_api::{ContainerSpec, Probe};
 use serde::{Deserialize, Serialize};
 
-use super::TaskRecord;
-use crate::clock::{Moment, signed};
+use crate::clock::Moment;
 
 /// The longest that a newer answer is held back.
 const LONGEST_HOLD: SignedDuration = SignedDuration::from_secs(60);
-
-impl TaskRecord {
-    pub(crate) fn probe(&self, kind: ProbeKind) -> &ProbeState {
-        match kind {
-            ProbeKind::Readiness => &self.readiness,
-            ProbeKind::Liveness => &self.liveness,
-        }
-    }
-
-    /// Counts the result of one check.
-    pub(crate) fn probed(
-        &mut self,
-        kind: ProbeKind,
-        probe: &Probe,
-        result: Result<(), String>,
-        now: Moment,
-    ) {
-        let starting = now.since(self.born) < signed(probe.start_period);
-        let state = match kind {
-            ProbeKind::Readiness => &mut self.readiness,
-            ProbeKind::Liveness => &mut self.liveness,
-        };
-        state.checked = Some(now);
-        match result {
-            Ok(()) => {
-                (state.passes, state.failures) = (state.passes.saturating_add(1), 0);
-                if state.passes >= probe.success_threshold {
-                    (state.passed, state.failure, state.answer) = (true, None, None);
-                }
-            }
-            Err(why) if starting && !state.passed => {
-                state.passes = 0;
-                state.answered(&why, now);
-            }
-            Err(why) => {
-                state.answered(&why, now);
-                (state.passes, state.failures) = (0, state.failures.saturating_add(1));
-                if state.failures >= probe.failure_threshold {
-                    state.failure.get_or_insert(why);
-                }
-            }
-        }
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum ProbeKind {
@@ -92,6 +47,36 @@ struct LastAnswer {
 }
 
 impl ProbeState {
+    /// Counts the result of one check. A failure in the start period counts only after a pass.
+    pub(super) fn count(
+        &mut self,
+        probe: &Probe,
+        result: Result<(), String>,
+        starting: bool,
+        now: Moment,
+    ) {
+        self.checked = Some(now);
+        match result {
+            Ok(()) => {
+                (self.passes, self.failures) = (self.passes.saturating_add(1), 0);
+                if self.passes >= probe.success_threshold {
+                    (self.passed, self.failure, self.answer) = (true, None, None);
+                }
+            }
+            Err(why) if starting && !self.passed => {
+                self.passes = 0;
+                self.answered(&why, now);
+            }
+            Err(why) => {
+                self.answered(&why, now);
+                (self.passes, self.failures) = (0, self.failures.saturating_add(1));
+                if self.failures >= probe.failure_threshold {
+                    self.failure.get_or_insert(why);
+                }
+            }
+        }
+    }
+
     /// Each new text is a new revision of the status, and an answer with the time in it differs at
     /// every check. So a text stands for 1 s, the next for 2 s, and so on.
     fn answered(&mut self, text: &str, now: Moment) {

@@ -2,23 +2,17 @@
 //!
 //! Its JSON is the store's format: a new field needs a default, and any other change a migration.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use jiff::Timestamp;
 use sandbox_driver_api::{
-    AnchorSpec, Backoff, ContainerId, ContainerSpec, Desired, Error, Exit, Namespace, Remedy,
-    Request, Result, Role, Rollback, SandboxId, SandboxSpec, Status,
+    Backoff, ContainerId, Desired, Exit, Operation, Remedy, Rollback, SandboxId, Status,
 };
 use serde::{Deserialize, Serialize};
 
-use super::TaskRecord;
-use super::clock_step::ClockStep;
-use super::event_log::EventLog;
-use super::kernel::HOST_RUNTIMES;
-use crate::backend::Endpoints;
+use super::member::Outage;
+use super::{Generation, Lease, Member, Pending, Stage, Swap, TaskRecord};
 use crate::clock::Moment;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -66,15 +60,6 @@ pub(crate) struct Record {
     pub status: Option<Arc<Status>>,
 }
 
-/// A spec and the containers made from it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Generation {
-    pub number: u64,
-    pub spec: Arc<SandboxSpec>,
-    /// The anchor first, then the workloads: the order in which they start.
-    pub members: Vec<Member>,
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct StartFailure {
     /// The run and the generation that it left the sandbox in. It says nothing of any other.
@@ -87,272 +72,14 @@ pub(crate) struct StartFailure {
     pub remedy: Remedy,
 }
 
-/// Where a container's mounted files are on the host.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum FileSource {
-    /// In this state folder, where they can be written again.
-    #[default]
-    Own,
-    /// In this folder, which is in the state folder that it was adopted from.
-    Foreign(PathBuf),
-    /// Their place or their content went with a lost state folder.
-    Lost,
-    /// In a volume that the container mounts, and so keeps from being removed.
-    Volume,
-}
-
-/// The names of an image's volumes, by their targets.
-pub(crate) type ImageVolumes = BTreeMap<String, String>;
-
-/// The volumes of a container that its spec does not name.
-#[derive(Default, Serialize, Deserialize)]
-pub(crate) struct OwnVolumes {
-    /// As [`Member::image_volumes`].
-    pub image: Option<ImageVolumes>,
-    /// The one that holds its mounted files.
-    pub files: Option<String>,
-}
-
-/// One container of a sandbox.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Member {
-    pub name: String,
-    pub role: Role,
-    /// The container's name and tag label, chosen before it exists.
-    pub tag: String,
-    pub container: Option<ContainerId>,
-    /// An image with the files of this member's last container, to make the next one from.
-    pub preserved: Option<String>,
-    /// The name of the spec's image, or for an anchor that names none, of the driver's.
-    #[serde(default)]
-    pub image: Option<String>,
-    /// The id that this name had for the member's first container, once it has had another.
-    #[serde(default)]
-    pub origin: Option<String>,
-    /// The member as it was with a container that no longer starts, until the new one has started.
-    #[serde(default)]
-    pub fallback: Option<Box<Member>>,
-    #[serde(default)]
-    pub file_source: FileSource,
-    /// `None` until its first container is made, and for a container of release 0.1.
-    #[serde(default)]
-    pub image_volumes: Option<ImageVolumes>,
-    /// The parts of its spec that `adopt` could not bring back.
-    #[serde(default)]
-    pub lost: Vec<String>,
-    /// The id of the container's image.
-    #[serde(default)]
-    pub image_id: Option<String>,
-    /// Whether its tasks are processes of the host, by the daemon's default as it was made.
-    #[serde(default)]
-    pub on_host: Option<bool>,
-    /// Where the live task can be reached.
-    #[serde(default)]
-    pub endpoints: Endpoints,
-    pub absent: bool,
-    pub task_missing: bool,
-    /// Set while the runtime gives no usable answer.
-    pub outage: Option<Outage>,
-    /// Rises when an observation changes something, so that a slower observation knows that it is stale.
-    pub epoch: u64,
-    /// Set from the driver's start until the new task is seen.
-    pub launched: Option<Launched>,
-    #[serde(rename = "life")]
-    pub task: Option<TaskRecord>,
-    #[serde(rename = "journal")]
-    pub event_log: EventLog,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Outage {
-    pub since: Moment,
-    pub why: String,
-    /// Whether the kernel can say what the runtime cannot.
-    pub vouched: bool,
-}
-
+/// A step of the wall clock.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Launched {
-    pub pid: Option<u32>,
-    /// When the start began.
-    #[serde(default)]
-    pub at: Option<Moment>,
-}
-
-/// The right to change a sandbox. Every write of an operation checks its token.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Lease {
-    pub holder: String,
-    pub token: u64,
-    pub renewed: Moment,
-    pub ttl: Duration,
-}
-
-/// An operation that has begun, with what another driver needs to finish it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Pending {
-    pub request: Request,
-    /// `None` gives each workload its own.
-    pub grace: Option<Duration>,
-    /// The run that it was asked of.
-    pub run: u64,
-    pub abandoned: bool,
-    /// While the members start one by one, no new task is taken on: that would show as degraded.
-    pub launching: bool,
-    /// The generation that a replace has halted, until the next launch. No new task of it is taken
-    /// on, since it is about to be swapped out, and nothing would see that run end.
-    #[serde(default)]
-    pub retired: Option<u64>,
-    pub swap: Option<Swap>,
-    /// Named volumes to remove with the sandbox.
-    pub volumes: Vec<String>,
-    /// Why the runtime did not remove the sandbox.
-    #[serde(default)]
-    pub removal_failure: Option<String>,
-}
-
-/// The progress of a replace.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Swap {
-    pub stage: Stage,
-    /// The generation that is not current: the new one until the swap, then the old one.
-    pub other: Generation,
-    /// What a rollback restores.
-    pub was_alive: bool,
-    pub was_desired: Desired,
-    /// How long the new containers get to become ready.
-    #[serde(default)]
-    pub ready_timeout: Duration,
-    /// Whether its failure is on record.
-    #[serde(default)]
-    pub failed: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Stage {
-    /// The old generation is current: before the swap, or after a rollback.
-    Old,
-    /// The new generation is current, on trial.
-    Trial,
-    /// The new generation is current for good.
-    Committed,
-}
-
-impl Pending {
-    pub(crate) const fn new(request: Request, grace: Option<Duration>, run: u64) -> Self {
-        Self {
-            request,
-            grace,
-            run,
-            abandoned: false,
-            launching: false,
-            retired: None,
-            swap: None,
-            volumes: Vec::new(),
-            removal_failure: None,
-        }
-    }
-}
-
-impl Generation {
-    /// Plans the containers of a spec. None of them exists yet.
-    pub(crate) fn plan(number: u64, spec: SandboxSpec) -> Self {
-        let anchor = spec.effective_anchor().map(|_| (AnchorSpec::NAME, Role::Anchor));
-        let workloads = spec.containers.iter().map(|c| (c.name.as_str(), Role::Workload));
-        let members = anchor.into_iter().chain(workloads);
-        let members = members.map(|(name, role)| Member::plan(&spec.name, name, role)).collect();
-        Self { number, spec: Arc::new(spec), members }
-    }
-
-    pub(crate) fn member(&self, name: &str) -> Option<&Member> {
-        self.members.iter().find(|member| member.name == name)
-    }
-
-    pub(crate) fn anchor(&self) -> Option<&Member> {
-        self.members.first().filter(|member| member.role == Role::Anchor)
-    }
-
-    pub(crate) fn workloads(&self) -> impl Iterator<Item = &Member> {
-        self.members.iter().filter(|member| member.role == Role::Workload)
-    }
-
-    /// A workload's spec. The anchor has none.
-    pub(crate) fn container_spec(&self, member: &Member) -> Option<&ContainerSpec> {
-        self.spec.containers.iter().find(|container| container.name == member.name)
-    }
-
-    /// The name of a member's image.
-    pub(crate) fn image_of<'a>(&'a self, member: &'a Member) -> Option<&'a String> {
-        let of_anchor = || self.spec.anchor.as_ref()?.image.as_ref();
-        let named = self.container_spec(member).map(|spec| &spec.image).or_else(of_anchor);
-        named.or(member.image.as_ref())
-    }
-
-    /// Whether a spec's tasks are processes of the host. Under gVisor or Kata the runtime's pid is
-    /// the sandbox's own kernel, whose end says nothing of how the workload ended.
-    pub(crate) fn is_host_runtime(spec: &SandboxSpec) -> bool {
-        // As in `crun`, `/usr/bin/runc` and `io.containerd.runc.v2`, but not `crun-vm`.
-        let known = |word: &str| HOST_RUNTIMES.contains(&word);
-        spec.runtime
-            .as_ref()
-            .is_none_or(|name| name.rsplit('/').take(1).flat_map(|file| file.split('.')).any(known))
-    }
-
-    pub(crate) fn shares(&self, namespace: Namespace) -> bool {
-        self.spec.effective_anchor().is_some_and(|anchor| anchor.share.contains(&namespace))
-    }
-}
-
-impl Member {
-    /// A member whose container is yet to be made, under a name that no other will have.
-    pub(crate) fn plan(sandbox: &str, name: &str, role: Role) -> Self {
-        let nonce = uuid::Uuid::new_v4().as_fields().0;
-        Self {
-            name: name.to_owned(),
-            role,
-            tag: format!("{sandbox}-{name}-{nonce:08x}"),
-            container: None,
-            preserved: None,
-            image: None,
-            origin: None,
-            fallback: None,
-            file_source: FileSource::Own,
-            image_volumes: None,
-            lost: Vec::new(),
-            image_id: None,
-            on_host: None,
-            endpoints: Endpoints::default(),
-            absent: true,
-            task_missing: false,
-            outage: None,
-            epoch: 0,
-            launched: None,
-            task: None,
-            event_log: EventLog::default(),
-        }
-    }
-
-    /// The id of the image to make it from again. A preserved image goes with its container, and
-    /// any image of the name will do for an anchor.
-    pub(crate) fn pinned_image(&self) -> Option<&String> {
-        let own = self.image_id.as_ref().filter(|_| self.preserved.is_none());
-        self.origin.as_ref().or(own).filter(|_| self.role == Role::Workload)
-    }
-
-    pub(crate) fn existing(&self) -> Result<&ContainerId> {
-        self.container.as_ref().ok_or_else(|| Error::runtime("it has no container"))
-    }
-
-    /// Its task, if that has not ended.
-    pub(crate) fn alive(&self) -> Option<&TaskRecord> {
-        self.task.as_ref().filter(|task| task.is_alive())
-    }
-
-    pub(crate) fn is_unsettled(&self) -> bool {
-        self.task.as_ref().is_some_and(TaskRecord::is_unsettled)
-    }
+pub(crate) struct ClockStep {
+    /// When it was noticed. It may have come at any time since the clock was last checked.
+    pub noticed: Moment,
+    /// Whether the clock went back, so that stamps repeat. A step forwards keeps their order, and
+    /// only makes gaps look longer.
+    pub back: bool,
 }
 
 impl Record {
@@ -450,6 +177,30 @@ impl Record {
         }
     }
 
+    /// Cancels the start that an abandoned operation still has in store, since a later `kill` wins.
+    pub(crate) fn cancel_start(&mut self) {
+        use Operation::{Recover, Restart, Start};
+        if let Some(swap) = self.swap_mut() {
+            (swap.was_alive, swap.was_desired) = (false, Desired::Stopped);
+            self.desired = Desired::Stopped;
+        }
+        if self
+            .pending
+            .take_if(|p| matches!(p.request.operation, Start | Restart | Recover))
+            .is_some()
+        {
+            self.desired = Desired::Stopped;
+        }
+    }
+
+    /// Whether the record is all that is left of a create or a delete that was abandoned.
+    pub(crate) fn is_leftover(&self) -> bool {
+        self.pending.as_ref().is_some_and(|pending| {
+            pending.abandoned
+                && matches!(pending.request.operation, Operation::Create | Operation::Delete)
+        })
+    }
+
     /// Whether the sandbox needs this container, now or for a rollback.
     pub(crate) fn needs(&self, container: &ContainerId) -> bool {
         // Until preserved files are in a container on record, any other may be their last holder.
@@ -461,5 +212,19 @@ impl Record {
         let members = self.members().iter().chain(fallback);
         let mut members = members.flat_map(|m| [Some(m), m.fallback.as_deref()]).flatten();
         members.any(|m| m.container.as_ref() == Some(container))
+    }
+
+    /// The drivers that are waiting for a signal to be confirmed.
+    pub(crate) fn callers(&self) -> impl Iterator<Item = &String> {
+        let tasks = self.members().iter().filter_map(|member| member.task.as_ref());
+        tasks.flat_map(|task| &task.intents).filter_map(|intent| intent.caller.as_ref())
+    }
+
+    /// Notes that these drivers have died. Their requests may still be on their way.
+    pub(crate) fn forget_callers(&mut self, dead: &[String]) {
+        let tasks = self.current.members.iter_mut().filter_map(|member| member.task.as_mut());
+        for intent in tasks.flat_map(|task| &mut task.intents) {
+            intent.caller.take_if(|caller| dead.contains(caller));
+        }
     }
 }

@@ -3,14 +3,24 @@
 use jiff::SignedDuration;
 use sandbox_driver_api::ConditionKind;
 
-use super::classify::AT_ONCE;
+use super::deadlines::SOONEST;
 use super::observation::is_of;
+use super::windows::AT_ONCE;
 use super::{Context, KernelState, Member, MemberObservation, Observation, Ping, Record};
 use crate::backend::RuntimeEvent;
 use crate::clock::{Moment, ms};
 
 /// How stale `confirmed` may get, so that observations which find nothing new write nothing.
 const CONFIRM_EVERY: SignedDuration = ms(30_000);
+
+/// What came of an observation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reduced {
+    /// A newer one got there first, and nothing is changed. It must be taken again.
+    Stale,
+    /// It is on record. The next one is due by `deadline`, if no event prompts one sooner.
+    Applied { deadline: Option<Moment> },
+}
 
 impl Record {
     /// Takes in what the kernel shows of the members' tasks. A death counts at once.
@@ -71,9 +81,8 @@ impl Record {
         }
     }
 
-    /// Takes in an observation, and settles what can be settled. Returns false, and changes nothing, if
-    /// a newer observation got there first.
-    pub(crate) fn reduce(&mut self, observation: &Observation, cx: &Context) -> bool {
+    /// Takes in an observation, and settles what can be settled.
+    pub(crate) fn reduce(&mut self, observation: &Observation, cx: &Context) -> Reduced {
         let members = self.members();
         let current = |(member, seen): (&Member, &MemberObservation)| {
             (&member.tag, member.epoch) == (&seen.tag, seen.epoch)
@@ -81,7 +90,7 @@ impl Record {
         if members.len() != observation.members.len()
             || !members.iter().zip(&observation.members).all(current)
         {
-            return false;
+            return Reduced::Stale;
         }
         let kernel_states = |member: &Member| {
             let seen = observation.members.iter().find(|seen| seen.tag == member.tag);
@@ -94,13 +103,13 @@ impl Record {
         for (member, seen) in self.current.members.iter_mut().zip(&observation.members) {
             member.take_reply(seen, observation, &mut self.serial, cx);
         }
-        self.settle(cx);
+        let mut wait = self.settle(cx);
         if self.take_new_tasks(observation, was_continuous, cx) {
             self.witness(kernel_states);
             for (member, seen) in self.current.members.iter_mut().zip(&observation.members) {
                 member.take_reply(seen, observation, &mut self.serial, cx);
             }
-            self.settle(cx);
+            wait = self.settle(cx);
         }
 
         let mut changed = false;
@@ -116,7 +125,9 @@ impl Record {
         if answered && (changed || stale) || !answered && was_continuous {
             self.confirmed = cx.now.wall;
         }
-        true
+        let waited = wait.map(|wait| cx.now.later_by(wait.max(SOONEST)));
+        let deadlines = waited.into_iter().chain(self.next_poll(cx.now, cx.watch));
+        Reduced::Applied { deadline: deadlines.min_by_key(|deadline| deadline.tick) }
     }
 
     /// The first condition that makes the sandbox degraded, if any does.

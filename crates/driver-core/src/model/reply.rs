@@ -1,10 +1,11 @@
 //! How the runtime's reply about one container changes its member.
 
-use super::record::Outage;
-use super::task::{Checked, Death, MISMATCH_AFTER, Report, TOO_SOON_TO_RESTART};
+use super::member::Outage;
+use super::task::{Checked, Death, Report};
+use super::windows::{MISMATCH_AFTER, MISMATCH_COUNTED, TOO_SOON_TO_RESTART};
 use super::{Answer, Context, Member, MemberObservation, Observation, Reply};
 use crate::backend::{EventKind, Task};
-use crate::clock::{Moment, ms};
+use crate::clock::Moment;
 
 impl Member {
     /// The part of a member that a stale snapshot could get wrong.
@@ -132,11 +133,10 @@ impl Member {
     }
 }
 
-/// When to say that the runtime last called a dead task alive. It stops moving once it is past
-/// every limit, so that a stuck container causes no more writes.
+/// When to say that the runtime last called a dead task alive.
 fn contradiction(death: &Death, began: Moment) -> Moment {
     match death.contradicted {
-        Some(earlier) if earlier.since(death.seen) > ms(60_000) => earlier,
+        Some(earlier) if earlier.since(death.seen) > MISMATCH_COUNTED => earlier,
         _ => began,
     }
 }

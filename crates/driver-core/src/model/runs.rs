@@ -1,20 +1,31 @@
 //! Where runs begin and end: settling each death, and taking on the tasks that follow.
 
+use jiff::SignedDuration;
 use sandbox_driver_api::{Desired, Operation, Role, Signal};
 
-use super::classify::classify;
+use super::classify::{Verdict, classify};
 use super::intent::Start;
-use super::task::{ProbeState, TOO_SOON_TO_RESTART};
+use super::probe::ProbeState;
+use super::windows::TOO_SOON_TO_RESTART;
 use super::{Context, Observation, Record, TaskRecord};
 use crate::backend::{EventKind, Snapshot};
 
 impl Record {
     /// Names the cause of each death whose evidence is in, and ends the run with the last one.
-    pub(super) fn settle(&mut self, cx: &Context) {
+    /// Returns how long the first of the others will wait for more.
+    pub(super) fn settle(&mut self, cx: &Context) -> Option<SignedDuration> {
+        let mut waits = Vec::new();
         for index in 0..self.members().len() {
             let member = &self.members()[index];
             let Some(task) = member.task.as_ref().filter(|task| task.is_open()) else { continue };
-            let Some(mut verdict) = classify(self, member, cx) else { continue };
+            let mut verdict = match classify(self, member, cx) {
+                Some(Verdict::Reached(exit)) => *exit,
+                Some(Verdict::Pending(wait)) if task.is_unsettled() => {
+                    waits.push(wait);
+                    continue;
+                }
+                _ => continue,
+            };
             match &task.verdict {
                 Some(unknown) if unknown.cause == verdict.cause => continue,
                 Some(unknown) => verdict.at = unknown.at,
@@ -25,6 +36,7 @@ impl Record {
             }
         }
         self.end_run();
+        waits.into_iter().min()
     }
 
     fn end_run(&mut self) {

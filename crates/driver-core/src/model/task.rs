@@ -1,19 +1,16 @@
-//! One task of one container: what was asked of it, and what was seen of its death.
+//! One task of a container: what was asked of it, and what was seen of its death.
 
 use jiff::{SignedDuration, Timestamp};
-use sandbox_driver_api::{Cause, Exit, Signal};
+use sandbox_driver_api::{Cause, Exit, Probe, Signal};
 use serde::{Deserialize, Serialize};
 
-pub(super) use super::probe::ProbeState;
-use super::{Answer, KernelDeath, KernelState, MonitorDeath, SignalIntent};
-use crate::clock::{Moment, ms};
+use super::intent::Start;
+use super::probe::ProbeState;
+use super::windows::{MISMATCH_AFTER, STOP_WINDOW, STUCK_AFTER};
+use super::{Answer, KernelDeath, KernelState, MonitorDeath, Outcome, ProbeKind, SignalIntent};
+use crate::clock::{Moment, signed};
 
-/// How long a runtime may lag behind the kernel before the two are said to disagree.
-pub(super) const MISMATCH_AFTER: SignedDuration = ms(1500);
-/// The same, before a runtime whose monitor may be alive is given up on.
-const STUCK_AFTER: SignedDuration = ms(15_000);
-/// No daemon restarts this fast.
-pub(super) const TOO_SOON_TO_RESTART: SignedDuration = ms(500);
+const INTENTS_KEPT: usize = 16;
 
 /// A task, from its start to its death. A dead task never comes back; a new one takes its place.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -124,8 +121,8 @@ impl TaskRecord {
     /// Whether the runtime is never going to notice its death.
     pub(crate) fn is_stuck(&self, kills_orphans: bool) -> bool {
         let unwaited = !kills_orphans && self.monitor_death().is_some();
-        let evidence_timeout = if unwaited { MISMATCH_AFTER } else { STUCK_AFTER };
-        self.contradicted_for().is_some_and(|lag| lag >= evidence_timeout)
+        let limit = if unwaited { MISMATCH_AFTER } else { STUCK_AFTER };
+        self.contradicted_for().is_some_and(|lag| lag >= limit)
     }
 
     /// Its death, which is recorded as seen at `seen` unless it is on record already.
@@ -163,5 +160,71 @@ impl TaskRecord {
 
     pub(crate) fn monitor_death(&self) -> Option<MonitorDeath> {
         self.kernel?.monitor_death
+    }
+
+    pub(crate) fn add_intent(&mut self, intent: SignalIntent) {
+        if self.intents.len() == INTENTS_KEPT {
+            let oldest_kill =
+                self.intents.iter().position(|intent| !intent.stops || intent.inherited);
+            self.intents.remove(oldest_kill.unwrap_or(0));
+        }
+        self.intents.push(intent);
+    }
+
+    /// Whether the driver has begun to stop it.
+    pub(super) fn is_being_stopped(&self) -> bool {
+        self.intents.iter().any(|intent| intent.stops && !intent.inherited)
+    }
+
+    /// Records that an intent's caller waits no more.
+    pub(crate) fn conclude(&mut self, serial: u64, outcome: Outcome, now: Moment) {
+        self.intents.retain(|intent| intent.serial != serial || outcome != Outcome::Missed);
+        if let Some(intent) = self.intents.iter_mut().find(|intent| intent.serial == serial) {
+            intent.window += now.since(intent.at).unsigned_abs();
+            intent.sent = outcome == Outcome::Reached;
+            (intent.caller, intent.answered) = (None, intent.sent.then_some(now));
+        }
+    }
+
+    /// Notes that the task was alive at `at`, past the window of earlier signals.
+    pub(super) fn outlive_intents(&mut self, at: Moment) {
+        for intent in self.intents.iter_mut().filter(|intent| intent.sent) {
+            intent.outlived |= at.since(intent.at) > signed(intent.window) + MISMATCH_AFTER;
+        }
+    }
+
+    /// The intents that may hit the next task. None follows it into another container.
+    pub(super) fn intents_in_transit(&self, start: Start, now: Moment) -> Vec<SignalIntent> {
+        let recent =
+            |intent: &SignalIntent| now.since(intent.at) <= signed(intent.window) + STOP_WINDOW;
+        let crossing =
+            self.intents.iter().filter(|intent| intent.may_cross(start) && recent(intent));
+        crossing
+            .filter(|_| !self.detached)
+            .map(|intent| SignalIntent { inherited: true, ..intent.clone() })
+            .collect()
+    }
+
+    pub(crate) fn probe(&self, kind: ProbeKind) -> &ProbeState {
+        match kind {
+            ProbeKind::Readiness => &self.readiness,
+            ProbeKind::Liveness => &self.liveness,
+        }
+    }
+
+    /// Counts the result of one check.
+    pub(crate) fn probed(
+        &mut self,
+        kind: ProbeKind,
+        probe: &Probe,
+        result: Result<(), String>,
+        now: Moment,
+    ) {
+        let starting = now.since(self.born) < signed(probe.start_period);
+        let state = match kind {
+            ProbeKind::Readiness => &mut self.readiness,
+            ProbeKind::Liveness => &mut self.liveness,
+        };
+        state.count(probe, result, starting, now);
     }
 }

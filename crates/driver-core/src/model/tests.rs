@@ -7,9 +7,10 @@ use sandbox_driver_api::{
     ByteSize, ContainerId, ContainerSpec, Operation, Phase, Request, SandboxId, SandboxSpec, Signal,
 };
 
+use super::windows::KILL_WINDOW;
 use super::*;
-use crate::backend::{EventKind, Labels, RuntimeEvent, Snapshot, Task};
-use crate::clock::ms;
+use crate::backend::{EventKind, Labels, RuntimeEvent, RuntimeTraits, Snapshot, Task};
+use crate::clock::{Moment, ms};
 
 const KILLED: WaitStatus = WaitStatus::Signaled(Signal::KILL);
 const KILL: EventKind = EventKind::Kill(Some(Signal::KILL));
@@ -80,7 +81,7 @@ impl Bench {
         }
     }
 
-    fn apply(&mut self, time: i64, observation: &Observation) -> bool {
+    fn apply(&mut self, time: i64, observation: &Observation) -> Reduced {
         let traits = RuntimeTraits {
             restart_ends_tasks: true,
             kills_orphans: true,
@@ -97,14 +98,18 @@ impl Bench {
                 traits,
                 same_clock: true,
                 deferring: self.deferring,
+                watch: WatchState::Synced,
             },
         );
         self.record.publish(at(time));
         applied
     }
 
-    fn observe(&mut self, time: i64, found: Option<Snapshot>) {
-        assert!(self.apply(time, &self.gather(time, found)));
+    fn observe(&mut self, time: i64, found: Option<Snapshot>) -> Option<Moment> {
+        match self.apply(time, &self.gather(time, found)) {
+            Reduced::Applied { deadline } => deadline,
+            Reduced::Stale => panic!("the observation is stale"),
+        }
     }
 
     fn record_event(&mut self, kind: EventKind, time: i64) {
@@ -246,7 +251,7 @@ fn a_wait_does_not_run_out_while_the_driver_is_frozen() {
     (killed.code, killed.finished_at) = (Some(137), Some(at(1000).wall));
     bench.observe(1010, Some(killed.clone()));
     let before_the_freeze = bench.gather(1020, Some(killed.clone()));
-    assert!(bench.apply(20_000, &before_the_freeze));
+    assert_ne!(bench.apply(20_000, &before_the_freeze), Reduced::Stale);
     assert_eq!(bench.cause(), "unsettled");
     bench.record_event(EventKind::Oom, 1030);
     bench.observe(20_010, Some(killed));
@@ -387,10 +392,10 @@ fn a_late_snapshot_neither_ends_the_new_run_nor_revives_the_old() {
     let mut bench = Bench::new(false);
     let stale = bench.gather(900, Some(snapshot(Task::Running, 0)));
     bench.dies(1000, WaitStatus::Exited(7), false);
-    assert!(!bench.apply(5000, &stale));
+    assert_eq!(bench.apply(5000, &stale), Reduced::Stale);
     let stale = bench.gather(5100, Some(snapshot(Task::Exited, 0)));
     bench.observe(6000, Some(snapshot(Task::Running, 5900)));
-    assert!(!bench.apply(6100, &stale));
+    assert_eq!(bench.apply(6100, &stale), Reduced::Stale);
     assert_eq!((bench.phase(), bench.record.run), (Phase::Running, 2));
 }
 
@@ -431,4 +436,33 @@ fn only_a_runtime_of_host_processes_is_witnessed() {
     let on_host = |name| Generation::is_host_runtime(&spec.clone().runtime(name));
     assert_eq!(["crun", "/usr/bin/runc", "io.containerd.runc.v2"].map(on_host), [true; 3]);
     assert_eq!(["crun-vm", "io.containerd.urunc.v2", "/opt/runc/kata"].map(on_host), [false; 3]);
+}
+
+#[test]
+fn following_the_deadlines_settles_a_death_as_its_window_closes_and_then_rests() {
+    // Without the witness, code 137 under a memory limit waits for an OOM event that never comes.
+    let mut bench = Bench::new(false);
+    assert_eq!(bench.observe(4000, Some(snapshot(Task::Running, 0))), None);
+    let mut exited = snapshot(Task::Exited, 0);
+    (exited.code, exited.finished_at) = (Some(137), Some(at(5000).wall));
+    let mut times = vec![5000];
+    while let Some(deadline) = bench.observe(times[times.len() - 1], Some(exited.clone())) {
+        assert_eq!(bench.cause(), "unsettled");
+        times.push((deadline.tick + 999) / 1000);
+    }
+    assert_eq!(bench.cause(), "unknown");
+    let (window, last) = (windows::TRAILING, ms(times[times.len() - 1] - 5000));
+    assert!((window..window + deadlines::SOONEST).contains(&last), "{times:?}");
+    assert!(times.len() < 20, "{times:?}");
+}
+
+#[test]
+fn only_a_watcher_has_a_deadline_for_a_lease_or_a_silent_container() {
+    let mut bench = Bench::new(true);
+    assert_eq!(bench.observe(1000, None), Some(at(2000)));
+    assert_eq!(bench.record.next_poll(at(1000), WatchState::Disconnected), None);
+    let (holder, ttl) = (String::new(), Duration::from_secs(10));
+    bench.record.lease = Some(Lease { holder, token: 1, renewed: at(1000), ttl });
+    assert_eq!(bench.record.next_poll(at(1000), WatchState::Disconnected), Some(at(1500)));
+    assert_eq!(bench.record.next_poll(at(1000), WatchState::Off), None);
 }

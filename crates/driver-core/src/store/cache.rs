@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use sandbox_driver_api::{ContainerId, Deleted, EventStream, SandboxId};
+use sandbox_driver_api::{ContainerId, Deleted, Error, ErrorKind, Result, SandboxId, WatchStream};
 use tokio::sync::watch;
 
 use super::db::Changes;
 use super::hub::Hub;
+use super::unreadable::Unreadable;
 use crate::model::Record;
 use crate::telemetry;
 
@@ -16,6 +17,8 @@ pub(super) struct Cache {
     /// The last commit that is mirrored.
     pub seq: i64,
     rows: HashMap<SandboxId, Row>,
+    /// The rows whose `record` is only a placeholder.
+    unreadable: HashMap<SandboxId, Unreadable>,
     names: BTreeMap<String, SandboxId>,
     containers: HashMap<ContainerId, SandboxId>,
     /// What other processes have changed. Only a watcher takes these, so only it collects them.
@@ -26,36 +29,55 @@ pub(super) struct Cache {
 
 #[derive(Clone)]
 pub(super) struct Row {
-    pub seq: i64,
     pub record: Arc<Record>,
     /// False if the record is ahead of the database, because a write failed.
     pub saved: bool,
+    /// Whether the database is known to hold nothing of it but what this release writes.
+    pub is_plain: bool,
 }
 
 impl Cache {
-    pub(super) fn row(&self, id: &SandboxId) -> Option<&Row> {
-        self.rows.get(id)
+    /// Fails if there is no such row, or its record cannot be read.
+    pub(super) fn row(&self, id: &SandboxId) -> Result<&Row> {
+        match self.unreadable(id) {
+            Some(row) => Err(row.error.clone()),
+            None => self
+                .rows
+                .get(id)
+                .ok_or_else(|| Error::new(ErrorKind::NotFound, "the sandbox was deleted")),
+        }
     }
 
-    pub(super) fn named(&self, name: &str) -> Option<Arc<Record>> {
-        Some(self.rows.get(self.names.get(name)?)?.record.clone())
+    pub(super) fn unreadable(&self, id: &SandboxId) -> Option<&Unreadable> {
+        self.unreadable.get(id)
     }
 
-    pub(super) fn holding(&self, container: &ContainerId) -> Option<SandboxId> {
+    pub(super) fn id_of(&self, name: &str) -> Option<&SandboxId> {
+        self.names.get(name)
+    }
+
+    /// Every sandbox, by name.
+    pub(super) fn ids(&self) -> impl Iterator<Item = &SandboxId> {
+        self.names.values()
+    }
+
+    pub(super) fn with_container(&self, container: &ContainerId) -> Option<SandboxId> {
         self.containers.get(container).cloned()
-    }
-
-    pub(super) fn all(&self) -> Vec<Arc<Record>> {
-        self.names.values().filter_map(|id| Some(self.rows.get(id)?.record.clone())).collect()
     }
 
     pub(super) fn changes(&self) -> watch::Receiver<()> {
         self.changed.subscribe()
     }
 
-    pub(super) fn subscribe(&mut self) -> EventStream {
-        let statuses = self.all().iter().filter_map(|record| record.status.clone()).collect();
-        self.hub.subscribe(statuses)
+    pub(super) fn subscribe(&mut self, name: Option<String>) -> WatchStream {
+        let statuses =
+            self.names.values().filter_map(|id| self.rows.get(id)?.record.status.clone());
+        self.hub.subscribe(statuses, name)
+    }
+
+    /// Tells the watches whether other processes' commits can be read.
+    pub(super) fn set_failure(&mut self, failure: Option<Error>) {
+        self.hub.set_failure(failure);
     }
 
     /// Returns those that were changed since the last call, and nothing at the first.
@@ -69,15 +91,29 @@ impl Cache {
             self.remove(&id);
             self.foreign.as_mut().map(|foreign| foreign.insert(id));
         }
-        for (seq, record) in changes.written {
+        for read in changes.written {
+            let (record, unreadable) = match read {
+                Ok(record) => (Arc::new(record), None),
+                Err(mut row) => {
+                    let earlier = self.rows.get(&row.placeholder.id);
+                    row.follow(earlier.and_then(|earlier| earlier.record.status.as_deref()));
+                    (row.placeholder.clone(), Some(row))
+                }
+            };
             self.foreign.as_mut().map(|foreign| foreign.insert(record.id.clone()));
-            self.put(seq, Arc::new(record), true);
+            self.insert(Row { record, saved: true, is_plain: false }, unreadable);
         }
         self.seq = changes.seq;
     }
 
-    pub(super) fn put(&mut self, seq: i64, record: Arc<Record>, saved: bool) {
-        let id = record.id.clone();
+    pub(super) fn put(&mut self, row: Row) {
+        self.insert(row, None);
+    }
+
+    fn insert(&mut self, row: Row, unreadable: Option<Unreadable>) {
+        let (record, id) = (&row.record, row.record.id.clone());
+        // A placeholder has no revision of its own.
+        let is_ordered = unreadable.is_none() && self.unreadable(&id).is_none();
         let before = self.take(&id).and_then(|before| before.status.clone());
         self.names.insert(record.name().to_owned(), id.clone());
         for container in record.members().iter().filter_map(|member| member.container.clone()) {
@@ -85,12 +121,15 @@ impl Cache {
         }
         if before != record.status {
             telemetry::status_changed(before.as_deref(), record.status.as_deref());
+            let published = before.filter(|_| is_ordered).map_or(0, |before| before.revision);
+            if let Some(status) =
+                record.status.as_ref().filter(|status| status.revision > published)
+            {
+                self.hub.status(status);
+            }
         }
-        let published = before.map_or(0, |before| before.revision);
-        if let Some(status) = record.status.as_ref().filter(|status| status.revision > published) {
-            self.hub.status(status);
-        }
-        self.rows.insert(id, Row { seq, record, saved });
+        self.unreadable.extend(unreadable.map(|row| (id.clone(), row)));
+        self.rows.insert(id, row);
         self.changed.send_replace(());
     }
 
@@ -104,6 +143,7 @@ impl Cache {
 
     fn take(&mut self, id: &SandboxId) -> Option<Arc<Record>> {
         let record = self.rows.remove(id)?.record;
+        self.unreadable.remove(id);
         self.names.remove(record.name());
         for container in record.members().iter().filter_map(|member| member.container.as_ref()) {
             self.containers.remove(container);

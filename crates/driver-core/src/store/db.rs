@@ -9,8 +9,11 @@ use rusqlite::{
     Connection, ErrorCode, OptionalExtension, Transaction, TransactionBehavior, params,
 };
 use sandbox_driver_api::{Error, ErrorKind, Exit, OwnerId, Result, SandboxId};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::json::{self, Rewritten};
+use super::unreadable::Unreadable;
 use crate::model::Record;
 
 pub(super) const FILE: &str = "state.db";
@@ -54,7 +57,7 @@ pub(crate) struct Db {
 pub(super) struct Changes {
     pub seq: i64,
     pub deleted: Vec<SandboxId>,
-    pub written: Vec<(i64, Record)>,
+    pub written: Vec<Result<Record, Unreadable>>,
 }
 
 impl Db {
@@ -136,15 +139,24 @@ impl Db {
         Error::new(ErrorKind::Store, format!("the store {} {what}", self.path.display()))
     }
 
-    /// The error gives only the position, since a record may hold secrets.
-    fn decode<T: DeserializeOwned>(&self, json: &str) -> Result<T> {
+    fn decode_exit(&self, json: &str) -> Result<Exit> {
         serde_json::from_str(json).map_err(|error| {
-            self.error(format!("is corrupt: a record cannot be read at column {}", error.column()))
+            self.error(format!("has an exit that cannot be read at column {}", error.column()))
         })
     }
 
-    fn encode(&self, value: &impl serde::Serialize) -> Result<String> {
-        serde_json::to_string(value)
+    /// The text of one cell, if there is such a row and it is text.
+    fn cell(&self, sql: &str, params: impl rusqlite::Params) -> Result<Option<String>> {
+        let text = |row: &rusqlite::Row<'_>| Ok(row.get(0).ok());
+        Ok(self.sql(|c| c.prepare_cached(sql)?.query_row(params, text).optional())?.flatten())
+    }
+
+    fn encode<T: Serialize + DeserializeOwned>(
+        &self,
+        stored: Option<String>,
+        new: &T,
+    ) -> Result<Rewritten> {
+        json::rewrite(stored.as_deref(), new)
             .map_err(|error| self.error(format!("cannot hold this: {error}")))
     }
 
@@ -189,29 +201,41 @@ impl Db {
         // A mirror that starts empty has nothing to delete.
         let deleted =
             self.rows::<i64>("SELECT seq, id FROM deleted WHERE ?1 > 0 AND seq > ?1", [since])?;
+        let sql = "SELECT id, name, record FROM sandboxes WHERE seq > ? ORDER BY seq";
         let written =
-            self.rows("SELECT seq, record FROM sandboxes WHERE seq > ? ORDER BY seq", [since])?;
-        let written = written.into_iter().map(|(seq, json)| Ok((seq, self.decode(&json)?)));
+            self.sql(|c| c.prepare_cached(sql)?.query_map([since], read_record)?.collect())?;
         Ok(Some(Changes {
             seq,
             deleted: deleted.into_iter().map(|(_, id)| SandboxId::new(id)).collect(),
-            written: written.collect::<Result<_>>()?,
+            written,
         }))
     }
 
-    /// Writes a record, and with `exits` also the history that it carries.
-    pub(super) fn put(&self, seq: i64, record: &Record, exits: bool) -> Result<()> {
+    /// Writes a record, and returns whether its row is then [plain](Rewritten::is_plain).
+    pub(super) fn put(&self, seq: i64, record: &Record, was_plain: bool) -> Result<bool> {
         let id = record.id.as_str();
+        let stored = match was_plain {
+            true => None,
+            false => self.cell("SELECT record FROM sandboxes WHERE id = ?", [id])?,
+        };
+        let Rewritten { text, is_plain } = self.encode(stored, record)?;
         self.execute(
             "INSERT INTO sandboxes VALUES (?1, ?2, ?3, ?4)
              ON CONFLICT (id) DO UPDATE SET seq = ?3, record = ?4",
-            params![id, record.name(), seq, self.encode(record)?],
+            params![id, record.name(), seq, text],
         )?;
-        for exit in record.last_exit.iter().chain(&record.exit).filter(|_| exits) {
-            let run = exit.run.cast_signed();
+        Ok(is_plain)
+    }
+
+    /// Writes the history that a record carries.
+    pub(super) fn put_exits(&self, record: &Record) -> Result<()> {
+        for exit in record.last_exit.iter().chain(&record.exit) {
+            let (id, run) = (record.id.as_str(), exit.run.cast_signed());
+            let stored = self
+                .cell("SELECT exit FROM exits WHERE sandbox = ? AND run = ?", params![id, run])?;
             self.execute(
                 "REPLACE INTO exits VALUES (?, ?, ?)",
-                params![id, run, self.encode(exit)?],
+                params![id, run, self.encode(stored, exit)?.text],
             )?;
             self.execute(
                 "DELETE FROM exits WHERE sandbox = ? AND run <= ?",
@@ -251,8 +275,21 @@ impl Db {
 
     pub(super) fn history(&self, id: &SandboxId) -> Result<Vec<Exit>> {
         let sql = "SELECT run, exit FROM exits WHERE sandbox = ? ORDER BY run";
-        self.rows::<i64>(sql, [id.as_str()])?.iter().map(|(_, json)| self.decode(json)).collect()
+        self.rows::<i64>(sql, [id.as_str()])?
+            .iter()
+            .map(|(_, json)| self.decode_exit(json))
+            .collect()
     }
+}
+
+/// A record that cannot be read is no error here, since it must not keep the others out.
+fn read_record(row: &rusqlite::Row<'_>) -> rusqlite::Result<Result<Record, Unreadable>> {
+    let (id, name) = (SandboxId::new(row.get::<_, String>(0)?), row.get::<_, String>(1)?);
+    let stored = row.get_ref(2)?.as_bytes().unwrap_or_default();
+    Ok(match serde_json::from_slice::<Record>(stored) {
+        Ok(record) if record.id == id && record.name() == name => Ok(record),
+        other => Err(Unreadable::new(id, &name, stored, other.err().map_or(0, |e| e.column()))),
+    })
 }
 
 /// Makes the folder and the file for this user alone, and returns a lock that keeps two processes

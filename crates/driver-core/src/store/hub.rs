@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::{Arc, Mutex};
 
-use futures::StreamExt;
-use sandbox_driver_api::{Deleted, Event, EventStream, SandboxId, Status};
+use futures::{StreamExt, stream};
+use sandbox_driver_api::{Deleted, Error, Event, Result, SandboxId, Status, WatchStream};
 use tokio::sync::watch;
 
 use crate::lock;
@@ -15,6 +15,8 @@ const BACKLOG: usize = 256;
 #[derive(Default)]
 pub(super) struct Hub {
     watchers: Vec<(Arc<Mutex<Queue>>, watch::Sender<()>)>,
+    /// Why changes may be going unseen.
+    failure: Option<Error>,
 }
 
 #[derive(Clone)]
@@ -22,25 +24,44 @@ enum Item {
     Status(Arc<Status>),
     Synced,
     Deleted(Deleted),
+    /// The watch has failed, or with `None` caught up again.
+    Health(Option<Error>),
+}
+
+/// What an item is about. A later one makes an earlier one of the same topic needless.
+#[derive(PartialEq, Eq, Hash)]
+enum Topic {
+    Sandbox(SandboxId),
+    Synced,
+    Health,
 }
 
 struct Queue {
     items: VecDeque<Item>,
     limit: usize,
+    /// The one name that the watcher wants.
+    name: Option<String>,
     /// The sandboxes that the watcher has been told of. It needs no word of another's deletion.
     told: HashSet<SandboxId>,
 }
 
 impl Hub {
-    pub(super) fn subscribe(&mut self, current: Vec<Arc<Status>>) -> EventStream {
-        let items: VecDeque<_> =
-            current.into_iter().map(Item::Status).chain([Item::Synced]).collect();
+    /// The stream ends, with an error, when the hub is dropped.
+    pub(super) fn subscribe(
+        &mut self,
+        current: impl IntoIterator<Item = Arc<Status>>,
+        name: Option<String>,
+    ) -> WatchStream {
+        let wanted = |status: &Arc<Status>| name.as_ref().is_none_or(|name| *name == status.name);
+        let mut items: VecDeque<_> = current.into_iter().filter(wanted).map(Item::Status).collect();
+        items.push_back(Item::Synced);
+        items.extend(self.failure.is_some().then(|| Item::Health(self.failure.clone())));
         let limit = items.len() + BACKLOG;
-        let queue = Arc::new(Mutex::new(Queue { items, limit, told: HashSet::new() }));
+        let queue = Arc::new(Mutex::new(Queue { items, limit, name, told: HashSet::new() }));
         let (sender, pushed) = watch::channel(());
         self.watchers.retain(|(_, pushed)| !pushed.is_closed());
         self.watchers.push((queue.clone(), sender));
-        futures::stream::unfold((queue, pushed), |(queue, mut pushed)| async move {
+        let events = stream::unfold((queue, pushed), |(queue, mut pushed)| async move {
             loop {
                 let next = lock(&queue).pop();
                 match next {
@@ -48,9 +69,16 @@ impl Hub {
                     None => pushed.changed().await.ok()?,
                 }
             }
-        })
-        .fuse()
-        .boxed()
+        });
+        events.chain(stream::iter([Err(Error::watch_ended())])).fuse().boxed()
+    }
+
+    /// Watchers hear of a failure once, and then of its end.
+    pub(super) fn set_failure(&mut self, failure: Option<Error>) {
+        if failure.is_some() != self.failure.is_some() {
+            self.send(&Item::Health(failure.clone()));
+        }
+        self.failure = failure;
     }
 
     pub(super) fn status(&mut self, status: &Arc<Status>) {
@@ -63,13 +91,41 @@ impl Hub {
 
     fn send(&mut self, item: &Item) {
         self.watchers.retain(|(queue, pushed)| {
-            lock(queue).push(item.clone());
+            let mut queue = lock(queue);
+            if !queue.wants(item) {
+                return !pushed.is_closed();
+            }
+            queue.push(item.clone());
+            drop(queue);
             pushed.send(()).is_ok()
         });
     }
 }
 
 impl Queue {
+    fn wants(&self, item: &Item) -> bool {
+        self.name.as_ref().is_none_or(|name| match item {
+            Item::Status(status) => status.name == *name,
+            Item::Deleted(deleted) => deleted.name == *name,
+            Item::Synced | Item::Health(_) => true,
+        })
+    }
+
+    fn pop(&mut self) -> Option<Result<Event>> {
+        Some(match self.items.pop_front()? {
+            Item::Status(status) => {
+                self.told.insert(status.id.clone());
+                Ok(Status::clone(&status).into())
+            }
+            Item::Deleted(deleted) => {
+                self.told.remove(&deleted.id);
+                Ok(Event::Deleted(deleted))
+            }
+            Item::Synced | Item::Health(None) => Ok(Event::Synced),
+            Item::Health(Some(failure)) => Err(failure),
+        })
+    }
+
     fn push(&mut self, item: Item) {
         self.items.push_back(item);
         if self.items.len() > self.limit {
@@ -83,12 +139,13 @@ impl Queue {
         let mut places = HashMap::new();
         let mut kept: Vec<Item> = Vec::new();
         for item in self.items.drain(..) {
-            let id = match &item {
-                Item::Status(status) => Some(status.id.clone()),
-                Item::Deleted(deleted) => Some(deleted.id.clone()),
-                Item::Synced => None,
+            let topic = match &item {
+                Item::Status(status) => Topic::Sandbox(status.id.clone()),
+                Item::Deleted(deleted) => Topic::Sandbox(deleted.id.clone()),
+                Item::Synced => Topic::Synced,
+                Item::Health(_) => Topic::Health,
             };
-            let place = *places.entry(id).or_insert(kept.len());
+            let place = *places.entry(topic).or_insert(kept.len());
             match kept.get_mut(place) {
                 Some(earlier) => *earlier = item,
                 None => kept.push(item),
@@ -96,20 +153,6 @@ impl Queue {
         }
         kept.retain(|item| !matches!(item, Item::Deleted(gone) if !self.told.contains(&gone.id)));
         self.items = kept.into();
-    }
-
-    fn pop(&mut self) -> Option<Event> {
-        Some(match self.items.pop_front()? {
-            Item::Status(status) => {
-                self.told.insert(status.id.clone());
-                Status::clone(&status).into()
-            }
-            Item::Synced => Event::Synced,
-            Item::Deleted(deleted) => {
-                self.told.remove(&deleted.id);
-                Event::Deleted(deleted)
-            }
-        })
     }
 }
 
@@ -126,7 +169,8 @@ mod tests {
     #[tokio::test]
     async fn a_stalled_watcher_costs_bounded_memory_and_ends_on_the_truth() {
         let mut hub = Hub::default();
-        let mut events = hub.subscribe(vec![status("doomed", 1), status("web", 1)]);
+        let events = hub.subscribe([status("doomed", 1), status("web", 1)], None);
+        let mut events = events.filter_map(async |event| event.ok()).boxed();
         assert_eq!(events.next().await, Some(Status::clone(&status("doomed", 1)).into()));
         let doomed = Deleted::new("doomed", SandboxId::new("doomed"));
         hub.deleted(&doomed);

@@ -6,24 +6,27 @@
 mod cache;
 mod db;
 mod hub;
+pub(crate) mod json;
 mod notifier;
 mod peers;
 #[cfg(test)]
 mod tests;
+mod unreadable;
 
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use cache::Cache;
+use cache::{Cache, Row};
 use db::Db;
 pub(crate) use db::Durability;
 use peers::Peers;
 #[cfg(feature = "memory")]
 pub(crate) use peers::Volatile;
 use sandbox_driver_api::{
-    ContainerId, Error, ErrorKind, EventStream, Exit, OwnerId, Result, SandboxId,
+    ContainerId, Error, ErrorKind, Exit, OwnerId, Result, SandboxId, WatchStream,
 };
 use tokio::sync::watch;
+use unreadable::Unreadable;
 
 use crate::lock;
 use crate::model::Record;
@@ -78,21 +81,36 @@ impl Store {
         &self.0.owner
     }
 
+    /// Fails with `NotFound`, or with `Store` if the record cannot be read.
     pub(crate) fn get(&self, id: &SandboxId) -> Result<Arc<Record>> {
-        lock(&self.0.cache).row(id).map(|row| row.record.clone()).ok_or_else(deleted)
+        lock(&self.0.cache).row(id).map(|row| row.record.clone())
+    }
+
+    pub(crate) fn unreadable(&self, id: &SandboxId) -> Option<Unreadable> {
+        lock(&self.0.cache).unreadable(id).cloned()
+    }
+
+    pub(crate) fn id_of(&self, name: &str) -> Option<SandboxId> {
+        lock(&self.0.cache).id_of(name).cloned()
     }
 
     pub(crate) fn named(&self, name: &str) -> Option<Arc<Record>> {
-        lock(&self.0.cache).named(name)
+        self.get(&self.id_of(name)?).ok()
     }
 
-    pub(crate) fn holding(&self, container: &ContainerId) -> Option<SandboxId> {
-        lock(&self.0.cache).holding(container)
+    /// Every sandbox, by name.
+    pub(crate) fn ids(&self) -> Vec<SandboxId> {
+        lock(&self.0.cache).ids().cloned().collect()
     }
 
-    /// Every record, by name.
+    /// Every record that can be read, by name.
     pub(crate) fn all(&self) -> Vec<Arc<Record>> {
-        lock(&self.0.cache).all()
+        let cache = lock(&self.0.cache);
+        cache.ids().filter_map(|id| Some(cache.row(id).ok()?.record.clone())).collect()
+    }
+
+    pub(crate) fn with_container(&self, container: &ContainerId) -> Option<SandboxId> {
+        lock(&self.0.cache).with_container(container)
     }
 
     /// Wakes on any change of the mirror.
@@ -100,9 +118,9 @@ impl Store {
         lock(&self.0.cache).changes()
     }
 
-    /// The current statuses, `Synced`, and then every change.
-    pub(crate) fn subscribe(&self) -> EventStream {
-        lock(&self.0.cache).subscribe()
+    /// The current statuses, `Synced`, and then every change: of every sandbox, or of one name.
+    pub(crate) fn subscribe(&self, name: Option<String>) -> WatchStream {
+        lock(&self.0.cache).subscribe(name)
     }
 
     /// Brings in what other processes have written.
@@ -113,24 +131,15 @@ impl Store {
     /// Waits until other processes may have written, and returns the records that they changed.
     pub(crate) async fn foreign_changes(&self) -> Result<Vec<SandboxId>> {
         self.0.peers.pause().await;
-        self.sync().await?;
-        Ok(lock(&self.0.cache).take_foreign())
+        let synced = self.sync().await;
+        let mut cache = lock(&self.0.cache);
+        cache.set_failure(synced.clone().err());
+        synced.map(|()| cache.take_foreign())
     }
 
     /// Adds a record under a name that must be free.
     pub(crate) async fn insert(&self, record: Record) -> Result<()> {
-        self.run(move |shared| {
-            shared.commit(Durability::Intent, |db, seq| {
-                if lock(&shared.cache).named(record.name()).is_some() {
-                    let message = format!("there is already a sandbox named {:?}", record.name());
-                    return Err(Error::new(ErrorKind::AlreadyExists, message));
-                }
-                db.put(seq, &record, true)?;
-                Ok(Some(move |cache: &mut Cache| cache.put(seq, Arc::new(record), true)))
-            })
-        })
-        .await
-        .map(drop)
+        self.run(move |shared| shared.insert(record)).await
     }
 
     /// Changes a record. `change` runs again whenever another writer gets in between.
@@ -144,7 +153,7 @@ impl Store {
         mut change: impl FnMut(&mut Record) -> Result<T>,
     ) -> Result<(T, Arc<Record>)> {
         loop {
-            let before = lock(&self.0.cache).row(id).cloned().ok_or_else(deleted)?;
+            let before = lock(&self.0.cache).row(id).cloned()?;
             let mut record = Record::clone(&before.record);
             let value = change(&mut record)?;
             if before.saved && record == *before.record {
@@ -163,7 +172,8 @@ impl Store {
         let id = id.clone();
         self.run(move |shared| {
             let removed = shared.commit(Durability::Intent, |db, seq| {
-                let lease = lock(&shared.cache).row(&id).and_then(|row| row.record.lease.clone());
+                let lease =
+                    lock(&shared.cache).row(&id).ok().and_then(|row| row.record.lease.clone());
                 if lease.is_none_or(|lease| lease.token != token) {
                     return Ok(None);
                 }
@@ -263,14 +273,34 @@ impl Shared {
         }
     }
 
-    fn replace(
-        &self,
-        before: &cache::Row,
-        after: Arc<Record>,
-        durability: Durability,
-    ) -> Result<bool> {
+    /// A record that takes the place of its own unreadable one goes on from that one's last run.
+    fn insert(&self, mut record: Record) -> Result<()> {
+        let inserted = self.commit(Durability::Intent, |db, seq| {
+            let cache = lock(&self.cache);
+            match (cache.id_of(record.name()), cache.unreadable(&record.id)) {
+                (None, None) => {}
+                (Some(id), Some(row)) if *id == record.id => {
+                    record.status.clone_from(&row.placeholder.status);
+                    record.exit = db.history(id).unwrap_or_default().pop();
+                    record.run = record.exit.as_ref().map_or(0, |exit| exit.run);
+                }
+                _ => {
+                    let message = format!("there is already a sandbox named {:?}", record.name());
+                    return Err(Error::new(ErrorKind::AlreadyExists, message));
+                }
+            }
+            drop(cache);
+            let is_plain = db.put(seq, &record, true)?;
+            db.put_exits(&record)?;
+            let row = Row { record: Arc::new(record), saved: true, is_plain };
+            Ok(Some(move |cache: &mut Cache| cache.put(row)))
+        });
+        inserted.map(drop)
+    }
+
+    fn replace(&self, before: &Row, after: Arc<Record>, durability: Durability) -> Result<bool> {
         let unchanged = |cache: &Cache| {
-            cache.row(&after.id).is_some_and(|row| Arc::ptr_eq(&row.record, &before.record))
+            cache.row(&after.id).is_ok_and(|row| Arc::ptr_eq(&row.record, &before.record))
         };
         let committed = self.commit(durability, |db, seq| {
             if !unchanged(&lock(&self.cache)) {
@@ -278,9 +308,12 @@ impl Shared {
             }
             let old = &before.record;
             let ended = (&old.exit, &old.last_exit) != (&after.exit, &after.last_exit);
-            db.put(seq, &after, ended || !before.saved)?;
-            let after = after.clone();
-            Ok(Some(move |cache: &mut Cache| cache.put(seq, after, true)))
+            let is_plain = db.put(seq, &after, before.is_plain)?;
+            if ended || !before.saved {
+                db.put_exits(&after)?;
+            }
+            let row = Row { record: after.clone(), saved: true, is_plain };
+            Ok(Some(move |cache: &mut Cache| cache.put(row)))
         });
         // The end of a replace drops one of two specs.
         if matches!(committed, Ok(true)) && before.record.swap().is_some() && after.swap().is_none()
@@ -289,14 +322,10 @@ impl Shared {
         }
         let mut cache = lock(&self.cache);
         if committed.is_err() && durability == Durability::Observation && unchanged(&cache) {
-            cache.put(before.seq, after, false);
+            cache.put(Row { record: after, saved: false, ..*before });
         }
         committed
     }
-}
-
-fn deleted() -> Error {
-    Error::new(ErrorKind::NotFound, "the sandbox was deleted")
 }
 
 async fn off_thread<T: Send + 'static>(

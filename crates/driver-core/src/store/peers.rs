@@ -50,6 +50,17 @@ impl Volatile {
         let db = Arc::new(Mutex::new(super::Db::in_memory(owner)?));
         Ok(Self { db, drivers: Mutex::default(), written: tokio::sync::watch::Sender::new(()) })
     }
+
+    /// Works on the database as another process would.
+    #[cfg(test)]
+    pub(crate) fn edit<T>(
+        &self,
+        work: impl FnOnce(&rusqlite::Connection) -> rusqlite::Result<T>,
+    ) -> T {
+        let value = work(lock(&self.db).connection()).expect("the SQL works");
+        self.written.send_replace(());
+        value
+    }
 }
 
 impl Peers {

@@ -94,12 +94,11 @@ async fn a_corrupt_newer_or_foreign_database_is_refused_and_left_as_it_is() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join(db::FILE);
     let sql = |sql: &str| rusqlite::Connection::open(&file).unwrap().execute_batch(sql).unwrap();
-    let damages: [(&dyn Fn(), &str); 4] = [
+    let damages: [(&dyn Fn(), &str); 3] = [
         (
             &|| fs::write(&file, "not a database, but somebody's notes".repeat(40)).unwrap(),
             "is corrupt",
         ),
-        (&|| sql("UPDATE sandboxes SET record = '{\"id\": \"hunter2'"), "is corrupt"),
         (&|| sql("PRAGMA user_version = 2"), "schema version 2"),
         (&|| sql("PRAGMA user_version = 0; PRAGMA application_id = 0"), "other program's"),
     ];
@@ -108,9 +107,37 @@ async fn a_corrupt_newer_or_foreign_database_is_refused_and_left_as_it_is() {
         damage();
         let before = fs::read(&file).unwrap();
         let message = refusal(folder.path()).await;
-        assert!(message.contains(named) && !message.contains("hunter2"), "{message}");
+        assert!(message.contains(named), "{message}");
         assert_eq!(fs::read(&file).unwrap(), before);
         fs::remove_file(&file).unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_damaged_record_keeps_no_other_out_and_is_left_as_it_is() {
+    let cut_short = r#"'{"id": "hunter2'"#;
+    let anothers = "(SELECT record FROM sandboxes WHERE name = 'other')";
+    for damaged in [cut_short, "CAST(x'ff00' AS TEXT)", "''", anothers] {
+        let folder = tempfile::tempdir().unwrap();
+        let (store, file) =
+            (Store::open(folder.path(), None).await.unwrap(), folder.path().join(db::FILE));
+        store.insert(record("web")).await.unwrap();
+        store.insert(record("other")).await.unwrap();
+        drop(store);
+        let damage = format!("UPDATE sandboxes SET record = {damaged} WHERE name = 'web'");
+        rusqlite::Connection::open(&file).unwrap().execute_batch(&damage).unwrap();
+        let before = fs::read(&file).unwrap();
+
+        let store = Store::open(folder.path(), None).await.unwrap();
+        assert_eq!(store.all(), [store.named("other").unwrap()]);
+        let error = store.get(&SandboxId::new("id-web")).unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::Store && error.message().contains("web is damaged"),
+            "{error}"
+        );
+        assert!(!error.message().contains("hunter2"));
+        drop(store);
+        assert_eq!(fs::read(&file).unwrap(), before);
     }
 }
 

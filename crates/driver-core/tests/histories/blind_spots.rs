@@ -36,14 +36,14 @@ fn records_out_of_reach(death: &Death<'_>) -> bool {
 /// Docker went away since the task started, and took its record of requests along.
 fn daemon_restart(death: &Death<'_>) -> bool {
     death.timeline.flavor.traits().restart_ends_tasks
-        && death.timeline.held(State::DaemonAway, death.life.started, death.judged)
+        && death.timeline.held(State::DaemonAway, death.task.started, death.judged)
 }
 
 /// A driver asked for a signal that could have ended it, and had no answer in time to say.
 fn unanswered_request(death: &Death<'_>) -> bool {
     death.requests.iter().any(|request| {
         let unanswered = request.answered.is_none_or(|at| at >= death.judged);
-        let own = request.began > death.life.started;
+        let own = request.began > death.task.started;
         let crossed =
             !own && request.answered.unwrap_or(request.began) + ms(65_000) >= death.end.at;
         // Podman's record of the request could be that of another client's, with any signal.
@@ -57,8 +57,8 @@ fn unanswered_request(death: &Death<'_>) -> bool {
 
 /// It ended as a signal that it had got could make it, but later than that signal counts for.
 fn late_end(death: &Death<'_>) -> bool {
-    let like_a_stop = death.end.signal.is_none() && matches!(death.life.code, Some(0 | 143));
-    let asked = death.life.incidents.iter().any(|incident| {
+    let like_a_stop = death.end.signal.is_none() && matches!(death.task.code, Some(0 | 143));
+    let asked = death.task.incidents.iter().any(|incident| {
         let after = death.end.at.saturating_duration_since(incident.at);
         incident.signal == Some(Signal::TERM) && (ms(2000)..=ms(62_000) + GRACE).contains(&after)
     });
@@ -71,7 +71,7 @@ fn late_end(death: &Death<'_>) -> bool {
 /// Podman does not say which signal a client sent, and the end looks like a stop's or a kill's.
 fn unnamed_signal(death: &Death<'_>) -> bool {
     let asked_for = death.was_sigkilled() && !death.is_traced()
-        || death.end.signal.is_none() && matches!(death.life.code, Some(0 | 143));
+        || death.end.signal.is_none() && matches!(death.task.code, Some(0 | 143));
     let requested = |before| death.met(&Cause::ExternalRequest, before, 0).is_some();
     // The trace's stamp rules out a kill that was logged any earlier.
     let at_once = death.end.signal.is_some() && requested(1);
@@ -82,9 +82,9 @@ fn unnamed_signal(death: &Death<'_>) -> bool {
 fn lost_with_its_monitor(death: &Death<'_>) -> bool {
     let (timeline, end) = (death.timeline, death.end.at);
     let monitor =
-        death.life.incidents.iter().find(|incident| incident.cause == Some(Cause::MonitorDied));
+        death.task.incidents.iter().find(|incident| incident.cause == Some(Cause::MonitorDied));
     let away = |state| matches!(state, State::DaemonAway | State::DaemonSlow);
-    let unheld = |at| timeline.witnesses_before(death.life, at, death.judged).is_empty();
+    let unheld = |at| timeline.witnesses_before(death.task, at, death.judged).is_empty();
     death.was_sigkilled()
         && match monitor {
             Some(monitor) => {
@@ -121,7 +121,7 @@ fn unordered(death: &Death<'_>) -> bool {
 
 /// The wall clock was set, so a request in the runtime's record cannot be placed.
 fn clock_step(death: &Death<'_>) -> bool {
-    let signalled = death.lives.iter().flat_map(|life| &life.incidents).any(|incident| {
+    let signalled = death.tasks.iter().flat_map(|task| &task.incidents).any(|incident| {
         matches!(incident.cause, None | Some(Cause::ExternalRequest | Cause::RuntimeRestart))
             && incident.at <= death.judged
     });

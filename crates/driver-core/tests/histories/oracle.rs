@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
 use sandbox_driver_api::*;
-use sandbox_driver_core::memory::{Flavor, Incident, Simulation, TrueLife};
+use sandbox_driver_core::memory::{Flavor, Incident, Simulation, TrueTask};
 use tokio::time::Instant;
 
 use crate::blind_spots;
@@ -113,10 +113,10 @@ impl Oracle {
                 incident.signal.map(|signal| format!(" with {signal}")).unwrap_or_default();
             format!("{cause}{signal} at {:.3}", (incident.at - self.began).as_secs_f64())
         };
-        for life in simulation.lives() {
-            let end = life.end.as_ref().map_or("nothing".to_owned(), tell);
-            let met: Vec<_> = life.incidents.iter().map(tell).collect();
-            let (pid, container) = (life.pid, &life.container);
+        for task in simulation.tasks() {
+            let end = task.end.as_ref().map_or("nothing".to_owned(), tell);
+            let met: Vec<_> = task.incidents.iter().map(tell).collect();
+            let (pid, container) = (task.pid, &task.container);
             self.log.push(format!("pid {pid} of {container}: ended by {end}, met {met:?}"));
         }
         for request in simulation.requests() {
@@ -167,7 +167,7 @@ impl Oracle {
             format!("the history has the runs {runs:?}"),
         );
 
-        let (lives, requests) = (simulation.lives(), simulation.requests());
+        let (tasks, requests) = (simulation.tasks(), simulation.requests());
         let mut pids = BTreeMap::new();
         let mut alive: BTreeMap<(&str, &ContainerId), (u32, u64)> = BTreeMap::new();
         let (mut judged, mut containers) = (Vec::new(), BTreeSet::new());
@@ -194,28 +194,28 @@ impl Oracle {
             // A container that is made again shows the exit of the one before.
             let earlier = alive.keys().filter(|(member, _)| *member == name && shown.is_none());
             let earlier: Vec<&ContainerId> = earlier.map(|(_, id)| *id).collect();
-            let of_member = |life: &&TrueLife| containers.contains(&(name, &life.container));
+            let of_member = |task: &&TrueTask| containers.contains(&(name, &task.container));
             let (pid, run) = shown.unzip();
-            let own = || lives.iter().filter(|life| life.container == *id);
-            let candidates = lives.iter().filter(|life| Some(life.pid) == pid);
+            let own = || tasks.iter().filter(|task| task.container == *id);
+            let candidates = tasks.iter().filter(|task| Some(task.pid) == pid);
             let candidates = candidates
-                .chain(lives.iter().filter(of_member).filter(|life| !self.was_shown(life)))
-                .chain(lives.iter().filter(|life| earlier.contains(&&life.container)));
-            let deaths = candidates.filter_map(|life| {
-                let end = life.end.as_ref().filter(|end| end.at <= at)?;
+                .chain(tasks.iter().filter(of_member).filter(|task| !self.was_shown(task)))
+                .chain(tasks.iter().filter(|task| earlier.contains(&&task.container)));
+            let deaths = candidates.filter_map(|task| {
+                let end = task.end.as_ref().filter(|end| end.at <= at)?;
                 let requests = requests.iter();
                 let requests = requests.filter(|r| {
-                    let done = r.answered.is_some_and(|at| at + ms(100) < life.started);
+                    let done = r.answered.is_some_and(|at| at + ms(100) < task.started);
                     // Without the witness, an end is dated by when the runtime noticed it.
                     let lag = ms(if self.timeline.witness { 0 } else { 25 });
-                    r.container == life.container && r.began <= end.at + lag && !done
+                    r.container == task.container && r.began <= end.at + lag && !done
                 });
                 Some(Death {
-                    life,
+                    task,
                     end,
                     judged: at,
                     requests: requests.collect(),
-                    lives: own().collect(),
+                    tasks: own().collect(),
                     timeline: &self.timeline,
                 })
             });
@@ -250,8 +250,8 @@ impl Oracle {
         }
     }
 
-    fn was_shown(&self, life: &TrueLife) -> bool {
-        self.shown().flat_map(|s| &s.containers).any(|c| c.pid == Some(life.pid))
+    fn was_shown(&self, task: &TrueTask) -> bool {
+        self.shown().flat_map(|s| &s.containers).any(|c| c.pid == Some(task.pid))
     }
 }
 

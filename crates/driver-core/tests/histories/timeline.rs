@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use sandbox_driver_api::WitnessSource;
-use sandbox_driver_core::memory::{Flavor, TrueLife};
+use sandbox_driver_core::memory::{Flavor, TrueTask};
 use tokio::time::Instant;
 
 /// Something that holds for a time. Drivers are numbered in the order in which they opened.
@@ -90,17 +90,17 @@ impl Timeline {
     }
 
     /// The watchers that had shown a task alive before its end, and were still there at `judged`.
-    pub(crate) fn witnesses(&self, life: &TrueLife, judged: Instant) -> Vec<usize> {
-        self.witnesses_before(life, life.end.as_ref().map_or(judged, |end| end.at), judged)
+    pub(crate) fn witnesses(&self, task: &TrueTask, judged: Instant) -> Vec<usize> {
+        self.witnesses_before(task, task.end.as_ref().map_or(judged, |end| end.at), judged)
     }
 
     pub(crate) fn witnesses_before(
         &self,
-        life: &TrueLife,
+        task: &TrueTask,
         time: Instant,
         judged: Instant,
     ) -> Vec<usize> {
-        let shown = self.shown.iter().filter(|((_, pid), at)| *pid == life.pid && **at < time);
+        let shown = self.shown.iter().filter(|((_, pid), at)| *pid == task.pid && **at < time);
         let stayed = |driver: &usize| self.held(State::Watching(*driver), judged, judged);
         shown.map(|((driver, _), _)| *driver).filter(stayed).filter(|_| self.witness).collect()
     }

@@ -2,7 +2,7 @@
 
 use sandbox_driver_api::WitnessSource::{KernelLog, ProcessEvents, SignalTrace};
 use sandbox_driver_api::{Cause, Exit, Signal};
-use sandbox_driver_core::memory::{Flavor, Incident, TrueLife, TrueRequest};
+use sandbox_driver_core::memory::{Flavor, Incident, TrueRequest, TrueTask};
 use tokio::time::Instant;
 
 use crate::play::GRACE;
@@ -10,14 +10,14 @@ use crate::timeline::{State, Timeline, ms};
 
 /// One task's end, and the circumstances in which it was judged.
 pub(crate) struct Death<'a> {
-    pub life: &'a TrueLife,
+    pub task: &'a TrueTask,
     pub end: &'a Incident,
     /// When the verdict was first shown.
     pub judged: Instant,
     /// The drivers' calls to signal its container that could have reached it.
     pub requests: Vec<&'a TrueRequest>,
-    /// Every life of its container.
-    pub lives: Vec<&'a TrueLife>,
+    /// Every task of its container.
+    pub tasks: Vec<&'a TrueTask>,
     pub timeline: &'a Timeline,
 }
 
@@ -31,7 +31,7 @@ impl Death<'_> {
             let other = |state| matches!(state, State::Open(other) if other != driver);
             !self.timeline.any(other, self.end.at, self.judged)
         };
-        let mut witnesses = self.timeline.witnesses(self.life, self.judged).into_iter();
+        let mut witnesses = self.timeline.witnesses(self.task, self.judged).into_iter();
         witnesses.any(|driver| awake(driver) || alone(driver))
     }
 
@@ -45,7 +45,7 @@ impl Death<'_> {
 
     /// What was done to it for this cause, from `before` ms before its end to `after` ms after.
     pub(crate) fn met(&self, cause: &Cause, before: u64, after: u64) -> Option<&Incident> {
-        self.life.incidents.iter().rfind(|incident| {
+        self.task.incidents.iter().rfind(|incident| {
             incident.cause.as_ref() == Some(cause)
                 && incident.at + ms(before) >= self.end.at
                 && incident.at <= self.end.at + ms(after)
@@ -55,7 +55,7 @@ impl Death<'_> {
     /// A handler may exit with any code. Without a wait status, so may look any death.
     pub(crate) fn could_come_of(&self, signal: Signal) -> bool {
         match self.end.signal {
-            _ if !self.is_witnessed() => signal != Signal::KILL || self.life.code == Some(137),
+            _ if !self.is_witnessed() => signal != Signal::KILL || self.task.code == Some(137),
             Some(fatal) => fatal == signal,
             None => signal != Signal::KILL,
         }
@@ -65,7 +65,7 @@ impl Death<'_> {
     fn was_requested(&self) -> bool {
         let (end, timeline) = (self.end.at, self.timeline);
         let meant =
-            |request: &&&TrueRequest| request.answered.is_none_or(|at| at > self.life.started);
+            |request: &&&TrueRequest| request.answered.is_none_or(|at| at > self.task.started);
         self.requests.iter().filter(meant).any(|request| {
             let stops = request.signal == Signal::TERM;
             let window = ms(2025) + if stops { GRACE } else { ms(0) };
@@ -73,7 +73,7 @@ impl Death<'_> {
                 && timeline.any(|state| matches!(state, State::Open(_)), end, end);
             let recent = end <= request.answered.unwrap_or(request.began) + window;
             let stopping = timeline.any(|state| matches!(state, State::Stopping(_)), end, end);
-            let killed = request.signal == Signal::KILL && request.began >= self.life.started;
+            let killed = request.signal == Signal::KILL && request.began >= self.task.started;
             // A stop explains an end of any kind, whether it begins with SIGTERM or with SIGKILL.
             stops && (recent || stopping)
                 || killed && recent && stopping
@@ -84,7 +84,7 @@ impl Death<'_> {
     /// Whether another client's stop was under way, or its signal had just arrived.
     fn was_asked_for_by(&self, cause: &Cause) -> bool {
         let unnamed = self.timeline.flavor == Flavor::Podman;
-        self.life.incidents.iter().any(|incident| {
+        self.task.incidents.iter().any(|incident| {
             let fits = |signal| self.could_come_of(signal) || unnamed && !self.is_traced();
             let window = match incident.signal {
                 // Such a runtime records the start of a restart, and not that it was given up.
@@ -108,12 +108,12 @@ impl Death<'_> {
             incident.cause == self.end.cause
                 && incident.signal.is_some_and(|signal| self.could_come_of(signal))
                 && incident.at + ms(2000) >= self.end.at
-                && incident.at >= self.life.started + ms(3000)
-                && !self.timeline.witnesses_before(self.life, incident.at, self.judged).is_empty()
+                && incident.at >= self.task.started + ms(3000)
+                && !self.timeline.witnesses_before(self.task, incident.at, self.judged).is_empty()
         };
         self.end.cause == Some(Cause::ExternalRequest)
             && !self.timeline.flavor.traits().records_stops
-            && !(relayed && self.life.incidents.iter().any(shown))
+            && !(relayed && self.task.incidents.iter().any(shown))
     }
 
     pub(crate) fn has_cause(&self, cause: &Cause) -> bool {
@@ -126,7 +126,7 @@ impl Death<'_> {
             Cause::RuntimeRestart => {
                 let stop = self.met(&Cause::ExternalRequest, 60_000, 25).map(|stop| stop.at);
                 let daemon_followed = |at| timeline.began(State::DaemonAway, at, at + ms(110));
-                let passes_for_a_shutdown = self.life.incidents.iter().any(|incident| {
+                let passes_for_a_shutdown = self.task.incidents.iter().any(|incident| {
                     incident.cause == Some(Cause::ExternalRequest) && daemon_followed(incident.at)
                 }) && stop.is_some();
                 timeline.flavor.traits().restart_ends_tasks
@@ -162,9 +162,9 @@ impl Death<'_> {
         }
         let owed = self.is_witnessed();
         let checks = [
-            ("code", fits(&exit.code, &self.life.code, owed)),
+            ("code", fits(&exit.code, &self.task.code, owed)),
             ("signal", fits(&exit.signal, &self.end.signal, owed)),
-            ("sender", fits(&exit.sender, &self.life.sender, self.is_traced())),
+            ("sender", fits(&exit.sender, &self.task.sender, self.is_traced())),
         ];
         checks.into_iter().find_map(|(name, fits)| (!fits).then_some(name))
     }

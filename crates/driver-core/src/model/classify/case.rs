@@ -3,12 +3,14 @@
 use jiff::{SignedDuration, Timestamp};
 use sandbox_driver_api::{Cause, ContainerSpec, Evidence, Exit, Signal, Source};
 
-use super::Fit;
-use super::windows::{EVIDENCE_TIMEOUT, OUTAGE_TIMEOUT, SLACK, STOP_WINDOW, TOGETHER, TRAILING};
+use super::finding::Finding;
 use crate::backend::EventKind;
-use crate::clock::{Moment, ms};
+use crate::clock::Moment;
 use crate::model::event_log::LoggedEvent;
 use crate::model::task::Death;
+use crate::model::windows::{
+    EVIDENCE_TIMEOUT, NOTABLE_LAG, OUTAGE_TIMEOUT, SLACK, STOP_WINDOW, TOGETHER, TRAILING,
+};
 use crate::model::{Answer, Context, Member, Order, Origin, Record, Sent, TaskRecord, WaitStatus};
 
 pub(super) struct Case<'a> {
@@ -31,34 +33,35 @@ impl<'a> Case<'a> {
         Some(Self { record, member, task, death, entries, cx })
     }
 
-    /// Whether evidence that takes up to `limit` after the death may have come too late for the observation.
-    pub(super) fn within(&self, limit: SignedDuration) -> bool {
+    /// How much longer to wait for evidence that takes up to `limit` after the death. `None` once
+    /// the observation began late enough to have it.
+    pub(super) fn time_left(&self, limit: SignedDuration) -> Option<SignedDuration> {
         let (answered, Context { now, began, .. }) = (self.member.outage.is_none(), self.cx);
         let lag = if answered { now.since(*began) } else { SignedDuration::ZERO };
-        began.since(self.death.seen) < (limit + lag).min(OUTAGE_TIMEOUT)
+        let limit = (limit + lag).min(OUTAGE_TIMEOUT);
+        (began.since(self.death.seen) < limit).then(|| limit - now.since(self.death.seen))
     }
 
     /// Waits until `limit` after the death, and then answers `otherwise`.
-    pub(super) fn wait(&self, limit: SignedDuration, otherwise: Fit) -> Fit {
-        if self.within(limit) { Fit::Wait } else { otherwise }
+    pub(super) fn wait(&self, limit: SignedDuration, otherwise: Finding) -> Finding {
+        self.time_left(limit).map_or(otherwise, Finding::Wait)
+    }
+
+    /// How much longer to wait for a better code or signal. A verdict cannot be given one later.
+    pub(super) fn wait_for_exit_status(&self) -> Option<SignedDuration> {
+        let expected = self.task.kernel_death().is_some_and(|death| death.wait_expected);
+        match self.death.report {
+            _ if self.wait_status().is_some() => None,
+            Some(report) if !expected => self
+                .time_left(TRAILING)
+                .filter(|_| report.overwritten && self.died_event().is_none()),
+            _ => self.time_left(EVIDENCE_TIMEOUT),
+        }
     }
 
     /// How long to wait for the runtime's evidence, which depends on whether it answers at all.
     pub(super) fn evidence_timeout(&self) -> SignedDuration {
         if self.member.outage.is_some() { OUTAGE_TIMEOUT } else { EVIDENCE_TIMEOUT }
-    }
-
-    /// Whether a better code or signal is on its way. A verdict cannot be given one later.
-    pub(super) fn awaits_exit_status(&self) -> bool {
-        let expected = self.task.kernel_death().is_some_and(|death| death.wait_expected);
-        match self.death.report {
-            _ if self.wait_status().is_some() => false,
-            _ if expected => self.within(EVIDENCE_TIMEOUT),
-            None => self.within(EVIDENCE_TIMEOUT),
-            Some(report) => {
-                report.overwritten && self.died_event().is_none() && self.within(TRAILING)
-            }
-        }
     }
 
     fn spec(&self) -> Option<&ContainerSpec> {
@@ -312,7 +315,7 @@ impl<'a> Case<'a> {
             (None, _) => self
                 .task
                 .contradicted_for()
-                .filter(|lag| *lag > ms(1000))
+                .filter(|lag| *lag > NOTABLE_LAG)
                 .map(|_| "still says that it is running".to_owned()),
         };
         let killer = exit.sender.as_ref().map(|sender| format!("killed by {sender}"));

@@ -3,9 +3,12 @@
 use sandbox_driver_api::{Cause, Namespace, Signal, Source};
 
 use super::case::Case;
-use super::windows::{AT_ONCE, EVIDENCE_TIMEOUT, ORPHAN_WINDOW, STOP_WINDOW, TOGETHER, TRAILING};
-use super::{Fit, requests, yes};
+use super::finding::{Finding, yes};
+use super::requests;
 use crate::backend::EventKind;
+use crate::model::windows::{
+    AT_ONCE, EVIDENCE_TIMEOUT, ORPHAN_WINDOW, STOP_WINDOW, TOGETHER, TRAILING,
+};
 use crate::model::{Answer, Member, Order, Origin};
 
 /// The anchor whose pid namespace the task was in.
@@ -23,15 +26,15 @@ pub(super) fn killed_by_its_anchor(case: &Case<'_>) -> bool {
     })
 }
 
-pub(super) fn anchor_died(case: &Case<'_>) -> Fit {
-    let Some(anchor) = host_of(case) else { return Fit::No };
+pub(super) fn anchor_died(case: &Case<'_>) -> Finding {
+    let Some(anchor) = host_of(case) else { return Finding::No };
     let (traced, exiting) = (killed_by_its_anchor(case), case.death.anchor_exiting);
     let by_a_process = case.fatal().is_some_and(|sent| sent.origin != Origin::Kernel);
     let outlived = exiting == Some(false) && !traced;
     if !case.could_be_ended_by(Some(Signal::KILL)) || by_a_process || outlived {
-        return Fit::No;
+        return Finding::No;
     }
-    let unsure = Fit::Unsure("the anchor ended too, and nothing shows which went first");
+    let unsure = Finding::Unsure("the anchor ended too, and nothing shows which went first");
     if anchor.task.as_ref().map(|task| task.serial) != case.task.anchor {
         return unsure;
     }
@@ -47,7 +50,7 @@ pub(super) fn anchor_died(case: &Case<'_>) -> Fit {
         return if witnessed {
             case.wait(EVIDENCE_TIMEOUT, unsure)
         } else {
-            case.wait(TRAILING, Fit::No)
+            case.wait(TRAILING, Finding::No)
         };
     };
     // The stamps show only that the two ended together, which a request for either would explain.
@@ -57,9 +60,11 @@ pub(super) fn anchor_died(case: &Case<'_>) -> Fit {
     let together = if by_the_kernel { AT_ONCE } else { TOGETHER };
     match case.end().zip(anchor.end()).map(|(own, anchors)| anchors.duration_since(own)) {
         _ if case.doubts_clock() => unsure,
-        Some(later) if later > STOP_WINDOW => Fit::No,
-        _ if kill.is_some_and(|kill| kill.kind == EventKind::Kill(Some(Signal::KILL))) => Fit::No,
-        Some(later) if later > TOGETHER && kill.is_some() => Fit::No,
+        Some(later) if later > STOP_WINDOW => Finding::No,
+        _ if kill.is_some_and(|kill| kill.kind == EventKind::Kill(Some(Signal::KILL))) => {
+            Finding::No
+        }
+        Some(later) if later > TOGETHER && kill.is_some() => Finding::No,
         _ if kill.is_some() || stopped_since || case.member.absent => case.wait(TRAILING, unsure),
         Some(later) if later <= together && case.seems_sigkilled() => {
             yes(Cause::AnchorDied, Source::Runtime, fact)
@@ -68,45 +73,47 @@ pub(super) fn anchor_died(case: &Case<'_>) -> Fit {
     }
 }
 
-pub(super) fn monitor_died(case: &Case<'_>) -> Fit {
+pub(super) fn monitor_died(case: &Case<'_>) -> Finding {
     let kills_orphans = case.cx.traits.kills_orphans;
     let unmonitored = case.task.kernel.is_some_and(|kernel| kernel.proof.monitor.is_none());
     if unmonitored && kills_orphans && case.seems_sigkilled() && case.reported_code().is_none() {
-        return case.wait(TRAILING, Fit::Unsure("it had no monitor, which may be what ended it"));
+        return case
+            .wait(TRAILING, Finding::Unsure("it had no monitor, which may be what ended it"));
     }
     let (Some(monitor), Some(task)) = (case.task.monitor_death(), case.task.kernel_death()) else {
-        return Fit::No;
+        return Finding::No;
     };
     let ended_normally = monitor.order != Order::Before && monitor.killed == Some(false)
         || monitor.order == Order::After && monitor.killed.is_none();
     let unwatched = !task.prompt && task.wait.is_none();
     if ended_normally || unwatched || !case.could_be_ended_by(Some(Signal::KILL)) {
-        return Fit::No;
+        return Finding::No;
     }
     let gap = task.time().map(|died| died.since(monitor.at));
     if monitor.order == Order::After && gap.is_some_and(|gap| gap < -TOGETHER) {
-        return Fit::No;
+        return Finding::No;
     }
     if !case.daemon_was_serving() {
-        let unsure = Fit::Unsure("its monitor died too, and the daemon may have gone with them");
+        let unsure =
+            Finding::Unsure("its monitor died too, and the daemon may have gone with them");
         let refused = case.death.daemon == Some(Answer::Refused);
         return case.wait(if refused { TRAILING } else { case.evidence_timeout() }, unsure);
     }
     // The runtime has a new process kill an orphan, and never the one that killed the monitor.
     let same_killer = case.fatal().is_some_and(|sent| Some(sent.pid) == monitor.killer);
     match monitor.order {
-        Order::After => Fit::No,
-        _ if same_killer => Fit::No,
+        Order::After => Finding::No,
+        _ if same_killer => Finding::No,
         Order::Unknown if monitor.killed == Some(true) => {
-            case.wait(TRAILING, Fit::Unsure("it was killed together with its monitor"))
+            case.wait(TRAILING, Finding::Unsure("it was killed together with its monitor"))
         }
-        _ if !kills_orphans => Fit::No,
+        _ if !kills_orphans => Finding::No,
         Order::Before if gap.is_some_and(|gap| gap <= ORPHAN_WINDOW) => {
             let fact = "its monitor died first, and it was then killed";
             yes(Cause::MonitorDied, Source::Kernel, fact)
         }
         Order::Before | Order::Unknown => {
-            case.wait(TRAILING, Fit::Unsure("its monitor died too, which may be what ended it"))
+            case.wait(TRAILING, Finding::Unsure("its monitor died too, which may be what ended it"))
         }
     }
 }

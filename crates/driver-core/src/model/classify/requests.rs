@@ -7,20 +7,14 @@ use jiff::{SignedDuration, Timestamp};
 use sandbox_driver_api::Signal;
 
 use super::case::Case;
-use super::windows::{KILL_WINDOW, SLACK, STOP_WINDOW, TOGETHER};
 use crate::backend::EventKind;
-use crate::clock::{ms, signed};
+use crate::clock::signed;
 use crate::model::event_log::LoggedEvent;
-use crate::model::task::TOO_SOON_TO_RESTART;
-use crate::model::{self, Answer, Ping, SignalIntent};
+use crate::model::windows::{
+    KILL_WINDOW, PING_LAG, ROUNDING, SLACK, STOP_WINDOW, TOGETHER, TOO_SOON_TO_RESTART, USUAL_STOP,
+};
 
-/// How long a stop takes with the runtimes' default grace period.
-const USUAL_STOP: SignedDuration = ms(12_000);
-/// How long after the daemon's last word of a stop a refused ping still shows a shutdown. After
-/// that, a client's stop followed by the daemon's end would look the same.
-const PING_LAG: SignedDuration = ms(100);
-/// How far a stamp of the kernel's may be off, once it is put on the wall clock.
-const ROUNDING: SignedDuration = ms(1);
+use crate::model::{self, Answer, Ping, SignalIntent};
 
 pub(super) enum Requester {
     Nobody,

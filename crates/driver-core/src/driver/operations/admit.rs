@@ -1,0 +1,103 @@
+//! Taking a spec in: refusing what cannot be honoured here, and reading the files that it names.
+
+use std::path::Path;
+
+use sandbox_driver_api::{Capability, Check, Env, Error, PullPolicy, Result, SandboxSpec, limits};
+use tokio::io::AsyncReadExt;
+
+use super::parts::Parts;
+
+/// The fields that the driver honours by itself, on any backend.
+const OWN_FIELDS: [&str; 7] =
+    ["env_files", "labels", "liveness", "pull", "readiness", "restart", "stop_grace"];
+
+/// The spec as it is stored: valid, and with no reference left to a file of the driver's.
+pub(super) async fn admit(parts: &Parts, mut spec: SandboxSpec) -> Result<SandboxSpec> {
+    spec.validate()?;
+    refuse_unsupported(parts, &spec)?;
+    let mut room = limits::SPEC_BYTES;
+    for container in &mut spec.containers {
+        for path in std::mem::take(&mut container.env_files).iter().rev() {
+            let text = String::from_utf8(read(path, &mut room).await?);
+            let env = text.map_err(|_| Error::invalid("it is not UTF-8 text"));
+            let env =
+                env.and_then(|text| Env::from_file_text(&text, |key| std::env::var(key).ok()));
+            for (key, value) in env.map_err(|error| error.context(path.display()))?.iter() {
+                container.env.entry(key.clone()).or_insert_with(|| value.clone());
+            }
+        }
+        for file in &mut container.files {
+            if let Some(path) = file.source.take() {
+                file.content = Some(read(&path, &mut room).await?.into());
+            }
+        }
+    }
+    spec.validate()?;
+    Ok(spec)
+}
+
+fn refuse_unsupported(parts: &Parts, spec: &SandboxSpec) -> Result<()> {
+    for field in spec.fields_in_use() {
+        let what = format!("the field `{field}`");
+        match field {
+            "files" => parts.link.require(Capability::Copy, &what)?,
+            "volumes" => parts.link.require(Capability::Volumes, &what)?,
+            _ if OWN_FIELDS.contains(&field) || parts.link.backend().fields().contains(&field) => {}
+            _ => return Err(Error::unsupported(what)),
+        }
+    }
+    if spec.network.is_bridged() {
+        parts
+            .link
+            .require(Capability::Networks, &format!("the `network` {} here", spec.network))?;
+    }
+    if spec.pull == PullPolicy::Always {
+        parts.link.require(Capability::Images, "the field `pull`")?;
+    }
+    let foreign = || {
+        (!parts.link.runs_on_host_kernel(spec)).then(|| match spec.runtime {
+            Some(_) => "its `runtime` has a kernel of its own".to_owned(),
+            None => "the daemon's default `runtime` has a kernel of its own".to_owned(),
+        })
+    };
+    for container in &spec.containers {
+        for (field, probe) in
+            [("readiness", &container.readiness), ("liveness", &container.liveness)]
+        {
+            match (
+                probe.as_ref().map(|probe| &probe.check),
+                parts.link.cannot_dial().or_else(foreign),
+            ) {
+                (Some(Check::Exec(_)), _) => {
+                    parts.link.require(Capability::Exec, &format!("`{field}.exec`"))?
+                }
+                (Some(_), Some(why)) => {
+                    return Err(Error::unsupported(format_args!(
+                        "a TCP or HTTP `{field}` probe here: {why}"
+                    )));
+                }
+                _ => {}
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Reads a file, and takes its size out of the room that is left in the spec.
+async fn read(path: &Path, room: &mut usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read = async {
+        tokio::fs::File::open(path).await?.take(*room as u64 + 1).read_to_end(&mut bytes).await
+    };
+    let size = read
+        .await
+        .map_err(|error| Error::invalid(format!("cannot read {}: {error}", path.display())))?;
+    *room = room.checked_sub(size).ok_or_else(|| {
+        let limit = limits::SPEC_BYTES >> 20;
+        Error::invalid(format!(
+            "with {}, the spec is larger than the limit of {limit} MiB",
+            path.display()
+        ))
+    })?;
+    Ok(bytes)
+}

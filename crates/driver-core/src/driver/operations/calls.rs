@@ -1,0 +1,232 @@
+//! Each operation's way in: it checks the options, finds the sandbox, and runs the steps.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandbox_driver_api::{
+    Backoff, DeleteOptions, Deleted, Error, ErrorKind, GcOptions, KillOptions, Leftover, Operation,
+    PauseOptions, RecoverOptions, ReplaceOptions, Request, Result, SandboxId, SandboxSpec, Signal,
+    StartOptions, Status, StopOptions, SupervisorOptions, limits,
+};
+
+use super::admit::admit;
+use super::lease::Op;
+use super::lifecycle::Recovery;
+use super::parts::Parts;
+use super::remove::removes_image_volumes;
+use super::run::{measured, operate};
+use super::{adopt, create, gc, kill};
+use crate::DriverConfig;
+use crate::driver::link::Link;
+use crate::driver::observe::Observer;
+use crate::driver::probes::Prober;
+use crate::driver::records::{Records, if_found, published};
+use crate::driver::spawner::Spawner;
+use crate::model::Record;
+use crate::model::deadlines::{DEFAULT_READY_TIMEOUT, NO_GRACE, longest_grace};
+use crate::store::Durability;
+use crate::timeout::in_time;
+
+pub(crate) struct Operations {
+    parts: Arc<Parts>,
+}
+
+impl Operations {
+    pub(crate) fn new(
+        config: Arc<DriverConfig>,
+        link: Arc<Link>,
+        records: Records,
+        observer: Arc<Observer>,
+        prober: Arc<Prober>,
+        spawner: Spawner,
+    ) -> Self {
+        Self { parts: Arc::new(Parts::new(config, link, records, observer, prober, spawner)) }
+    }
+
+    async fn find(&self, name: &str, if_id: Option<SandboxId>) -> Result<Arc<Record>> {
+        self.parts.records.find(name, if_id.as_ref()).await
+    }
+
+    /// Runs `body` under the sandbox's lease, and returns the status after.
+    async fn apply<F: Future<Output = Result<()>> + Send + 'static>(
+        &self,
+        record: &Record,
+        kind: Operation,
+        extra_time: Duration,
+        body: impl FnOnce(Op) -> F + Send + 'static,
+    ) -> Result<Status> {
+        operate(&self.parts, record, kind, extra_time, body).await?;
+        published(&*self.parts.records.store().get(&record.id)?)
+    }
+
+    pub(crate) async fn create(&self, spec: SandboxSpec) -> Result<Status> {
+        let spec = admit(&self.parts, spec).await?;
+        let name = spec.name.clone();
+        measured(&self.parts, &name, Operation::Create, create::create(self.parts.clone(), spec))
+            .await
+    }
+
+    pub(crate) async fn start(&self, name: &str, options: StartOptions) -> Result<Status> {
+        let record = self.find(name, options.if_id).await?;
+        let start = |op: Op| async move { op.start().await };
+        self.apply(&record, Operation::Start, Duration::ZERO, start).await
+    }
+
+    pub(crate) async fn stop(&self, name: &str, options: StopOptions) -> Result<Status> {
+        let (request, grace) = (request(Operation::Stop, options.reason)?, grace(options.grace)?);
+        let record = self.find(name, options.if_id).await?;
+        let stop = move |op: Op| async move { op.stop(request, grace).await };
+        self.apply(&record, Operation::Stop, longest_grace(&record.current.spec, grace), stop).await
+    }
+
+    pub(crate) async fn restart(&self, name: &str, options: StopOptions) -> Result<Status> {
+        let (request, grace) =
+            (request(Operation::Restart, options.reason)?, grace(options.grace)?);
+        let record = self.find(name, options.if_id).await?;
+        let restart = move |op: Op| async move { op.restart(request, grace).await };
+        self.apply(&record, Operation::Restart, longest_grace(&record.current.spec, grace), restart)
+            .await
+    }
+
+    pub(crate) async fn recover(&self, name: &str, options: RecoverOptions) -> Result<Status> {
+        let (request, grace) =
+            (request(Operation::Recover, options.reason)?, grace(options.grace)?);
+        let by = options.if_revision.map_or(Recovery::Caller, Recovery::Supervisor);
+        let record = self.find(name, options.if_id).await?;
+        let recover = move |op: Op| async move { op.recover(request, grace, by).await };
+        self.apply(&record, Operation::Recover, longest_grace(&record.current.spec, grace), recover)
+            .await
+    }
+
+    pub(crate) async fn kill(&self, name: &str, options: KillOptions) -> Result<Status> {
+        let request = request(Operation::Kill, options.reason)?;
+        let (parts, id) = (self.parts.clone(), self.find(name, options.if_id).await?.id.clone());
+        let (signal, container) = (options.signal.unwrap_or(Signal::KILL), options.container);
+        let kill =
+            async move { kill::kill(&parts, &id, &request, signal, container.as_deref()).await };
+        let kill = in_time(self.parts.config.operation_timeout, kill);
+        measured(&self.parts, name, Operation::Kill, kill).await
+    }
+
+    pub(crate) async fn set_paused(
+        &self,
+        name: &str,
+        paused: bool,
+        options: PauseOptions,
+    ) -> Result<Status> {
+        let kind = if paused { Operation::Pause } else { Operation::Resume };
+        let record = self.find(name, options.if_id).await?;
+        let set = move |op: Op| async move { op.set_paused(paused).await };
+        self.apply(&record, kind, Duration::ZERO, set).await
+    }
+
+    pub(crate) async fn replace(
+        &self,
+        spec: SandboxSpec,
+        options: ReplaceOptions,
+    ) -> Result<Status> {
+        let (request, grace) =
+            (request(Operation::Replace, options.reason)?, grace(options.grace)?);
+        let ready =
+            bounded("ready timeout", options.ready_timeout.unwrap_or(DEFAULT_READY_TIMEOUT))?;
+        let spec = admit(&self.parts, spec).await?;
+        let id = self.find(&spec.name, options.if_id).await?.id.clone();
+        self.parts.images.pull_for(&spec).await?;
+        // A pull takes long, and the deadline must allow for what has been begun meanwhile.
+        let record = self.find(&spec.name, Some(id)).await?;
+        let time = longest_grace(&record.current.spec, grace) + longest_grace(&spec, grace) + ready;
+        let replace = move |op: Op| async move { op.replace(spec, request, grace, ready).await };
+        self.apply(&record, Operation::Replace, time, replace).await
+    }
+
+    pub(crate) async fn delete(
+        &self,
+        name: &str,
+        options: DeleteOptions,
+    ) -> Result<Option<Deleted>> {
+        let (grace, volumes) = (grace(options.grace.or(NO_GRACE))?, options.volumes);
+        let Some(record) = if_found(self.find_to_delete(name, options.if_id).await)? else {
+            return Ok(None);
+        };
+        let delete = move |op: Op| async move { op.delete(grace, volumes).await };
+        let done =
+            operate(&self.parts, &record, Operation::Delete, grace.unwrap_or_default(), delete);
+        Ok(if_found(done.await)?.map(|()| {
+            let mut deleted = Deleted::new(name, record.id.clone());
+            if !removes_image_volumes(&record, volumes) {
+                deleted.kept_volumes.extend(record.image_volumes.iter().cloned());
+            }
+            deleted
+        }))
+    }
+
+    /// A sandbox can be deleted even if its record cannot be read.
+    async fn find_to_delete(&self, name: &str, if_id: Option<SandboxId>) -> Result<Arc<Record>> {
+        let (records, store) = (&self.parts.records, self.parts.records.store());
+        store.sync().await?;
+        let id = records.id_of(name)?;
+        Error::check_id(name, &id, if_id.as_ref())?;
+        if let Some(row) = store.unreadable(&id) {
+            adopt::adopt_for_deletion(&self.parts, &row.placeholder).await?;
+        }
+        store.get(&id)
+    }
+
+    pub(crate) async fn finish(&self, name: &str, options: SupervisorOptions) -> Result<()> {
+        let record = self.find(name, options.if_id).await?;
+        let Some(pending) = &record.pending else { return Ok(()) };
+        let finish = |op: Op| async move {
+            op.observe().await?;
+            op.finish_abandoned().await
+        };
+        let done = operate(&self.parts, &record, pending.request.operation, Duration::ZERO, finish);
+        if_found(done.await).map(drop)
+    }
+
+    pub(crate) async fn set_backoff(
+        &self,
+        name: &str,
+        revision: u64,
+        backoff: Backoff,
+        options: SupervisorOptions,
+    ) -> Result<Status> {
+        let id = self.find(name, options.if_id).await?.id.clone();
+        let changed = self.parts.records.change(&id, Durability::Observation, |record| {
+            if published(record)?.revision != revision {
+                return Err(Error::new(ErrorKind::Conflict, format!("{name} has changed since")));
+            }
+            record.backoff = Some(backoff);
+            Ok(())
+        });
+        published(&changed.await?.1)
+    }
+
+    pub(crate) async fn gc(&self, options: GcOptions) -> Result<Vec<Leftover>> {
+        gc::gc(&self.parts, options.dry_run).await
+    }
+
+    pub(crate) async fn adopt(&self) -> Result<Vec<Status>> {
+        adopt::adopt(&self.parts).await
+    }
+}
+
+fn request(operation: Operation, reason: Option<String>) -> Result<Request> {
+    if reason.as_ref().is_some_and(|reason| reason.len() > limits::REASON_BYTES) {
+        return Err(Error::invalid(format!(
+            "the reason is longer than {} bytes",
+            limits::REASON_BYTES
+        )));
+    }
+    Ok(Request::new(operation).with_reason(reason))
+}
+
+fn bounded(what: &str, wait: Duration) -> Result<Duration> {
+    if wait > limits::LONGEST_WAIT {
+        return Err(Error::invalid(format!("the {what} is longer than 7 days")));
+    }
+    Ok(wait)
+}
+
+fn grace(given: Option<Duration>) -> Result<Option<Duration>> {
+    given.map(|grace| bounded("grace period", grace)).transpose()
+}

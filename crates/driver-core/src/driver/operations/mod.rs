@@ -1,0 +1,26 @@
+//! Operations: the calls that change a sandbox.
+//!
+//! `calls.rs` has each one's way in. Its steps are methods of [`Op`](lease::Op), which holds the
+//! sandbox's lease, and `resources/` does the work on single containers, volumes and files.
+
+mod admit;
+mod adopt;
+mod build;
+mod calls;
+mod create;
+mod gc;
+mod halt;
+mod image_volumes;
+mod kill;
+mod launch;
+mod lease;
+mod lifecycle;
+mod parts;
+mod preflight;
+mod remove;
+mod replace;
+mod resources;
+mod run;
+mod staging;
+
+pub(super) use calls::Operations;

@@ -1,0 +1,63 @@
+//! What an operation works with. Each part keeps its state to itself.
+
+use std::sync::Arc;
+
+use super::resources::{Containers, PlacedFiles, Signals, Volumes};
+use crate::DriverConfig;
+use crate::driver::link::Link;
+use crate::driver::observe::Observer;
+use crate::driver::probes::Prober;
+use crate::driver::records::Records;
+use crate::driver::spawner::Spawner;
+use crate::driver::statuses::Statuses;
+use crate::driver::transfer::{Copies, Images};
+
+pub(super) struct Parts {
+    pub config: Arc<DriverConfig>,
+    pub link: Arc<Link>,
+    pub records: Records,
+    pub observer: Arc<Observer>,
+    pub prober: Arc<Prober>,
+    pub spawner: Spawner,
+    pub statuses: Statuses,
+    pub copies: Copies,
+    pub images: Images,
+    pub containers: Containers,
+    pub files: PlacedFiles,
+    pub signals: Signals,
+    pub volumes: Volumes,
+}
+
+impl Parts {
+    pub(super) fn new(
+        config: Arc<DriverConfig>,
+        link: Arc<Link>,
+        records: Records,
+        observer: Arc<Observer>,
+        prober: Arc<Prober>,
+        spawner: Spawner,
+    ) -> Self {
+        let copies = Copies::new(link.clone(), observer.clone(), config.clone());
+        let files = PlacedFiles::new(link.clone(), copies.clone(), config.clone());
+        Self {
+            statuses: Statuses::new(records.clone(), observer.clone(), prober.clone()),
+            images: Images::new(link.clone(), config.clone()),
+            containers: Containers::new(
+                link.clone(),
+                records.clone(),
+                files.clone(),
+                config.clone(),
+            ),
+            signals: Signals::new(link.clone(), records.clone(), observer.clone()),
+            volumes: Volumes::new(link.clone(), records.clone()),
+            config,
+            link,
+            records,
+            observer,
+            prober,
+            spawner,
+            copies,
+            files,
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! What operations do to the runtime's objects. Nothing here knows of leases.
+
+mod containers;
+mod files;
+mod signals;
+mod volumes;
+
+pub(super) use containers::Containers;
+pub(super) use files::{PlacedFiles, can_mount, keep, pack};
+pub(super) use signals::{SignalRequest, Signals, Target};
+pub(super) use volumes::{Volumes, volumes_of};

@@ -1,0 +1,42 @@
+//! The end of what a container or a command wrote, fit to stand in a status or an error.
+
+use futures::TryStreamExt;
+use sandbox_driver_api::{OutputStream, Result};
+
+/// The last bytes of some output, which is not to be trusted.
+pub(crate) struct Excerpt {
+    bytes: Vec<u8>,
+    limit: usize,
+    cut: bool,
+}
+
+impl Excerpt {
+    pub(crate) const fn new(limit: usize) -> Self {
+        Self { bytes: Vec::new(), limit, cut: false }
+    }
+
+    /// Reads to the end. What came before an error is kept.
+    pub(crate) async fn read(&mut self, mut output: OutputStream) -> Result<()> {
+        while let Some(piece) = output.try_next().await? {
+            self.cut |= self.bytes.len() + piece.bytes.len() > self.limit;
+            self.bytes.extend(&piece.bytes[piece.bytes.len().saturating_sub(self.limit)..]);
+            self.bytes.drain(..self.bytes.len().saturating_sub(self.limit));
+        }
+        Ok(())
+    }
+
+    /// Its lines that are not blank, with whatever could drive a terminal spelt out.
+    pub(crate) fn lines(&self) -> Vec<String> {
+        let mark = if self.cut { "…" } else { "" };
+        let text = format!("{mark}{}", String::from_utf8_lossy(&self.bytes));
+        let spell = |c: char| match c {
+            '\t' => " ".to_owned(),
+            // These change the direction of the text that follows.
+            '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => format!("\\u{:04x}", u32::from(c)),
+            _ if c.is_control() => format!("\\u{:04x}", u32::from(c)),
+            _ => c.to_string(),
+        };
+        let lines = text.lines().map(str::trim_end).filter(|line| !line.is_empty());
+        lines.map(|line| line.chars().map(spell).collect()).collect()
+    }
+}

@@ -1,0 +1,113 @@
+//! Copying in and out.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use sandbox_driver_api::{
+    Capability, ContainerId, ContainerSpec, CopyOptions, Error, ErrorKind, Reader, Result,
+};
+
+use crate::DriverConfig;
+use crate::backend::ByPath;
+use crate::copy::Copier;
+use crate::driver::link::Link;
+use crate::driver::mounts::{member_spec, with_image_volumes, with_mounted_files};
+use crate::driver::observe::Observer;
+use crate::driver::records::existing_member;
+use crate::model::{Generation, ImageVolumes, Member};
+use crate::timeout::in_time;
+
+/// A path inside a container, without `.` parts or a trailing `/`.
+fn inside(path: &str) -> Result<String> {
+    if !path.starts_with('/') || path.contains('\0') || path.split('/').any(|part| part == "..") {
+        return Err(Error::invalid(format!("the path {path:?} must be absolute, without '..'")));
+    }
+    Ok(Path::new(path).components().collect::<PathBuf>().to_string_lossy().into_owned())
+}
+
+/// Opens the files of containers.
+#[derive(Clone)]
+pub(crate) struct Copies {
+    link: Arc<Link>,
+    observer: Arc<Observer>,
+    config: Arc<DriverConfig>,
+}
+
+impl Copies {
+    pub(crate) fn new(link: Arc<Link>, observer: Arc<Observer>, config: Arc<DriverConfig>) -> Self {
+        Self { link, observer, config }
+    }
+
+    /// The volumes that the runtime made by itself for a container of release 0.1.
+    pub(crate) async fn nameless_volumes_of(
+        &self,
+        container: &ContainerId,
+    ) -> Result<ImageVolumes> {
+        let mut found = match self.link.query(self.link.backend().inspect_launch(container)).await {
+            Err(error) if error.kind() == ErrorKind::Unsupported => ImageVolumes::new(),
+            launch => launch?.volumes,
+        };
+        // A runtime names them with 64 hex digits, which is longer than any name in a spec.
+        found.retain(|_, name| name.len() == 64);
+        Ok(found)
+    }
+
+    /// Opens a container's files. `spec` gives its mounts.
+    pub(crate) async fn copier(
+        &self,
+        container: &ContainerId,
+        spec: ContainerSpec,
+        is_running: bool,
+        writes: bool,
+    ) -> Result<Copier> {
+        let timeout = self.config.operation_timeout;
+        let files = in_time(timeout, self.link.backend().files(container, writes)).await?;
+        let (backend, container) = (self.link.backend().clone(), container.clone());
+        let files = files.unwrap_or_else(|| Arc::new(ByPath { backend, container, is_running }));
+        Ok(Copier::new(files, spec, Some(timeout)))
+    }
+
+    async fn copier_of(&self, plan: &Generation, member: &Member, writes: bool) -> Result<Copier> {
+        let (container, own) = (member.existing()?, plan.container_spec(member));
+        let mut spec = with_mounted_files(member_spec(&self.config, plan, member), own);
+        if member.image_volumes.is_none() {
+            spec = with_image_volumes(spec, Some(&self.nameless_volumes_of(container).await?));
+        }
+        self.copier(container, spec, member.alive().is_some(), writes).await
+    }
+
+    async fn copier_for(&self, name: &str, options: &CopyOptions, writes: bool) -> Result<Copier> {
+        self.link.require(Capability::Copy, "copying files")?;
+        let record = self.observer.current(name, options.if_id.as_ref()).await?;
+        self.copier_of(
+            &record.current,
+            existing_member(&record, options.container.as_deref())?,
+            writes,
+        )
+        .await
+    }
+
+    pub(crate) async fn copy_in(
+        &self,
+        name: &str,
+        folder: &str,
+        archive: Reader,
+        options: CopyOptions,
+    ) -> Result<()> {
+        let folder = inside(folder)?;
+        let copier = self.copier_for(name, &options, true).await?;
+        copier.copy_in(&folder, archive, options.follow_link).await
+    }
+
+    pub(crate) async fn copy_out(
+        &self,
+        name: &str,
+        path: &str,
+        options: CopyOptions,
+    ) -> Result<Reader> {
+        // As for `cp`, such an ending means the folder that a link leads to.
+        let follow = options.follow_link || path.ends_with('/') || path.ends_with("/.");
+        let path = inside(path)?;
+        self.copier_for(name, &options, false).await?.copy_out(&path, follow).await
+    }
+}

@@ -1,0 +1,153 @@
+//! Finding what no event has announced.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::stream::{self, StreamExt};
+use sandbox_driver_api::SandboxId;
+use tokio::sync::{Notify, SetOnce};
+
+use crate::driver::link::Link;
+use crate::driver::observe::{Observer, PARALLEL_OBSERVATIONS};
+use crate::driver::probes::Prober;
+use crate::driver::records::{Records, log_failure};
+use crate::model::deadlines::QUIET_ROUNDS;
+use crate::model::{Member, Record, WatchState};
+use crate::telemetry;
+
+pub(super) struct Relister {
+    link: Arc<Link>,
+    records: Records,
+    observer: Arc<Observer>,
+    prober: Arc<Prober>,
+    /// Set once every sandbox has been observed.
+    synced: SetOnce<()>,
+    /// Told when a relist finds what an event should have announced.
+    stalled: Notify,
+}
+
+impl Relister {
+    pub(super) fn new(
+        link: Arc<Link>,
+        records: Records,
+        observer: Arc<Observer>,
+        prober: Arc<Prober>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            link,
+            records,
+            observer,
+            prober,
+            synced: SetOnce::new(),
+            stalled: Notify::new(),
+        })
+    }
+
+    pub(super) async fn first_sync(&self) {
+        self.synced.wait().await;
+    }
+
+    /// Catches up behind a new event stream. It returns if that stream then turns out to be stalled.
+    pub(super) async fn sync_until_stalled(&self) {
+        self.catch_up().await;
+        self.observer.set_watch_state(WatchState::Synced);
+        self.records.store().all().iter().for_each(|record| self.observer.follow_up(record));
+        let _ = self.synced.set(());
+        self.stalled.notified().await;
+    }
+
+    /// Observes everything, since there is no event stream.
+    pub(super) async fn sync_without_events(&self) {
+        self.observe_each(self.records.store().all()).await;
+        self.observer.set_watch_state(WatchState::Disconnected);
+        let _ = self.synced.set(());
+    }
+
+    pub(super) async fn run(self: Arc<Self>, interval: Duration) {
+        let vouched = |record: &Record| self.observer.handles().vouch_for(record);
+        for round in (1..=QUIET_ROUNDS).cycle() {
+            tokio::time::sleep(interval).await;
+            self.notice_clock_steps().await;
+            let calm = self.observer.watch_state().is_continuous()
+                && self.records.store().all().iter().all(|record| vouched(record));
+            if calm && round < QUIET_ROUNDS {
+                continue;
+            }
+            if self.relist(vouched).await {
+                self.stalled.notify_waiters();
+            }
+        }
+    }
+
+    /// A step puts in doubt all that came before it was noticed, so that must not wait for a death.
+    async fn notice_clock_steps(&self) {
+        let now = self.records.now();
+        for record in
+            self.records.store().all().iter().filter(|record| now.is_past_a_step(record.clock))
+        {
+            self.records.note(&record.id, |_| {}).await;
+        }
+    }
+
+    /// Finds what happened while there was no event stream.
+    async fn catch_up(&self) {
+        let (records, handles) = (self.records.store().all(), self.observer.handles());
+        // One round of observations is as quick as a list, and tells more.
+        if records.len() <= PARALLEL_OBSERVATIONS {
+            self.observe_each(records).await;
+            return;
+        }
+        handles.reattach_all(&records);
+        let uneventful = |record: &Record| {
+            let mut seen = record.members().iter().flat_map(|m| handles.read(&record.id, m));
+            handles.vouch_for(record) && seen.all(|seen| seen.survived_ooms == Some(0))
+        };
+        self.relist(uneventful).await;
+        self.records.store().all().iter().for_each(|record| self.prober.start(record));
+    }
+
+    /// Observes every record that is not both `quiet` and listed as running, and returns whether
+    /// there was news. A list cannot show a restart, so it is enough only where the kernel would have.
+    async fn relist(&self, quiet: impl Fn(&Record) -> bool) -> bool {
+        let (mut quiet, others): (Vec<_>, _) =
+            self.records.store().all().into_iter().partition(|record| quiet(record));
+        let unlisted = async {
+            if !quiet.is_empty() {
+                let list = self.link.backend().list(self.link.owner_label());
+                let listed = self.link.query(list).await.unwrap_or_default();
+                let running: HashSet<_> =
+                    listed.into_iter().filter(|c| c.running).map(|c| c.id).collect();
+                let listed =
+                    |member: &Member| member.container.iter().any(|id| running.contains(id));
+                quiet.retain(|record| !record.members().iter().all(listed));
+            }
+            self.observe_each(quiet).await
+        };
+        let news = tokio::join!(self.observe_each(others), unlisted);
+        news.0 || news.1
+    }
+
+    /// Returns whether any turned out to be in another phase or run.
+    async fn observe_each(&self, records: Vec<Arc<Record>>) -> bool {
+        let each: Vec<_> = records.iter().map(|record| self.has_news(record.id.clone())).collect();
+        let news: Vec<bool> =
+            stream::iter(each).buffer_unordered(PARALLEL_OBSERVATIONS).collect().await;
+        news.contains(&true)
+    }
+
+    async fn has_news(&self, id: SandboxId) -> bool {
+        let outline =
+            |record: &Record| record.status.as_ref().map(|status| (status.run, status.phase));
+        let is_idle = |record: &Record| record.lease.is_none() && record.outage().is_none();
+        let before = self.records.store().get(&id).ok().filter(|r| is_idle(r) && !r.is_unsettled());
+        let before = before.and_then(|record| outline(&record));
+        let Some(record) = log_failure(&id, self.observer.observe(&id).await) else { return false };
+        self.observer.follow_up(&record);
+        let news = before.is_some() && before != outline(&record) && is_idle(&record);
+        if news && self.synced.initialized() {
+            telemetry::found_by_relist();
+        }
+        news
+    }
+}
