@@ -26,7 +26,7 @@ fn options_have_only_what_is_set_and_refuse_an_unknown_key() {
     is_written(StartOptions::default().if_id(id()), json!({ "if_id": "1" }));
     is_written(PauseOptions::default().if_id(id()), json!({ "if_id": "1" }));
     is_written(SupervisorOptions::default().if_id(id()), json!({ "if_id": "1" }));
-    is_written(KillOptions::default().signal(Signal::HUP), json!({ "signal": "SIGHUP" }));
+    is_written(KillOptions::default().signal(Signal::HUP), json!({ "signal": 1 }));
     is_written(RecoverOptions::default().if_revision(0), json!({ "if_revision": 0 }));
     is_written(ReplaceOptions::default().ready_timeout(time), json!({ "ready_timeout": "1m 30s" }));
     is_written(

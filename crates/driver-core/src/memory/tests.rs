@@ -115,7 +115,8 @@ async fn unknown_keys_and_words_stay_with_their_objects_through_every_rewrite() 
     assert_eq!(driver.start("web").await?.run, 3);
     lasting.into_iter().for_each(|place| assert_eq!(later(place), Some(json!(place))));
     assert_eq!((later(task), later("/last_exit")), (None, None), "these are other objects now");
-    let kept = "SELECT exit ->> 'later', runtime ->> '$.info.later' FROM exits, meta WHERE run = 1";
+    let kept = "SELECT exit ->> 'later', runtime ->> '$.info.later' FROM exits, meta
+        WHERE run = 1 AND sandbox = (SELECT id FROM sandboxes WHERE name = 'web')";
     let kept: (String, String) = fixture.sql(|db| db.query_row(kept, [], |row| row.try_into()));
     assert_eq!(kept, ("history".into(), "runtime".into()));
 

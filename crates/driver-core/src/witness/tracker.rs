@@ -22,6 +22,8 @@ const SURVIVAL: SignedDuration = ms(15);
 const INIT_SURVIVAL: SignedDuration = ms(1000);
 /// How long to keep reading after a death, for a status that nothing announces.
 const AFTERMATH: SignedDuration = ms(3000);
+/// A task dies, a daemon reaps it, and its monitor leaves. One that is still there this long after
+/// had no daemon to tell.
 const LINGER: SignedDuration = ms(500);
 /// A killed monitor closes its socket before its exit is stamped. By then the runtime may have
 /// noticed and killed the task, so an exit that is stamped this soon after the task's proves no order.

@@ -34,7 +34,8 @@ pub(super) async fn create(parts: Arc<Parts>, spec: SandboxSpec) -> Result<Statu
 
 /// Clears away a sandbox of this name whose create or delete was abandoned.
 async fn free_name(parts: &Arc<Parts>, name: &str) -> Result<()> {
-    let Some(record) = if_found(parts.records.find(name, None).await)? else { return Ok(()) };
+    parts.records.store().sync().await?;
+    let Some(record) = parts.records.store().named(name) else { return Ok(()) };
     let Some(record) = if_found(parts.observer.observe(&record.id).await)? else { return Ok(()) };
     if record.is_leftover() {
         let cleared =
