@@ -92,7 +92,8 @@ pub trait SandboxDriver: Send + Sync + std::fmt::Debug {
     /// Every sandbox's status, then [`Event::Synced`], then each change, until the driver is dropped.
     ///
     /// A consumer that falls behind skips to each sandbox's latest status and delays nobody.
-    /// `history` has the exits that it skipped. [`watch_with`](Self::watch_with) also says when it fails.
+    /// `history` has the exits that it skipped. Only [`watch_with`](Self::watch_with) says when
+    /// the watch itself fails.
     async fn watch(&self) -> Result<EventStream>;
 
     /// The ends of the sandbox's runs, oldest first.

@@ -44,7 +44,7 @@ pub struct ExecRequest {
     /// An absolute working directory. The default is the container's.
     #[serde(default, skip_serializing_if = "is_default")]
     pub workdir: Option<String>,
-    /// Act only on the sandbox with this id. See [`SandboxDriver`](crate::SandboxDriver#stale-callers).
+    /// Act only on the sandbox with this id. Another of the same name gives `Conflict`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub if_id: Option<SandboxId>,
 }

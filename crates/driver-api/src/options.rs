@@ -16,7 +16,7 @@ use crate::{SandboxId, Signal, Timestamp};
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct StartOptions {
-    /// Act only on the sandbox with this id. See [`SandboxDriver`](crate::SandboxDriver#stale-callers).
+    /// Act only on the sandbox with this id. Another of the same name gives `Conflict`.
     #[serde(skip_serializing_if = "is_default")]
     pub if_id: Option<SandboxId>,
 }
@@ -37,7 +37,7 @@ pub struct StopOptions {
     /// Why. It is stored with the exit.
     #[serde(skip_serializing_if = "is_default")]
     pub reason: Option<String>,
-    /// Act only on the sandbox with this id. See [`SandboxDriver`](crate::SandboxDriver#stale-callers).
+    /// Act only on the sandbox with this id. Another of the same name gives `Conflict`.
     #[serde(skip_serializing_if = "is_default")]
     pub if_id: Option<SandboxId>,
 }
@@ -62,7 +62,7 @@ pub struct KillOptions {
     /// Why. It is stored with the exit.
     #[serde(skip_serializing_if = "is_default")]
     pub reason: Option<String>,
-    /// Act only on the sandbox with this id. See [`SandboxDriver`](crate::SandboxDriver#stale-callers).
+    /// Act only on the sandbox with this id. Another of the same name gives `Conflict`.
     #[serde(skip_serializing_if = "is_default")]
     pub if_id: Option<SandboxId>,
 }
@@ -79,7 +79,7 @@ impl KillOptions {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct PauseOptions {
-    /// Act only on the sandbox with this id. See [`SandboxDriver`](crate::SandboxDriver#stale-callers).
+    /// Act only on the sandbox with this id. Another of the same name gives `Conflict`.
     #[serde(skip_serializing_if = "is_default")]
     pub if_id: Option<SandboxId>,
 }
@@ -104,7 +104,7 @@ pub struct RecoverOptions {
     /// never gives up the files of a container that no longer starts.
     #[serde(skip_serializing_if = "is_default")]
     pub if_revision: Option<u64>,
-    /// Act only on the sandbox with this id. See [`SandboxDriver`](crate::SandboxDriver#stale-callers).
+    /// Act only on the sandbox with this id. Another of the same name gives `Conflict`.
     #[serde(skip_serializing_if = "is_default")]
     pub if_id: Option<SandboxId>,
 }
@@ -132,7 +132,7 @@ pub struct ReplaceOptions {
     #[serde(skip_serializing_if = "is_default", with = "span")]
     #[schemars(with = "Option<String>")]
     pub ready_timeout: Option<Duration>,
-    /// Act only on the sandbox with this id. See [`SandboxDriver`](crate::SandboxDriver#stale-callers).
+    /// Act only on the sandbox with this id. Another of the same name gives `Conflict`.
     #[serde(skip_serializing_if = "is_default")]
     pub if_id: Option<SandboxId>,
 }
@@ -157,7 +157,7 @@ pub struct DeleteOptions {
     /// another sandbox uses them.
     #[serde(skip_serializing_if = "is_default")]
     pub volumes: bool,
-    /// Act only on the sandbox with this id. See [`SandboxDriver`](crate::SandboxDriver#stale-callers).
+    /// Act only on the sandbox with this id. Another of the same name gives `Conflict`.
     #[serde(skip_serializing_if = "is_default")]
     pub if_id: Option<SandboxId>,
 }
@@ -173,7 +173,7 @@ impl DeleteOptions {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct SupervisorOptions {
-    /// Act only on the sandbox with this id. See [`SandboxDriver`](crate::SandboxDriver#stale-callers).
+    /// Act only on the sandbox with this id. Another of the same name gives `Conflict`.
     #[serde(skip_serializing_if = "is_default")]
     pub if_id: Option<SandboxId>,
 }
@@ -253,7 +253,7 @@ pub struct CopyOptions {
     /// lands on a link where that leads.
     #[serde(skip_serializing_if = "is_default")]
     pub follow_link: bool,
-    /// Act only on the sandbox with this id. See [`SandboxDriver`](crate::SandboxDriver#stale-callers).
+    /// Act only on the sandbox with this id. Another of the same name gives `Conflict`.
     #[serde(skip_serializing_if = "is_default")]
     pub if_id: Option<SandboxId>,
 }

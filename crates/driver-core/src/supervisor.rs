@@ -21,7 +21,8 @@ const RETRY: Duration = Duration::from_secs(1);
 /// finishes operations that a dead driver abandoned.
 ///
 /// It keeps no state of its own: the backoff is in each status, and every step names the id and
-/// the revision that it was decided on. So it can be restarted at any time, and several can share a store.
+/// the revision that it was decided on. So it can be restarted at any time, and several can
+/// share a store.
 ///
 /// ```no_run
 /// # use std::sync::Arc;

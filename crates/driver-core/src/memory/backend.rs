@@ -56,9 +56,9 @@ impl MemoryBackend {
             .ok_or_else(|| unreachable("is down"))
     }
 
-    async fn ask<T>(&self, ask: impl FnOnce(&State) -> T) -> Result<T> {
+    async fn query<T>(&self, query: impl FnOnce(&State) -> T) -> Result<T> {
         self.connect().await?;
-        let answer = self.world.read(ask);
+        let answer = self.world.read(query);
         tokio::time::sleep(LATENCY + self.link.delay()).await;
         Ok(answer)
     }
@@ -116,7 +116,7 @@ impl Backend for MemoryBackend {
     }
 
     async fn ping(&self) -> Result<Pong> {
-        self.ask(|state| Pong::new(Some(state.instance.to_string()), None)).await
+        self.query(|state| Pong::new(Some(state.instance.to_string()), None)).await
     }
 
     async fn create(&self, config: &ContainerConfig) -> Result<ContainerId> {
@@ -198,11 +198,11 @@ impl Backend for MemoryBackend {
             image_id: container.config.image_id.clone(),
             ..container.belief.clone()
         };
-        self.ask(|state| state.containers.get(id).map(snapshot)).await
+        self.query(|state| state.containers.get(id).map(snapshot)).await
     }
 
     async fn list(&self, (key, value): Label<'_>) -> Result<Vec<Listed>> {
-        self.ask(|state| {
+        self.query(|state| {
             let beliefs = state.containers.iter().map(|(id, container)| (id, &container.belief));
             let labelled = beliefs
                 .filter(|(_, belief)| belief.labels.get(key).is_some_and(|has| has == value));
@@ -255,7 +255,7 @@ impl Backend for MemoryBackend {
         if let LinkState::ReplaysSlow(delay) = self.link.state() {
             tokio::time::sleep(delay).await;
         }
-        self.ask(|state| state.log.get(id).cloned().unwrap_or_default()).await
+        self.query(|state| state.log.get(id).cloned().unwrap_or_default()).await
     }
 
     async fn set_paused(&self, id: &ContainerId, paused: bool) -> Result<()> {
@@ -285,7 +285,7 @@ impl Backend for MemoryBackend {
     }
 
     async fn inspect_volume(&self, name: &str) -> Result<Option<Labels>> {
-        self.ask(|state| state.volumes.get(name).cloned()).await
+        self.query(|state| state.volumes.get(name).cloned()).await
     }
 
     async fn create_volume(&self, name: &str, (key, value): Label<'_>) -> Result<()> {
@@ -327,7 +327,7 @@ impl Backend for MemoryBackend {
 
     async fn inspect_launch(&self, id: &ContainerId) -> Result<Launch> {
         let spec = self
-            .ask(|state| state.containers.get(id).map(|container| container.config.spec.clone()))
+            .query(|state| state.containers.get(id).map(|container| container.config.spec.clone()))
             .await?;
         let spec = spec.ok_or_else(|| Error::runtime(format!("{id} is gone")))?;
         Ok(Launch {

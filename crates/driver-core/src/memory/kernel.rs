@@ -42,7 +42,7 @@ struct View {
     attached: Moment,
 }
 
-struct Held {
+struct SimulatedHandle {
     view: View,
     tracker: Mutex<Tracker>,
     touched: tokio::sync::Mutex<watch::Receiver<()>>,
@@ -89,7 +89,7 @@ impl Simulated {
         let view = View { attached: host.world.now(), host, pid };
         let touched = view.task(|task| task.touched.subscribe()).into();
         let tracker = Mutex::new(Tracker::new(proof, task.is_init, &view));
-        Arc::new(Held { view, tracker, touched })
+        Arc::new(SimulatedHandle { view, tracker, touched })
     }
 
     fn gone(&self, proof: Proof) -> Arc<dyn TaskHandle> {
@@ -271,7 +271,7 @@ impl Gauges for View {
 }
 
 #[async_trait]
-impl TaskHandle for Held {
+impl TaskHandle for SimulatedHandle {
     fn read(&self) -> KernelState {
         lock(&self.tracker).read(&self.view)
     }

@@ -40,7 +40,7 @@ pub(crate) const LAST_OUTPUT: Duration = millis(5000);
 /// A command ends just in time, and the runtime says so just too late.
 pub(crate) const LAST_CHECK: Duration = millis(100);
 /// The time that a load gets for each MiB, which is far more than a slow disk needs.
-pub(crate) const LOAD_TIME_PER_MIB: Duration = millis(4000);
+const LOAD_TIME_PER_MIB: Duration = millis(4000);
 
 /// How long a workload gets to stop, unless its spec or the caller says.
 pub(crate) const DEFAULT_GRACE: Duration = millis(10_000);
@@ -49,7 +49,7 @@ pub(crate) const NO_GRACE: Option<Duration> = Some(Duration::ZERO);
 /// How long the new containers of a replace get to become ready, unless the caller says.
 pub(crate) const DEFAULT_READY_TIMEOUT: Duration = millis(60_000);
 /// How long those without a readiness probe must stay up to count as working.
-pub(crate) const TRIAL: Duration = millis(1000);
+const TRIAL: Duration = millis(1000);
 
 /// How often an operation checks whether the lease has come free.
 pub(crate) const QUEUE_POLL: Duration = millis(25);
@@ -134,8 +134,30 @@ pub(crate) fn waiting_pauses() -> impl Iterator<Item = Duration> {
 }
 
 /// The pause before subscribing again, after this many subscriptions in a row came to nothing.
-pub(crate) fn reconnect_pause(failures: u32) -> Duration {
-    millis(25).saturating_mul(2_u32.saturating_pow(failures)).min(LONGEST_RECONNECT)
+/// `jitter`, from 0 to 1, cuts it by up to half.
+pub(crate) fn reconnect_pause(failures: u32, jitter: f64) -> Duration {
+    let doubled = millis(25).saturating_mul(2_u32.saturating_pow(failures));
+    doubled.min(LONGEST_RECONNECT).mul_f64(1.0 - jitter / 2.0)
+}
+
+/// A runtime takes longer to describe itself than to answer any other question.
+pub(crate) fn info_timeout(read_timeout: Duration) -> Duration {
+    read_timeout * 2
+}
+
+/// How long the load of an archive of this size may take.
+pub(crate) fn load_timeout(operation_timeout: Duration, bytes: u64) -> Duration {
+    operation_timeout * 2 + LOAD_TIME_PER_MIB * u32::try_from(bytes >> 20).unwrap_or(u32::MAX)
+}
+
+/// How long a replace's new container without a readiness probe must stay up.
+pub(crate) fn trial_uptime(ready_timeout: Duration) -> Duration {
+    TRIAL.min(ready_timeout / 2)
+}
+
+/// How much is left of a trial that another driver began `age` ago. It is enough to pass one.
+pub(crate) fn trial_left(ready_timeout: Duration, age: Duration) -> Duration {
+    ready_timeout.saturating_sub(age).max(TRIAL * 2)
 }
 
 /// How often an operation renews its lease, so that three renewals can be late.

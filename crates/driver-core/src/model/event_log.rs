@@ -1,4 +1,4 @@
-//! A container's recent events, and what the daemon was doing when each was heard.
+//! A container's recent events, and what the daemon was doing when each was received.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -27,7 +27,7 @@ pub(crate) struct LoggedEvent {
     pub live: bool,
     /// The daemon instance that told of it.
     pub instance: Option<String>,
-    /// For a kill, the first ping after it was heard.
+    /// For a kill, the first ping after it was received.
     pub first_ping: Option<Ping>,
     /// For a kill, the first ping that a daemon answered.
     pub answered: Option<Ping>,
@@ -72,7 +72,7 @@ impl EventLog {
         }
     }
 
-    /// Records a ping on every kill that was heard before it was sent.
+    /// Records a ping on every kill that was received before it was sent.
     pub(crate) fn pinged(&mut self, ping: &Ping) {
         let before = |entry: &&mut LoggedEvent| {
             entry.is_kill() && !ping.sent.since(entry.received).is_negative()

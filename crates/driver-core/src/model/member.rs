@@ -91,7 +91,7 @@ pub(crate) struct Member {
     pub task_missing: bool,
     /// Set while the runtime gives no usable answer.
     pub outage: Option<Outage>,
-    /// Rises when an observation changes something, so that a slower observation knows that it is stale.
+    /// Rises when an observation changes something, so that a slower one knows that it is stale.
     pub epoch: u64,
     /// Set from the driver's start until the new task is seen.
     pub launched: Option<Launched>,

@@ -92,7 +92,7 @@ pub(crate) struct Tracker {
     suspect: Option<(u64, Moment)>,
     /// The place in the kernel's log before which the task has survived every OOM kill.
     mark: usize,
-    /// Whether it was dying when it was taken hold of, perhaps of an OOM kill from before the mark.
+    /// Whether it was dying when the witness attached, perhaps of an OOM kill from before the mark.
     found_dying: bool,
     /// Whether the kernel has more to say of a death.
     incomplete: bool,
@@ -290,7 +290,7 @@ mod tests {
     struct Killed {
         age: SignedDuration,
         kills: Option<u64>,
-        /// The log's one entry, from before the task was taken hold of.
+        /// The log's one entry, from before the witness attached.
         logged: Victim,
         dead: bool,
     }
@@ -340,7 +340,7 @@ mod tests {
         let task = Process { pid: 7, started: 1 };
         let proof = Proof { task, monitor: None, boot: 0, pid_namespace: 0 };
         let (young, old) = (ms(100), ms(60_000));
-        // The counts are those as it is taken hold of, and as it is seen dead.
+        // The counts are those as the witness attaches, and as it is seen dead.
         for (age, counts, logged, oom) in [
             (old, [None, None], Victim::Nobody, None),
             (young, [Some(1), None], Victim::Nobody, None),

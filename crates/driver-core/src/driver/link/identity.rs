@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::DriverConfig;
 use crate::backend::{Backend, RuntimeInfo};
+use crate::model::deadlines::info_timeout;
 use crate::store::{Store, json};
 use crate::timeout::in_time;
 
@@ -67,7 +68,7 @@ impl Runtime {
             {
                 return Ok(Self { hidden, ..known.clone() });
             }
-            let info = in_time(config.read_timeout * 2, backend.info()).await?;
+            let info = in_time(info_timeout(config.read_timeout), backend.info()).await?;
             if let Some(known) =
                 known.filter(|k| (&k.backend, &k.info.identity) != (&name, &info.identity))
             {

@@ -13,7 +13,7 @@ use super::lease::Op;
 use crate::clock::signed;
 use crate::driver::records::{log_failure, published, require_answer};
 use crate::driver::transfer::Excerpt;
-use crate::model::deadlines::{PROGRESS_POLL, TRIAL};
+use crate::model::deadlines::{PROGRESS_POLL, trial_left, trial_uptime};
 use crate::model::{Generation, Member, Pending, Record, Stage, Swap};
 use crate::store::Durability;
 
@@ -94,7 +94,7 @@ impl Op {
         self.await_ready(ready, ready).await
     }
 
-    /// Waits until the current generation has shown that it works. Each observation checks its labels.
+    /// Waits until the current generation has shown that it works. Each round checks its labels.
     async fn await_ready(&self, limit: Duration, left: Duration) -> Result<()> {
         let deadline = Instant::now() + left;
         loop {
@@ -111,7 +111,7 @@ impl Op {
                 probed
                     || member
                         .alive()
-                        .is_some_and(|task| now.since(task.born) >= signed(TRIAL.min(limit / 2)))
+                        .is_some_and(|task| now.since(task.born) >= signed(trial_uptime(limit)))
             });
             if status.ready && tried {
                 return Ok(());
@@ -234,7 +234,7 @@ impl Op {
                         let wanted = record.desired == Desired::Running;
                         let limit = if wanted { swap.ready_timeout } else { Duration::ZERO };
                         self.freeze(false).await?;
-                        let left = limit.saturating_sub(age).max(TRIAL * 2);
+                        let left = trial_left(limit, age);
                         self.await_ready(limit.max(left), left).await
                     }
                 }

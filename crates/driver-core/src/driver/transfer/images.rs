@@ -13,7 +13,7 @@ use super::logins::{self, Login};
 use crate::DriverConfig;
 use crate::backend::{Reference, image_not_found};
 use crate::driver::link::Link;
-use crate::model::deadlines::LOAD_TIME_PER_MIB;
+use crate::model::deadlines::load_timeout;
 use crate::timeout::in_time;
 use crate::{archive, load};
 
@@ -45,9 +45,8 @@ impl Images {
     async fn load_prepared(&self, archive: load::Prepared) -> Result<Vec<String>> {
         let timeout = self.config.operation_timeout;
         // A pipe has no size, and is as slow as its writer.
-        let limit = archive.bytes.map_or(crate::config::FOREVER, |bytes| {
-            timeout * 2 + LOAD_TIME_PER_MIB * u32::try_from(bytes >> 20).unwrap_or(u32::MAX)
-        });
+        let limit =
+            archive.bytes.map_or(crate::config::FOREVER, |bytes| load_timeout(timeout, bytes));
         let silence = async {
             loop {
                 tokio::time::sleep(timeout).await;

@@ -37,7 +37,7 @@ pub(super) fn usual_config() -> Option<PathBuf> {
 }
 
 /// Looks in a config file, and runs the credential helper that it names.
-pub(super) async fn find(path: &Path, registry: &str, patience: Duration) -> Login {
+pub(super) async fn find(path: &Path, registry: &str, timeout: Duration) -> Login {
     let failed = |why: String| format!("the login in {} cannot be used: {why}", path.display());
     let config = match settings::read_file(path).await {
         Ok(config) if config.is_object() || config.is_null() => config,
@@ -55,7 +55,7 @@ pub(super) async fn find(path: &Path, registry: &str, patience: Duration) -> Log
     let helper =
         entry(field(&config, "credHelpers"), server).unwrap_or(field(&config, "credsStore"));
     let from_helper = match helper.as_str().filter(|name| !name.is_empty()) {
-        Some(name) => intent(&format!("docker-credential-{name}"), server, patience).await,
+        Some(name) => run_helper(&format!("docker-credential-{name}"), server, timeout).await,
         None => Ok(None),
     };
     let stored = || entry(field(&config, "auths"), server).map_or(Ok(None), decode);
@@ -101,10 +101,10 @@ fn decode(entry: &Value) -> Result<Option<Credentials>, String> {
 }
 
 /// Runs a helper. What it prints may be secret, and stays out of every error.
-async fn intent(
+async fn run_helper(
     helper: &str,
     server: &str,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<Option<Credentials>, String> {
     let run = async {
         if helper.contains('/') {
@@ -126,7 +126,7 @@ async fn intent(
         }
     };
     let answer =
-        tokio::time::timeout(patience, run).await.unwrap_or(Err(io::ErrorKind::TimedOut.into()));
+        tokio::time::timeout(timeout, run).await.unwrap_or(Err(io::ErrorKind::TimedOut.into()));
     let answer = answer.map_err(|error| format!("the helper {helper:?} failed: {error}"))?;
     Ok(match ["Username", "Secret"].map(|key| field(&answer, key).as_str().unwrap_or_default()) {
         [_, ""] => None,

@@ -109,8 +109,7 @@ impl EventLoop {
                 State::BackingOff { was_up: true, failures }
             }
             State::BackingOff { was_up, failures } => {
-                let jitter = 0.5 + fastrand::f64() / 2.0;
-                tokio::time::sleep(reconnect_pause(failures).mul_f64(jitter)).await;
+                tokio::time::sleep(reconnect_pause(failures, fastrand::f64())).await;
                 State::Connecting { was_up, failures: failures.saturating_add(1) }
             }
         }
