@@ -168,8 +168,12 @@ impl Blueprint {
     }
 
     /// What a later release has set in it that this one does not know.
-    pub(crate) fn unknown_keys(&self) -> impl Iterator<Item = &str> {
-        self.spec.unknown_keys()
+    pub(crate) fn unknown_keys(&self, launch: &Launch) -> BTreeSet<String> {
+        let mut unknown = self.spec.unknown_keys().map(String::from).collect();
+        if let Some(PrivateProbes { readiness, liveness }) = PrivateProbes::read(&launch.env) {
+            vec![readiness, liveness].read(&mut unknown);
+        }
+        unknown
     }
 
     /// Whether it has probes that the container does not give back.
@@ -244,6 +248,18 @@ mod tests {
         launch.env.extend(probe_env(&spec.containers[0]));
         assert!(!blueprint.loses_probes(&launch));
         assert_eq!(blueprint.complete(launch).unwrap(), spec);
+    }
+
+    #[test]
+    fn a_later_releases_key_in_the_labels_is_named() {
+        let mut labels: Labels =
+            serde_json::from_str(include_str!("../tests/formats/labels-1.json")).unwrap();
+        let json = labels.get_mut("sandbox-driver.spec.0").unwrap();
+        *json = json.replace(r#""readiness":null"#, r#""gpus":1"#);
+        let probes = format!(r#"{PROBES}0={{"liveness":{{"exec":["true"],"jitter":"1s"}}}}"#);
+        let unknown =
+            Blueprint::read(&labels).unwrap().unknown_keys(&Launch::new(Vec::new(), [probes]));
+        assert!(unknown.iter().eq(["gpus", "jitter"]));
     }
 
     #[test]

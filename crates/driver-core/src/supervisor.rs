@@ -85,16 +85,17 @@ impl Supervisor {
         let mut tasks = JoinSet::new();
         let mut plans: HashMap<String, (AbortHandle, tokio::sync::watch::Sender<Status>)> =
             HashMap::new();
-        while let Some(event) = events.next().await {
-            while let Some(ended) = tasks.try_join_next() {
-                if let Err(error) = ended
-                    && error.is_panic()
-                {
-                    return Error::runtime(format!(
-                        "it panicked as it acted on a sandbox: {error}"
-                    ));
-                }
-            }
+        loop {
+            let event = tokio::select! {
+                event = events.next() => event,
+                Some(ended) = tasks.join_next() => match ended {
+                    Err(error) if error.is_panic() => {
+                        return Error::runtime(format!("it could not act on a sandbox: {error}"));
+                    }
+                    _ => continue,
+                },
+            };
+            let Some(event) = event else { return failure.unwrap_or_else(Error::watch_ended) };
             failure = event.as_ref().err().cloned();
             match event {
                 Ok(Event::Status { status, .. }) => match plans.get(&status.name) {
@@ -112,7 +113,6 @@ impl Supervisor {
                 Err(error) => tracing::warn!(%error, "the supervisor may be missing changes"),
             }
         }
-        failure.unwrap_or_else(Error::watch_ended)
     }
 
     /// Acts on one sandbox's latest status, one step at a time.

@@ -20,7 +20,11 @@ struct Fixture {
 impl Fixture {
     /// The sandboxes `web`, in its second run, and `other`. No driver is open.
     async fn new() -> Result<Self> {
-        let simulation = Simulation::new(Flavor::Docker);
+        Self::on(Flavor::Docker).await
+    }
+
+    async fn on(flavor: Flavor) -> Result<Self> {
+        let simulation = Simulation::new(flavor);
         let driver = simulation.driver(DriverConfig::new("state")).await?;
         for name in ["web", "other"] {
             let main = ContainerSpec::new("image").volume(Mount::volume(name, "/data"));
@@ -249,5 +253,54 @@ async fn a_watch_says_when_the_store_cannot_be_read_and_when_it_has_caught_up() 
     assert_eq!(events.next().await.transpose().unwrap_err().kind(), ErrorKind::Unreachable);
     assert!(events.next().await.is_none());
     assert_eq!(plain.filter(|event| std::future::ready(*event == Event::Synced)).count().await, 1);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_later_releases_cause_is_not_taken_for_an_open_one() -> Result<()> {
+    let fixture = Fixture::new().await?;
+    let driver = fixture.open(Mode::Watching).await?;
+    fixture.simulation.exit(&fixture.container, 3);
+    driver.wait_exit("web", MINUTE).await?;
+    drop(driver);
+    fixture.write(fixture.text().replace(r#""cause":"exited""#, r#""cause":"evicted""#));
+
+    let driver = fixture.open(Mode::Watching).await?;
+    let stopped = driver.stop("web", StopOptions::default()).await?;
+    assert_eq!(stopped.exit.map(|exit| exit.cause), Some(Cause::Unknown));
+    driver.start("web").await?;
+    assert_eq!(fixture.record()["last_exit"]["cause"], "evicted");
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_volume_that_an_unreadable_record_may_mount_is_kept() -> Result<()> {
+    for (mounted, kept) in [(Some("other"), true), (Some("web"), false), (None, true)] {
+        let fixture = Fixture::new().await?;
+        let mut record = fixture.record();
+        record["current"]["spec"]["containers"][0]["volumes"][0]["source"] = json!(mounted);
+        record["desired"] = json!(7);
+        fixture.write(mounted.map_or(json!("damaged"), |_| record));
+        let driver = fixture.open(Mode::OnDemand).await?;
+        driver.delete("other", DeleteOptions::default().volumes(true)).await?;
+        let found = crate::backend::Backend::inspect_volume(driver.backend(), "other").await?;
+        assert_eq!(found.is_some(), kept, "{mounted:?}");
+    }
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_later_releases_spec_is_stopped_and_replaced_though_its_container_is_stuck() -> Result<()>
+{
+    let fixture = Fixture::on(Flavor::Podman).await?;
+    let mut record = fixture.record();
+    record["current"]["spec"]["egress"] = json!("none");
+    fixture.write(record);
+    let driver = fixture.open(Mode::Watching).await?;
+    fixture.simulation.kill_monitor(&fixture.container);
+    assert_eq!(driver.stop("web", StopOptions::default()).await?.phase, Phase::Stopped);
+    assert_eq!(driver.start("web").await.unwrap_err().kind(), ErrorKind::Unsupported);
+    assert_eq!(driver.status("web").await?.remedy, Remedy::Replace);
+    assert!(driver.replace(driver.spec("web").await?, ReplaceOptions::default()).await?.ready);
     Ok(())
 }

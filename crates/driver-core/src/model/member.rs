@@ -1,11 +1,11 @@
 //! The containers of a sandbox.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use sandbox_driver_api::{
-    AnchorSpec, ContainerId, ContainerSpec, Error, Namespace, Result, Role, SandboxSpec,
+    AnchorSpec, ContainerId, ContainerSpec, Error, Namespace, Result, Role, SandboxSpec, excerpt,
 };
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +22,9 @@ pub(crate) struct Generation {
     pub spec: Arc<StoredSpec>,
     /// The anchor first, then the workloads: the order in which they start.
     pub members: Vec<Member>,
+    /// The keys of a later release that `adopt` found in the labels, and that `spec` has lost.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub lost_keys: BTreeSet<String>,
 }
 
 /// Where a container's mounted files are on the host.
@@ -124,7 +127,17 @@ impl Generation {
         let workloads = spec.containers.iter().map(|c| (c.name.as_str(), Role::Workload));
         let members = anchor.into_iter().chain(workloads);
         let members = members.map(|(name, role)| Member::plan(&spec.name, name, role)).collect();
-        Self { number, spec: Arc::new(spec.into()), members }
+        Self { number, spec: Arc::new(spec.into()), members, lost_keys: BTreeSet::new() }
+    }
+
+    /// Fails if a container that this release made for it would lack something, such as a guard.
+    pub(crate) fn require_known(&self) -> Result<()> {
+        let mut keys = self.spec.unknown_keys().chain(self.lost_keys.iter().map(String::as_str));
+        keys.next().map_or(Ok(()), |key| {
+Err(Error::unsupported(format_args!(
+                "{:?}, which a later release put in the spec of {}: use that release, or replace it",
+excerpt(key), self.spec.name)))
+})
     }
 
     pub(crate) fn member(&self, name: &str) -> Option<&Member> {

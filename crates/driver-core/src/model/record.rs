@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use sandbox_driver_api::{
-    Backoff, ContainerId, Desired, Exit, Operation, Remedy, Rollback, SandboxId, Status,
+    Backoff, Cause, ContainerId, Desired, Exit, Operation, Remedy, Rollback, SandboxId, Status,
 };
 use serde::{Deserialize, Serialize};
 
@@ -108,6 +108,21 @@ impl Record {
             file_volumes: BTreeSet::new(),
             status: None,
         }
+    }
+
+    /// Reads a stored record.
+    pub(crate) fn from_json(stored: &[u8]) -> serde_json::Result<Self> {
+        let mut record: Self = serde_json::from_slice(stored)?;
+        for (index, member) in record.current.members.iter_mut().enumerate() {
+            if let Some(task) =
+                member.task.as_mut().filter(|task| task.verdict.is_some() && task.is_open())
+            {
+                let json: serde_json::Value = serde_json::from_slice(stored)?;
+                let cause = &json["current"]["members"][index]["life"]["verdict"]["cause"];
+                task.has_unfamiliar_cause = cause != Cause::Unknown.as_str();
+            }
+        }
+        Ok(record)
     }
 
     pub(crate) fn name(&self) -> &str {

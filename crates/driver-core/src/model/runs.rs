@@ -204,6 +204,7 @@ impl Record {
             crossed: false,
             death: None,
             verdict: None,
+            has_unfamiliar_cause: false,
             detached: false,
             readiness: ProbeState::default(),
             liveness: ProbeState::default(),

@@ -45,6 +45,9 @@ pub(crate) struct TaskRecord {
     pub crossed: bool,
     pub death: Option<Death>,
     pub verdict: Option<Exit>,
+    /// Whether a later release gave it a cause that only reads as `unknown` here.
+    #[serde(skip)]
+    pub has_unfamiliar_cause: bool,
     /// Whether its container is gone for good, and with it all hope of more evidence.
     pub detached: bool,
     pub readiness: ProbeState,
@@ -103,7 +106,9 @@ impl TaskRecord {
 
     /// Whether new evidence could still name its cause.
     pub(crate) fn is_open(&self) -> bool {
-        let hopeful = |exit: &Exit| exit.cause == Cause::Unknown && !self.detached;
+        let hopeful = |exit: &Exit| {
+            exit.cause == Cause::Unknown && !self.detached && !self.has_unfamiliar_cause
+        };
         self.death.is_some() && self.verdict.as_ref().is_none_or(hopeful)
     }
 

@@ -286,7 +286,7 @@ impl Db {
 fn read_record(row: &rusqlite::Row<'_>) -> rusqlite::Result<Result<Record, Unreadable>> {
     let (id, name) = (SandboxId::new(row.get::<_, String>(0)?), row.get::<_, String>(1)?);
     let stored = row.get_ref(2)?.as_bytes().unwrap_or_default();
-    Ok(match serde_json::from_slice::<Record>(stored) {
+    Ok(match Record::from_json(stored) {
         Ok(record) if record.id == id && record.name() == name => Ok(record),
         other => Err(Unreadable::new(id, &name, stored, other.err().map_or(0, |e| e.column()))),
     })

@@ -12,8 +12,8 @@ use serde_json::{Map, Value};
 
 /// The keys that tell one object from the next in its place, and that follow it when it moves. They
 /// are those of a generation; a member; a task, a death or an intent; a lease; an exit; a logged
-/// event; and a pending operation.
-const IDENTITIES: [&[&str]; 7] = [
+/// event; a pending operation; a rollback; and a failed start.
+const IDENTITIES: [&[&str]; 9] = [
     &["number"],
     &["tag"],
     &["serial"],
@@ -21,6 +21,8 @@ const IDENTITIES: [&[&str]; 7] = [
     &["run", "container"],
     &["kind", "at"],
     &["request", "run"],
+    &["at", "reason"],
+    &["generation", "why"],
 ];
 
 pub(crate) struct Rewritten {

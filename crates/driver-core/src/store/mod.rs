@@ -281,6 +281,8 @@ impl Shared {
                 (None, None) => {}
                 (Some(id), Some(row)) if *id == record.id => {
                     record.status.clone_from(&row.placeholder.status);
+                    // A lease that the writer still holds must not share its token with the next.
+                    record.serial = record.serial.max(row.placeholder.serial);
                     record.exit = db.history(id).unwrap_or_default().pop();
                     record.run = record.exit.as_ref().map_or(0, |exit| exit.run);
                 }

@@ -1,5 +1,6 @@
 //! A row whose record cannot be read. It keeps its name and its containers, and is left as it is.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use sandbox_driver_api::{
@@ -19,6 +20,8 @@ pub(crate) struct Unreadable {
     pub is_damaged: bool,
     /// What a call on it fails with.
     pub error: Error,
+    /// Every text in it that could be the source of a mount.
+    sources: Arc<BTreeSet<String>>,
 }
 
 impl Unreadable {
@@ -48,11 +51,18 @@ impl Unreadable {
         let never = Moment { wall: Timestamp::UNIX_EPOCH, tick: 0, boot: 0 };
         let mut placeholder = Record::new(id, Generation::plan(1, spec), never);
         placeholder.status = Some(Arc::new(status));
+        placeholder.serial = json["serial"].as_u64().unwrap_or(1);
         Self {
             placeholder: Arc::new(placeholder),
             is_damaged,
+            sources: Arc::new(sources(&json)),
             error: Error::new(ErrorKind::Store, message),
         }
+    }
+
+    /// Whether it may mount this volume.
+    pub(crate) fn may_mount(&self, volume: &str) -> bool {
+        self.is_damaged || self.sources.contains(volume)
     }
 
     /// Keeps the revision from falling below one that watchers have had.
@@ -63,4 +73,10 @@ impl Unreadable {
             Arc::make_mut(own).revision = own.revision.max(earlier.revision);
         }
     }
+}
+
+fn sources(json: &Value) -> BTreeSet<String> {
+    let keys = json.as_object().into_iter().flat_map(|keys| keys.values());
+    let inside = keys.chain(json.as_array().into_iter().flatten()).flat_map(sources);
+    inside.chain(json["source"].as_str().map(String::from)).collect()
 }

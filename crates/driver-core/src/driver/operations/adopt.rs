@@ -1,6 +1,6 @@
 //! Rebuilding records from container labels, after the state folder was lost.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use sandbox_driver_api::{
     AnchorSpec, Desired, Error, ErrorKind, Operation, Request, Result, SandboxId, Status, excerpt,
@@ -122,13 +122,16 @@ async fn rebuild(
     kept.sort_by_key(|container| (member(container), !container.running));
     kept.dedup_by_key(|container| member(container));
 
-    let (mut pieces, mut findings) = (BTreeMap::new(), BTreeMap::new());
+    let (mut pieces, mut findings, mut lost_keys) =
+        (BTreeMap::new(), BTreeMap::new(), BTreeSet::new());
     for container in kept.iter().filter(|container| member(container) != AnchorSpec::NAME) {
         let blueprint = Blueprint::read(&container.labels)?;
         let launch = parts.link.query(parts.link.backend().inspect_launch(&container.id)).await?;
         let probes = blueprint.loses_probes(&launch).then(|| "the probes".to_owned());
-        let keys = blueprint.unknown_keys().map(|key| format!("the key {:?}", excerpt(key)));
+        let unknown = blueprint.unknown_keys(&launch);
+        let keys = unknown.iter().map(|key| format!("the key {:?}", excerpt(key)));
         let lost: Vec<_> = probes.into_iter().chain(keys).collect();
+        lost_keys.extend(unknown);
         let binds = launch.binds.clone();
         let (index, mut part) = (blueprint.index, blueprint.complete(launch)?);
         for spec in &mut part.containers {
@@ -150,7 +153,7 @@ async fn rebuild(
         spec.anchor = Some(AnchorSpec::default());
     }
     spec.validate()?;
-    let mut generation = Generation::plan(number.unwrap_or(1), spec);
+    let mut generation = Generation { lost_keys, ..Generation::plan(number.unwrap_or(1), spec) };
     for planned in &mut generation.members {
         if let Some(found) = kept.iter().find(|container| member(container) == planned.name) {
             planned.tag = found.labels.get(labels::TAG).cloned().unwrap_or_default();

@@ -14,7 +14,7 @@ impl Op {
     /// will not admit its death. Nothing may be alive. Files are kept where there are any to keep.
     pub(super) async fn recreate(&self) -> Result<()> {
         let record = self.check().await?;
-        record.current.spec.require_known()?;
+        record.current.require_known()?;
         let unfit = |member: &Member| {
             member.absent || member.task.as_ref().is_some_and(TaskRecord::awaits_report)
         };
@@ -43,12 +43,21 @@ impl Op {
         self.observe().await.map(drop)
     }
 
+    /// Leaves the runtime agreeing that every task has ended, with new containers if it never will.
+    /// Those of a later release's spec stay as they are, so that it can be stopped and replaced.
+    pub(super) async fn recreate_if_stuck(&self) -> Result<()> {
+        if self.await_agreement().await? || self.check().await?.current.require_known().is_err() {
+            return Ok(());
+        }
+        self.recreate().await
+    }
+
     /// Gives a dead member a new container, made from its image. The old one is kept until the
     /// new one has started, since its files must not be lost for nothing.
     pub(super) async fn renew(&self, name: &str) -> Result<()> {
         let record = self.check().await?;
         let Some(member) = record.current.member(name) else { return Ok(()) };
-        record.current.spec.require_known()?;
+        record.current.require_known()?;
         let mut fresh = successor(&record, member);
         fresh.fallback = member.fallback.clone().or_else(|| Some(Box::new(member.clone())));
         self.change(Durability::Intent, |record| {

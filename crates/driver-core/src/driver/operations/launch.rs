@@ -143,9 +143,7 @@ fn failure(record: &Record, culprit: Option<&str>, error: &Error) -> StartFailur
     };
     let remedy = match member {
         _ if error.kind() == ErrorKind::ImageNotFound => Remedy::Replace,
-        _ if error.kind() == ErrorKind::Unsupported
-            && record.current.spec.require_known().is_err() =>
-        {
+        _ if error.kind() == ErrorKind::Unsupported && record.current.require_known().is_err() => {
             Remedy::Replace
         }
         Some(member) if !can_mount(member) => Remedy::Replace,

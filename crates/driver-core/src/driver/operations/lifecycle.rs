@@ -149,10 +149,7 @@ impl Op {
     async fn come_to_rest(&self, request: &Request, grace: Option<Duration>) -> Result<()> {
         self.halt(request, grace).await?;
         self.change(Durability::Intent, |record| record.acknowledged = record.run > 0).await?;
-        if self.await_agreement().await? {
-            return Ok(());
-        }
-        self.recreate().await
+        self.recreate_if_stuck().await
     }
 
     pub(super) async fn restart(&self, request: Request, grace: Option<Duration>) -> Result<()> {

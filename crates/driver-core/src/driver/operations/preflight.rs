@@ -40,7 +40,7 @@ impl Op {
         for member in &plan.members {
             let remade = all || member.absent;
             if remade {
-                plan.spec.require_known()?;
+                plan.require_known()?;
             }
             if !remade && !can_mount(member) {
                 return Err(Error::new(

@@ -81,9 +81,7 @@ impl Op {
             self.parts.files.restore(&self.id, &record.current).await?;
         }
         self.halt(request, grace).await?;
-        if !self.await_agreement().await? {
-            self.recreate().await?;
-        }
+        self.recreate_if_stuck().await?;
         self.carry_over_volumes().await?;
         self.change(Durability::Intent, |record| {
             (record.desired, record.backoff) = (Desired::Running, None);

@@ -127,3 +127,28 @@ impl Stored<Duration> for Span {
         self.0
     }
 }
+
+/// One of an enum's words. A later release's counts as an unknown key, and reads as the default.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub(super) enum Word<T> {
+    Known(T),
+    Later(String),
+    #[default]
+    Absent,
+}
+
+impl<T: Clone + Default> Stored<T> for Word<T> {
+    fn of(input: &T) -> Self {
+        Self::Known(input.clone())
+    }
+
+    fn read(self, unknown: &mut BTreeSet<String>) -> T {
+        match self {
+            Self::Known(word) => return word,
+            Self::Later(word) => _ = unknown.insert(word),
+            Self::Absent => {}
+        }
+        T::default()
+    }
+}

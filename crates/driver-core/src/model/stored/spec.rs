@@ -7,12 +7,12 @@ use std::path::PathBuf;
 
 use sandbox_driver_api as input;
 use sandbox_driver_api::{
-    ByteSize, Content, Cpus, Env, Error, MountSource, Namespace, Network, Protocol, PullPolicy,
-    Relabel, RestartPolicy, Result, SandboxSpec, Seccomp, Signal,
+    ByteSize, Content, Cpus, Env, MountSource, Namespace, Network, Protocol, PullPolicy, Relabel,
+    RestartPolicy, SandboxSpec, Seccomp, Signal,
 };
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::form::{Rest, Span, Stored, is_default, stored};
+use super::form::{Rest, Span, Stored, Word, is_default, stored};
 use super::probe::Probe;
 use crate::backend::Endpoints;
 
@@ -26,17 +26,6 @@ pub(crate) struct StoredSpec {
 impl StoredSpec {
     pub(crate) fn unknown_keys(&self) -> impl Iterator<Item = &str> {
         self.unknown_keys.iter().map(String::as_str)
-    }
-
-    /// Fails if a container that this release made from it would lack something, such as a guard.
-    pub(crate) fn require_known(&self) -> Result<()> {
-        self.unknown_keys().next().map_or(Ok(()), |key| {
-            Err(Error::unsupported(format_args!(
-                "the key {:?}, which a later release put in the spec of {}: use that release, or replace it",
-                input::excerpt(key),
-                self.name
-            )))
-        })
     }
 }
 
@@ -73,7 +62,6 @@ stored! {
         name: String,
         labels: BTreeMap<String, String>,
         network: Network,
-        restart: RestartPolicy,
     }
     if_set {
         hostname: Option<String>,
@@ -81,9 +69,14 @@ stored! {
         dns: Vec<IpAddr>,
         dns_search: Vec<String>,
         runtime: Option<String>,
-        pull: PullPolicy,
     }
-    nested { ports: Vec<Port>, anchor: Option<Anchor>, containers: Vec<Container> }
+    nested {
+        ports: Vec<Port>,
+        pull: Word<PullPolicy>,
+        restart: Word<RestartPolicy>,
+        anchor: Option<Anchor>,
+        containers: Vec<Container>,
+    }
 }
 
 stored! {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use sandbox_driver_api::{ErrorKind, SandboxSpec};
+use sandbox_driver_api::{RestartPolicy, SandboxSpec};
 use serde_json::{Value, json};
 
 use super::StoredSpec;
@@ -77,11 +77,15 @@ fn an_unknown_key_is_passed_over_and_named_if_it_is_set() {
             stored.pointer_mut(place).unwrap()["egress"] = value;
             let read: StoredSpec = serde_json::from_value(stored).unwrap();
             assert_eq!(*read, spec, "{place}");
-            let refusal = read.require_known().err();
-            assert_eq!(refusal.is_some(), is_set, "{place}");
-            assert!(refusal.is_none_or(
-                |e| e.kind() == ErrorKind::Unsupported && e.message().contains("\"egress\"")
-            ));
+            assert!(read.unknown_keys().eq(is_set.then_some("egress")), "{place}");
         }
     }
+}
+
+#[test]
+fn an_unknown_policy_is_named_and_restarts_nothing() {
+    let mut stored = json!(serde_json::from_value::<SandboxSpec>(full()).unwrap());
+    stored["restart"] = json!("on-eviction");
+    let read: StoredSpec = serde_json::from_value(stored).unwrap();
+    assert!(read.restart == RestartPolicy::Never && read.unknown_keys().eq(["on-eviction"]));
 }

@@ -79,6 +79,16 @@ impl Volumes {
             // A volume that a runtime made for release 0.1 has no label.
             let is_images =
                 self.records.store().get(sandbox).is_ok_and(|r| r.image_volumes.contains(volume));
+            let store = self.records.store();
+            let in_doubt =
+                |id: &SandboxId| store.unreadable(id).is_some_and(|row| row.may_mount(volume));
+            if !is_images && store.ids().iter().any(in_doubt) {
+                tracing::warn!(
+                    volume,
+                    "the volume is kept, since an unreadable record may mount it"
+                );
+                continue;
+            }
             if (is_images || owner.is_some_and(|o| o == self.link.owner().as_str()))
                 && !self.records.store().all().iter().any(mounts)
             {
