@@ -1,4 +1,4 @@
-//! What the suite needs of a runtime: a driver for it, and ways to hurt it.
+//! What the suite needs of a runtime: a driver for it, and faults to inject into it.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -98,7 +98,7 @@ pub trait Harness: Send + Sync {
         Err(NotApplicable("the harness cannot measure the disk".to_owned()).into())
     }
 
-    /// Loads an image like those that people run. The feature scenarios are played on it as well.
+    /// Loads an image like those that people run. The feature scenarios run on it as well.
     async fn realistic_image(&self) -> Result<RealisticImage> {
         Err(NotApplicable("the harness has no realistic image".to_owned()).into())
     }
@@ -143,7 +143,7 @@ pub struct Setup {
     pub witness: bool,
     /// Whether it reaches the runtime through the link that a [`LinkFault`] acts on.
     pub faulty_link: bool,
-    /// How often it looks for changes that no event announced, if not at its usual rate.
+    /// How often it relists for changes that no event announced, if not at its usual rate.
     pub relist_interval: Option<Duration>,
     /// How long it keeps a lease while frozen, if not for its usual time.
     pub lease_ttl: Option<Duration>,

@@ -4,27 +4,31 @@
 //! test, and injects faults behind its back. Where it has a [`Host`] with real containers, other
 //! scenarios check each field of a spec from inside the container.
 //!
-//! [`Suite`] turns a harness into tests for `cargo test` and nextest. [`run`] plays one scenario
-//! for a [`Report`], and a [`Soak`] plays random faults for a long time.
+//! [`Suite`] turns a harness into tests for `cargo test` and nextest. [`run`] runs one scenario
+//! for a [`Report`], and a [`Soak`] injects random faults for a long time.
 
+mod fixture;
 mod harness;
 mod host;
-mod inside;
-mod play;
+mod invariants;
 pub mod puppet;
+mod reach;
+mod recorder;
 mod report;
+mod runner;
+mod scenario;
 mod scenarios;
 mod soak;
-mod stage;
 mod suite;
-mod tape;
 mod time;
 
 pub use harness::{Behaviour, Fault, FoundContainer, Harness, LinkFault, NotApplicable, Setup};
 pub use host::{Access, Host, PushedImage, RealisticImage};
-pub use play::{run, subject};
+pub use reach::Reach;
 pub use report::{Outcome, Report, ScenarioResult, Subject};
-pub use scenarios::{Group, Reach, Scenario, scenarios};
+pub use runner::{run, subject};
+pub use scenario::{Group, Scenario};
+pub use scenarios::scenarios;
 pub use soak::{Soak, SoakReport, Usage};
 pub use suite::Suite;
 pub use time::{scaled, time_scale};

@@ -1,6 +1,6 @@
 //! The workload of every scenario: a small program that does as it is told.
 //!
-//! A real image has [`SCRIPT`] at [`PATH`], on top of busybox. A simulation acts out the same
+//! A real image has [`SCRIPT`] at [`PATH`], on top of busybox. A simulation imitates the same
 //! arguments, which the script lists.
 
 use std::fmt;

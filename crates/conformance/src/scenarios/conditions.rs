@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 use sandbox_driver_api::{KubeStatus, Namespace, Phase, RecoverOptions, Status};
 
-use super::grace;
+use super::common::grace;
 use crate::Fault;
+use crate::fixture::Fixture;
 use crate::puppet::Act;
-use crate::stage::Stage;
 
 fn reads(status: &Status, holds: KubeStatus, reason: &str) -> Result<()> {
     let found = status.ready_condition();
@@ -18,29 +18,29 @@ fn reads(status: &Status, holds: KubeStatus, reason: &str) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn ready(stage: &mut Stage) -> Result<()> {
-    let driver = stage.driver().await?;
-    let created = driver.create(stage.anchored("web", &[Namespace::Net])).await?;
+pub(super) async fn ready(fixture: &mut Fixture) -> Result<()> {
+    let driver = fixture.driver().await?;
+    let created = driver.create(fixture.anchored("web", &[Namespace::Net])).await?;
     reads(&created, KubeStatus::False, "Created")?;
     driver.start("web").await?;
-    let web = stage.running("web", 1).await?;
+    let web = fixture.wait_ready("web", 1).await?;
     reads(&web, KubeStatus::True, "Running")?;
-    stage.inject(Fault::KillTask(web.anchor()?)).await?;
-    reads(&stage.phase("web", Phase::Degraded).await?, KubeStatus::False, "AnchorDead")?;
+    fixture.inject(Fault::KillTask(web.anchor()?)).await?;
+    reads(&fixture.wait_phase("web", Phase::Degraded).await?, KubeStatus::False, "AnchorDead")?;
 
     for (run, code, reason) in [(2, 0, "Completed"), (3, 7, "Failed")] {
         driver.recover("web", RecoverOptions::default()).await?;
-        let web = stage.running("web", run).await?;
+        let web = fixture.wait_ready("web", run).await?;
         reads(&web, KubeStatus::True, "Running")?;
-        stage.tell(&web.main()?, Act::Exit(code)).await?;
-        stage.ended("web", run, &["exited"]).await?;
-        reads(&stage.phase("web", Phase::Exited).await?, KubeStatus::False, reason)?;
+        fixture.tell(&web.main()?, Act::Exit(code)).await?;
+        fixture.wait_exit("web", run, &["exited"]).await?;
+        reads(&fixture.wait_phase("web", Phase::Exited).await?, KubeStatus::False, reason)?;
     }
 
     let before = driver.status("web").await?.ready_condition();
     drop(driver);
-    stage.close().await?;
-    let driver = stage.driver().await?;
+    fixture.close().await?;
+    let driver = fixture.driver().await?;
     let after = driver.status("web").await?.ready_condition();
     ensure!(after == before, "with the same facts, {before:?} became {after:?}");
     reads(&driver.stop("web", grace(0)).await?, KubeStatus::False, "Stopped")

@@ -5,8 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use anyhow::{Result, ensure};
 use sandbox_driver_api::{Device, ErrorKind, SandboxDriverExt, SandboxSpec, Seccomp};
 
-use crate::inside::{offered, refused};
-use crate::stage::Stage;
+use crate::fixture::{Fixture, provided, refused};
 
 /// CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, NET_BIND_SERVICE,
 /// SYS_CHROOT and SETFCAP.
@@ -22,9 +21,9 @@ fn status(field: &str) -> String {
     format!("awk '$1 == \"{field}:\" {{ print $2 }}' /proc/1/status /proc/self/status | uniq")
 }
 
-pub(super) async fn defaults(stage: &mut Stage) -> Result<()> {
-    stage.host().await?;
-    stage.launch(stage.pod("pod", stage.idle(), stage.idle().user("app"))).await?;
+pub(super) async fn defaults(fixture: &mut Fixture) -> Result<()> {
+    fixture.host().await?;
+    fixture.launch(fixture.pod("pod", fixture.idle(), fixture.idle().user("app"))).await?;
     let of_root = [
         (&*status("CapEff"), DEFAULT_CAPABILITIES),
         (&status("CapBnd"), DEFAULT_CAPABILITIES),
@@ -37,44 +36,46 @@ pub(super) async fn defaults(stage: &mut Stage) -> Result<()> {
         ("cat /proc/keys /proc/timer_list 2>&- | wc -c; ls /sys/firmware 2>&-", "0"),
         ("find /dev -type b", ""),
     ];
-    stage.sees("pod", &of_root).await?;
+    fixture.check_inside("pod", &of_root).await?;
     let of_user = [
         (&*status("CapEff"), NO_CAPABILITIES),
         (&status("CapBnd"), DEFAULT_CAPABILITIES),
         (&status("Seccomp"), "2"),
     ];
-    stage.side_sees("pod", &of_user).await
+    fixture.check_inside_side("pod", &of_user).await
 }
 
-pub(super) async fn capabilities(stage: &mut Stage) -> Result<()> {
-    stage.host().await?;
-    let changed = stage.idle().cap_add("net_admin").cap_drop("CAP_CHOWN");
-    let least = stage.idle().cap_drop("ALL").cap_add("KILL").no_new_privileges(true);
-    stage.launch(stage.pod("pod", changed, least)).await?;
+pub(super) async fn capabilities(fixture: &mut Fixture) -> Result<()> {
+    fixture.host().await?;
+    let changed = fixture.idle().cap_add("net_admin").cap_drop("CAP_CHOWN");
+    let least = fixture.idle().cap_drop("ALL").cap_add("KILL").no_new_privileges(true);
+    fixture.launch(fixture.pod("pod", changed, least)).await?;
     let of_changed = [
         (&*status("CapEff"), "00000000800415fa"),
         (&status("CapBnd"), "00000000800415fa"),
         ("ip link set lo mtu 1400; cat /sys/class/net/lo/mtu", "1400"),
         ("chown 1 /www 2>&1 | grep -c 'not permitted'", "1"),
     ];
-    stage.sees("pod", &of_changed).await?;
+    fixture.check_inside("pod", &of_changed).await?;
     let of_least = [
         (&*status("CapEff"), "0000000000000020"),
         (&status("CapBnd"), "0000000000000020"),
         (&status("NoNewPrivs"), "1"),
     ];
-    stage.side_sees("pod", &of_least).await?;
+    fixture.check_inside_side("pod", &of_least).await?;
 
-    stage.launch(SandboxSpec::new("user", stage.idle().user("app").cap_add("NET_ADMIN"))).await?;
+    fixture
+        .launch(SandboxSpec::new("user", fixture.idle().user("app").cap_add("NET_ADMIN")))
+        .await?;
     // A runtime may hand such a user what was added by name, and never the default set.
     let unasked = format!("printf %016x $((0x$({}) & ~0x1000))", status("CapEff"));
     let of_user = [(&*unasked, NO_CAPABILITIES), (&status("CapBnd"), "00000000800415fb")];
-    stage.sees("user", &of_user).await
+    fixture.check_inside("user", &of_user).await
 }
 
-pub(super) async fn privileged(stage: &mut Stage) -> Result<()> {
-    let device = offered(stage.host().await?.device, "device")?;
-    stage.launch(SandboxSpec::new("web", stage.idle().privileged(true))).await?;
+pub(super) async fn privileged(fixture: &mut Fixture) -> Result<()> {
+    let device = provided(fixture.host().await?.device, "device")?;
+    fixture.launch(SandboxSpec::new("web", fixture.idle().privileged(true))).await?;
     // The host may itself lack a few, so this asks for NET_ADMIN, SYS_PTRACE, SYS_ADMIN and MKNOD.
     let has_more = format!("printf %x $((0x$({}) & 0x8281000))", status("CapEff"));
     let checks = [
@@ -84,82 +85,86 @@ pub(super) async fn privileged(stage: &mut Stage) -> Result<()> {
         (SYS_IS_READ_ONLY, "0"),
         (&format!("true <{} && echo opens", device.display()), "opens"),
     ];
-    stage.sees("web", &checks).await
+    fixture.check_inside("web", &checks).await
 }
 
-pub(super) async fn seccomp(stage: &mut Stage) -> Result<()> {
-    let host = stage.host().await?;
-    let admin = stage.idle().cap_add("SYS_ADMIN");
-    stage.launch(stage.pod("pod", admin.clone(), admin.seccomp(Seccomp::Unconfined))).await?;
-    stage.sees("pod", &[(&status("Seccomp"), "2"), (FILTERED, "1")]).await?;
-    stage.side_sees("pod", &[(&status("Seccomp"), "0"), (FILTERED, "0")]).await?;
+pub(super) async fn seccomp(fixture: &mut Fixture) -> Result<()> {
+    let host = fixture.host().await?;
+    let admin = fixture.idle().cap_add("SYS_ADMIN");
+    fixture.launch(fixture.pod("pod", admin.clone(), admin.seccomp(Seccomp::Unconfined))).await?;
+    fixture.check_inside("pod", &[(&status("Seccomp"), "2"), (FILTERED, "1")]).await?;
+    fixture.check_inside_side("pod", &[(&status("Seccomp"), "0"), (FILTERED, "0")]).await?;
 
     let profile = r#"{"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [
         {"names": ["symlink", "symlinkat"], "action": "SCMP_ACT_ERRNO"}]}"#;
     let own = Seccomp::Profile(host.write("profile.json", profile)?);
-    stage.launch(SandboxSpec::new("own", stage.idle().cap_add("SYS_ADMIN").seccomp(own))).await?;
+    fixture
+        .launch(SandboxSpec::new("own", fixture.idle().cap_add("SYS_ADMIN").seccomp(own)))
+        .await?;
     let checks = [
         (&*status("Seccomp"), "2"),
         ("ln -s /www /link 2>&1 | grep -c 'not permitted'", "1"),
         (FILTERED, "0"),
     ];
-    stage.sees("own", &checks).await?;
+    fixture.check_inside("own", &checks).await?;
 
-    let driver = stage.driver().await?;
+    let driver = fixture.driver().await?;
     for path in [host.folder.join("absent.json"), host.write("broken.json", "{")?] {
-        let main = stage.idle().seccomp(Seccomp::Profile(path));
+        let main = fixture.idle().seccomp(Seccomp::Profile(path));
         refused(driver.run(SandboxSpec::new("bad", main)).await, ErrorKind::InvalidInput, ".json")?;
     }
     Ok(())
 }
 
-pub(super) async fn seccomp_spelling(stage: &mut Stage) -> Result<()> {
-    let (host, driver) = (stage.host().await?, stage.driver().await?);
+pub(super) async fn seccomp_spelling(fixture: &mut Fixture) -> Result<()> {
+    let (host, driver) = (fixture.host().await?, fixture.driver().await?);
     let profile = "\u{feff}{\"DefaultAction\": \"SCMP_ACT_ALLOW\", \"Syscalls\": [\r\n\
         {\"Names\": [\"symlink\", \"symlinkat\"], \"Action\": \"SCMP_ACT_ERRNO\"}]}\r\n";
     let own = Seccomp::Profile(host.write("saved.json", profile)?);
-    stage.launch(SandboxSpec::new("web", stage.idle().seccomp(own))).await?;
-    stage.sees("web", &[("ln -s /www /link 2>&1 | grep -c 'not permitted'", "1")]).await?;
+    fixture.launch(SandboxSpec::new("web", fixture.idle().seccomp(own))).await?;
+    fixture
+        .check_inside("web", &[("ln -s /www /link 2>&1 | grep -c 'not permitted'", "1")])
+        .await?;
     for (right, wrong) in [("Syscalls", "Syscals"), ("SCMP_ACT_ERRNO", "SCMP_ACT_DENY")] {
         let faulty = Seccomp::Profile(host.write("faulty.json", profile.replace(right, wrong))?);
-        let ran = driver.run(SandboxSpec::new("bad", stage.idle().seccomp(faulty))).await;
+        let ran = driver.run(SandboxSpec::new("bad", fixture.idle().seccomp(faulty))).await;
         refused(ran, ErrorKind::InvalidInput, wrong)?;
     }
     Ok(())
 }
 
-pub(super) async fn apparmor(stage: &mut Stage) -> Result<()> {
-    let enforced = stage.host().await?.apparmor;
-    let confined = SandboxSpec::new("confined", stage.idle().apparmor("no-such-profile"));
-    let ran = stage.driver().await?.run(confined).await;
-    stage.launch(SandboxSpec::new("free", stage.idle().apparmor("unconfined"))).await?;
+pub(super) async fn apparmor(fixture: &mut Fixture) -> Result<()> {
+    let enforced = fixture.host().await?.apparmor;
+    let confined = SandboxSpec::new("confined", fixture.idle().apparmor("no-such-profile"));
+    let ran = fixture.driver().await?.run(confined).await;
+    fixture.launch(SandboxSpec::new("free", fixture.idle().apparmor("unconfined"))).await?;
     if !enforced {
         return refused(ran, ErrorKind::Unsupported, "apparmor");
     }
     ensure!(ran.is_err(), "it runs without the profile that it asked for");
-    stage.sees("free", &[("cat /proc/1/attr/current", "unconfined")]).await
+    fixture.check_inside("free", &[("cat /proc/1/attr/current", "unconfined")]).await
 }
 
-pub(super) async fn devices(stage: &mut Stage) -> Result<()> {
-    let device = offered(stage.host().await?.device, "device")?;
+pub(super) async fn devices(fixture: &mut Fixture) -> Result<()> {
+    let device = provided(fixture.host().await?.device, "device")?;
     let (path, number) = (device.to_string_lossy(), device.metadata()?.rdev());
     let (major, minor) = ((number >> 8) & 0xfff, (number & 0xff) | ((number >> 12) & 0xf_ff00));
-    let given = (stage.idle())
+    let given = (fixture.idle())
         .device(Device::new(&*path).access("r"))
         .device(Device::new("/dev/zero").target("/dev/other/name"));
-    stage.launch(stage.pod("pod", given, stage.idle().cap_add("MKNOD"))).await?;
+    fixture.launch(fixture.pod("pod", given, fixture.idle().cap_add("MKNOD"))).await?;
     let denied = |open: &str| format!("({open}) 2>&1 | grep -c 'not permitted'");
     let checks = [
         (&*format!("[ -c {path} ] && true <{path} && echo opens"), "opens"),
         (&denied(&format!("true >{path}")), "1"),
         ("head -c 2 /dev/other/name | xxd -p; echo text >/dev/other/name", "0000"),
     ];
-    stage.sees("pod", &checks).await?;
+    fixture.check_inside("pod", &checks).await?;
     let own_node = denied(&format!("mknod /dev/own c {major} {minor} && true </dev/own"));
-    stage.side_sees("pod", &[(&format!("ls {path} 2>&-"), ""), (&own_node, "1")]).await?;
+    fixture.check_inside_side("pod", &[(&format!("ls {path} 2>&-"), ""), (&own_node, "1")]).await?;
 
-    let absent = SandboxSpec::new("absent", stage.idle().device(Device::new("/dev/no-such")));
-    let ran = stage.driver().await?.run(absent).await;
+    let absent = SandboxSpec::new("absent", fixture.idle().device(Device::new("/dev/no-such")));
+    let ran = fixture.driver().await?.run(absent).await;
     ensure!(
         ran.as_ref().is_err_and(|error| error.message().contains("/dev/no-such")),
         "a device that the host lacks gave {ran:#?}"

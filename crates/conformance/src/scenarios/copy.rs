@@ -12,8 +12,7 @@ use tar::{EntryType, Header};
 use tokio::io::AsyncReadExt;
 
 use super::exec::noise;
-use crate::inside::{refused, shell};
-use crate::stage::Stage;
+use crate::fixture::{Fixture, refused, shell};
 
 /// What an archive holds under one name.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -106,12 +105,12 @@ pub(super) async fn holds(
     Ok(())
 }
 
-pub(super) async fn round_trip(stage: &mut Stage) -> Result<()> {
-    stage.host().await?;
-    stage.require(Capability::Copy).await?;
-    stage.require(Capability::Volumes).await?;
-    let (driver, big) = (stage.driver().await?, noise(1 << 20));
-    let main = stage.idle().user("app").volume(stage.volume("/data"));
+pub(super) async fn round_trip(fixture: &mut Fixture) -> Result<()> {
+    fixture.host().await?;
+    fixture.require(Capability::Copy).await?;
+    fixture.require(Capability::Volumes).await?;
+    let (driver, big) = (fixture.driver().await?, noise(1 << 20));
+    let main = fixture.idle().user("app").volume(fixture.volume("/data"));
     driver.create(SandboxSpec::new("web", main)).await?;
     let tree = |top: &str| {
         entries([
@@ -143,8 +142,8 @@ pub(super) async fn round_trip(stage: &mut Stage) -> Result<()> {
         (&each("readlink link"), "6 big"),
         ("echo inside >/tmp/made; chmod 600 /tmp/made", ""),
     ];
-    stage.sees("web", &checks).await?;
-    let read = stage.output("web", shell("cat /data/stopped/big")).await?;
+    fixture.check_inside("web", &checks).await?;
+    let read = fixture.output("web", shell("cat /data/stopped/big")).await?;
     ensure!(read.stdout == big, "the bytes were changed on their way in");
     holds(
         &*driver,
@@ -161,22 +160,22 @@ pub(super) async fn round_trip(stage: &mut Stage) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn mounts(stage: &mut Stage) -> Result<()> {
-    let host = stage.host().await?;
-    stage.require(Capability::Copy).await?;
+pub(super) async fn mounts(fixture: &mut Fixture) -> Result<()> {
+    let host = fixture.host().await?;
+    fixture.require(Capability::Copy).await?;
     host.write("fixed/file", "kept")?;
     host.write("open/file", "old")?;
     // The runtime may be another user's.
     std::fs::set_permissions(host.folder.join("open"), PermissionsExt::from_mode(0o777))?;
-    let main = (stage.idle().read_only(true).tmpfs(Tmpfs::new("/memory")))
+    let main = (fixture.idle().read_only(true).tmpfs(Tmpfs::new("/memory")))
         .volume(Mount::bind(host.folder.join("fixed"), "/fixed").read_only(true))
         .volume(Mount::bind(host.folder.join("open"), "/open"));
-    stage.launch(SandboxSpec::new("web", main)).await?;
-    let (driver, file) = (stage.driver().await?, entries([("file", text("new"))]));
+    fixture.launch(SandboxSpec::new("web", main)).await?;
+    let (driver, file) = (fixture.driver().await?, entries([("file", text("new"))]));
 
     // A runtime may not reach a tmpfs, but a copy must never land unseen beneath it.
     match put(&*driver, "/memory", &file).await {
-        Ok(()) => stage.sees("web", &[("cat /memory/file", "new")]).await?,
+        Ok(()) => fixture.check_inside("web", &[("cat /memory/file", "new")]).await?,
         copied => refused(copied, ErrorKind::Unsupported, "tmpfs")?,
     }
     for phase in ["running", "stopped"] {
@@ -200,20 +199,20 @@ pub(super) async fn mounts(stage: &mut Stage) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn links(stage: &mut Stage) -> Result<()> {
-    stage.host().await?;
-    stage.require(Capability::Copy).await?;
-    let main = stage.idle().volume(stage.volume("/app/data")).tmpfs(Tmpfs::new("/hold/memory"));
-    stage.launch(SandboxSpec::new("web", main)).await?;
+pub(super) async fn links(fixture: &mut Fixture) -> Result<()> {
+    fixture.host().await?;
+    fixture.require(Capability::Copy).await?;
+    let main = fixture.idle().volume(fixture.volume("/app/data")).tmpfs(Tmpfs::new("/hold/memory"));
+    fixture.launch(SandboxSpec::new("web", main)).await?;
     let prepare = "cd /app; ln -s /app/data absolute; ln -s ../app/absolute chain; ln -s /hold/memory ram
         mkdir data/sys; printf x >data/sys/x; printf odd >'data/a*['; ln -s sys data/inner; printf m >ram/m";
-    stage.sh("web", prepare).await?;
-    let (driver, file) = (stage.driver().await?, entries([("f", text("new"))]));
+    fixture.sh("web", prepare).await?;
+    let (driver, file) = (fixture.driver().await?, entries([("f", text("new"))]));
     let link = |target: &str| Entry::Link(target.to_owned());
 
     for (folder, path) in [("/dev/shm", "/dev/shm/f"), ("/app/ram", "/hold/memory/f")] {
         match put(&*driver, folder, &file).await {
-            Ok(()) => stage.sees("web", &[(&format!("cat {path}"), "new")]).await?,
+            Ok(()) => fixture.check_inside("web", &[(&format!("cat {path}"), "new")]).await?,
             copied => refused(copied, ErrorKind::Unsupported, "tmpfs")?,
         }
     }
@@ -262,15 +261,15 @@ pub(super) async fn links(stage: &mut Stage) -> Result<()> {
         .await
 }
 
-pub(super) async fn confined(stage: &mut Stage) -> Result<()> {
-    let host = stage.host().await?;
-    stage.require(Capability::Copy).await?;
+pub(super) async fn confined(fixture: &mut Fixture) -> Result<()> {
+    let host = fixture.host().await?;
+    fixture.require(Capability::Copy).await?;
     host.write("secret", "of the host")?;
-    let (driver, outside) = (stage.driver().await?, host.folder.to_string_lossy());
-    stage.launch(SandboxSpec::new("web", stage.idle())).await?;
+    let (driver, outside) = (fixture.driver().await?, host.folder.to_string_lossy());
+    fixture.launch(SandboxSpec::new("web", fixture.idle())).await?;
     let up = format!("{}{outside}", ["../"; 16].concat().trim_end_matches('/'));
     let links = format!("mkdir /in; ln -s {outside} /in/absolute; ln -s {up} /in/relative");
-    stage.sh("web", &links).await?;
+    fixture.sh("web", &links).await?;
 
     let planted = entries([("planted", text("x"))]);
     for phase in ["running", "stopped"] {

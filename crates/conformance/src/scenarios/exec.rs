@@ -11,9 +11,8 @@ use sandbox_driver_api::{
 use tokio::io::AsyncWriteExt;
 
 use crate::Fault;
-use crate::inside::{refused, shell};
-use crate::stage::Stage;
-use crate::time::patience;
+use crate::fixture::{Fixture, refused, shell};
+use crate::time::wait_timeout;
 
 /// A command with a child, an orphan, and a child in a session of its own. All ignore SIGTERM.
 const FAMILY: &str =
@@ -32,7 +31,7 @@ pub(super) async fn read_until(output: &mut OutputStream, text: &str) -> Result<
     let mut seen = String::new();
     while !seen.contains(text) {
         let piece =
-            tokio::time::timeout(patience(), output.try_next()).await.unwrap_or(Ok(None))?;
+            tokio::time::timeout(wait_timeout(), output.try_next()).await.unwrap_or(Ok(None))?;
         let piece = piece.with_context(|| format!("expected {text:?}, and got only {seen:?}"))?;
         ensure!(piece.stream == StreamKind::Stdout, "expected {text:?}, and got {piece:?}");
         seen += &String::from_utf8_lossy(&piece.bytes);
@@ -40,14 +39,14 @@ pub(super) async fn read_until(output: &mut OutputStream, text: &str) -> Result<
     Ok(seen)
 }
 
-async fn begin(stage: &mut Stage) -> Result<()> {
-    stage.host().await?;
-    stage.launch(SandboxSpec::new("web", stage.idle())).await.map(drop)
+async fn begin(fixture: &mut Fixture) -> Result<()> {
+    fixture.host().await?;
+    fixture.launch(SandboxSpec::new("web", fixture.idle())).await.map(drop)
 }
 
-pub(super) async fn streams(stage: &mut Stage) -> Result<()> {
-    begin(stage).await?;
-    let driver = stage.driver().await?;
+pub(super) async fn streams(fixture: &mut Fixture) -> Result<()> {
+    begin(fixture).await?;
+    let driver = fixture.driver().await?;
     let input = noise(3 << 20);
     let echo = shell("tee /in; cat /in >&2; printf end; exit 3").stdin(true);
     let output = driver.spawn("web", echo).await?.communicate(&input).await?;
@@ -60,7 +59,7 @@ pub(super) async fn streams(stage: &mut Stage) -> Result<()> {
     ensure!(unchanged, "the bytes were changed on their way");
 
     for stdin in [false, true] {
-        let output = stage.output("web", ExecRequest::new(["wc", "-c"]).stdin(stdin)).await?;
+        let output = fixture.output("web", ExecRequest::new(["wc", "-c"]).stdin(stdin)).await?;
         ensure!(output.stdout == "0\n", "an empty input gave {output:?}");
     }
     let deaf = driver.spawn("web", shell("exit 5").stdin(true)).await?.communicate(&input).await?;
@@ -86,20 +85,20 @@ pub(super) async fn streams(stage: &mut Stage) -> Result<()> {
 
     let cap = limits::EXEC_OUTPUT_BYTES;
     let flood = format!("dd if=/dev/zero bs=64k count={} 2>&-; echo whole >&2", (cap >> 16) + 16);
-    let output = stage.output("web", shell(&flood)).await?;
+    let output = fixture.output("web", shell(&flood)).await?;
     let shape = (output.stdout.len(), output.truncated, &output.stderr[..]);
     ensure!(shape == (cap, true, b"whole\n"), "past the cap, it captured {shape:?}");
     Ok(())
 }
 
-pub(super) async fn terminal(stage: &mut Stage) -> Result<()> {
-    begin(stage).await?;
+pub(super) async fn terminal(fixture: &mut Fixture) -> Result<()> {
+    begin(fixture).await?;
     // Some runtimes can size a terminal only once its command runs.
     let script = "tty; until stty size 2>&- | grep '^[1-9]'; do sleep 0.02; done; echo both >&2; read -r line; echo got $line; stty size; \
                   stty raw -echo; echo raw; head -c 4; read -r _; exit 4";
     let request = shell(script).stdin(true).tty(TerminalSize::new(101, 31));
     let Exec { stdin, mut output, process, .. } =
-        stage.driver().await?.spawn("web", request).await?;
+        fixture.driver().await?.spawn("web", request).await?;
     let mut stdin = stdin.context("it has no input")?;
     let seen = read_until(&mut output, "both\r\n").await?;
     ensure!(seen.starts_with("/dev/pts/") && seen.contains("\n31 101\r"), "it began with {seen:?}");
@@ -113,33 +112,36 @@ pub(super) async fn terminal(stage: &mut Stage) -> Result<()> {
     stdin.write_all(b"\n").await?;
     ensure!(process.wait().await? == Some(4), "its exit code is lost");
 
-    let output = stage.output("web", shell("[ -t 0 ] || [ -t 1 ] || echo none")).await?;
+    let output = fixture.output("web", shell("[ -t 0 ] || [ -t 1 ] || echo none")).await?;
     ensure!(output.stdout == "none\n", "it has a terminal that it did not ask for");
     Ok(())
 }
 
-pub(super) async fn options(stage: &mut Stage) -> Result<()> {
-    stage.host().await?;
-    let main = stage.idle().user("app").workdir("/www").env("KEPT", "own").env("CHANGED", "own");
-    stage.launch(SandboxSpec::new("web", main)).await?;
+pub(super) async fn options(fixture: &mut Fixture) -> Result<()> {
+    fixture.host().await?;
+    let main = fixture.idle().user("app").workdir("/www").env("KEPT", "own").env("CHANGED", "own");
+    fixture.launch(SandboxSpec::new("web", main)).await?;
     let seen = "echo $(id -u):$(id -g) $(pwd) \"$KEPT\" \"$CHANGED\" \"$ADDED\"";
     let changed = |request: ExecRequest| {
         request.user("root").workdir("/tmp").env("CHANGED", "a b=c").env("ADDED", "é\n$x")
     };
-    stage.sees_with("web", changed, &[(seen, "0:0 /tmp own a b=c é\n$x")]).await?;
-    stage.sees_with("web", |request| request.user("7:8"), &[(seen, "7:8 /www own own")]).await?;
-    stage.sees("web", &[(seen, "1000:100 /www own own")]).await?;
-    let words = stage.output("web", ExecRequest::new(["printf", "[%s]", "a b", "", "$x*"])).await?;
+    fixture.check_inside_with("web", changed, &[(seen, "0:0 /tmp own a b=c é\n$x")]).await?;
+    fixture
+        .check_inside_with("web", |request| request.user("7:8"), &[(seen, "7:8 /www own own")])
+        .await?;
+    fixture.check_inside("web", &[(seen, "1000:100 /www own own")]).await?;
+    let words =
+        fixture.output("web", ExecRequest::new(["printf", "[%s]", "a b", "", "$x*"])).await?;
     ensure!(words.stdout == "[a b][][$x*]", "its arguments were changed: {words:?}");
 
-    let driver = stage.driver().await?;
+    let driver = fixture.driver().await?;
     for (what, request) in [
         ("a missing command", ExecRequest::new(["/no/such/program"])),
         ("a file that is no program", ExecRequest::new(["/www/index.html"])),
         ("a missing folder", ExecRequest::new(["true"]).workdir("/no/such/folder")),
         ("a missing user", ExecRequest::new(["true"]).user("nobody-here")),
     ] {
-        let ran = driver.exec("web", request.timeout(patience())).await;
+        let ran = driver.exec("web", request.timeout(wait_timeout())).await;
         let failed = match &ran {
             Ok(output) => matches!(output.code, Some(126 | 127)),
             Err(error) => error.kind() == ErrorKind::StartFailed,
@@ -152,38 +154,38 @@ pub(super) async fn options(stage: &mut Stage) -> Result<()> {
 }
 
 /// Checks that a timeout ends a command with all its children, and no other command.
-pub(super) async fn times_out(stage: &mut Stage, name: &str) -> Result<()> {
-    let driver = stage.driver().await?;
+pub(super) async fn times_out(fixture: &mut Fixture, name: &str) -> Result<()> {
+    let driver = fixture.driver().await?;
     let neighbour = driver.spawn(name, shell("cat").stdin(true)).await?;
     let late = driver.exec(name, shell(FAMILY).timeout(Duration::from_secs(1))).await;
     refused(late, ErrorKind::Timeout, "1s")?;
-    stage.sees(name, &[(SURVIVORS, "")]).await.context("after a timeout")?;
+    fixture.check_inside(name, &[(SURVIVORS, "")]).await.context("after a timeout")?;
     let output = neighbour.communicate(b"alive").await?;
     ensure!(output.is_success() && output.stdout == "alive", "another command gave {output:?}");
     Ok(())
 }
 
-pub(super) async fn timeout(stage: &mut Stage) -> Result<()> {
-    begin(stage).await?;
-    times_out(stage, "web").await?;
-    let mut exec = stage.driver().await?.spawn("web", shell(FAMILY)).await?;
+pub(super) async fn timeout(fixture: &mut Fixture) -> Result<()> {
+    begin(fixture).await?;
+    times_out(fixture, "web").await?;
+    let mut exec = fixture.driver().await?.spawn("web", shell(FAMILY)).await?;
     read_until(&mut exec.output, "started").await?;
     exec.process.kill().await?;
     let process = exec.process.clone();
     let output = exec.communicate(&[]).await?;
     ensure!(output.code == Some(137), "a command that was killed gave {output:?}");
     process.kill().await.context("a second kill must do nothing")?;
-    stage.sees("web", &[(SURVIVORS, "")]).await.context("after a kill")
+    fixture.check_inside("web", &[(SURVIVORS, "")]).await.context("after a kill")
 }
 
-pub(super) async fn cut_short(stage: &mut Stage) -> Result<()> {
-    stage.host().await?;
-    let driver = stage.driver().await?;
+pub(super) async fn cut_short(fixture: &mut Fixture) -> Result<()> {
+    fixture.host().await?;
+    let driver = fixture.driver().await?;
     for name in ["killed", "removed", "orphaned", "crashed"] {
         if name == "orphaned" {
-            stage.require_sight_of_orphans().await?;
+            fixture.require_orphan_detection().await?;
         }
-        let main = stage.run(stage.spec(name, "graceful")).await?.main()?;
+        let main = fixture.run(fixture.spec(name, "graceful")).await?.main()?;
         let mut exec = driver.spawn(name, shell("echo started; sleep 86400")).await?;
         read_until(&mut exec.output, "started").await?;
         let kill = Fault::KillTask(main.clone());
@@ -194,7 +196,7 @@ pub(super) async fn cut_short(stage: &mut Stage) -> Result<()> {
             _ => vec![Fault::CrashDaemon, kill, Fault::StartDaemon],
         };
         for fault in faults {
-            stage.inject(fault).await?;
+            fixture.inject(fault).await?;
         }
         // Its output may have broken off with an error, so its code is asked for separately.
         let process = exec.process.clone();
@@ -206,7 +208,7 @@ pub(super) async fn cut_short(stage: &mut Stage) -> Result<()> {
             ensure!(honest, "a command in {name} gave {code:?}");
         }
         driver.stop(name, Default::default()).await?;
-        stage.over(name, 1).await?;
+        fixture.wait_any_exit(name, 1).await?;
     }
     Ok(())
 }

@@ -10,15 +10,14 @@ use sandbox_driver_api::{
     ReplaceOptions, SandboxSpec, Status, StopOptions,
 };
 
-use crate::inside::refused;
-use crate::stage::Stage;
+use crate::fixture::{Fixture, refused};
 use crate::{Access, PushedImage, puppet};
 
 /// Pushes an image whose own command waits for ever.
-async fn push(stage: &mut Stage, repository: &str, access: Access) -> Result<PushedImage> {
-    stage.host().await?;
-    stage.require(Capability::Images).await?;
-    stage.harness.push_image(repository, &config(), access).await
+async fn push(fixture: &mut Fixture, repository: &str, access: Access) -> Result<PushedImage> {
+    fixture.host().await?;
+    fixture.require(Capability::Images).await?;
+    fixture.harness.push_image(repository, &config(), access).await
 }
 
 fn config() -> ImageInfo {
@@ -30,22 +29,24 @@ fn config() -> ImageInfo {
     config
 }
 
-fn spec(stage: &Stage, name: &str, image: &str) -> SandboxSpec {
-    let mut main = stage.idle();
+fn spec(fixture: &Fixture, name: &str, image: &str) -> SandboxSpec {
+    let mut main = fixture.idle();
     (main.image, main.command) = (image.to_owned(), None);
     SandboxSpec::new(name, main)
 }
 
 /// Checks that a live sandbox has this image's files, and that its status says so.
-async fn runs(stage: &mut Stage, status: &Status, image: &PushedImage) -> Result<()> {
+async fn runs(fixture: &mut Fixture, status: &Status, image: &PushedImage) -> Result<()> {
     let id = &status.containers[0].image_id;
     ensure!(id.as_ref() == Some(&image.id), "{} shows {id:?}, and not {}", status.name, image.id);
-    stage.sees(&status.name, &[(&format!("cat {}", PushedImage::STAMP), &image.stamp)]).await
+    fixture
+        .check_inside(&status.name, &[(&format!("cat {}", PushedImage::STAMP), &image.stamp)])
+        .await
 }
 
-pub(super) async fn pull(stage: &mut Stage) -> Result<()> {
-    let image = push(stage, "web", Access::Open).await?;
-    let driver = stage.driver().await?;
+pub(super) async fn pull(fixture: &mut Fixture) -> Result<()> {
+    let image = push(fixture, "web", Access::Open).await?;
+    let driver = fixture.driver().await?;
     refused(driver.inspect_image(&image.name).await, ErrorKind::ImageNotFound, &image.name)?;
     let (reports, reported) = mpsc::channel();
     let options = PullOptions::default().on_progress(move |step| drop(reports.send(step)));
@@ -64,56 +65,61 @@ pub(super) async fn pull(stage: &mut Stage) -> Result<()> {
     let whole = layers.values().all(|last| last.total.is_none_or(|total| last.done == total));
     ensure!(whole && !layers.is_empty(), "the progress ends early: {steps:?}");
 
-    let web = stage.launch(spec(stage, "web", &image.name).pull(PullPolicy::Never)).await?;
-    runs(stage, &web, &image).await?;
-    stage.sees("web", &[("echo $(id -u) $(pwd) $FROM_IMAGE", "1000 /www yes")]).await?;
+    let web = fixture.launch(spec(fixture, "web", &image.name).pull(PullPolicy::Never)).await?;
+    runs(fixture, &web, &image).await?;
+    fixture.check_inside("web", &[("echo $(id -u) $(pwd) $FROM_IMAGE", "1000 /www yes")]).await?;
 
-    let other = push(stage, "other", Access::Open).await?;
-    let exact = stage.launch(spec(stage, "exact", &other.by_digest)).await?;
-    runs(stage, &exact, &other).await?;
+    let other = push(fixture, "other", Access::Open).await?;
+    let exact = fixture.launch(spec(fixture, "exact", &other.by_digest)).await?;
+    runs(fixture, &exact, &other).await?;
     let absent = format!("{}-absent", image.name);
     refused(
         driver.pull_image(&absent, PullOptions::default()).await,
         ErrorKind::Registry,
         &absent,
     )?;
-    refused(driver.create(spec(stage, "absent", &absent)).await, ErrorKind::ImageNotFound, &absent)
+    refused(
+        driver.create(spec(fixture, "absent", &absent)).await,
+        ErrorKind::ImageNotFound,
+        &absent,
+    )
 }
 
-pub(super) async fn policies(stage: &mut Stage) -> Result<()> {
-    let old = push(stage, "web", Access::Open).await?;
-    let driver = stage.driver().await?;
-    let never = spec(stage, "never", &old.name).pull(PullPolicy::Never);
+pub(super) async fn policies(fixture: &mut Fixture) -> Result<()> {
+    let old = push(fixture, "web", Access::Open).await?;
+    let driver = fixture.driver().await?;
+    let never = spec(fixture, "never", &old.name).pull(PullPolicy::Never);
     refused(driver.create(never).await, ErrorKind::ImageNotFound, &old.name)?;
-    let first = stage.launch(spec(stage, "first", &old.name)).await?;
-    runs(stage, &first, &old).await?;
+    let first = fixture.launch(spec(fixture, "first", &old.name)).await?;
+    runs(fixture, &first, &old).await?;
 
-    let new = push(stage, "web", Access::Open).await?;
-    let missing = stage.launch(spec(stage, "missing", &old.name)).await?;
-    runs(stage, &missing, &old).await?;
+    let new = push(fixture, "web", Access::Open).await?;
+    let missing = fixture.launch(spec(fixture, "missing", &old.name)).await?;
+    runs(fixture, &missing, &old).await?;
     driver.delete("missing", DeleteOptions::default()).await?;
-    let always = stage.launch(spec(stage, "always", &old.name).pull(PullPolicy::Always)).await?;
-    runs(stage, &always, &new).await?;
+    let always =
+        fixture.launch(spec(fixture, "always", &old.name).pull(PullPolicy::Always)).await?;
+    runs(fixture, &always, &new).await?;
 
     let restarted = driver.restart("first", StopOptions::default()).await?;
-    runs(stage, &restarted, &old).await.context("after its tag moved")?;
-    let newest = push(stage, "web", Access::Open).await?;
-    let next = spec(stage, "first", &old.name).pull(PullPolicy::Always);
+    runs(fixture, &restarted, &old).await.context("after its tag moved")?;
+    let newest = push(fixture, "web", Access::Open).await?;
+    let next = spec(fixture, "first", &old.name).pull(PullPolicy::Always);
     let replaced = driver.replace(next, ReplaceOptions::default()).await?;
-    runs(stage, &replaced, &newest).await?;
+    runs(fixture, &replaced, &newest).await?;
     let restarted = driver.restart("always", StopOptions::default()).await?;
-    runs(stage, &restarted, &new).await.context("a start must not pull")
+    runs(fixture, &restarted, &new).await.context("a start must not pull")
 }
 
-pub(super) async fn credentials(stage: &mut Stage) -> Result<()> {
-    let host = stage.host().await?;
-    let image = push(stage, "given", Access::Password).await?;
+pub(super) async fn credentials(fixture: &mut Fixture) -> Result<()> {
+    let host = fixture.host().await?;
+    let image = push(fixture, "given", Access::Password).await?;
     let login = image.credentials.clone().context("the registry asks for no login")?;
     let registry = image.name.split('/').next().unwrap_or_default().to_owned();
     let wrong = Credentials::new(&login.username, "wrong-password");
     let with = |login: &Credentials| PullOptions::default().credentials(login.clone());
 
-    let driver = stage.driver().await?;
+    let driver = fixture.driver().await?;
     for options in [PullOptions::default(), with(&wrong)] {
         let pulled = driver.pull_image(&image.name, options).await;
         ensure!(!format!("{pulled:?}").contains(&wrong.password), "the error has the password");
@@ -130,12 +136,12 @@ pub(super) async fn credentials(stage: &mut Stage) -> Result<()> {
     };
     // The driver's own login goes before the one in Docker's config.
     for (name, in_config, own) in [("config", &login, None), ("own", &wrong, Some(&login))] {
-        stage.close().await?;
-        stage.setup.docker_config = Some(docker_config(in_config)?);
-        stage.setup.credentials.extend(own.map(|login| (registry.clone(), login.clone())));
-        let image = push(stage, name, Access::Password).await?;
-        let live = stage.launch(spec(stage, name, &image.name)).await?;
-        runs(stage, &live, &image).await?;
+        fixture.close().await?;
+        fixture.setup.docker_config = Some(docker_config(in_config)?);
+        fixture.setup.credentials.extend(own.map(|login| (registry.clone(), login.clone())));
+        let image = push(fixture, name, Access::Password).await?;
+        let live = fixture.launch(spec(fixture, name, &image.name)).await?;
+        runs(fixture, &live, &image).await?;
     }
     Ok(())
 }

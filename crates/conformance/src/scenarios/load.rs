@@ -5,10 +5,9 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use sandbox_driver_api::{ByteSize, Capability, KillOptions, Phase, SandboxSpec};
 
-use super::grace;
-use super::lifecycle::WAIT_STATUS;
+use super::common::{WAIT_STATUS, grace};
+use crate::fixture::Fixture;
 use crate::puppet::Act;
-use crate::stage::Stage;
 use crate::time::until;
 use crate::{Fault, LinkFault};
 
@@ -17,73 +16,73 @@ const LATE: Duration = Duration::from_millis(3000);
 /// Long enough for a driver to notice that it was frozen.
 const FREEZE: Duration = Duration::from_millis(1000);
 
-pub(super) async fn kill_slow(stage: &mut Stage) -> Result<()> {
-    stage.require_load_faults()?;
-    stage.setup.faulty_link = true;
-    stage.web().await?;
-    stage.link(LinkFault::SlowSignals(LATE)).await?;
-    let status = stage.driver().await?.kill("web", KillOptions::default()).await?;
+pub(super) async fn kill_slow(fixture: &mut Fixture) -> Result<()> {
+    fixture.require_load_faults()?;
+    fixture.setup.faulty_link = true;
+    fixture.web().await?;
+    fixture.link(LinkFault::SlowSignals(LATE)).await?;
+    let status = fixture.driver().await?.kill("web", KillOptions::default()).await?;
     ensure!(status.phase == Phase::Stopped, "kill gave {status:#?}");
-    stage.link(LinkFault::None).await?;
-    stage.ended("web", 1, &["requested"]).await.map(drop)
+    fixture.link(LinkFault::None).await?;
+    fixture.wait_exit("web", 1, &["requested"]).await.map(drop)
 }
 
-pub(super) async fn stop_slow_driver_killed(stage: &mut Stage) -> Result<()> {
-    stage.require_load_faults()?;
-    stage.setup.faulty_link = true;
+pub(super) async fn stop_slow_driver_killed(fixture: &mut Fixture) -> Result<()> {
+    fixture.require_load_faults()?;
+    fixture.setup.faulty_link = true;
     // The first signal of one stop is SIGKILL, and of the other SIGTERM.
     for (name, milliseconds) in [("forced", 0), ("gentle", 100)] {
-        stage.run(stage.spec(name, "graceful")).await?;
-        stage.link(LinkFault::HoldChange { skip: 0, applied: false }).await?;
-        let driver = stage.driver().await?;
-        stage.tasks.spawn(async move { drop(driver.stop(name, grace(milliseconds)).await) });
-        until("the stop's signal", || async { Ok(stage.harness.is_holding()) }).await?;
-        stage.close().await?;
-        stage.driver().await?;
+        fixture.run(fixture.spec(name, "graceful")).await?;
+        fixture.link(LinkFault::HoldChange { skip: 0, applied: false }).await?;
+        let driver = fixture.driver().await?;
+        fixture.tasks.spawn(async move { drop(driver.stop(name, grace(milliseconds)).await) });
+        until("the stop's signal", || async { Ok(fixture.harness.is_holding()) }).await?;
+        fixture.close().await?;
+        fixture.driver().await?;
         // The time is the fault.
         tokio::time::sleep(LATE).await;
-        stage.link(LinkFault::None).await?;
-        stage.ended(name, 1, &["requested", "unknown"]).await?;
+        fixture.link(LinkFault::None).await?;
+        fixture.wait_exit(name, 1, &["requested", "unknown"]).await?;
     }
     Ok(())
 }
 
-pub(super) async fn watcher_frozen(stage: &mut Stage) -> Result<()> {
-    stage.require_load_faults()?;
-    let limited = |stage: &Stage, name| {
-        SandboxSpec::new(name, stage.puppet("graceful").memory(ByteSize::mib(24)))
+pub(super) async fn watcher_frozen(fixture: &mut Fixture) -> Result<()> {
+    fixture.require_load_faults()?;
+    let limited = |fixture: &Fixture, name| {
+        SandboxSpec::new(name, fixture.puppet("graceful").memory(ByteSize::mib(24)))
     };
-    let killed = stage.run(limited(stage, "killed")).await?.main()?;
-    let hog = stage.run(limited(stage, "hog")).await?.main()?;
-    let exits = stage.run(stage.spec("exits", "graceful")).await?.main()?;
-    let orphan = stage.run(stage.spec("orphan", "graceful")).await?.main()?;
-    let kills_orphans = stage.behaviour().kills_orphans;
+    let killed = fixture.run(limited(fixture, "killed")).await?.main()?;
+    let hog = fixture.run(limited(fixture, "hog")).await?.main()?;
+    let exits = fixture.run(fixture.spec("exits", "graceful")).await?.main()?;
+    let orphan = fixture.run(fixture.spec("orphan", "graceful")).await?.main()?;
+    let kills_orphans = fixture.behaviour().kills_orphans;
 
-    stage.inject(Fault::FreezeDrivers(true)).await?;
+    fixture.inject(Fault::FreezeDrivers(true)).await?;
     // With no witness, only the time between the two tells a child's OOM kill from the task's.
-    if stage.has(Capability::KernelOom) {
-        stage.tell(&killed, Act::ChildHog).await?;
+    if fixture.has(Capability::KernelOom) {
+        fixture.tell(&killed, Act::ChildHog).await?;
     }
-    stage.tell(&hog, Act::Hog).await?;
-    stage.tell(&exits, Act::Exit(137)).await?;
+    fixture.tell(&hog, Act::Hog).await?;
+    fixture.tell(&exits, Act::Exit(137)).await?;
     let mut dying = vec![hog, exits];
     if kills_orphans {
-        stage.inject(Fault::KillMonitor(orphan.clone())).await?;
+        fixture.inject(Fault::KillMonitor(orphan.clone())).await?;
         dying.push(orphan);
     }
-    stage.all_dead(&dying).await?;
+    fixture.wait_all_dead(&dying).await?;
     // The time is the fault.
     tokio::time::sleep(FREEZE).await;
-    stage.inject(Fault::KillTask(killed)).await?;
-    stage.inject(Fault::FreezeDrivers(false)).await?;
+    fixture.inject(Fault::KillTask(killed)).await?;
+    fixture.inject(Fault::FreezeDrivers(false)).await?;
 
     // Only a trace orders what happened in the meantime.
     let traced = [Capability::KernelSender];
-    stage.exited("killed", &stage.given("signaled", &traced)).await?;
-    stage.exited("hog", &stage.given("oom_killed", &traced)).await?;
-    stage.exited("exits", &stage.given("exited", WAIT_STATUS)).await?;
+    fixture.wait_exited("killed", &fixture.cause_or_unknown("signaled", &traced)).await?;
+    fixture.wait_exited("hog", &fixture.cause_or_unknown("oom_killed", &traced)).await?;
+    fixture.wait_exited("exits", &fixture.cause_or_unknown("exited", WAIT_STATUS)).await?;
     if kills_orphans {
-        stage.exited("orphan", &stage.given("monitor_died", &traced)).await?;
+        fixture.wait_exited("orphan", &fixture.cause_or_unknown("monitor_died", &traced)).await?;
     }
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! The list of scenarios.
 
+mod common;
 mod conditions;
 mod confinement;
 mod copy;
@@ -21,124 +22,22 @@ mod replace;
 mod storage;
 
 use std::sync::LazyLock;
-use std::time::Duration;
 
-use anyhow::Result;
-use futures::future::BoxFuture;
-use sandbox_driver_api::StopOptions;
-
-use crate::stage::Stage;
-
-/// One fault or feature, and the right answer to it.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Scenario {
-    /// Its name in reports and filters.
-    pub name: &'static str,
-    /// Its group.
-    pub group: Group,
-    /// The fault and the right answer, in one line.
-    pub description: &'static str,
-    /// Whether the kernel witness bears on it, so that it is worth running both with and without.
-    pub involves_witness: bool,
-    /// How much it disturbs.
-    pub reach: Reach,
-    pub(crate) setting: Setting,
-    pub(crate) play: for<'a> fn(&'a mut Stage) -> BoxFuture<'a, Result<()>>,
-}
-
-/// What a scenario is played on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Setting {
-    Usual,
-    /// The harness's realistic image.
-    Realistic,
-    /// A driver behind the link, which cannot tell that it shares the runtime's host.
-    Proxied,
-}
-
-/// How much a scenario disturbs, from the least to the most.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Reach {
-    /// Only its own containers and volumes.
-    Containers,
-    /// It also stops or kills the daemon.
-    Daemon,
-    /// It also uses the host's networks, ports or devices, adds images, or kills every daemon.
-    Host,
-}
-
-impl Reach {
-    /// Its name in lists.
-    pub const fn as_str(self) -> &'static str {
-        match self {
-            Self::Containers => "containers",
-            Self::Daemon => "daemon",
-            Self::Host => "host",
-        }
-    }
-
-    pub(crate) const fn verb(self) -> &'static str {
-        match self {
-            Self::Containers => "runs containers",
-            Self::Daemon => "stops the daemon",
-            Self::Host => "needs a host of its own",
-        }
-    }
-}
-
-/// What a scenario is about.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Group {
-    /// Starting, stopping, and the deaths that gateways meet every day.
-    Lifecycle,
-    /// Naming the true cause where the runtime does not.
-    Provenance,
-    /// Bringing a sandbox back, and touching nothing else.
-    Recovery,
-    /// The effect of a spec's fields, as the container sees it.
-    Spec,
-    /// Networks, names and published ports.
-    Network,
-    /// Exec, logs and copying.
-    Streams,
-    /// Pulling and inspecting images.
-    Images,
-}
-
-impl Group {
-    /// The group's name in filters.
-    pub const fn as_str(self) -> &'static str {
-        match self {
-            Self::Lifecycle => "lifecycle",
-            Self::Provenance => "provenance",
-            Self::Recovery => "recovery",
-            Self::Spec => "spec",
-            Self::Network => "network",
-            Self::Streams => "streams",
-            Self::Images => "images",
-        }
-    }
-}
-
-fn grace(milliseconds: u64) -> StopOptions {
-    StopOptions::default().grace(Duration::from_millis(milliseconds))
-}
+use crate::Reach;
+use crate::scenario::{Group, Scenario, Variant};
 
 macro_rules! list {
     (@reach) => { Reach::Containers };
     (@reach $reach:ident) => { Reach::$reach };
-    ($($group:ident(witness: $witness:literal) { $($name:literal $(reaches $reach:ident)? => $play:path: $description:literal,)+ })+) => {
+    ($($group:ident(witness: $witness:literal) { $($name:literal $(reaches $reach:ident)? => $body:path: $description:literal,)+ })+) => {
         &[$($(Scenario {
             name: $name,
             group: Group::$group,
             description: $description,
             involves_witness: $witness,
             reach: list!(@reach $($reach)?),
-            setting: Setting::Usual,
-            play: |stage| Box::pin($play(stage)),
+            variant: Variant::Usual,
+            body: |fixture| Box::pin($body(fixture)),
         },)+)+]
     };
 }
@@ -146,10 +45,10 @@ macro_rules! list {
 /// Every scenario, in the order in which they run.
 pub fn scenarios() -> &'static [Scenario] {
     static ALL: LazyLock<Vec<Scenario>> = LazyLock::new(|| {
-        let again = |scenario: &Scenario, setting, suffix| Scenario {
+        let again = |scenario: &Scenario, variant, suffix| Scenario {
             name: format!("{}-{suffix}", scenario.name).leak(),
             reach: Reach::Host,
-            setting,
+            variant,
             ..*scenario
         };
         let is_feature = |scenario: &&Scenario| {
@@ -157,19 +56,19 @@ pub fn scenarios() -> &'static [Scenario] {
                 && scenario.reach == Reach::Containers
         };
         let realistic =
-            once().iter().filter(is_feature).map(|s| again(s, Setting::Realistic, "realistic"));
+            once().iter().filter(is_feature).map(|s| again(s, Variant::Realistic, "realistic"));
         // conmon empties a log that no driver on its host rotates.
         let streams = |scenario: &&Scenario| {
             ["copy", "logs"].iter().any(|kind| scenario.name.starts_with(kind))
                 && scenario.name != "logs-rotated"
         };
-        let proxied = once().iter().filter(streams).map(|s| again(s, Setting::Proxied, "proxied"));
+        let proxied = once().iter().filter(streams).map(|s| again(s, Variant::Proxied, "proxied"));
         once().iter().copied().chain(realistic).chain(proxied).collect()
     });
     &ALL
 }
 
-/// Every scenario in its usual setting.
+/// Every scenario in its usual variant.
 fn once() -> &'static [Scenario] {
     list! {
         Lifecycle(witness: true) {

@@ -8,9 +8,9 @@ use sandbox_driver_api::{
     RecoverOptions, SandboxSpec, Status, StopOptions,
 };
 
-use crate::inside::{eventually, offered, refused};
+use crate::fixture::{Fixture, Live, provided, refused};
 use crate::puppet::{Act, PORT};
-use crate::stage::{Live, Stage};
+use crate::time::eventually;
 use crate::{Fault, Host};
 
 const CLIENT: &str = "client";
@@ -24,23 +24,23 @@ const UDP_LISTENER: &str = "printf 'start 192.0.2.1\\nend 192.0.2.2\\nlease_file
     udhcpd -f /dhcp >/dev/null 2>&1 &
     until netstat -lun | grep -q ':67 '; do sleep 0.02; done";
 
-async fn begin(stage: &mut Stage) -> Result<Host> {
-    let host = stage.host().await?;
-    stage.require(Capability::Networks).await?;
-    stage.launch(SandboxSpec::new(CLIENT, stage.idle()).network(Network::Host)).await?;
+async fn begin(fixture: &mut Fixture) -> Result<Host> {
+    let host = fixture.host().await?;
+    fixture.require(Capability::Networks).await?;
+    fixture.launch(SandboxSpec::new(CLIENT, fixture.idle()).network(Network::Host)).await?;
     Ok(host)
 }
 
 /// A graceful puppet that serves `text` on a port. It listens before it can be told things.
-fn server(stage: &Stage, text: &str, port: u16) -> ContainerSpec {
-    stage.script(&format!(
+fn server(fixture: &Fixture, text: &str, port: u16) -> ContainerSpec {
+    fixture.script(&format!(
         "echo {text} >/www/index.html; httpd -p {port} -h /www && exec puppet graceful"
     ))
 }
 
 /// A sandbox on the default bridge that serves its own name.
-fn bridged(stage: &Stage, name: &str) -> SandboxSpec {
-    SandboxSpec::new(name, server(stage, name, PORT)).network(Network::Bridge)
+fn bridged(fixture: &Fixture, name: &str) -> SandboxSpec {
+    SandboxSpec::new(name, server(fixture, name, PORT)).network(Network::Bridge)
 }
 
 /// A check that prints what is served at an address, or nothing.
@@ -64,42 +64,44 @@ fn published(status: &Status, port: u16) -> Result<SocketAddr> {
     found.with_context(|| format!("{} has the ports {:?}", status.name, status.ports))
 }
 
-pub(super) async fn modes(stage: &mut Stage) -> Result<()> {
-    let named = Network::Named(offered(begin(stage).await?.network, "named network")?);
-    let alone = stage.run(stage.spec("alone", "graceful")).await?;
-    stage.sees("alone", &[(INTERFACES, "lo")]).await?;
-    let on_host = SandboxSpec::new("host", server(stage, "host", FIXED)).network(Network::Host);
-    let on_host = stage.run(on_host).await?;
+pub(super) async fn modes(fixture: &mut Fixture) -> Result<()> {
+    let named = Network::Named(provided(begin(fixture).await?.network, "named network")?);
+    let alone = fixture.run(fixture.spec("alone", "graceful")).await?;
+    fixture.check_inside("alone", &[(INTERFACES, "lo")]).await?;
+    let on_host = SandboxSpec::new("host", server(fixture, "host", FIXED)).network(Network::Host);
+    let on_host = fixture.run(on_host).await?;
     for status in [alone, on_host] {
         ensure!(status.addresses.is_empty(), "{} has {:?}", status.name, status.addresses);
     }
-    let host_name = stage.sh(CLIENT, "hostname").await?;
+    let host_name = fixture.sh(CLIENT, "hostname").await?;
     ensure!(host_name != CLIENT, "a sandbox on the host's network has a host name of its own");
-    stage.sees("host", &[("hostname", &host_name)]).await?;
+    fixture.check_inside("host", &[("hostname", &host_name)]).await?;
 
-    let usual = address(&*stage.run(bridged(stage, "usual")).await?)?;
-    let first = address(&*stage.run(bridged(stage, "first").network(named.clone())).await?)?;
-    let second = address(&*stage.run(bridged(stage, "second").network(named)).await?)?;
-    stage.sees("usual", &[(INTERFACES, "lo eth0"), (OWN_ADDRESS, &usual.to_string())]).await?;
+    let usual = address(&*fixture.run(bridged(fixture, "usual")).await?)?;
+    let first = address(&*fixture.run(bridged(fixture, "first").network(named.clone())).await?)?;
+    let second = address(&*fixture.run(bridged(fixture, "second").network(named)).await?)?;
+    fixture
+        .check_inside("usual", &[(INTERFACES, "lo eth0"), (OWN_ADDRESS, &usual.to_string())])
+        .await?;
     let checks = [(OWN_ADDRESS, &*second.to_string()), (&fetch((first, PORT)), "first")];
-    stage.sees("second", &checks).await?;
-    let gateways = [stage.sh("usual", GATEWAY).await?, stage.sh("first", GATEWAY).await?];
+    fixture.check_inside("second", &checks).await?;
+    let gateways = [fixture.sh("usual", GATEWAY).await?, fixture.sh("first", GATEWAY).await?];
     ensure!(gateways[0] != gateways[1], "both networks have the gateway {}", gateways[0]);
     let checks = [
         (&*fetch(on_loopback(FIXED)), "host"),
         (&fetch((usual, PORT)), "usual"),
         (&fetch((first, PORT)), "first"),
     ];
-    stage.sees(CLIENT, &checks).await?;
+    fixture.check_inside(CLIENT, &checks).await?;
 
-    let driver = stage.driver().await?;
-    let lost = bridged(stage, "lost").network(Network::Named("no-such-network".to_owned()));
+    let driver = fixture.driver().await?;
+    let lost = bridged(fixture, "lost").network(Network::Named("no-such-network".to_owned()));
     refused(driver.create(lost).await, ErrorKind::InvalidInput, "no-such-network")
 }
 
-pub(super) async fn names(stage: &mut Stage) -> Result<()> {
-    stage.host().await?;
-    stage.require(Capability::Networks).await?;
+pub(super) async fn names(fixture: &mut Fixture) -> Result<()> {
+    fixture.host().await?;
+    fixture.require(Capability::Networks).await?;
     let with_hosts = |spec: SandboxSpec| {
         spec.extra_host("db.example", [192, 0, 2, 7])
             .extra_host("six.example", [0x2001, 0xdb8, 0, 0, 0, 0, 0, 7])
@@ -117,26 +119,29 @@ pub(super) async fn names(stage: &mut Stage) -> Result<()> {
         (&resolver("nameserver"), "192.0.2.53 192.0.2.54"),
         (&resolver("search"), "one.example two.example"),
     ];
-    stage.launch(with_hosts(SandboxSpec::new("alone", stage.idle()))).await?;
-    stage.sees("alone", &checks[..3]).await?;
-    stage.launch(with_dns(SandboxSpec::new("host", stage.idle()).network(Network::Host))).await?;
-    stage.sees("host", &checks).await?;
-    let pod = stage.pod("pod", stage.idle(), stage.idle().user("app")).network(Network::Bridge);
-    let pod = stage.launch(with_dns(pod)).await?;
-    stage.sees("pod", &checks).await?;
-    stage.side_sees("pod", &checks).await?;
-    stage.sees("pod", &[(&host("pod"), &address(&pod)?.to_string())]).await
+    fixture.launch(with_hosts(SandboxSpec::new("alone", fixture.idle()))).await?;
+    fixture.check_inside("alone", &checks[..3]).await?;
+    fixture
+        .launch(with_dns(SandboxSpec::new("host", fixture.idle()).network(Network::Host)))
+        .await?;
+    fixture.check_inside("host", &checks).await?;
+    let pod =
+        fixture.pod("pod", fixture.idle(), fixture.idle().user("app")).network(Network::Bridge);
+    let pod = fixture.launch(with_dns(pod)).await?;
+    fixture.check_inside("pod", &checks).await?;
+    fixture.check_inside_side("pod", &checks).await?;
+    fixture.check_inside("pod", &[(&host("pod"), &address(&pod)?.to_string())]).await
 }
 
-pub(super) async fn ports(stage: &mut Stage) -> Result<()> {
-    begin(stage).await?;
+pub(super) async fn ports(fixture: &mut Fixture) -> Result<()> {
+    begin(fixture).await?;
     let (fixed, everywhere) = (Port::new(PORT).host_port(FIXED), FIXED + 1);
-    let mut spec = (bridged(stage, "web").port(fixed.clone()).port(Port::new(PORT + 1)))
+    let mut spec = (bridged(fixture, "web").port(fixed.clone()).port(Port::new(PORT + 1)))
         .port(Port::new(PORT).host_ip(Ipv4Addr::UNSPECIFIED).host_port(everywhere))
         .port(Port::new(UDP_PORT).protocol(Protocol::Udp))
         .port(Port::new(UDP_PORT).protocol(Protocol::Udp).host_port(FIXED));
     spec.containers[0].cap_add.push("NET_RAW".to_owned());
-    let web = stage.run(spec.clone()).await?;
+    let web = fixture.run(spec.clone()).await?;
     let fits = |asked: &Port, got: &Port| {
         got.host_port != 0 && [got.clone(), got.clone().host_port(0)].contains(asked)
     };
@@ -144,7 +149,7 @@ pub(super) async fn ports(stage: &mut Stage) -> Result<()> {
     ensure!(all_shown && web.ports.len() == spec.ports.len(), "its ports are {:?}", web.ports);
 
     let second = format!("mkdir /two; echo two >/two/index.html; httpd -p {} -h /two", PORT + 1);
-    let gateway = stage.sh("web", &format!("{second}; {UDP_LISTENER}; {GATEWAY}")).await?;
+    let gateway = fixture.sh("web", &format!("{second}; {UDP_LISTENER}; {GATEWAY}")).await?;
     // The bridge's gateway is an address of the host other than its loopback.
     let (gateway, free) = (gateway.parse::<IpAddr>()?, published(&web, PORT + 1)?);
     let checks = [
@@ -155,66 +160,69 @@ pub(super) async fn ports(stage: &mut Stage) -> Result<()> {
         (&fetch((gateway, FIXED)), ""),
         (&fetch((gateway, free.port())), ""),
     ];
-    stage.sees(CLIENT, &checks).await?;
+    fixture.check_inside(CLIENT, &checks).await?;
 
     let received = "awk '/^Udp: [0-9]/ { print $2 }' /proc/net/snmp";
     for port in web.ports.iter().filter(|port| port.protocol == Protocol::Udp) {
-        let before = stage.sh("web", received).await?;
+        let before = fixture.sh("web", received).await?;
         // It sends one datagram, and would then wait for an answer that never comes.
         let send = format!("echo hello | timeout 0.5 nslookup example {} >&-; true", port.host());
-        stage.sh(CLIENT, &send).await?;
+        fixture.sh(CLIENT, &send).await?;
         let arrived = format!("while [ $({received}) = {before} ]; do sleep 0.02; done");
-        stage.sh("web", &arrived).await.with_context(|| format!("nothing came through {port}"))?;
+        fixture
+            .sh("web", &arrived)
+            .await
+            .with_context(|| format!("nothing came through {port}"))?;
     }
     Ok(())
 }
 
-pub(super) async fn port_taken(stage: &mut Stage) -> Result<()> {
-    begin(stage).await?;
-    let driver = stage.driver().await?;
+pub(super) async fn port_taken(fixture: &mut Fixture) -> Result<()> {
+    begin(fixture).await?;
+    let driver = fixture.driver().await?;
     let port = Port::new(PORT).host_port(FIXED);
-    let listener = SandboxSpec::new("holder", server(stage, "holder", FIXED));
-    driver.create(bridged(stage, "late").port(port.clone())).await?;
-    for holder in [listener.network(Network::Host), bridged(stage, "holder").port(port.clone())] {
-        stage.run(holder).await?;
+    let listener = SandboxSpec::new("holder", server(fixture, "holder", FIXED));
+    driver.create(bridged(fixture, "late").port(port.clone())).await?;
+    for holder in [listener.network(Network::Host), bridged(fixture, "holder").port(port.clone())] {
+        fixture.run(holder).await?;
         refused(driver.start("late").await, ErrorKind::StartFailed, &FIXED.to_string())?;
         let late = driver.status("late").await?;
         ensure!(late.phase == Phase::Created && late.ports.is_empty(), "it is left as {late:#?}");
-        stage.sees(CLIENT, &[(&fetch(port.host()), "holder")]).await?;
+        fixture.check_inside(CLIENT, &[(&fetch(port.host()), "holder")]).await?;
         driver.delete("holder", DeleteOptions::default()).await?;
-        all_released(stage).await.context("after a start that failed")?;
+        all_released(fixture).await.context("after a start that failed")?;
     }
     driver.start("late").await?;
-    stage.running("late", 1).await?;
-    stage.sees(CLIENT, &[(&fetch(port.host()), "late")]).await
+    fixture.wait_ready("late", 1).await?;
+    fixture.check_inside(CLIENT, &[(&fetch(port.host()), "late")]).await
 }
 
-pub(super) async fn anchored(stage: &mut Stage) -> Result<()> {
-    begin(stage).await?;
-    let pod = stage.pod("pod", server(stage, "main", PORT), server(stage, "side", PORT + 1));
+pub(super) async fn anchored(fixture: &mut Fixture) -> Result<()> {
+    begin(fixture).await?;
+    let pod = fixture.pod("pod", server(fixture, "main", PORT), server(fixture, "side", PORT + 1));
     let pod = pod.network(Network::Bridge).port(Port::new(PORT).host_port(FIXED));
-    let first = stage.run(pod.port(Port::new(PORT + 1))).await?;
-    reaches_both(stage, &first).await?;
-    stage.inject(Fault::KillTask(first.anchor()?)).await?;
-    stage.phase("pod", Phase::Degraded).await?;
-    let driver = stage.driver().await?;
+    let first = fixture.run(pod.port(Port::new(PORT + 1))).await?;
+    reaches_both(fixture, &first).await?;
+    fixture.inject(Fault::KillTask(first.anchor()?)).await?;
+    fixture.wait_phase("pod", Phase::Degraded).await?;
+    let driver = fixture.driver().await?;
     driver.recover("pod", RecoverOptions::default()).await?;
-    let second = stage.running("pod", 2).await?;
-    reaches_both(stage, &second).await.context("after recover")?;
+    let second = fixture.wait_ready("pod", 2).await?;
+    reaches_both(fixture, &second).await.context("after recover")?;
     driver.stop("pod", StopOptions::default()).await?;
-    all_released(stage).await
+    all_released(fixture).await
 }
 
-async fn reaches_both(stage: &mut Stage, pod: &Live) -> Result<()> {
+async fn reaches_both(fixture: &mut Fixture, pod: &Live) -> Result<()> {
     ensure!(pod.ports.len() == 2, "its ports are {:?}", pod.ports);
     let checks = [(OWN_ADDRESS, &*address(pod)?.to_string()), (&fetch(on_loopback(PORT)), "main")];
-    stage.side_sees("pod", &checks).await?;
+    fixture.check_inside_side("pod", &checks).await?;
     let (main, side) = (fetch(published(pod, PORT)?), fetch(published(pod, PORT + 1)?));
-    stage.sees(CLIENT, &[(&main, "main"), (&side, "side")]).await
+    fixture.check_inside(CLIENT, &[(&main, "main"), (&side, "side")]).await
 }
 
-async fn all_released(stage: &Stage) -> Result<()> {
-    let held = || stage.harness.network_holdings();
+async fn all_released(fixture: &Fixture) -> Result<()> {
+    let held = || fixture.harness.network_holdings();
     eventually("no address or port to be held", held, Vec::is_empty).await.map(drop)
 }
 
@@ -234,7 +242,7 @@ enum Death {
 
 impl Death {
     /// Ends the run. Where nobody is left to clean up, the sandbox is stopped as well.
-    async fn strike(self, stage: &mut Stage, web: &Live) -> Result<()> {
+    async fn inject(self, fixture: &mut Fixture, web: &Live) -> Result<()> {
         let main = web.main()?;
         let faults = match self {
             Self::Stop => Vec::new(),
@@ -244,48 +252,48 @@ impl Death {
             Self::Orphaned => vec![Fault::KillMonitor(main.clone()), Fault::KillTask(main)],
             Self::PowerLoss => vec![Fault::PowerLoss(main), Fault::StartDaemon],
             Self::Delete => {
-                stage.driver().await?.delete("web", Default::default()).await?;
+                fixture.driver().await?.delete("web", Default::default()).await?;
                 return Ok(());
             }
         };
         if matches!(self, Self::Unwatched | Self::PowerLoss) {
-            stage.close().await?;
+            fixture.close().await?;
         }
         for fault in faults {
-            stage.inject(fault).await?;
+            fixture.inject(fault).await?;
         }
         if matches!(self, Self::Stop | Self::Orphaned | Self::PowerLoss) {
-            stage.driver().await?.stop("web", StopOptions::default()).await?;
+            fixture.driver().await?.stop("web", StopOptions::default()).await?;
         }
-        let ended = stage.over("web", web.run).await?;
+        let ended = fixture.wait_any_exit("web", web.run).await?;
         ensure!(ended.addresses.is_empty() && ended.ports.is_empty(), "it shows {ended:#?}");
         Ok(())
     }
 }
 
-pub(super) async fn release(stage: &mut Stage) -> Result<()> {
+pub(super) async fn release(fixture: &mut Fixture) -> Result<()> {
     use Death::{Delete, Exit, Kill, Orphaned, PowerLoss, Removal, Stop, Unwatched};
-    stage.host().await?;
-    stage.require(Capability::Networks).await?;
+    fixture.host().await?;
+    fixture.require(Capability::Networks).await?;
     let port = Port::new(PORT).host_port(FIXED);
-    stage.driver().await?.create(bridged(stage, "web").port(port.clone())).await?;
+    fixture.driver().await?.create(bridged(fixture, "web").port(port.clone())).await?;
     let deaths = [Stop, Exit, Kill, Removal, Orphaned, Unwatched, PowerLoss, Delete];
     for (run, death) in (1..).zip(deaths) {
         if matches!(death, Orphaned) {
-            stage.require_sight_of_orphans().await?;
+            fixture.require_orphan_detection().await?;
         }
-        stage.driver().await?.start("web").await?;
-        let web = stage.running("web", run).await?;
+        fixture.driver().await?.start("web").await?;
+        let web = fixture.wait_ready("web", run).await?;
         ensure!(web.ports == [port.clone()], "run {run} has the ports {:?}", web.ports);
-        let (own, held) = (address(&web)?.to_string(), stage.harness.network_holdings().await?);
+        let (own, held) = (address(&web)?.to_string(), fixture.harness.network_holdings().await?);
         ensure!(held.iter().any(|held| held.contains(&own)), "{own} is not among {held:?}");
         if matches!(death, Delete) {
             // Nothing that the runs before have left may stand in the way of this one's port.
-            begin(stage).await?;
-            stage.sees(CLIENT, &[(&fetch(port.host()), "web")]).await?;
+            begin(fixture).await?;
+            fixture.check_inside(CLIENT, &[(&fetch(port.host()), "web")]).await?;
         }
-        death.strike(stage, &web).await.with_context(|| format!("in {death:?}"))?;
-        all_released(stage).await.with_context(|| format!("after {death:?}"))?;
+        death.inject(fixture, &web).await.with_context(|| format!("in {death:?}"))?;
+        all_released(fixture).await.with_context(|| format!("after {death:?}"))?;
     }
     Ok(())
 }

@@ -7,27 +7,26 @@ use sandbox_driver_api::{
 };
 
 use super::copy::{entries, holds, put, text};
-use crate::inside::refused;
-use crate::stage::Stage;
+use crate::fixture::{Fixture, refused};
 use crate::{Fault, RealisticImage};
 
 const VOLUME: &str = RealisticImage::VOLUME;
 
 /// A container of the realistic image, as the image's own user.
-async fn container(stage: &mut Stage) -> Result<ContainerSpec> {
-    stage.host().await?;
-    stage.require(Capability::Volumes).await?;
-    let mut main = stage.idle();
-    main.image = stage.harness.realistic_image().await?.name;
+async fn container(fixture: &mut Fixture) -> Result<ContainerSpec> {
+    fixture.host().await?;
+    fixture.require(Capability::Volumes).await?;
+    let mut main = fixture.idle();
+    main.image = fixture.harness.realistic_image().await?.name;
     Ok(main)
 }
 
-pub(super) async fn config(stage: &mut Stage) -> Result<()> {
-    let main = container(stage).await?;
+pub(super) async fn config(fixture: &mut Fixture) -> Result<()> {
+    let main = container(fixture).await?;
     let trap = "trap 'exit 42' USR1; touch /tmp/up; while :; do sleep 0.1; done";
     let mut main = main.command(["sh", "-c", trap]);
     main.stop_grace = None;
-    stage.launch(SandboxSpec::new("web", main)).await?;
+    fixture.launch(SandboxSpec::new("web", main)).await?;
     let sorted = "id -G | xargs -n1 | sort -n | xargs";
     let checks = [
         ("until [ -e /tmp/up ]; do usleep 9999; done; id -u", "1000"),
@@ -36,18 +35,18 @@ pub(super) async fn config(stage: &mut Stage) -> Result<()> {
         ("ls /opt /var/cache | xargs", "/opt: /var/cache: fresh"),
         ("stat -c %i /bin/sh /usr/bin/busybox | uniq | wc -l", "1"),
     ];
-    stage.sees("web", &checks).await?;
-    stage.sees_with("web", |request| request.user("root"), &[(sorted, "0 10")]).await?;
-    let stopped = stage.driver().await?.stop("web", StopOptions::default()).await?;
+    fixture.check_inside("web", &checks).await?;
+    fixture.check_inside_with("web", |request| request.user("root"), &[(sorted, "0 10")]).await?;
+    let stopped = fixture.driver().await?.stop("web", StopOptions::default()).await?;
     ensure!(stopped.exit.as_ref().and_then(|exit| exit.code) == Some(42), "{:#?}", stopped.exit);
     Ok(())
 }
 
-pub(super) async fn filled(stage: &mut Stage) -> Result<()> {
-    let (main, driver) = (container(stage).await?, stage.driver().await?);
+pub(super) async fn filled(fixture: &mut Fixture) -> Result<()> {
+    let (main, driver) = (container(fixture).await?, fixture.driver().await?);
     let absent =
-        Mount::volume(format!("{}-new", String::from(stage.volume("").source)), "/opt/new");
-    let named = main.clone().volume(stage.volume(VOLUME).read_only(true)).volume(absent);
+        Mount::volume(format!("{}-new", String::from(fixture.volume("").source)), "/opt/new");
+    let named = main.clone().volume(fixture.volume(VOLUME).read_only(true)).volume(absent);
     let listing = |top: &str| {
         format!(
             "cd {top}; find . | sort | while read -r f; do stat -c '%N %A %u:%g %h %Y' \"$f\"; [ ! -f \"$f\" ] || md5sum \"$f\"; done"
@@ -67,90 +66,99 @@ pub(super) async fn filled(stage: &mut Stage) -> Result<()> {
             .await
             .map(drop)?;
         driver.start(name).await?;
-        stage.sees_with(name, |request| request.user("root"), &[(&compare, "16")]).await?;
-        stage.sees(name, &[(&capabilities, "CapEff:\t0000000000000400")]).await?;
+        fixture
+            .check_inside_with(name, |request| request.user("root"), &[(&compare, "16")])
+            .await?;
+        fixture.check_inside(name, &[(&capabilities, "CapEff:\t0000000000000400")]).await?;
     }
     put(&*driver, VOLUME, &entries([("copied", text("in"))])).await?;
-    stage
-        .sees("web", &[(&format!("cd {VOLUME}; echo made >made; cat copied made"), "inmade")])
+    fixture
+        .check_inside(
+            "web",
+            &[(&format!("cd {VOLUME}; echo made >made; cat copied made"), "inmade")],
+        )
         .await?;
-    stage.sees("named", &[("stat -c '%a %u:%g' /opt/new; ls /opt/new", "755 1000:100")]).await
+    fixture
+        .check_inside("named", &[("stat -c '%a %u:%g' /opt/new; ls /opt/new", "755 1000:100")])
+        .await
 }
 
-pub(super) async fn kept(stage: &mut Stage) -> Result<()> {
-    let (main, driver) = (container(stage).await?, stage.driver().await?);
+pub(super) async fn kept(fixture: &mut Fixture) -> Result<()> {
+    let (main, driver) = (container(fixture).await?, fixture.driver().await?);
     let secret = format!("{VOLUME}/secret");
     let spec = SandboxSpec::new("web", main.clone().file(File::new(&secret, "hunter2")));
-    stage.launch(spec.clone()).await?;
-    stage.sh("web", &format!("cd {VOLUME}; echo kept >mine; rm -f table")).await?;
+    fixture.launch(spec.clone()).await?;
+    fixture.sh("web", &format!("cd {VOLUME}; echo kept >mine; rm -f table")).await?;
     let is_kept = [(&*format!("cd {VOLUME}; cat mine secret; ls table 2>&-"), "kept\nhunter2")];
 
     let restarted = driver.restart("web", StopOptions::default()).await?;
-    stage.sees("web", &is_kept).await.context("after restart")?;
-    stage
+    fixture.check_inside("web", &is_kept).await.context("after restart")?;
+    fixture
         .inject(Fault::Remove(restarted.containers[0].id.clone().context("no container")?))
         .await?;
-    stage.over("web", restarted.run).await?;
-    stage.phase("web", Phase::Gone).await?;
+    fixture.wait_any_exit("web", restarted.run).await?;
+    fixture.wait_phase("web", Phase::Gone).await?;
     driver.recover("web", RecoverOptions::default()).await?;
-    stage.sees("web", &is_kept).await.context("after recover")?;
+    fixture.check_inside("web", &is_kept).await.context("after recover")?;
     driver.replace(spec.clone(), ReplaceOptions::default()).await?;
-    stage.sees("web", &is_kept).await.context("after replace")?;
+    fixture.check_inside("web", &is_kept).await.context("after replace")?;
     let broken = SandboxSpec::new("web", main.clone().command(["no-such-program"]));
     refused(driver.replace(broken, ReplaceOptions::default()).await, ErrorKind::StartFailed, "")?;
-    stage.sees("web", &is_kept).await.context("after a rollback")?;
+    fixture.check_inside("web", &is_kept).await.context("after a rollback")?;
 
     // Without `volumes` the data stays, under a name that no later sandbox gets by itself.
     let deleted = driver.delete("web", DeleteOptions::default()).await?.context("it was absent")?;
     let [volume] = &deleted.kept_volumes[..] else { anyhow::bail!("it kept {deleted:?}") };
-    stage.launch(SandboxSpec::new("web", main.volume(Mount::volume(volume, "/old")))).await?;
+    fixture.launch(SandboxSpec::new("web", main.volume(Mount::volume(volume, "/old")))).await?;
     let checks = [
         ("cat /old/mine; find /old/secret -size +0", "kept"),
         (&format!("ls {VOLUME}/mine 2>&-"), ""),
     ];
-    stage.sees("web", &checks).await?;
+    fixture.check_inside("web", &checks).await?;
     holds(&*driver, "/old/mine", &entries([("mine", text("kept\n"))])).await
 }
 
-pub(super) async fn files(stage: &mut Stage) -> Result<()> {
-    let (main, driver) = (container(stage).await?, stage.driver().await?);
+pub(super) async fn files(fixture: &mut Fixture) -> Result<()> {
+    let (main, driver) = (container(fixture).await?, fixture.driver().await?);
     let spec = |main: &ContainerSpec, files: &[(&str, &str)]| {
         let file =
             |(name, text): &(&str, &str)| File::new(format!("{VOLUME}/{name}"), text.to_string());
         SandboxSpec::new("web", files.iter().map(file).fold(main.clone(), ContainerSpec::file))
     };
     let show = format!("cd {VOLUME}; grep -s . app key mine | xargs");
-    let has = async |stage: &mut Stage, files: &str| stage.sees("web", &[(&show, files)]).await;
-    stage.launch(spec(&main, &[("app", "one"), ("key", "old")])).await?;
-    has(stage, "app:one key:old").await?;
+    let has = async |fixture: &mut Fixture, files: &str| {
+        fixture.check_inside("web", &[(&show, files)]).await
+    };
+    fixture.launch(spec(&main, &[("app", "one"), ("key", "old")])).await?;
+    has(fixture, "app:one key:old").await?;
 
     // A database's entrypoint gives all that is in its volume to its user.
     let edit = format!("cd {VOLUME}; echo data >mine; echo edit >app && chown -R app .");
-    stage.sees_with("web", |request| request.user("root"), &[(&edit, "")]).await?;
-    stage.sees("web", &[(&format!("echo again >>{VOLUME}/app"), "")]).await?;
+    fixture.check_inside_with("web", |request| request.user("root"), &[(&edit, "")]).await?;
+    fixture.check_inside("web", &[(&format!("echo again >>{VOLUME}/app"), "")]).await?;
     let copied = put(&*driver, VOLUME, &entries([("app", text("copied"))])).await;
     refused(copied, ErrorKind::InvalidInput, "through exec")?;
     let edited = "app:edit app:again key:old mine:data";
     driver.restart("web", StopOptions::default()).await?;
-    has(stage, edited).await.context("after restart")?;
+    has(fixture, edited).await.context("after restart")?;
 
     let broken = spec(&main.clone().command(["false"]), &[("app", "bad"), ("mine", "bad")]);
     refused(driver.replace(broken, ReplaceOptions::default()).await, ErrorKind::StartFailed, "")?;
-    stage.ended("web", 3, &["exited"]).await?;
-    has(stage, edited).await.context("after a rollback")?;
+    fixture.wait_exit("web", 3, &["exited"]).await?;
+    has(fixture, edited).await.context("after a rollback")?;
 
     driver
         .replace(spec(&main.read_only(true), &[("app", "two")]), ReplaceOptions::default())
         .await?;
-    has(stage, "app:two mine:data").await.context("after replace")?;
+    has(fixture, "app:two mine:data").await.context("after replace")?;
     let write = format!("(echo x >{VOLUME}/app) 2>&- || echo refused");
-    stage.sees_with("web", |request| request.user("root"), &[(&write, "refused")]).await
+    fixture.check_inside_with("web", |request| request.user("root"), &[(&write, "refused")]).await
 }
 
-pub(super) async fn defaults(stage: &mut Stage) -> Result<()> {
-    stage.host().await?;
-    stage.launch(stage.pod("pod", stage.idle(), stage.idle().user("app"))).await?;
-    stage.launch(SandboxSpec::new("alone", stage.idle().user("app"))).await?;
+pub(super) async fn defaults(fixture: &mut Fixture) -> Result<()> {
+    fixture.host().await?;
+    fixture.launch(fixture.pod("pod", fixture.idle(), fixture.idle().user("app"))).await?;
+    fixture.launch(SandboxSpec::new("alone", fixture.idle().user("app"))).await?;
     let checks = [
         (
             "dd if=/dev/zero of=/dev/shm/big bs=1M count=200 2>&-; echo $(($(wc -c </dev/shm/big) / 60000000))",
@@ -160,26 +168,26 @@ pub(super) async fn defaults(stage: &mut Stage) -> Result<()> {
         ("echo $(($(ulimit -Hn) <= 1048576)) $(($(cat /proc/1/oom_score_adj) >= 0))", "1 1"),
         ("linux32 true && ! linux64 -R true 2>&- && echo randomized", "randomized"),
     ];
-    stage.side_sees("pod", &checks).await?;
-    stage.sees("pod", &[("ls /dev/shm", "big")]).await?;
-    stage.sees("alone", &checks).await
+    fixture.check_inside_side("pod", &checks).await?;
+    fixture.check_inside("pod", &[("ls /dev/shm", "big")]).await?;
+    fixture.check_inside("alone", &checks).await
 }
 
-pub(super) async fn tmpfs(stage: &mut Stage) -> Result<()> {
-    stage.host().await?;
-    let driver = stage.driver().await?;
+pub(super) async fn tmpfs(fixture: &mut Fixture) -> Result<()> {
+    fixture.host().await?;
+    let driver = fixture.driver().await?;
     for (name, read_only) in [("writable", false), ("read-only", true)] {
-        let main = (stage.idle().read_only(read_only).tmpfs(Tmpfs::new("/www")))
+        let main = (fixture.idle().read_only(read_only).tmpfs(Tmpfs::new("/www")))
             .tmpfs(Tmpfs::new("/tmp").mode(0o750).uid(1000).gid(100))
             .tmpfs(Tmpfs::new("/new/deep").mode(0o1770));
-        stage.launch(SandboxSpec::new(name, main)).await?;
+        fixture.launch(SandboxSpec::new(name, main)).await?;
         let checks = [(
             "stat -c '%a %u:%g' /www /tmp /new/deep | xargs; ls /www; touch /www/x",
             "1777 0:0 750 1000:100 1770 0:0",
         )];
-        stage.sees(name, &checks).await?;
+        fixture.check_inside(name, &checks).await?;
         driver.restart(name, StopOptions::default()).await?;
-        stage.sees(name, &checks).await.context("after a restart")?;
+        fixture.check_inside(name, &checks).await.context("after a restart")?;
     }
     Ok(())
 }

@@ -10,18 +10,18 @@ use sandbox_driver_api::{
 use tokio::sync::oneshot;
 
 use super::identity::{run_marked, with_volume};
-use crate::stage::{Live, Stage};
-use crate::time::patience;
+use crate::fixture::{Fixture, Live};
+use crate::time::wait_timeout;
 use crate::{Harness, LinkFault};
 
 const POLL: Duration = Duration::from_millis(10);
 
-fn version(stage: &Stage, number: usize) -> SandboxSpec {
-    with_volume(stage, "graceful").label("version", number.to_string())
+fn version(fixture: &Fixture, number: usize) -> SandboxSpec {
+    with_volume(fixture, "graceful").label("version", number.to_string())
 }
 
-async fn settled(stage: &mut Stage, status: &Status) -> Result<Live> {
-    stage.running("web", status.run).await
+async fn settled(fixture: &mut Fixture, status: &Status) -> Result<Live> {
+    fixture.wait_ready("web", status.run).await
 }
 
 /// Ends only with an error: when two containers are alive at once.
@@ -38,39 +38,39 @@ async fn never_two_alive(harness: &dyn Harness) -> Result<std::convert::Infallib
     }
 }
 
-pub(super) async fn healthy(stage: &mut Stage) -> Result<()> {
-    let old = run_marked(stage).await?;
-    let driver = stage.driver().await?;
+pub(super) async fn healthy(fixture: &mut Fixture) -> Result<()> {
+    let old = run_marked(fixture).await?;
+    let driver = fixture.driver().await?;
     let replaced = tokio::select! {
-        replaced = driver.replace(version(stage, 2), ReplaceOptions::default()) => replaced?,
-        Err(error) = never_two_alive(&*stage.harness) => return Err(error),
+        replaced = driver.replace(version(fixture, 2), ReplaceOptions::default()) => replaced?,
+        Err(error) = never_two_alive(&*fixture.harness) => return Err(error),
     };
-    let new = settled(stage, &replaced).await?;
+    let new = settled(fixture, &replaced).await?;
     ensure!(
         (&new.id, new.run) == (&old.id, 2) && new.main()? != old.main()?,
         "replace gave {replaced:#?}"
     );
-    ensure!(driver.spec("web").await? == version(stage, 2), "the spec is still the old one");
-    ensure!(stage.has_mark("web", "/work/mark").await?, "the volume is lost");
-    ensure!(!stage.has_mark("web", "/mark").await?, "it still runs the old files");
-    ensure!(stage.harness.containers().await?.len() == 1, "the old container is still there");
+    ensure!(driver.spec("web").await? == version(fixture, 2), "the spec is still the old one");
+    ensure!(fixture.has_marker("web", "/work/mark").await?, "the volume is lost");
+    ensure!(!fixture.has_marker("web", "/mark").await?, "it still runs the old files");
+    ensure!(fixture.harness.containers().await?.len() == 1, "the old container is still there");
     ensure!(
-        !stage.tape.events().iter().any(|event| matches!(event, Event::Deleted(_))),
+        !fixture.recorder.events().iter().any(|event| matches!(event, Event::Deleted(_))),
         "it was shown as deleted"
     );
-    stage.never("web", "broken", |status| {
+    fixture.ensure_never("web", "broken", |status| {
         matches!(status.phase, Phase::Gone | Phase::Exited | Phase::Degraded)
     })
 }
 
-pub(super) async fn rollback(stage: &mut Stage) -> Result<()> {
-    let old = run_marked(stage).await?;
-    let driver = stage.driver().await?;
-    let (mut missing, mut broken) = (version(stage, 2), version(stage, 2));
+pub(super) async fn rollback(fixture: &mut Fixture) -> Result<()> {
+    let old = run_marked(fixture).await?;
+    let driver = fixture.driver().await?;
+    let (mut missing, mut broken) = (version(fixture, 2), version(fixture, 2));
     missing.containers[0].image = "localhost/no-such-image:1".to_owned();
     missing.pull = PullPolicy::Never;
     broken.containers[0].command = Some(vec!["/no/such/program".to_owned()]);
-    let brief = with_volume(stage, "exit 7");
+    let brief = with_volume(fixture, "exit 7");
     let failures = [
         (missing, ErrorKind::ImageNotFound, 1),
         (broken, ErrorKind::StartFailed, 2),
@@ -84,17 +84,17 @@ pub(super) async fn rollback(stage: &mut Stage) -> Result<()> {
             .context("replace claimed success")?;
         ensure!(error.kind() == kind, "expected {kind}, and got {error:?}");
         ensure!(
-            stage.running("web", run).await?.main()? == old.main()?,
+            fixture.wait_ready("web", run).await?.main()? == old.main()?,
             "the old container is not back"
         );
-        ensure!(stage.has_mark("web", "/mark").await?, "the old container's files are lost");
-        ensure!(stage.harness.containers().await?.len() == 1, "the new container is still there");
+        ensure!(fixture.has_marker("web", "/mark").await?, "the old container's files are lost");
+        ensure!(fixture.harness.containers().await?.len() == 1, "the new container is still there");
     }
     ensure!(
-        driver.spec("web").await? == with_volume(stage, "graceful"),
+        driver.spec("web").await? == with_volume(fixture, "graceful"),
         "the failed spec was kept"
     );
-    stage.ended("web", 3, &["exited"]).await.map(drop)
+    fixture.wait_exit("web", 3, &["exited"]).await.map(drop)
 }
 
 async fn held(harness: &dyn Harness) {
@@ -103,27 +103,28 @@ async fn held(harness: &dyn Harness) {
     }
 }
 
-pub(super) async fn interrupted(stage: &mut Stage) -> Result<()> {
-    stage.setup.faulty_link = true;
-    let first = run_marked(stage).await?;
+pub(super) async fn interrupted(fixture: &mut Fixture) -> Result<()> {
+    fixture.setup.faulty_link = true;
+    let first = run_marked(fixture).await?;
     for skip in 0.. {
-        stage.link(LinkFault::HoldChange { skip, applied: true }).await?;
-        let driver = stage.driver().await?;
+        fixture.link(LinkFault::HoldChange { skip, applied: true }).await?;
+        let driver = fixture.driver().await?;
         let finished = tokio::select! {
-            replaced = driver.replace(version(stage, skip), ReplaceOptions::default()) => Some(replaced?),
-            () = held(&*stage.harness) => None,
+            replaced = driver.replace(version(fixture, skip), ReplaceOptions::default()) => Some(replaced?),
+            () = held(&*fixture.harness) => None,
         };
         drop(driver);
-        stage.close().await?;
-        stage.link(LinkFault::None).await?;
+        fixture.close().await?;
+        fixture.link(LinkFault::None).await?;
 
-        let recovered = stage.driver().await?.recover("web", RecoverOptions::default()).await?;
-        let web = settled(stage, &recovered).await.with_context(|| format!("after step {skip}"))?;
+        let recovered = fixture.driver().await?.recover("web", RecoverOptions::default()).await?;
+        let web =
+            settled(fixture, &recovered).await.with_context(|| format!("after step {skip}"))?;
         ensure!(
-            web.id == first.id && stage.has_mark("web", "/work/mark").await?,
+            web.id == first.id && fixture.has_marker("web", "/work/mark").await?,
             "step {skip} lost the sandbox"
         );
-        ensure!(stage.harness.containers().await?.len() == 1, "step {skip} left two containers");
+        ensure!(fixture.harness.containers().await?.len() == 1, "step {skip} left two containers");
         if finished.is_some() {
             ensure!(skip >= 4, "a replace has at least 4 steps, and {skip} were interrupted");
             break;
@@ -132,39 +133,39 @@ pub(super) async fn interrupted(stage: &mut Stage) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn contended(stage: &mut Stage) -> Result<()> {
-    run_marked(stage).await?;
-    let driver = stage.driver().await?;
+pub(super) async fn contended(fixture: &mut Fixture) -> Result<()> {
+    run_marked(fixture).await?;
+    let driver = fixture.driver().await?;
     let options = ReplaceOptions::default;
     let (a, b) = tokio::join!(
-        driver.replace(version(stage, 1), options()),
-        driver.replace(version(stage, 2), options())
+        driver.replace(version(fixture, 1), options()),
+        driver.replace(version(fixture, 2), options())
     );
     ensure!(a?.run.max(b?.run) == 3, "two replaces at once did not take turns");
 
     // The frozen process's call is held on its way: first an early one, then ever later ones.
     for skip in 0..4 {
-        stage.link(LinkFault::HoldChange { skip, applied: false }).await?;
-        let mut loser = Replacer::start(stage, version(stage, 100 + skip));
-        tokio::time::timeout(patience(), held(&*stage.harness))
+        fixture.link(LinkFault::HoldChange { skip, applied: false }).await?;
+        let mut loser = Replacer::start(fixture, version(fixture, 100 + skip));
+        tokio::time::timeout(wait_timeout(), held(&*fixture.harness))
             .await
             .context("the first replace never got that far")?;
         let frozen = loser.freeze().await?;
-        let won = driver.replace(version(stage, skip), options()).await?;
-        stage.link(LinkFault::None).await?;
+        let won = driver.replace(version(fixture, skip), options()).await?;
+        fixture.link(LinkFault::None).await?;
         drop(frozen);
 
-        let lost = tokio::time::timeout(patience(), loser.result).await??;
+        let lost = tokio::time::timeout(wait_timeout(), loser.result).await??;
         ensure!(lost.is_err(), "the replace that lost its lease claimed success");
         let status = driver.status("web").await?;
         ensure!(status.ready && status.labels == won.labels, "the loser had its way: {status:#?}");
         ensure!(status.containers[0].id == won.containers[0].id, "the winner's container is gone");
-        ensure!(stage.harness.containers().await?.len() == 1, "a late call was not mended");
-        settled(stage, &status).await?;
+        ensure!(fixture.harness.containers().await?.len() == 1, "a late call was not repaired");
+        settled(fixture, &status).await?;
     }
-    ensure!(stage.has_mark("web", "/work/mark").await?, "the volume is lost");
+    ensure!(fixture.has_marker("web", "/work/mark").await?, "the volume is lost");
     let status = driver.status("web").await?;
-    stage.only_containers_of(&status).await
+    fixture.only_containers_of(&status).await
 }
 
 /// A second driver that is replacing the sandbox. It has a runtime of its own, on one thread, so
@@ -175,8 +176,8 @@ struct Replacer {
 }
 
 impl Replacer {
-    fn start(stage: &Stage, spec: SandboxSpec) -> Self {
-        let (harness, mut setup) = (stage.harness.clone(), stage.setup.clone());
+    fn start(fixture: &Fixture, spec: SandboxSpec) -> Self {
+        let (harness, mut setup) = (fixture.harness.clone(), fixture.setup.clone());
         (setup.faulty_link, setup.lease_ttl) = (true, Some(Duration::from_secs(1)));
         let ((send_runtime, runtime), (send_result, result)) =
             (oneshot::channel(), oneshot::channel());

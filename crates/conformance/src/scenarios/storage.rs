@@ -6,8 +6,7 @@ use sandbox_driver_api::{
     SandboxSpec, StopOptions, Tmpfs,
 };
 
-use crate::inside::refused;
-use crate::stage::Stage;
+use crate::fixture::{Fixture, refused};
 
 const SECRET: &str = "hunter2hunter2hunter2";
 /// [`SECRET`] in base64, at each of the three offsets that it can have in a longer text.
@@ -18,22 +17,22 @@ fn read_only(path: &str) -> String {
     format!("touch '{path}' 2>&1 | grep -c 'Read-only file system'")
 }
 
-pub(super) async fn binds(stage: &mut Stage) -> Result<()> {
-    let host = stage.host().await?;
-    stage.require(Capability::Volumes).await?;
+pub(super) async fn binds(fixture: &mut Fixture) -> Result<()> {
+    let host = fixture.host().await?;
+    fixture.require(Capability::Volumes).await?;
     for file in ["outer/name", "outer/inner/hidden", "inner/name", "a:b, c/name", "label/name"] {
         host.write(file, file)?;
     }
     let bind = |source: &str, target: &str| Mount::bind(host.folder.join(source), target);
     // The inner one comes first, and must not end up beneath the outer.
-    let main = (stage.idle())
+    let main = (fixture.idle())
         .volume(bind("inner", "/outer/inner"))
         .volume(bind("outer", "/outer").read_only(true))
         .volume(bind("a:b, c", "/odd, name"))
         .volume(bind("inner/name", "/etc/single").read_only(true))
         .volume(bind("label", "/shared").relabel(Relabel::Shared))
         .volume(bind("label/name", "/private").relabel(Relabel::Private).read_only(true));
-    stage.launch(SandboxSpec::new("web", main)).await?;
+    fixture.launch(SandboxSpec::new("web", main)).await?;
     let checks = [
         ("cat /outer/name", "outer/name"),
         ("ls /outer/inner", "name"),
@@ -45,7 +44,7 @@ pub(super) async fn binds(stage: &mut Stage) -> Result<()> {
         (&read_only("/private"), "1"),
         ("echo in >/outer/inner/new; echo in >/shared/new", ""),
     ];
-    stage.sees("web", &checks).await?;
+    fixture.check_inside("web", &checks).await?;
     for written in ["inner/new", "label/new"] {
         ensure!(
             std::fs::read(host.folder.join(written))? == b"in\n",
@@ -53,22 +52,22 @@ pub(super) async fn binds(stage: &mut Stage) -> Result<()> {
         );
     }
 
-    let driver = stage.driver().await?;
+    let driver = fixture.driver().await?;
     for mount in [bind("absent", "/data"), bind("absent", "/data").relabel(Relabel::Shared)] {
-        let ran = driver.run(SandboxSpec::new("absent", stage.idle().volume(mount))).await;
+        let ran = driver.run(SandboxSpec::new("absent", fixture.idle().volume(mount))).await;
         ensure!(!host.folder.join("absent").exists(), "a missing source was made on the host");
         refused(ran, ErrorKind::InvalidInput, "/absent")?;
     }
     Ok(())
 }
 
-pub(super) async fn read_only_root(stage: &mut Stage) -> Result<()> {
-    stage.host().await?;
-    let main = (stage.idle().read_only(true))
+pub(super) async fn read_only_root(fixture: &mut Fixture) -> Result<()> {
+    fixture.host().await?;
+    let main = (fixture.idle().read_only(true))
         .tmpfs(Tmpfs::new("/small").size(ByteSize::mib(1)).mode(0o750).noexec(true))
         .tmpfs(Tmpfs::new("/plain"))
         .tmpfs(Tmpfs::new("/www"));
-    stage.launch(SandboxSpec::new("web", main)).await?;
+    fixture.launch(SandboxSpec::new("web", main)).await?;
     let program =
         |folder| format!("cd {folder}; echo '#!/bin/sh' >run; chmod +x run; ./run 2>&-; echo $?");
     let checks = [
@@ -81,9 +80,9 @@ pub(super) async fn read_only_root(stage: &mut Stage) -> Result<()> {
         (&program("/small"), "126"),
         ("rm /small/run; cat /dev/zero >/small/full 2>&-; wc -c </small/full", "1048576"),
     ];
-    stage.sees("web", &checks).await?;
-    stage.driver().await?.restart("web", StopOptions::default()).await?;
-    stage.sees("web", &[("find /small /www -type f", "")]).await
+    fixture.check_inside("web", &checks).await?;
+    fixture.driver().await?.restart("web", StopOptions::default()).await?;
+    fixture.check_inside("web", &[("find /small /www -type f", "")]).await
 }
 
 fn with_files(container: ContainerSpec, source: &std::path::Path) -> ContainerSpec {
@@ -97,16 +96,16 @@ fn with_files(container: ContainerSpec, source: &std::path::Path) -> ContainerSp
         .file(File::from_source("/new/folder/tool", source).mode(0o755))
 }
 
-pub(super) async fn files(stage: &mut Stage) -> Result<()> {
-    let host = stage.host().await?;
-    stage.require(Capability::Copy).await?;
+pub(super) async fn files(fixture: &mut Fixture) -> Result<()> {
+    let host = fixture.host().await?;
+    fixture.require(Capability::Copy).await?;
     let source = host.write("tool", "#!/bin/sh\necho works\n")?;
     // The task reads its secret as the first thing that it does.
-    let reader = stage.script("cat /run/secrets/token >/dev/shm/seen; exec sleep 86400");
-    let driver = stage.driver().await?;
+    let reader = fixture.script("cat /run/secrets/token >/dev/shm/seen; exec sleep 86400");
+    let driver = fixture.driver().await?;
     for (name, read_only) in [("writable", false), ("read-only", true)] {
         let main = with_files(reader.clone().read_only(read_only), &source);
-        let live = stage.launch(SandboxSpec::new(name, main)).await?;
+        let live = fixture.launch(SandboxSpec::new(name, main)).await?;
         let checks = [
             ("until pidof sleep >/dev/null; do usleep 9999; done; cat /dev/shm/seen", SECRET),
             ("stat -c '%a %u:%g' /run/secrets/token", "400 1000:100"),
@@ -119,9 +118,9 @@ pub(super) async fn files(stage: &mut Stage) -> Result<()> {
             ("/new/folder/tool", "works"),
             ("(env; cat /proc/1/environ) | grep -c 'hunter[2]'", "0"),
         ];
-        stage.sees(name, &checks).await?;
+        fixture.check_inside(name, &checks).await?;
         let places = [
-            ("the runtime's description", stage.harness.describe(&live.main()?).await?),
+            ("the runtime's description", fixture.harness.describe(&live.main()?).await?),
             ("the status", format!("{:?}", driver.status(name).await?)),
             ("the spec's debug form", format!("{:?}", driver.spec(name).await?)),
         ];
@@ -130,7 +129,7 @@ pub(super) async fn files(stage: &mut Stage) -> Result<()> {
             ensure!(!shown, "the secret is in {place}: {text}");
         }
         driver.restart(name, StopOptions::default()).await?;
-        stage.sees(name, &checks).await?;
+        fixture.check_inside(name, &checks).await?;
     }
     Ok(())
 }

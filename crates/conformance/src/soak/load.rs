@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use fastrand::Rng;
 
-use crate::stage::Stage;
+use crate::fixture::Fixture;
 use crate::{Fault, LinkFault};
 
 const SPINNERS_PER_CORE: usize = 2;
@@ -38,34 +38,34 @@ impl Drop for Spinners {
 }
 
 /// What the driver has to put up with during one round's faults.
-pub(super) struct Hardship {
+pub(super) struct Stress {
     link: LinkFault,
     /// How long after the round's start it is frozen, and for how long.
     freeze: Option<(Duration, Duration)>,
 }
 
-impl Hardship {
+impl Stress {
     /// An operation makes dozens of calls, and with seconds for each it would rightly time out.
-    pub(super) fn choose(dice: &mut Rng, with_operations: bool) -> Self {
+    pub(super) fn choose(rng: &mut Rng, with_operations: bool) -> Self {
         let ms = Duration::from_millis;
-        let link = match dice.u8(..20) {
-            0 | 1 if !with_operations => LinkFault::SlowReplies(ms(dice.u64(500..2500))),
-            2 | 3 => LinkFault::SlowSignals(ms(dice.u64(1000..4000))),
-            _ => LinkFault::SlowReplies(ms(dice.u64(..200))),
+        let link = match rng.u8(..20) {
+            0 | 1 if !with_operations => LinkFault::SlowReplies(ms(rng.u64(500..2500))),
+            2 | 3 => LinkFault::SlowSignals(ms(rng.u64(1000..4000))),
+            _ => LinkFault::SlowReplies(ms(rng.u64(..200))),
         };
-        let offset = if dice.bool() { 0 } else { dice.u64(..300) };
-        Self { link, freeze: (dice.u8(..3) == 0).then(|| (ms(offset), ms(dice.u64(200..3000)))) }
+        let offset = if rng.bool() { 0 } else { rng.u64(..300) };
+        Self { link, freeze: (rng.u8(..3) == 0).then(|| (ms(offset), ms(rng.u64(200..3000)))) }
     }
 
     /// Slows the link, and returns once the driver has been frozen and thawed.
-    pub(super) async fn impose(self, stage: &Stage) -> Result<()> {
-        stage.link(self.link).await?;
+    pub(super) async fn apply(self, fixture: &Fixture) -> Result<()> {
+        fixture.link(self.link).await?;
         let Some((offset, time)) = self.freeze else { return Ok(()) };
         if !offset.is_zero() {
             tokio::time::sleep(offset).await;
         }
-        stage.inject(Fault::FreezeDrivers(true)).await?;
+        fixture.inject(Fault::FreezeDrivers(true)).await?;
         tokio::time::sleep(time).await;
-        stage.inject(Fault::FreezeDrivers(false)).await
+        fixture.inject(Fault::FreezeDrivers(false)).await
     }
 }

@@ -1,6 +1,6 @@
 //! A long run of seeded random operations and faults, checked against what was really done.
 
-mod blows;
+mod actions;
 mod load;
 mod usage;
 
@@ -8,22 +8,22 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use actions::{Action, Target};
 use anyhow::{Context, Result, ensure};
-use blows::{Blow, Patient};
 use fastrand::Rng;
 use futures::future::{OptionFuture, try_join_all};
-use load::{Hardship, Spinners};
+use load::{Spinners, Stress};
 use sandbox_driver_api::{Cause, ConditionKind, RecoverOptions, Status};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 pub use usage::Usage;
 
-use crate::stage::Stage;
+use crate::fixture::Fixture;
 use crate::{Fault, Harness, LinkFault, Reach, time_scale};
 
-/// The most sandboxes that are struck at the same time.
+/// The most sandboxes that get a fault at the same time.
 const AT_ONCE: usize = 6;
-/// How many rounds lie between two faults that strike every sandbox.
+/// How many rounds lie between two faults that affect every sandbox.
 const ROUNDS_APART: u64 = 60;
 
 /// The settings of a soak. Start from `default` and set fields.
@@ -64,7 +64,7 @@ pub struct SoakReport {
     pub load: bool,
     /// How many faults were injected behind the driver's back.
     pub faults: u64,
-    /// How many operations were made between them, not counting those that mend a fault.
+    /// How many operations were made between them, not counting those that repair a fault.
     pub operations: u64,
     /// How many runs ended with each cause. `unknown` is counted here, and is no failure.
     pub causes: BTreeMap<String, u64>,
@@ -74,20 +74,20 @@ pub struct SoakReport {
     pub late: Option<Usage>,
     /// How long it took.
     pub seconds: f64,
-    /// The first wrong cause, missed death, leftover or growth, with its circumstances.
+    /// The first wrong cause, missed death, leftover or growth, with its diagnostics.
     pub failure: Option<String>,
 }
 
 /// A soak under way.
-struct Ward {
-    stage: Stage,
-    dice: Rng,
-    patients: Vec<Patient>,
+struct SoakRun {
+    fixture: Fixture,
+    rng: Rng,
+    targets: Vec<Target>,
     report: SoakReport,
 }
 
 impl Soak {
-    /// Plays the soak. `progress` gets the report so far after each round.
+    /// Runs the soak. `progress` gets the report so far after each round.
     ///
     /// Memory and descriptors are those of the whole process, so run nothing else in it.
     pub async fn run(
@@ -95,10 +95,10 @@ impl Soak {
         harness: &Arc<dyn Harness>,
         progress: impl FnMut(&SoakReport),
     ) -> SoakReport {
-        let mut ward = Ward {
-            stage: Stage::new(harness.clone(), self.witness, harness.reach()),
-            dice: Rng::with_seed(self.seed),
-            patients: Vec::new(),
+        let mut run = SoakRun {
+            fixture: Fixture::new(harness.clone(), self.witness, harness.reach()),
+            rng: Rng::with_seed(self.seed),
+            targets: Vec::new(),
             report: SoakReport {
                 backend: harness.name().to_owned(),
                 seed: self.seed,
@@ -106,79 +106,84 @@ impl Soak {
                 ..SoakReport::default()
             },
         };
-        ward.stage.setup.relist_interval = None;
-        (ward.stage.setup.faulty_link, ward.stage.tolerates_unknown) = (self.load, self.load);
-        let played = self.play(&mut ward, progress).await;
-        let Ward { stage, mut report, .. } = ward;
+        run.fixture.setup.relist_interval = None;
+        (run.fixture.setup.faulty_link, run.fixture.tolerates_unknown) = (self.load, self.load);
+        let outcome = self.run_rounds(&mut run, progress).await;
+        let SoakRun { fixture, mut report, .. } = run;
         let right = "each end has the cause that fits its fault, and nothing else ends";
-        let circumstances = crate::play::circumstances(&stage, right).await;
-        drop(stage);
-        let error = played.and(harness.reset().await).err();
-        report.failure = error.map(|error| format!("{error:#}{circumstances}"));
+        let diagnostics = crate::runner::diagnostics(&fixture, right).await;
+        drop(fixture);
+        let error = outcome.and(harness.reset().await).err();
+        report.failure = error.map(|error| format!("{error:#}{diagnostics}"));
         report
     }
 
-    async fn play(&self, ward: &mut Ward, mut progress: impl FnMut(&SoakReport)) -> Result<()> {
+    async fn run_rounds(
+        &self,
+        run: &mut SoakRun,
+        mut progress: impl FnMut(&SoakReport),
+    ) -> Result<()> {
         time_scale()?;
         ensure!(self.sandboxes > 0, "a soak needs a sandbox");
         for index in 0..self.sandboxes {
-            ward.patients.push(Patient::admit(&mut ward.stage, index).await?);
+            run.targets.push(Target::launch(&mut run.fixture, index).await?);
         }
         let _spinners = self.load.then(Spinners::start).transpose()?;
         let (began, mut early, mut late) = (Instant::now(), Vec::new(), Vec::new());
         for round in 1.. {
             let by_time = self.time.map_or(0.0, |time| began.elapsed().div_duration_f64(time));
-            let done = by_time.max(ward.report.faults as f64 / self.faults as f64);
+            let done = by_time.max(run.report.faults as f64 / self.faults as f64);
             match done {
-                0.0..0.25 if round % 10 == 0 => ward.restart_driver().await?,
+                0.0..0.25 if round % 10 == 0 => run.restart_driver().await?,
                 // A new driver would hide what the old one had leaked.
                 0.0..0.25 | 0.5..0.75 => {}
                 0.25..0.5 => early.extend(Usage::now()),
                 0.75..1.0 => late.extend(Usage::now()),
                 _ => break,
             }
-            if round % ROUNDS_APART == 0 && ward.stage.may(Reach::Daemon).is_ok() {
-                ward.restart_daemon().await?;
+            if round % ROUNDS_APART == 0 && run.fixture.ensure_reach(Reach::Daemon).is_ok() {
+                run.restart_daemon().await?;
             }
-            ward.round().await?;
-            ward.report.seconds = began.elapsed().as_secs_f64();
-            progress(&ward.report);
+            run.round().await?;
+            run.report.seconds = began.elapsed().as_secs_f64();
+            progress(&run.report);
         }
-        (ward.report.early, ward.report.late) = (Usage::median(&early), Usage::median(&late));
-        ward.stage.clear().await?;
-        ward.report.early.zip(ward.report.late).map_or(Ok(()), |(early, late)| late.within(early))
+        (run.report.early, run.report.late) = (Usage::median(&early), Usage::median(&late));
+        run.fixture.clean_up().await?;
+        run.report.early.zip(run.report.late).map_or(Ok(()), |(early, late)| late.within(early))
     }
 }
 
-impl Ward {
-    /// Strikes a few sandboxes at once, checks each end, and brings them back.
+impl SoakRun {
+    /// Applies an action to each of a few sandboxes at once, checks each end, and brings them back.
     async fn round(&mut self) -> Result<()> {
-        self.dice.shuffle(&mut self.patients);
-        let count = self.dice.usize(1..=AT_ONCE).min(self.patients.len());
-        let blows: Vec<Blow> =
-            self.patients[..count].iter().map(|p| p.choose(&self.stage, &mut self.dice)).collect();
-        let driver = self.stage.driver().await?;
-        let struck = self.patients.iter().zip(&blows);
-        let strikes = struck.map(|(patient, blow)| patient.strike(*blow, &self.stage, &*driver));
-        let operates = blows.iter().any(|blow| blow.may_need_an_operation());
-        let hardship = self.report.load.then(|| Hardship::choose(&mut self.dice, operates));
-        let hardship = OptionFuture::from(hardship.map(|hardship| hardship.impose(&self.stage)));
-        let (imposed, struck) = futures::join!(hardship, try_join_all(strikes));
-        imposed.transpose()?;
-        struck?;
-        for (index, blow) in blows.iter().enumerate() {
-            let patient = &self.patients[index];
-            let ended = patient.verify(*blow, &mut self.stage).await;
+        self.rng.shuffle(&mut self.targets);
+        let count = self.rng.usize(1..=AT_ONCE).min(self.targets.len());
+        let actions: Vec<Action> =
+            self.targets[..count].iter().map(|t| t.choose(&self.fixture, &mut self.rng)).collect();
+        let driver = self.fixture.driver().await?;
+        let chosen = self.targets.iter().zip(&actions);
+        let applying =
+            chosen.map(|(target, action)| target.apply(*action, &self.fixture, &*driver));
+        let operates = actions.iter().any(|action| action.may_need_an_operation());
+        let stress = self.report.load.then(|| Stress::choose(&mut self.rng, operates));
+        let stress = OptionFuture::from(stress.map(|stress| stress.apply(&self.fixture)));
+        let (stressed, applied) = futures::join!(stress, try_join_all(applying));
+        stressed.transpose()?;
+        applied?;
+        for (index, action) in actions.iter().enumerate() {
+            let target = &self.targets[index];
+            let ended = target.verify(*action, &mut self.fixture).await;
             let cause =
-                ended.with_context(|| format!("after {blow:?} on {}", patient.live.name))?;
+                ended.with_context(|| format!("after {action:?} on {}", target.live.name))?;
             self.count(cause);
-            self.report.faults += u64::from(blow.is_fault());
-            self.report.operations += u64::from(!blow.is_fault());
+            self.report.faults += u64::from(action.is_fault());
+            self.report.operations += u64::from(!action.is_fault());
         }
         if self.report.load {
-            self.stage.link(LinkFault::None).await?;
+            self.fixture.link(LinkFault::None).await?;
         }
-        self.revive(blows.iter().map(|blow| blow.next_run())).await
+        self.recover(actions.iter().map(|action| action.next_run())).await
     }
 
     fn count(&mut self, cause: Option<Cause>) {
@@ -189,55 +194,57 @@ impl Ward {
 
     /// Recovers the first sandboxes, each into the run that `next` gives. The others must be as
     /// they were, and the runtime must have their containers and no more.
-    async fn revive(&mut self, next: impl Iterator<Item = fn(u64) -> u64>) -> Result<()> {
-        let runs: Vec<u64> = next.zip(&self.patients).map(|(next, p)| next(p.live.run)).collect();
-        let driver = self.stage.driver().await?;
-        let struck = self.patients[..runs.len()].iter();
-        try_join_all(struck.map(|p| driver.recover(&p.live.name, RecoverOptions::default())))
+    async fn recover(&mut self, next: impl Iterator<Item = fn(u64) -> u64>) -> Result<()> {
+        let runs: Vec<u64> = next.zip(&self.targets).map(|(next, t)| next(t.live.run)).collect();
+        let driver = self.fixture.driver().await?;
+        let chosen = self.targets[..runs.len()].iter();
+        try_join_all(chosen.map(|t| driver.recover(&t.live.name, RecoverOptions::default())))
             .await?;
-        for (patient, run) in self.patients.iter_mut().zip(runs) {
-            patient.live = self.stage.running(&patient.live.name, run).await?;
+        for (target, run) in self.targets.iter_mut().zip(runs) {
+            target.live = self.fixture.wait_ready(&target.live.name, run).await?;
         }
         let mut expected = Vec::new();
-        for Patient { live, .. } in &self.patients {
+        for Target { live, .. } in &self.targets {
             let same = |now: &Status| now.ready && (&now.id, now.run) == (&live.id, live.run);
-            self.stage.shows(&live.name, &format!("still ready in run {}", live.run), same).await?;
+            self.fixture
+                .wait_for(&live.name, &format!("still ready in run {}", live.run), same)
+                .await?;
             expected.extend(live.containers.iter().flat_map(|c| c.id.clone()));
         }
-        let found = self.stage.harness.containers().await?;
+        let found = self.fixture.harness.containers().await?;
         ensure!(found.iter().all(|found| found.alive), "a death was missed: {found:#?}");
         let mut found: Vec<_> = found.into_iter().map(|found| found.id).collect();
         found.sort();
         expected.sort();
         ensure!(found == expected, "expected the containers {expected:?}, and found {found:?}");
-        self.stage.turn_page().await
+        self.fixture.checkpoint().await
     }
 
     async fn restart_driver(&mut self) -> Result<()> {
         self.report.faults += 1;
-        self.stage.close().await?;
-        self.revive(std::iter::empty()).await
+        self.fixture.close().await?;
+        self.recover(std::iter::empty()).await
     }
 
     async fn restart_daemon(&mut self) -> Result<()> {
         self.report.faults += 1;
-        self.stage.inject(Fault::StopDaemon).await?;
-        self.stage.inject(Fault::StartDaemon).await?;
-        let ends = self.stage.behaviour().restart_ends_tasks;
-        for index in 0..self.patients.len() {
-            let patient = &self.patients[index];
-            let (name, run) = (patient.live.name.clone(), patient.live.run);
+        self.fixture.inject(Fault::StopDaemon).await?;
+        self.fixture.inject(Fault::StartDaemon).await?;
+        let ends = self.fixture.behaviour().restart_ends_tasks;
+        for index in 0..self.targets.len() {
+            let target = &self.targets[index];
+            let (name, run) = (target.live.name.clone(), target.live.run);
             if ends {
                 // The shutdown stops an anchor too, which takes along the workloads that share its pids.
                 let mut causes = vec!["runtime_restart", "unknown"];
-                causes.extend(patient.shares_pids().then_some("anchor_died"));
-                let exit = self.stage.ended(&name, run, &causes).await?;
+                causes.extend(target.shares_pids().then_some("anchor_died"));
+                let exit = self.fixture.wait_exit(&name, run, &causes).await?;
                 self.count(Some(exit.cause));
             }
             let answers = |status: &Status| !status.has(ConditionKind::RuntimeUnreachable);
-            self.stage.shows(&name, "in touch again", answers).await?;
+            self.fixture.wait_for(&name, "in touch again", answers).await?;
         }
         let next: fn(u64) -> u64 = |run| run + 1;
-        self.revive(std::iter::repeat_n(next, if ends { self.patients.len() } else { 0 })).await
+        self.recover(std::iter::repeat_n(next, if ends { self.targets.len() } else { 0 })).await
     }
 }

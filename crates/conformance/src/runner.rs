@@ -1,4 +1,4 @@
-//! Playing one scenario, and judging it.
+//! Running one scenario, and deciding its outcome.
 
 use std::fmt::Write;
 use std::panic::AssertUnwindSafe;
@@ -9,8 +9,8 @@ use anyhow::{Result, anyhow};
 use futures::FutureExt;
 use tokio::time::Instant;
 
-use crate::scenarios::Setting;
-use crate::stage::{Stage, Unsupported};
+use crate::fixture::{Fixture, Unsupported};
+use crate::scenario::Variant;
 use crate::{
     Group, Harness, NotApplicable, Outcome, Scenario, ScenarioResult, Setup, Subject, scaled,
     time_scale,
@@ -31,13 +31,13 @@ pub async fn subject(harness: &dyn Harness, witness: bool) -> Result<Subject> {
 /// Scenarios stop the runtime, so run only one at a time on each harness.
 pub async fn run(harness: &Arc<dyn Harness>, scenario: &Scenario, witness: bool) -> ScenarioResult {
     let began = Instant::now();
-    let (outcome, detail) = judge(harness, scenario, witness).await;
+    let (outcome, detail) = evaluate(harness, scenario, witness).await;
     let mut result = ScenarioResult::new(harness.name(), scenario, witness, outcome, detail);
     result.seconds = began.elapsed().as_secs_f64();
     result
 }
 
-async fn judge(
+async fn evaluate(
     harness: &Arc<dyn Harness>,
     scenario: &Scenario,
     witness: bool,
@@ -48,9 +48,10 @@ async fn judge(
     if scenario.reach > harness.reach() {
         return (Outcome::NotApplicable, format!("left out, since it {}", scenario.reach.verb()));
     }
-    let mut stage = Stage::new(harness.clone(), witness, scenario.reach);
-    let played = tokio::time::timeout(scaled(SCENARIO_TIMEOUT), play(&mut stage, scenario)).await;
-    let verdict = match played.unwrap_or_else(|_| Err(anyhow!("the scenario did not end"))) {
+    let mut fixture = Fixture::new(harness.clone(), witness, scenario.reach);
+    let result =
+        tokio::time::timeout(scaled(SCENARIO_TIMEOUT), run_body(&mut fixture, scenario)).await;
+    let verdict = match result.unwrap_or_else(|_| Err(anyhow!("the scenario did not end"))) {
         Ok(()) => (Outcome::Pass, String::new()),
         Err(error) if error.is::<NotApplicable>() => (Outcome::NotApplicable, error.to_string()),
         Err(error) if !error.is::<Unsupported>() => (Outcome::Fail, format!("{error:#}")),
@@ -60,41 +61,41 @@ async fn judge(
         }
         Err(error) => (Outcome::Unsupported, error.to_string()),
     };
-    let circumstances = circumstances(&stage, scenario.description).await;
-    drop(stage);
+    let diagnostics = diagnostics(&fixture, scenario.description).await;
+    drop(fixture);
     match (verdict, harness.reset().await) {
-        ((Outcome::Fail, why), Ok(())) => (Outcome::Fail, why + &circumstances),
+        ((Outcome::Fail, why), Ok(())) => (Outcome::Fail, why + &diagnostics),
         (verdict, Ok(())) => verdict,
         ((Outcome::Fail, why), Err(error)) => {
-            (Outcome::Fail, format!("{why}\nand then: {error:#}{circumstances}"))
+            (Outcome::Fail, format!("{why}\nand then: {error:#}{diagnostics}"))
         }
-        (_, Err(error)) => (Outcome::Fail, format!("{error:#}{circumstances}")),
+        (_, Err(error)) => (Outcome::Fail, format!("{error:#}{diagnostics}")),
     }
 }
 
-async fn play(stage: &mut Stage, scenario: &Scenario) -> Result<()> {
-    match scenario.setting {
-        Setting::Usual => {}
-        Setting::Realistic => stage.image = Some(stage.harness.realistic_image().await?.name),
-        Setting::Proxied => stage.setup.faulty_link = true,
+async fn run_body(fixture: &mut Fixture, scenario: &Scenario) -> Result<()> {
+    match scenario.variant {
+        Variant::Usual => {}
+        Variant::Realistic => fixture.image = Some(fixture.harness.realistic_image().await?.name),
+        Variant::Proxied => fixture.setup.faulty_link = true,
     }
-    let played = AssertUnwindSafe((scenario.play)(stage)).catch_unwind().await;
-    let played = played.unwrap_or_else(|_| Err(anyhow!("the driver or the harness panicked")));
-    if played.as_ref().is_err_and(|error| error.is::<Unsupported>() || error.is::<NotApplicable>())
+    let result = AssertUnwindSafe((scenario.body)(fixture)).catch_unwind().await;
+    let result = result.unwrap_or_else(|_| Err(anyhow!("the driver or the harness panicked")));
+    if result.as_ref().is_err_and(|error| error.is::<Unsupported>() || error.is::<NotApplicable>())
     {
-        stage.clear().await?;
+        fixture.clean_up().await?;
     }
-    played?;
-    stage.audit().await?;
-    stage.clear().await
+    result?;
+    fixture.check_invariants().await?;
+    fixture.clean_up().await
 }
 
 /// What to show after a wrong answer: the right one, the fault, the timeline and the daemon's log.
-pub(crate) async fn circumstances(stage: &Stage, right_answer: &str) -> String {
+pub(crate) async fn diagnostics(fixture: &Fixture, right_answer: &str) -> String {
     let mut text = format!("\n\nscenario: {right_answer}\n");
-    let fault = stage.tape.last_fault().unwrap_or_else(|| "none".to_owned());
-    let _ = write!(text, "last fault: {fault}\ntimeline:\n{}", stage.tape.timeline());
-    if let Some(log) = stage.harness.daemon_log().await {
+    let fault = fixture.recorder.last_fault().unwrap_or_else(|| "none".to_owned());
+    let _ = write!(text, "last fault: {fault}\ntimeline:\n{}", fixture.recorder.timeline());
+    if let Some(log) = fixture.harness.daemon_log().await {
         let _ = writeln!(text, "the end of the daemon's log:\n{}", log.trim_end());
     }
     text

@@ -1,0 +1,34 @@
+//! What scenarios of several files share.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use sandbox_driver_api::{Capability, Namespace, StopOptions};
+
+use crate::fixture::Fixture;
+
+pub(super) const NET_AND_IPC: &[Namespace] = &[Namespace::Net, Namespace::Ipc];
+pub(super) const WAIT_STATUS: &[Capability] = &[Capability::KernelWaitStatus];
+pub(super) const OOM: &[Capability] = &[Capability::KernelOom, Capability::RuntimeOom];
+
+pub(super) fn grace(milliseconds: u64) -> StopOptions {
+    StopOptions::default().grace(Duration::from_millis(milliseconds))
+}
+
+/// Checks that the workload is in the namespaces that its anchor holds now.
+pub(super) async fn shares_with_anchor(
+    fixture: &mut Fixture,
+    name: &str,
+    namespaces: &[Namespace],
+) -> Result<()> {
+    for namespace in namespaces {
+        let command = format!("namespace {namespace}");
+        let (own, anchors) =
+            (fixture.exec(name, &command).await?, fixture.exec_in(name, "anchor", &command).await?);
+        ensure!(
+            own.is_some() && own == anchors,
+            "the workload is in {own:?}, and its anchor in {anchors:?}"
+        );
+    }
+    Ok(())
+}
