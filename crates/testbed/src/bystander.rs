@@ -1,22 +1,25 @@
 //! A container that another tool started, and that must come through every scenario untouched.
 
+use std::path::Path;
+use std::sync::Mutex;
+
 use anyhow::{Context, Result, ensure};
 use sandbox_driver::ContainerId;
-use sandbox_driver::backend::Task;
+use sandbox_driver::backend::{Backend, Task};
 use testcontainers::runners::AsyncRunner;
 use testcontainers::{GenericImage, ImageExt};
 
+use crate::IMAGE;
+use crate::host::Host;
 use crate::process::Process;
-use crate::{IMAGE, Runtime, Testbed, daemon, lock};
+use crate::sync::lock;
 
 /// Set to the testbed's socket in the helper process.
 const HELPER: &str = "SANDBOX_TESTBED_BYSTANDER";
 
-#[derive(Clone)]
-pub(crate) struct Bystander {
-    pub id: ContainerId,
-    task: Process,
-}
+/// Its container and its task, once it is started.
+#[derive(Default)]
+pub(crate) struct Bystander(Mutex<Option<(ContainerId, Process)>>);
 
 /// If this process was started as a testbed's helper, does that job and exits.
 ///
@@ -45,20 +48,18 @@ pub fn run_helper_if_asked() {
     std::process::exit(i32::from(started.is_err()));
 }
 
-impl Testbed {
-    pub(crate) async fn start_bystander(&self) -> Result<()> {
-        if self.runtime == Runtime::Containerd {
-            return Ok(());
-        }
+impl Bystander {
+    /// Starts it through a socket that speaks Docker's API.
+    pub(crate) async fn start(&self, host: &Host, socket: &Path) -> Result<()> {
         ensure!(
             std::env::var_os(HELPER).is_none(),
             "this program does not call run_helper_if_asked"
         );
-        let socket = format!("unix://{}", daemon::socket(&self.host, self.runtime).display());
+        let socket = format!("unix://{}", socket.display());
         let mut helper = tokio::process::Command::new(std::env::current_exe()?);
         helper
             .env_clear()
-            .env("HOME", self.host.path(""))
+            .env("HOME", host.path(""))
             .env(HELPER, &socket)
             .env("DOCKER_HOST", &socket);
         let output = helper.kill_on_drop(true).output().await?;
@@ -67,27 +68,31 @@ impl Testbed {
             "cannot start the bystander: {}",
             String::from_utf8_lossy(&output.stderr)
         );
-        self.note_bystander(ContainerId::new(String::from_utf8_lossy(&output.stdout).trim()))
+        self.note(host, ContainerId::new(String::from_utf8_lossy(&output.stdout).trim()))
     }
 
-    fn note_bystander(&self, id: ContainerId) -> Result<()> {
-        let task = self.host.processes.task(&id).context("the bystander is not running")?;
-        *lock(&self.bystander) = Some(Bystander { id, task });
+    fn note(&self, host: &Host, id: ContainerId) -> Result<()> {
+        let task = host.processes.task(&id).context("the bystander is not running")?;
+        *lock(&self.0) = Some((id, task));
         Ok(())
     }
 
-    /// Starts the bystander again after a restart of the daemon has stopped it.
-    pub(crate) async fn revive_bystander(&self) -> Result<()> {
-        let Some(Bystander { id, .. }) = lock(&self.bystander).clone() else { return Ok(()) };
-        self.operator.backend().start(&id).await?;
-        self.note_bystander(id)
+    pub(crate) fn id(&self) -> Option<ContainerId> {
+        lock(&self.0).as_ref().map(|(id, _)| id.clone())
     }
 
-    pub(crate) async fn check_bystander(&self) -> Result<()> {
-        let Some(Bystander { id, task }) = lock(&self.bystander).clone() else { return Ok(()) };
-        let state = self.operator.backend().inspect(&id).await?.map(|found| found.task);
+    /// Starts it again after a restart of the daemon has stopped it.
+    pub(crate) async fn restart(&self, host: &Host, backend: &dyn Backend) -> Result<()> {
+        let Some((id, _)) = lock(&self.0).clone() else { return Ok(()) };
+        backend.start(&id).await?;
+        self.note(host, id)
+    }
+
+    pub(crate) async fn check(&self, host: &Host, backend: &dyn Backend) -> Result<()> {
+        let Some((id, task)) = lock(&self.0).clone() else { return Ok(()) };
+        let state = backend.inspect(&id).await?.map(|found| found.task);
         let untouched = state == Some(Task::Running)
-            && self.host.processes.task(&id).is_some_and(|now| now.pid == task.pid);
+            && host.processes.task(&id).is_some_and(|now| now.pid == task.pid);
         ensure!(untouched, "the bystander was touched: it is {state:?}");
         Ok(())
     }

@@ -8,16 +8,16 @@ use anyhow::{Context, Result, bail};
 use rustix::process::Signal;
 use serde_json::json;
 
+use crate::client::{self, ExternalClient};
 use crate::host::Host;
-use crate::{NETWORK, Runtime, Testbed, operator, until};
+use crate::runtime::{CNI_CONFIG, NETWORK, Runtime};
+use crate::sync::until;
 
 /// The name of the other OCI runtime, and of its program in the testbed's folder.
 const MARKED_RUNC: &str = "marked-runc";
 /// The folder in which scenarios make files for their containers.
 pub(crate) const SHARED: &str = "scratch/shared";
-/// The folder with containerd's named networks.
-pub(crate) const CNI_CONFIG: &str = "cni";
-/// The folder with their leases.
+/// The folder with the leases of containerd's named networks.
 pub(crate) const CNI_LEASES: &str = "cni-leases";
 
 const STORE_FEATURE: &str = "containerd-snapshotter";
@@ -151,57 +151,45 @@ pub(crate) fn configure(host: &Host, runtime: Runtime) -> Result<()> {
     Ok(())
 }
 
-impl Testbed {
-    /// Restarts Docker or Podman with a default OCI runtime whose name no driver knows.
-    pub async fn restart_with_other_default_runtime(&self) -> Result<()> {
-        let (file, before, after) = match self.runtime {
-            Runtime::Containerd => bail!("containerd has no default runtime"),
-            Runtime::Podman => {
-                ("containers.conf", "runtime = \"runc\"", format!("runtime = {MARKED_RUNC:?}"))
-            }
-            _ => ("dockerd.json", "{", format!("{{\"default-runtime\": {MARKED_RUNC:?},")),
-        };
-        let file = self.host.path(file);
-        fs::write(&file, fs::read_to_string(&file)?.replacen(before, &after, 1))?;
-        self.end_daemon(Signal::TERM).await?;
-        self.start_daemons().await
-    }
-
-    /// Starts whichever daemons are not running, and waits until they answer.
-    pub(crate) async fn start_daemons(&self) -> Result<()> {
-        for daemon in
-            daemons(self.runtime).iter().filter(|daemon| self.host.daemon(daemon).is_none())
-        {
-            self.host.spawn(daemon)?;
-            let socket = self.host.path(&format!("{daemon}.sock"));
-            let inner = operator::for_url(&Runtime::Containerd.url(&socket))?;
-            let client = if *daemon == front(self.runtime) { &self.operator } else { &inner };
-            let answered = until(daemon, || async {
-                let died = self.host.pid_of(daemon).is_some() && self.host.daemon(daemon).is_none();
-                if died { Some(false) } else { client.backend().ping().await.ok().map(|_| true) }
-            });
-            if !answered.await.unwrap_or(false) {
-                bail!("{daemon} did not start:\n{}", self.host.log_of(daemon));
-            }
+/// Makes an OCI runtime whose name no driver knows the default, from the daemon's next start.
+pub(crate) fn configure_other_default_runtime(host: &Host, runtime: Runtime) -> Result<()> {
+    let (file, before, after) = match runtime {
+        Runtime::Containerd => bail!("containerd has no default runtime"),
+        Runtime::Podman => {
+            ("containers.conf", "runtime = \"runc\"", format!("runtime = {MARKED_RUNC:?}"))
         }
-        Ok(())
-    }
+        _ => ("dockerd.json", "{", format!("{{\"default-runtime\": {MARKED_RUNC:?},")),
+    };
+    let file = host.path(file);
+    Ok(fs::write(&file, fs::read_to_string(&file)?.replacen(before, &after, 1))?)
+}
 
-    /// Ends the daemon that clients talk to.
-    pub(crate) async fn end_daemon(&self, signal: Signal) -> Result<()> {
-        self.host
-            .daemon(front(self.runtime))
-            .context("the daemon is not running")?
-            .end(signal)
-            .await
-    }
-
-    pub(crate) async fn kill_all_daemons(&self) -> Result<()> {
-        for daemon in
-            daemons(self.runtime).iter().rev().filter_map(|daemon| self.host.daemon(daemon))
-        {
-            daemon.end(Signal::KILL).await?;
+/// Starts whichever daemons are not running, and waits until they answer.
+pub(crate) async fn start(host: &Host, runtime: Runtime, outer: &dyn ExternalClient) -> Result<()> {
+    for daemon in daemons(runtime).iter().filter(|daemon| host.daemon(daemon).is_none()) {
+        host.spawn(daemon)?;
+        let socket = host.path(&format!("{daemon}.sock"));
+        let inner = client::for_url(&Runtime::Containerd.url(&socket))?;
+        let client = if *daemon == front(runtime) { outer } else { &*inner };
+        let answered = until(daemon, || async {
+            let died = host.pid_of(daemon).is_some() && host.daemon(daemon).is_none();
+            if died { Some(false) } else { client.backend().ping().await.ok().map(|_| true) }
+        });
+        if !answered.await.unwrap_or(false) {
+            bail!("{daemon} did not start:\n{}", host.log_of(daemon));
         }
-        Ok(())
     }
+    Ok(())
+}
+
+/// Ends the daemon that clients talk to.
+pub(crate) async fn end(host: &Host, runtime: Runtime, signal: Signal) -> Result<()> {
+    host.daemon(front(runtime)).context("the daemon is not running")?.end(signal).await
+}
+
+pub(crate) async fn kill_all(host: &Host, runtime: Runtime) -> Result<()> {
+    for daemon in daemons(runtime).iter().rev().filter_map(|daemon| host.daemon(daemon)) {
+        daemon.end(Signal::KILL).await?;
+    }
+    Ok(())
 }

@@ -16,11 +16,12 @@ use sandbox_driver_conformance::{
 };
 use tempfile::TempDir;
 
-use crate::faults::{OWNER, Saboteur};
-use crate::operator::{self, Operator, STRANGER};
+use crate::client::{self, ExternalClient, STRANGER};
+use crate::faults::{FaultInjector, OWNER};
 use crate::process::Processes;
 use crate::proxy::Proxy;
-use crate::{IMAGE, harness, image, until};
+use crate::sync::until;
+use crate::{IMAGE, drivers, image};
 
 const CLEARING: Duration = Duration::from_secs(120);
 
@@ -35,10 +36,10 @@ pub struct Existing {
     /// The same URL, with the proxy's socket.
     faulty_url: String,
     behaviour: Behaviour,
-    operator: Box<dyn Operator>,
+    client: Box<dyn ExternalClient>,
     processes: Processes,
     proxy: Proxy,
-    drivers: harness::Drivers,
+    drivers: drivers::Drivers,
     /// Every owner of its drivers begins with this, and it is its impostors' mark.
     prefix: String,
 
@@ -64,12 +65,11 @@ impl Existing {
         );
         ensure!(peer.pid() != Some(0), "the runtime's processes cannot be seen from here");
 
-        let (operator, folder) = (operator::for_url(&url)?, tempfile::tempdir()?);
+        let (client, folder) = (client::for_url(&url)?, tempfile::tempdir()?);
         let (archive, relay) = (folder.path().join("images.tar"), folder.path().join("proxy.sock"));
         image::write_archive(&archive).context("cannot build the test images")?;
-        operator.backend().load_image(&archive).await?;
-        let (traits, mut behaviour) =
-            (operator.backend().info().await?.traits, Behaviour::default());
+        client.backend().load_image(&archive).await?;
+        let (traits, mut behaviour) = (client.backend().info().await?.traits, Behaviour::default());
         behaviour.restart_ends_tasks = traits.restart_ends_tasks;
         behaviour.kills_orphans = traits.kills_orphans;
         behaviour.signals_through_monitor = name != "podman";
@@ -79,10 +79,10 @@ impl Existing {
             name: name.to_owned(),
             faulty_url: socket::url(name, &relay) + options,
             behaviour,
-            operator,
+            client,
             processes: Processes(String::new()),
             proxy: Proxy::start(relay, upstream.to_owned(), name == "containerd")?,
-            drivers: harness::Drivers::default(),
+            drivers: drivers::Drivers::default(),
             prefix: format!("conformance-{:016x}-", fastrand::u64(..)),
 
             resets: AtomicU32::new(0),
@@ -116,8 +116,8 @@ impl Existing {
         self.folder.path().join(self.resets.load(Ordering::SeqCst).to_string()).join(name)
     }
 
-    fn saboteur(&self) -> Saboteur<'_> {
-        Saboteur { operator: &*self.operator, processes: &self.processes }
+    fn injector(&self) -> FaultInjector<'_> {
+        FaultInjector { client: &*self.client, processes: &self.processes }
     }
 
     async fn control(&self, verb: &str) -> Result<String> {
@@ -132,7 +132,7 @@ impl Existing {
 
     async fn start_daemon(&self) -> Result<()> {
         self.control("start").await?;
-        until("the daemon to answer", || async { self.operator.backend().ping().await.ok() })
+        until("the daemon to answer", || async { self.client.backend().ping().await.ok() })
             .await
             .map(drop)
     }
@@ -158,7 +158,7 @@ impl Harness for Existing {
 
     async fn open(&self, setup: &Setup) -> Result<Arc<dyn SandboxDriver>> {
         let state = DriverConfig::new(self.scratch(&format!("state-{}", setup.state)));
-        let mut config = harness::configure(state, &self.drivers, setup);
+        let mut config = drivers::configure(state, &self.drivers, setup);
         let resets = self.resets.load(Ordering::SeqCst);
         config
             .owner
@@ -167,8 +167,8 @@ impl Harness for Existing {
         Ok(sandbox_driver::connect(url, config).await?)
     }
 
-    fn supervise(&self, driver: Arc<dyn SandboxDriver>, delay: Duration) -> harness::Supervising {
-        harness::supervise(driver, delay)
+    fn supervise(&self, driver: Arc<dyn SandboxDriver>, delay: Duration) -> drivers::Supervising {
+        drivers::supervise(driver, delay)
     }
 
     async fn inject(&self, fault: Fault) -> Result<()> {
@@ -178,8 +178,8 @@ impl Harness for Existing {
             Fault::StartDaemon => self.start_daemon().await?,
             Fault::FreezeDrivers(frozen) => self.drivers.freezer.set_frozen(frozen),
             Fault::Link(fault) => self.proxy.set(fault),
-            Fault::Impostor(id) => self.operator.impersonate(&id, &self.prefix).await?,
-            fault => self.saboteur().inject(&fault).await?,
+            Fault::Impostor(id) => self.client.impersonate(&id, &self.prefix).await?,
+            fault => self.injector().inject(&fault).await?,
         }
         Ok(())
     }
@@ -201,7 +201,7 @@ impl Harness for Existing {
             let mut marks = [OWNER, STRANGER].into_iter().filter_map(|key| labels.get(key));
             marks.any(|mark| mark.starts_with(&self.prefix))
         };
-        self.operator.containers_with(&is_own).await
+        self.client.containers_with(&is_own).await
     }
 
     async fn reset(&self) -> Result<()> {
@@ -218,7 +218,7 @@ impl Harness for Existing {
             loop {
                 let found = self.containers().await?;
                 let is_last = found.is_empty();
-                self.saboteur().clear(found, is_own).await?;
+                self.injector().clear(found, is_own).await?;
                 if is_last {
                     return Ok(());
                 }
@@ -229,11 +229,11 @@ impl Harness for Existing {
     }
 
     fn host(&self) -> Option<Host> {
-        Some(harness::host(self.scratch("shared")))
+        Some(drivers::host(self.scratch("shared")))
     }
 
     async fn describe(&self, container: &ContainerId) -> Result<String> {
-        self.operator.describe(container).await
+        self.client.describe(container).await
     }
 }
 

@@ -8,29 +8,29 @@ use sandbox_driver_conformance::{Fault, FoundContainer, NotApplicable};
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
 
-use crate::operator::Operator;
+use crate::client::ExternalClient;
 use crate::process::Processes;
-use crate::until;
+use crate::sync::until;
 
-pub(crate) struct Saboteur<'a> {
-    pub operator: &'a dyn Operator,
+pub(crate) struct FaultInjector<'a> {
+    pub client: &'a dyn ExternalClient,
     pub processes: &'a Processes,
 }
 
-impl Saboteur<'_> {
-    /// Injects a fault that strikes one container.
+impl FaultInjector<'_> {
+    /// Injects a fault that affects one container.
     pub(crate) async fn inject(&self, fault: &Fault) -> Result<()> {
-        let (operator, backend) = (self.operator, self.operator.backend());
+        let (client, backend) = (self.client, self.client.backend());
         match fault {
             Fault::Tell(id, act) => self.tell(id, *act).await?,
             Fault::Start(id) => backend.start(id).await?,
-            Fault::Stop(id, grace) => operator.stop(id, grace.as_secs().try_into()?).await?,
-            Fault::Restart(id) => operator.restart(id).await?,
+            Fault::Stop(id, grace) => client.stop(id, grace.as_secs().try_into()?).await?,
+            Fault::Restart(id) => client.restart(id).await?,
             Fault::Kill(id) => _ = backend.signal(id, Signal::KILL).await?,
             Fault::Hangup(id) => _ = backend.signal(id, Signal::HUP).await?,
             Fault::Pause(id, paused) => backend.set_paused(id, *paused).await?,
             Fault::Remove(id) => backend.remove(id).await?,
-            Fault::Impostor(id) => operator.impersonate(id, "testbed").await?,
+            Fault::Impostor(id) => client.impersonate(id, "testbed").await?,
             Fault::DeleteTask(id) => {
                 // Docker and Podman delete a dead task by themselves.
                 self.kill_task(id).await?;
@@ -79,7 +79,7 @@ impl Saboteur<'_> {
         mut containers: Vec<FoundContainer>,
         is_own: impl Fn(&str) -> bool,
     ) -> Result<()> {
-        let backend = self.operator.backend();
+        let backend = self.client.backend();
         // An anchor can go only after the containers that joined it.
         containers.sort_by_key(|found| {
             found.labels.get("sandbox-driver.member").is_some_and(|name| name == "anchor")
@@ -87,7 +87,7 @@ impl Saboteur<'_> {
         for container in containers {
             backend.remove(&container.id).await?;
         }
-        for volume in self.operator.volumes().await? {
+        for volume in self.client.volumes().await? {
             let labels = backend.inspect_volume(&volume).await?.unwrap_or_default();
             if labels.get(OWNER).is_some_and(|owner| is_own(owner)) {
                 backend.remove_volume(&volume).await?;

@@ -8,13 +8,13 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::lock;
 use crate::process::{Process, Processes};
+use crate::sync::lock;
 
-const KEEPER: &str = include_str!("keeper.sh");
+const JANITOR: &str = include_str!("janitor.sh");
 /// What every testbed runs, beyond a shell and the usual tools.
 const PROGRAMS: [&str; 5] = ["iptables", "unshare", "setsid", "busybox", "tini-static"];
-/// The keeper hides these from the daemons.
+/// The janitor hides these from the daemons.
 const HIDDEN: [&str; 3] = ["/run", "/dev/shm", "/var/lib"];
 
 pub(crate) struct Host {
@@ -23,7 +23,7 @@ pub(crate) struct Host {
     folder: PathBuf,
     /// A process inside the namespaces.
     inside: u32,
-    keeper: Mutex<Child>,
+    janitor: Mutex<Child>,
 }
 
 /// The search path: `first`, the caller's, and the folders that daemons are in.
@@ -42,7 +42,7 @@ pub(crate) fn find_program(name: &str) -> Option<PathBuf> {
     find_in(None, name)
 }
 
-/// Fails unless this is root on Linux, with these programs and the keeper's installed.
+/// Fails unless this is root on Linux, with these programs and the janitor's installed.
 pub(crate) fn require(programs: &[&str], first: Option<&Path>) -> Result<()> {
     ensure!(
         cfg!(target_os = "linux"),
@@ -79,10 +79,10 @@ impl Host {
         let name = format!("sdtb-{:08x}", fastrand::u32(..));
         let folder = temp.join(&name);
         let mut command = Command::new("sh");
-        command.args(["-c", r#"eval "$KEEPER""#, "keeper"]).arg(&folder);
+        command.args(["-c", r#"eval "$JANITOR""#, "janitor"]).arg(&folder);
         command
             .env_clear()
-            .env("KEEPER", KEEPER)
+            .env("JANITOR", JANITOR)
             .env("PATH", search_path(programs))
             .env("HOME", &folder)
             .current_dir("/");
@@ -92,23 +92,23 @@ impl Host {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
-        let mut keeper = command.spawn().context("cannot start the testbed's keeper")?;
+        let mut janitor = command.spawn().context("cannot start the testbed's janitor")?;
 
         tokio::task::spawn_blocking(move || {
             let mut line = String::new();
-            BufReader::new(keeper.stdout.as_mut().context("the keeper has no output")?)
+            BufReader::new(janitor.stdout.as_mut().context("the janitor has no output")?)
                 .read_line(&mut line)?;
             let Some(inside) = line.strip_prefix("ready ").and_then(|pid| pid.trim().parse().ok())
             else {
-                keeper
+                janitor
                     .stderr
                     .take()
-                    .context("the keeper has no output")?
+                    .context("the janitor has no output")?
                     .read_to_string(&mut line)?;
-                keeper.wait()?;
+                janitor.wait()?;
                 bail!("cannot make the testbed's namespaces: {}", line.trim());
             };
-            Ok(Self { processes: Processes(name), folder, inside, keeper: Mutex::new(keeper) })
+            Ok(Self { processes: Processes(name), folder, inside, janitor: Mutex::new(janitor) })
         })
         .await?
     }
@@ -129,18 +129,18 @@ impl Host {
     /// Writes the script that starts a daemon. `command` runs in the testbed's folder.
     pub(crate) fn define(&self, daemon: &str, command: &str) -> Result<()> {
         let script = format!(
-            "cd {}\nunset KEEPER\necho $$ >{daemon}.pid\nexec {command}\n",
+            "cd {}\nunset JANITOR\necho $$ >{daemon}.pid\nexec {command}\n",
             self.folder.display()
         );
         Ok(std::fs::write(self.path(&format!("{daemon}.sh")), script)?)
     }
 
-    /// Has the keeper start a daemon.
+    /// Has the janitor start a daemon.
     pub(crate) fn spawn(&self, daemon: &str) -> Result<()> {
         std::fs::write(self.path(&format!("{daemon}.pid")), "")?;
-        let mut keeper = lock(&self.keeper);
-        writeln!(keeper.stdin.as_mut().context("the keeper has no input")?, "{daemon}")
-            .context("the keeper is gone")
+        let mut janitor = lock(&self.janitor);
+        writeln!(janitor.stdin.as_mut().context("the janitor has no input")?, "{daemon}")
+            .context("the janitor is gone")
     }
 
     /// The pid that a daemon last had, once it has written it down.
@@ -168,7 +168,7 @@ impl Host {
 impl Drop for Host {
     fn drop(&mut self) {
         // Waiting closes its input, which is its sign to clean up.
-        if let Err(error) = lock(&self.keeper).wait() {
+        if let Err(error) = lock(&self.janitor).wait() {
             eprintln!("{} may be left behind: {error}", self.folder.display());
         }
     }

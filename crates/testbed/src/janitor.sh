@@ -1,7 +1,7 @@
 #!/bin/sh
 # Keeps one testbed's folder, cgroups and namespaces, and removes them when its input ends.
 #
-# Usage: keeper.sh FOLDER
+# Usage: janitor.sh FOLDER
 #
 # It prints "ready PID", where PID is in the namespaces, and then starts FOLDER/NAME.sh in there
 # for each NAME that it reads. Everything that it starts stays under cgroups named after the
@@ -43,7 +43,7 @@ make_cgroups() {
 }
 
 # Runs inside the namespaces. The daemons' fixed paths get private copies.
-furnish() {
+prepare() {
     umount -l /sys/fs/cgroup
     grep -q '^/sys/fs/cgroup ' "$folder/hierarchies" || mount -t tmpfs tmpfs /sys/fs/cgroup
     while read -r mount type options; do
@@ -109,20 +109,20 @@ keep)
     : >"$folder/cgroups"
     trap clean_up EXIT
     trap 'exit 1' HUP INT TERM PIPE
-    printf '%s\n' "$KEEPER" >"$folder/keeper.sh"
+    printf '%s\n' "$JANITOR" >"$folder/janitor.sh"
     make_cgroups
-    sh "$folder/keeper.sh" "$folder" enter
+    sh "$folder/janitor.sh" "$folder" enter
     ;;
 enter)
     while read -r cgroup; do
         echo $$ >"$cgroup/cgroup.procs"
     done <"$folder/cgroups"
-    exec unshare --net --mount --cgroup sh "$folder/keeper.sh" "$folder" furnish
+    exec unshare --net --mount --cgroup sh "$folder/janitor.sh" "$folder" prepare
     ;;
-furnish)
-    furnish
+prepare)
+    prepare
     # Orphans need a reaper of their own: the kernel gives a wait status only once it has run.
-    exec tini-static -s -- sh "$folder/keeper.sh" "$folder" serve
+    exec tini-static -s -- sh "$folder/janitor.sh" "$folder" serve
     ;;
 serve) serve ;;
 esac

@@ -8,7 +8,7 @@ use libtest_mimic::{Arguments, Trial};
 
 use crate::{Runtime, Testbed};
 
-/// A test that gets a testbed of its own.
+/// A test that gets a testbed of its own, which is removed when the test ends.
 pub type LiveTest = for<'a> fn(&'a Testbed) -> LocalBoxFuture<'a, anyhow::Result<()>>;
 
 /// The `main` of a test with `harness = false`: runs each test on each of the three runtimes, or one
@@ -16,6 +16,19 @@ pub type LiveTest = for<'a> fn(&'a Testbed) -> LocalBoxFuture<'a, anyhow::Result
 ///
 /// They need root, so they are ignored unless `--ignored` or `--include-ignored` is given.
 /// `TESTBED_BACKENDS` names other runtimes, as `sandboxctl conformance --backend` does.
+///
+/// ```no_run
+/// use sandbox_driver_testbed::{Testbed, run_live_tests};
+///
+/// async fn has_a_socket(testbed: &Testbed) -> anyhow::Result<()> {
+///     anyhow::ensure!(testbed.socket().exists());
+///     Ok(())
+/// }
+///
+/// fn main() -> std::process::ExitCode {
+///     run_live_tests(&[("has_a_socket", |testbed| Box::pin(has_a_socket(testbed)))])
+/// }
+/// ```
 pub fn run_live_tests(tests: &[(&str, LiveTest)]) -> ExitCode {
     crate::run_helper_if_asked();
     let usual = || Vec::from_iter(Runtime::DEFAULTS.iter().map(Runtime::to_string)).join(" ");

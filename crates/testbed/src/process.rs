@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal};
 use sandbox_driver::ContainerId;
 
-use crate::until;
+use crate::sync::until;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Process {

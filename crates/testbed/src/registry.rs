@@ -20,7 +20,8 @@ use tokio::net::{TcpListener, UnixStream};
 use tokio::task::JoinSet;
 
 use crate::host::{self, Host};
-use crate::{daemon, image, until};
+use crate::sync::until;
+use crate::{daemon, image};
 
 const USER: &str = "tester";
 const PASSWORD: &str = "open sesame";

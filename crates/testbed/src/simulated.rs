@@ -14,7 +14,8 @@ use sandbox_driver::{
 use sandbox_driver_conformance::puppet::{self, Act};
 use sandbox_driver_conformance::{Behaviour, Fault, FoundContainer, Harness, LinkFault, Setup};
 
-use crate::{IMAGE, harness, lock};
+use crate::sync::lock;
+use crate::{IMAGE, drivers};
 
 /// A harness on a **simulated** runtime. It needs no root, and shows nothing about a real one.
 #[derive(Debug)]
@@ -22,10 +23,10 @@ pub struct Simulated {
     flavor: Flavor,
     simulation: Mutex<Simulation>,
     link: Link,
-    drivers: harness::Drivers,
+    drivers: drivers::Drivers,
 }
 
-/// The puppet's script, acted out.
+/// The puppet's script, imitated.
 struct Puppets;
 
 impl Workloads for Puppets {
@@ -74,7 +75,7 @@ impl Simulated {
             flavor,
             simulation: Mutex::new(Simulation::with_workloads(flavor, Puppets)),
             link: Link::default(),
-            drivers: harness::Drivers::default(),
+            drivers: drivers::Drivers::default(),
         }
     }
 
@@ -90,7 +91,7 @@ impl Simulated {
     pub async fn driver(&self, setup: &Setup) -> Result<Driver<MemoryBackend>> {
         let link = if setup.faulty_link { self.link.clone() } else { Link::default() };
         let config =
-            harness::configure(DriverConfig::new(setup.state.to_string()), &self.drivers, setup);
+            drivers::configure(DriverConfig::new(setup.state.to_string()), &self.drivers, setup);
         Ok(self.simulation().driver_through(&link, config).await?)
     }
 
@@ -115,7 +116,7 @@ impl Simulated {
             Act::Listen | Act::Deafen => {
                 simulation.set_listening(id, puppet::PORT, act == Act::Listen)
             }
-            other => bail!("the simulation cannot act out {other:?}"),
+            other => bail!("the simulation cannot imitate {other:?}"),
         }
         Ok(())
     }
@@ -132,7 +133,7 @@ fn link_state(fault: LinkFault) -> Result<LinkState> {
         LinkFault::HoldChange { skip, applied } => LinkState::ChangeHeld { skip, applied },
         LinkFault::SlowReplies(delay) => LinkState::Slow(delay),
         LinkFault::SlowSignals(delay) => LinkState::SignalsDelayed { request: delay, reply: delay },
-        other => bail!("the simulation cannot act out {other:?}"),
+        other => bail!("the simulation cannot imitate {other:?}"),
     })
 }
 
@@ -158,8 +159,8 @@ impl Harness for Simulated {
         Ok(Arc::new(self.driver(setup).await?))
     }
 
-    fn supervise(&self, driver: Arc<dyn SandboxDriver>, delay: Duration) -> harness::Supervising {
-        harness::supervise(driver, delay)
+    fn supervise(&self, driver: Arc<dyn SandboxDriver>, delay: Duration) -> drivers::Supervising {
+        drivers::supervise(driver, delay)
     }
 
     async fn inject(&self, fault: Fault) -> Result<()> {

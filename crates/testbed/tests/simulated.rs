@@ -9,18 +9,18 @@ use sandbox_driver_testbed::Simulated;
 /// Returns the scenarios that the driver declares unsupported.
 async fn suite(flavor: Flavor, witness: bool) -> Vec<String> {
     let runs = scenarios().iter().map(async |scenario| {
-        let play = async move {
+        let scenario_run = async move {
             let harness: Arc<dyn Harness> = Arc::new(Simulated::new(flavor));
             run(&harness, scenario, witness).await
         };
         if scenario.name != "stop-external-then-runtime-restart" {
-            return play.await;
+            return scenario_run.await;
         }
         // A simulated daemon goes down at once. Only virtual time makes sure that the driver gets to
         // ask it in between, however busy the machine is.
         let mut runtime = tokio::runtime::Builder::new_current_thread();
         let runtime = runtime.enable_all().start_paused(true).build().expect("a runtime");
-        tokio::task::spawn_blocking(move || runtime.block_on(play)).await.expect("a result")
+        tokio::task::spawn_blocking(move || runtime.block_on(scenario_run)).await.expect("a result")
     });
     let results = futures::future::join_all(runs).await;
     let failures: Vec<_> =

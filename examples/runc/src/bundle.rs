@@ -2,36 +2,15 @@
 
 use std::path::Path;
 
-use sandbox_driver_api::{ContainerId, Error, ErrorKind, Namespace, Network, Result};
-use sandbox_driver_core::backend::{self, ContainerConfig, Labels};
-use serde::{Deserialize, Serialize};
+use sandbox_driver_api::{Error, ErrorKind, Namespace, Network, Result};
+use sandbox_driver_core::backend::{self, ContainerConfig};
 use serde_json::{Value, json};
 use tokio::fs;
 use tokio::process::Command;
 
+use crate::command::{failed, output_of};
 use crate::container::Container;
-use crate::{failed, output_of};
-
-pub(crate) const RECORD: &str = "record.json";
-
-/// What is kept of a container. It exists once this is written.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Record {
-    pub labels: Labels,
-    pub anchor: Option<ContainerId>,
-    /// Its OCI configuration. A namespace to join has only its name under `/proc` as its path.
-    config: Value,
-}
-
-impl Record {
-    pub(crate) async fn read(container: &Container) -> Result<Self> {
-        read_json(&container.folder.join(RECORD)).await
-    }
-}
-
-async fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_slice(&fs::read(path).await.map_err(failed)?).map_err(|e| failed(e.into()))
-}
+use crate::record::{RECORD, Record, read_json};
 
 pub(crate) async fn create(images: &Path, to: &Container, config: &ContainerConfig) -> Result<()> {
     let (spec, image) = (&config.spec, images.join(config.image().replace('/', "%")));
@@ -74,7 +53,7 @@ pub(crate) async fn create(images: &Path, to: &Container, config: &ContainerConf
 
 /// Writes the configuration for the next start. The anchor has a new pid after each of its own.
 pub(crate) async fn configure(container: &Container, anchor: Option<u32>) -> Result<()> {
-    let mut oci = Record::read(container).await?.config;
+    let mut oci = Record::read(&container.folder).await?.config;
     for namespace in oci["linux"]["namespaces"].as_array_mut().into_iter().flatten() {
         if let Some(kind) = namespace["path"].as_str() {
             let dead = || Error::new(ErrorKind::StartFailed, "its anchor is not running");

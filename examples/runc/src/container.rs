@@ -13,8 +13,8 @@ use sandbox_driver_api::{ContainerId, Error, ErrorKind, Result, Timestamp};
 use sandbox_driver_core::backend::{Snapshot, Task};
 use tokio::process::Command;
 
-use crate::bundle::{RECORD, Record};
-use crate::{failed, output_of};
+use crate::command::{failed, output_of};
+use crate::record::{RECORD, Record};
 
 /// It gets the lock as its input. `--keep` leaves the cgroup, where the witness counts OOM kills.
 const MONITOR: &str = r#"exec 9<&0 </dev/null >>output 2>&1
@@ -114,7 +114,7 @@ impl Container {
     /// Starts the task under a monitor, in a session of its own.
     pub(crate) async fn run(&self) -> Result<()> {
         self.runc(&["delete", "--force", self.id.as_str()]).await?;
-        // In this order, no reader takes the last life for alive, or for one with no code.
+        // In this order, no reader takes the last task for alive, or for one with no code.
         let lock = self.blocking(|this| {
             if_found(fs::remove_file(this.folder.join("pid")))?;
             let lock = File::open(&this.folder)?;
@@ -129,8 +129,8 @@ impl Container {
         monitor.status().await.map_err(failed)?;
         drop(monitor);
         loop {
-            let look = |this: &Self| Ok((this.is_monitored()?.0, this.number("pid")?));
-            match self.blocking(look).await? {
+            let observe = |this: &Self| Ok((this.is_monitored()?.0, this.number("pid")?));
+            match self.blocking(observe).await? {
                 (_, Some(_)) => return Ok(()),
                 (true, None) => tokio::time::sleep(STARTING_POLL).await,
                 (false, None) => break,

@@ -13,8 +13,8 @@ use tokio::process::Child;
 use tokio::sync::Mutex;
 use tokio_util::io::ReaderStream;
 
+use crate::command::failed;
 use crate::container::{Container, STARTING_POLL};
-use crate::failed;
 
 struct Process {
     runc: Mutex<Child>,

@@ -9,24 +9,27 @@
 //! It has no seccomp filter, volumes or bridged network, so it is a lesson and no product.
 
 mod bundle;
+mod command;
 mod container;
 mod exec;
+mod record;
 
 use std::collections::HashMap;
-use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use command::{failed, output_of};
 use container::Container;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use sandbox_driver_api::{Capability, ContainerId, Error, ExecRequest, Result, Signal, Timestamp};
+use record::Record;
+use sandbox_driver_api::{Capability, ContainerId, ExecRequest, Result, Signal, Timestamp};
 use sandbox_driver_core::backend::{
     Backend, ContainerConfig, Delivery, EventKind, Label, Listed, RuntimeEvent, RuntimeInfo,
     Snapshot, Spawned, Task,
 };
 
-/// runc announces nothing, so changes are looked for this often. A witness sees deaths at once.
+/// runc announces nothing, so it is polled this often. A witness sees deaths at once.
 const POLL: Duration = Duration::from_millis(100);
 
 /// The containers under one folder.
@@ -64,19 +67,6 @@ impl Runc {
     }
 }
 
-fn failed(error: io::Error) -> Error {
-    Error::runtime(error.to_string())
-}
-
-/// Runs a program that must succeed, and returns its output.
-async fn output_of(command: &mut tokio::process::Command) -> Result<String> {
-    let output = command.output().await.map_err(failed)?;
-    match output.status.success() {
-        true => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
-        false => Err(Error::runtime(String::from_utf8_lossy(&output.stderr).trim())),
-    }
-}
-
 #[async_trait]
 impl Backend for Runc {
     fn name(&self) -> &str {
@@ -111,7 +101,7 @@ impl Backend for Runc {
         if self.inspect(id).await?.is_some_and(|found| found.task.is_alive()) {
             return Ok(());
         }
-        let anchor = match bundle::Record::read(&container).await?.anchor {
+        let anchor = match Record::read(&container.folder).await?.anchor {
             Some(anchor) => self.inspect(&anchor).await?.and_then(|anchor| anchor.pid),
             None => None,
         };
@@ -146,7 +136,7 @@ impl Backend for Runc {
         Ok(found.into_iter().map(listed).collect())
     }
 
-    /// An event is only a hint to look again, so `Changed` is all that it needs to say.
+    /// An event is only a hint to observe again, so `Changed` is all that it needs to say.
     async fn events(&self, _: Label<'_>) -> Result<BoxStream<'static, Result<RuntimeEvent>>> {
         let rounds = stream::try_unfold(
             (self.clone(), self.outline().await?),

@@ -15,10 +15,8 @@ use sandbox_driver::backend::{Backend, Task};
 use sandbox_driver::{ContainerId, ContainerdBackend, ContainerdOptions, Endpoint, Signal};
 use sandbox_driver_conformance::FoundContainer;
 
-use super::{Operator, STRANGER, Wanted};
-use crate::until;
-
-pub(crate) const NAMESPACE: &str = "testbed";
+use super::{ExternalClient, STRANGER, Wanted};
+use crate::sync::until;
 
 pub(super) struct Containerd {
     socket: PathBuf,
@@ -56,7 +54,7 @@ impl Containerd {
 }
 
 #[async_trait]
-impl Operator for Containerd {
+impl ExternalClient for Containerd {
     fn backend(&self) -> &dyn Backend {
         &self.backend
     }

@@ -16,7 +16,7 @@ use sandbox_driver::backend::Backend;
 use sandbox_driver::{ContainerId, DockerBackend};
 use sandbox_driver_conformance::FoundContainer;
 
-use super::{Operator, STRANGER};
+use super::{ExternalClient, STRANGER};
 
 pub(super) struct Docker {
     socket: String,
@@ -31,14 +31,14 @@ impl Docker {
     fn client(&self) -> Result<bollard::Docker> {
         Ok(bollard::Docker::connect_with_unix(
             &self.socket,
-            crate::patience().as_secs(),
+            crate::sync::wait_timeout().as_secs(),
             bollard::API_DEFAULT_VERSION,
         )?)
     }
 }
 
 #[async_trait]
-impl Operator for Docker {
+impl ExternalClient for Docker {
     fn backend(&self) -> &dyn Backend {
         &self.backend
     }
@@ -97,7 +97,7 @@ impl Operator for Docker {
 
     async fn addresses(&self) -> Result<Vec<IpAddr>> {
         let mut addresses = Vec::new();
-        for network in ["bridge", crate::NETWORK] {
+        for network in ["bridge", crate::runtime::NETWORK] {
             let network = self.client()?.inspect_network(network, None).await?;
             for (_, endpoint) in network.containers.into_iter().flatten() {
                 let with_prefix = endpoint.ipv4_address.unwrap_or_default();

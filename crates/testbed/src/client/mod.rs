@@ -1,16 +1,17 @@
 //! Another client of the runtime, such as a person at its command line.
 
+mod connect;
 mod containerd;
 mod docker;
 mod podman;
 
 use std::net::IpAddr;
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 use async_trait::async_trait;
-pub(crate) use containerd::NAMESPACE;
+pub(crate) use connect::for_url;
+use sandbox_driver::ContainerId;
 use sandbox_driver::backend::{Backend, Labels};
-use sandbox_driver::{ContainerId, Endpoint};
 use sandbox_driver_conformance::FoundContainer;
 
 /// The key of an impostor's label.
@@ -19,7 +20,7 @@ pub(crate) const STRANGER: &str = "conformance.stranger";
 type Wanted<'a> = &'a (dyn Fn(&Labels) -> bool + Sync);
 
 #[async_trait]
-pub(crate) trait Operator: Send + Sync {
+pub(crate) trait ExternalClient: Send + Sync {
     /// For the calls that are the same whoever makes them: start, signal, pause and remove.
     fn backend(&self) -> &dyn Backend;
 
@@ -59,16 +60,4 @@ pub(crate) trait Operator: Send + Sync {
     async fn addresses(&self) -> Result<Vec<IpAddr>> {
         Ok(Vec::new())
     }
-}
-
-/// An operator at a URL that names its socket.
-pub(crate) fn for_url(url: &str) -> Result<Box<dyn Operator>> {
-    let endpoint: Endpoint = url.parse()?;
-    let socket = endpoint.socket().context("the URL names no socket")?;
-    Ok(match endpoint.scheme() {
-        "docker" => Box::new(docker::Docker::new(socket)),
-        "podman" => Box::new(podman::Podman::new(socket)),
-        "containerd" => Box::new(containerd::Containerd::new(socket, &endpoint)?),
-        other => bail!("the suite has no harness for {other}"),
-    })
 }

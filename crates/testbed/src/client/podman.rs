@@ -11,7 +11,7 @@ use sandbox_driver::{ContainerId, PodmanBackend};
 use sandbox_driver_conformance::FoundContainer;
 
 use super::docker::Docker;
-use super::{Operator, STRANGER};
+use super::{ExternalClient, STRANGER};
 
 pub(super) struct Podman {
     client: podman_api::Podman,
@@ -31,7 +31,7 @@ impl Podman {
 }
 
 #[async_trait]
-impl Operator for Podman {
+impl ExternalClient for Podman {
     fn backend(&self) -> &dyn Backend {
         &self.backend
     }

@@ -15,7 +15,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::Message;
 use tokio::net::UnixStream;
 
-use super::{Link, Treatment, pause};
+use super::link::{Link, Treatment, pause};
 
 type Body = UnsyncBoxBody<Bytes, anyhow::Error>;
 

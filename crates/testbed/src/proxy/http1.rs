@@ -5,7 +5,7 @@ use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-use super::{Link, Treatment, pause};
+use super::link::{Link, Treatment, pause};
 
 pub(super) async fn relay(
     mut client: UnixStream,

@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use super::Testbed;
+use crate::daemon;
 use crate::host::find_program;
-use crate::{Testbed, daemon};
 
 /// Every file below a folder. One that goes away meanwhile is left out.
 fn files(folder: &Path) -> Vec<(PathBuf, Metadata)> {
@@ -18,7 +19,7 @@ fn files(folder: &Path) -> Vec<(PathBuf, Metadata)> {
 }
 
 impl Testbed {
-    pub(crate) async fn holdings(&self) -> Result<Vec<String>> {
+    pub(crate) async fn network_allocations(&self) -> Result<Vec<String>> {
         // CNI's host-local plugin keeps each lease in a file that is named after the address.
         let folders = [
             self.host.path_inside("/var/lib/cni"),
@@ -27,7 +28,7 @@ impl Testbed {
         ];
         let names = folders.iter().flat_map(|folder| files(folder));
         let leased = names.filter_map(|(path, _)| path.file_name()?.to_str()?.parse().ok());
-        let addresses = leased.chain(self.operator.addresses().await?);
+        let addresses = leased.chain(self.client.addresses().await?);
         let mut held: Vec<_> =
             addresses.map(|address: IpAddr| format!("the address {address}")).collect();
 

@@ -1,6 +1,5 @@
 //! The conformance suite's view of a testbed.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -8,71 +7,30 @@ use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
-use futures::future::BoxFuture;
 use rustix::process::Signal as HostSignal;
-use sandbox_driver::{
-    ContainerId, DriverConfig, Freezer, ImageInfo, SandboxDriver, Supervisor, WitnessSource,
-};
+use sandbox_driver::{ContainerId, DriverConfig, ImageInfo, SandboxDriver};
 use sandbox_driver_conformance::{
     Access, Behaviour, Fault, FoundContainer, Harness, Host, LinkFault, PushedImage,
-    RealisticImage, Setup, scaled,
+    RealisticImage, Setup,
 };
 
-use crate::faults::Saboteur;
+use super::Testbed;
+use crate::drivers::{Supervising, configure, host, supervise};
+use crate::faults::FaultInjector;
 use crate::registry::Registry;
-use crate::{IMAGE, NETWORK, REALISTIC_IMAGE, Runtime, Testbed, daemon, lock, realistic};
-
-/// What [`Harness::supervise`] returns.
-pub(crate) type Supervising = Option<BoxFuture<'static, Result<()>>>;
-
-/// What all the drivers of one harness have in common.
-#[derive(Debug, Default)]
-pub(crate) struct Drivers {
-    pub witness_without: BTreeSet<WitnessSource>,
-    pub freezer: Freezer,
-}
-
-/// The driver's settings for a scenario's setup.
-pub(crate) fn configure(mut config: DriverConfig, all: &Drivers, setup: &Setup) -> DriverConfig {
-    config.witness_without.clone_from(&all.witness_without);
-    config.freezer = Some(all.freezer.clone());
-    config.witness = setup.witness;
-    config.owner.clone_from(&setup.owner);
-    config.relist_interval = setup.relist_interval.unwrap_or(config.relist_interval);
-    config.lease_ttl = setup.lease_ttl.unwrap_or(config.lease_ttl);
-    config.read_timeout = scaled(config.read_timeout);
-    config.operation_timeout = scaled(config.operation_timeout);
-    config.credentials.clone_from(&setup.credentials);
-    // The defaults would lead to the user's own logins, and to a public registry.
-    let absent = || config.state_dir.join("no-docker-config");
-    config.docker_config = Some(setup.docker_config.clone().unwrap_or_else(absent));
-    config.anchor_image = IMAGE.to_owned();
-    config
-}
-
-pub(crate) fn supervise(driver: Arc<dyn SandboxDriver>, first_delay: Duration) -> Supervising {
-    let supervisor = Supervisor::new(driver).backoff(first_delay, first_delay * 100);
-    Some(Box::pin(async { Ok(supervisor.run().await?) }))
-}
-
-/// A host that offers this folder, and says whether it has AppArmor.
-pub(crate) fn host(folder: PathBuf) -> Host {
-    let mut host = Host::new(folder);
-    let apparmor = std::fs::read("/sys/module/apparmor/parameters/enabled");
-    host.apparmor = apparmor.is_ok_and(|enabled| enabled.starts_with(b"Y"));
-    host
-}
+use crate::runtime::NETWORK;
+use crate::{IMAGE, REALISTIC_IMAGE, Runtime, daemon, realistic};
 
 impl Testbed {
-    fn saboteur(&self) -> Saboteur<'_> {
-        Saboteur { operator: &*self.operator, processes: &self.host.processes }
+    fn injector(&self) -> FaultInjector<'_> {
+        FaultInjector { client: &*self.client, processes: &self.host.processes }
     }
 
     async fn restore_daemons(&self) -> Result<()> {
-        let was_down = self.operator.backend().ping().await.is_err();
+        let was_down = self.client.backend().ping().await.is_err();
         self.start_daemons().await?;
         if was_down && self.behaviour().restart_ends_tasks {
-            self.revive_bystander().await?;
+            self.bystander.restart(&self.host, self.client.backend()).await?;
         }
         Ok(())
     }
@@ -117,14 +75,14 @@ impl Harness for Testbed {
             Fault::CrashDaemon => self.end_daemon(HostSignal::KILL).await?,
             Fault::StartDaemon => self.restore_daemons().await?,
             Fault::PowerLoss(id) => {
-                self.kill_all_daemons().await?;
-                self.saboteur().inject(&Fault::KillMonitor(id.clone())).await?;
-                self.saboteur().inject(&Fault::KillTask(id)).await?;
+                daemon::kill_all(&self.host, self.runtime).await?;
+                self.injector().inject(&Fault::KillMonitor(id.clone())).await?;
+                self.injector().inject(&Fault::KillTask(id)).await?;
             }
             Fault::NewBoot => _ = self.boots.fetch_add(1, Ordering::SeqCst),
             Fault::FreezeDrivers(frozen) => self.drivers.freezer.set_frozen(frozen),
             Fault::Link(fault) => self.proxy.set(fault),
-            fault => self.saboteur().inject(&fault).await?,
+            fault => self.injector().inject(&fault).await?,
         }
         Ok(())
     }
@@ -142,11 +100,9 @@ impl Harness for Testbed {
     }
 
     async fn containers(&self) -> Result<Vec<FoundContainer>> {
-        let mut found = self.operator.containers().await?;
-        let bystander = lock(&self.bystander).clone();
-        found.retain(|container| {
-            bystander.as_ref().is_none_or(|bystander| bystander.id != container.id)
-        });
+        let mut found = self.client.containers().await?;
+        let bystander = self.bystander.id();
+        found.retain(|container| bystander.as_ref() != Some(&container.id));
         Ok(found)
     }
 
@@ -156,14 +112,14 @@ impl Harness for Testbed {
         self.boots.store(0, Ordering::SeqCst);
         self.resets.fetch_add(1, Ordering::SeqCst);
         self.restore_daemons().await?;
-        self.saboteur().clear(self.containers().await?, |_| true).await?;
+        self.injector().clear(self.containers().await?, |_| true).await?;
         // A store call of a dropped driver may still be running, so the folder is moved, not emptied.
         std::fs::rename(
             self.host.path("scratch"),
             self.host.path(&format!("scratch-{:016x}", fastrand::u64(..))),
         )?;
         std::fs::create_dir_all(self.host.path(daemon::SHARED))?;
-        self.check_bystander().await
+        self.bystander.check(&self.host, self.client.backend()).await
     }
 
     fn host(&self) -> Option<Host> {
@@ -175,11 +131,11 @@ impl Harness for Testbed {
     }
 
     async fn describe(&self, container: &ContainerId) -> Result<String> {
-        self.operator.describe(container).await
+        self.client.describe(container).await
     }
 
     async fn network_holdings(&self) -> Result<Vec<String>> {
-        self.holdings().await
+        self.network_allocations().await
     }
 
     async fn disk_usage(&self) -> Result<u64> {
@@ -190,7 +146,7 @@ impl Harness for Testbed {
         let load = async || {
             let archive = self.host.path("realistic.tar");
             realistic::write(&archive)?;
-            anyhow::Ok(self.operator.backend().load_image(&archive).await.map(drop)?)
+            anyhow::Ok(self.client.backend().load_image(&archive).await.map(drop)?)
         };
         self.realistic.get_or_try_init(load).await?;
         Ok(RealisticImage::new(REALISTIC_IMAGE))

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::Testbed;
+use super::Testbed;
 
 /// The folders, as the daemons see them, that have an entry for each container or task.
 const RUNNING: [&str; 7] = [
@@ -35,12 +35,12 @@ impl Testbed {
     /// Names each container, volume, image, lease, process, address and per-container file.
     /// containerd collects its garbage first.
     pub async fn traces(&self) -> Result<BTreeSet<String>> {
-        let mut found = BTreeSet::from_iter(self.operator.stored().await?);
-        let containers = self.operator.containers().await?;
+        let mut found = BTreeSet::from_iter(self.client.stored().await?);
+        let containers = self.client.containers().await?;
         found.extend(containers.iter().map(|container| format!("the container {}", container.id)));
-        let volumes = self.operator.volumes().await?;
+        let volumes = self.client.volumes().await?;
         found.extend(volumes.iter().map(|volume| format!("the volume {volume}")));
-        found.extend(self.holdings().await?);
+        found.extend(self.network_allocations().await?);
         let running = RUNNING.map(|folder| self.host.path_inside(folder));
         for folder in running.into_iter().chain(STORED.map(|folder| self.host.path(folder))) {
             found

@@ -14,7 +14,7 @@ fn harness(flavor: Flavor, mistake: Mistake) -> Arc<dyn Harness> {
     Arc::new(WrongHarness::new(flavor, mistake))
 }
 
-async fn play(flavor: Flavor, mistake: Mistake, name: &str) -> ScenarioResult {
+async fn run_scenario(flavor: Flavor, mistake: Mistake, name: &str) -> ScenarioResult {
     let scenario = scenarios().iter().find(|scenario| scenario.name == name).expect("a scenario");
     run(&harness(flavor, mistake), scenario, true).await
 }
@@ -23,13 +23,13 @@ async fn play(flavor: Flavor, mistake: Mistake, name: &str) -> ScenarioResult {
 /// scenario passes with it, so the wrong driver is not simply broken.
 async fn caught(flavor: Flavor, mistake: Mistake, by: &str, complaint: &str, unnoticed_in: &str) {
     for (mistake, name) in [(NONE, by), (mistake, unnoticed_in)] {
-        let result = play(flavor, mistake, name).await;
+        let result = run_scenario(flavor, mistake, name).await;
         assert_eq!(result.outcome, Outcome::Pass, "{name}: {}", result.detail);
     }
-    let ScenarioResult { outcome, detail, .. } = play(flavor, mistake, by).await;
-    let (words, circumstances) = detail.split_once("\n\nscenario: ").expect("a failure");
+    let ScenarioResult { outcome, detail, .. } = run_scenario(flavor, mistake, by).await;
+    let (words, diagnostics) = detail.split_once("\n\nscenario: ").expect("a failure");
     assert!(outcome == Outcome::Fail && words.contains(complaint), "{detail}");
-    assert!(circumstances.contains("last fault: ") && circumstances.contains("run 1 running"));
+    assert!(diagnostics.contains("last fault: ") && diagnostics.contains("run 1 running"));
 }
 
 macro_rules! caught {

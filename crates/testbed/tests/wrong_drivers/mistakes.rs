@@ -55,7 +55,7 @@ fn rewrite(status: &mut Status, change: impl Fn(&mut Exit)) {
     }
 }
 
-fn ended_unasked(status: &Status) -> bool {
+fn ended_unrequested(status: &Status) -> bool {
     matches!(status.phase, Phase::Stopping | Phase::Exited) && status.operation.is_none()
 }
 
@@ -65,7 +65,7 @@ fn among(status: &Status, containers: &HashSet<ContainerId>) -> bool {
 
 pub(crate) fn the_container_exists_so_it_runs() -> Mistake {
     distorting(|status, _| {
-        if ended_unasked(status) && status.containers[0].presence == Presence::Present {
+        if ended_unrequested(status) && status.containers[0].presence == Presence::Present {
             show_running(status);
         }
     })
@@ -131,7 +131,7 @@ pub(crate) fn a_late_snapshot_wins() -> Mistake {
 
 pub(crate) fn no_relist_after_a_reconnect() -> Mistake {
     distorting(|status, memory| {
-        if ended_unasked(status) && !among(status, &memory.heard) {
+        if ended_unrequested(status) && !among(status, &memory.heard) {
             show_running(status);
         }
     })
@@ -156,7 +156,7 @@ pub(crate) fn a_made_up_code_is_passed_on() -> Mistake {
 /// It takes the runtime's word that a task without a monitor still runs.
 pub(crate) fn the_runtime_knows_best() -> Mistake {
     distorting(|status, memory| {
-        if ended_unasked(status) && !among(status, &memory.heard) {
+        if ended_unrequested(status) && !among(status, &memory.heard) {
             let before = memory.shown.get(&status.name).filter(|s| s.phase == Phase::Degraded);
             let revision = status.revision;
             before.into_iter().for_each(|degraded| status.clone_from(degraded));

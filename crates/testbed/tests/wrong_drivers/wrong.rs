@@ -18,12 +18,12 @@ use crate::mistakes::{Memory, Mistake};
 const EVENT_LAG: Duration = Duration::from_millis(10);
 
 #[derive(Clone)]
-struct Mind {
+struct Distorter {
     mistake: Mistake,
     memory: Arc<Mutex<Memory>>,
 }
 
-impl Mind {
+impl Distorter {
     fn memory(&self) -> MutexGuard<'_, Memory> {
         self.memory.lock().expect("no panic")
     }
@@ -49,14 +49,14 @@ impl Mind {
 
 pub(crate) struct WrongHarness {
     right: Arc<Simulated>,
-    mind: Mind,
+    distorter: Distorter,
 }
 
 impl WrongHarness {
     pub(crate) fn new(flavor: Flavor, mistake: Mistake) -> Self {
         Self {
             right: Arc::new(Simulated::new(flavor)),
-            mind: Mind { mistake, memory: Arc::default() },
+            distorter: Distorter { mistake, memory: Arc::default() },
         }
     }
 }
@@ -76,9 +76,9 @@ impl Harness for WrongHarness {
     }
 
     async fn open(&self, setup: &Setup) -> anyhow::Result<Arc<dyn SandboxDriver>> {
-        let (right, mind) = (self.right.driver(setup).await?, self.mind.clone());
-        mind.memory().first_revision = None;
-        let (mut listener, hearer) = (JoinSet::new(), mind.clone());
+        let (right, distorter) = (self.right.driver(setup).await?, self.distorter.clone());
+        distorter.memory().first_revision = None;
+        let (mut listener, hearer) = (JoinSet::new(), distorter.clone());
         if let Ok(mut events) = right.backend().events(("", "")).await {
             listener.spawn(async move {
                 while let Some(Ok(event)) = events.next().await {
@@ -88,7 +88,7 @@ impl Harness for WrongHarness {
                 }
             });
         }
-        Ok(Arc::new(Wrong { right, mind, runtime: self.right.clone(), _listener: listener }))
+        Ok(Arc::new(Wrong { right, distorter, runtime: self.right.clone(), _listener: listener }))
     }
 
     async fn inject(&self, fault: Fault) -> anyhow::Result<()> {
@@ -104,14 +104,14 @@ impl Harness for WrongHarness {
     }
 
     async fn reset(&self) -> anyhow::Result<()> {
-        *self.mind.memory() = Memory::default();
+        *self.distorter.memory() = Memory::default();
         self.right.reset().await
     }
 }
 
 struct Wrong {
     right: Driver<MemoryBackend>,
-    mind: Mind,
+    distorter: Distorter,
     runtime: Arc<Simulated>,
     _listener: JoinSet<()>,
 }
@@ -126,55 +126,55 @@ impl std::fmt::Debug for Wrong {
 impl SandboxDriver for Wrong {
     async fn info(&self) -> Result<DriverInfo> {
         let mut info = self.right.info().await?;
-        if self.mind.mistake.declares_nothing {
+        if self.distorter.mistake.declares_nothing {
             info.capabilities = Capabilities::default();
         }
         Ok(info)
     }
 
     async fn create(&self, spec: SandboxSpec) -> Result<Status> {
-        Ok(self.mind.show(self.right.create(spec).await?))
+        Ok(self.distorter.show(self.right.create(spec).await?))
     }
 
     async fn start(&self, name: &str) -> Result<Status> {
-        Ok(self.mind.show(self.right.start(name).await?))
+        Ok(self.distorter.show(self.right.start(name).await?))
     }
 
     async fn stop(&self, name: &str, options: StopOptions) -> Result<Status> {
-        Ok(self.mind.show(self.right.stop(name, options).await?))
+        Ok(self.distorter.show(self.right.stop(name, options).await?))
     }
 
     async fn restart(&self, name: &str, options: StopOptions) -> Result<Status> {
-        Ok(self.mind.show(self.right.restart(name, options).await?))
+        Ok(self.distorter.show(self.right.restart(name, options).await?))
     }
 
     async fn kill(&self, name: &str, options: KillOptions) -> Result<Status> {
-        Ok(self.mind.show(self.right.kill(name, options).await?))
+        Ok(self.distorter.show(self.right.kill(name, options).await?))
     }
 
     async fn pause(&self, name: &str) -> Result<Status> {
-        Ok(self.mind.show(self.right.pause(name).await?))
+        Ok(self.distorter.show(self.right.pause(name).await?))
     }
 
     async fn resume(&self, name: &str) -> Result<Status> {
-        Ok(self.mind.show(self.right.resume(name).await?))
+        Ok(self.distorter.show(self.right.resume(name).await?))
     }
 
     async fn recover(&self, name: &str, options: RecoverOptions) -> Result<Status> {
-        Ok(self.mind.show(self.right.recover(name, options).await?))
+        Ok(self.distorter.show(self.right.recover(name, options).await?))
     }
 
     async fn replace(&self, spec: SandboxSpec, options: ReplaceOptions) -> Result<Status> {
-        Ok(self.mind.show(self.right.replace(spec, options).await?))
+        Ok(self.distorter.show(self.right.replace(spec, options).await?))
     }
 
     async fn status(&self, name: &str) -> Result<Status> {
-        Ok(self.mind.show(self.right.status(name).await?))
+        Ok(self.distorter.show(self.right.status(name).await?))
     }
 
     async fn delete(&self, name: &str, options: DeleteOptions) -> Result<Option<Deleted>> {
         let deleted = self.right.delete(name, options).await?;
-        if self.mind.mistake.deletes_by_name {
+        if self.distorter.mistake.deletes_by_name {
             // The only container without labels is the one that took the name.
             let found = self.runtime.containers().await.expect("a list");
             for namesake in found.iter().filter(|found| found.labels.is_empty()) {
@@ -185,19 +185,19 @@ impl SandboxDriver for Wrong {
     }
 
     async fn list(&self) -> Result<Vec<Status>> {
-        Ok(self.right.list().await?.into_iter().map(|status| self.mind.show(status)).collect())
+        Ok(self.right.list().await?.into_iter().map(|status| self.distorter.show(status)).collect())
     }
 
     async fn watch(&self) -> Result<EventStream> {
-        let mind = self.mind.clone();
+        let distorter = self.distorter.clone();
         let shown = self.right.watch().await?.then(move |event| {
-            let mind = mind.clone();
+            let distorter = distorter.clone();
             async move {
                 let Event::Status { status, .. } = event else { return event };
                 if status.phase == Phase::Exited {
                     tokio::time::sleep(EVENT_LAG).await;
                 }
-                mind.show(*status).into()
+                distorter.show(*status).into()
             }
         });
         Ok(shown.boxed())
