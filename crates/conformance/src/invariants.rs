@@ -8,11 +8,14 @@ use sandbox_driver_api::{Cause, ConditionKind, Desired, Exit, Phase, Remedy, San
 use crate::recorder::summary;
 
 /// Checks what holds in every scenario, and returns the last word on each run's end.
-pub(crate) fn check(statuses: Vec<Status>) -> Result<HashMap<(SandboxId, u64), Exit>> {
+pub(crate) fn check(
+    statuses: Vec<Status>,
+    synchronous_start: bool,
+) -> Result<HashMap<(SandboxId, u64), Exit>> {
     let mut last: HashMap<SandboxId, Status> = HashMap::new();
     let mut ends: HashMap<(SandboxId, u64), Exit> = HashMap::new();
     for status in statuses {
-        coherent(&status).map_err(|error| error.context(summary(&status)))?;
+        coherent(&status, synchronous_start).map_err(|error| error.context(summary(&status)))?;
         if let Some(before) = last.get(&status.id) {
             let (was, is) = (before.revision, status.revision);
             ensure!(
@@ -63,11 +66,22 @@ fn remedies(status: &Status) -> &'static [Remedy] {
     }
 }
 
+/// Whether a start may be under way that has no task yet.
+fn is_starting(status: &Status) -> bool {
+    matches!(status.phase, Phase::Created | Phase::Stopped | Phase::Exited | Phase::Gone)
+        && status.desired == Desired::Running
+        && status.operation.is_some_and(|operation| !operation.abandoned)
+}
+
 /// Checks that the fields of one status agree with each other.
-fn coherent(status: &Status) -> Result<()> {
+fn coherent(status: &Status, synchronous_start: bool) -> Result<()> {
     let exit = status.exit.as_ref();
     let remedies = remedies(status);
-    ensure!(remedies.contains(&status.remedy), "the remedy should be one of {remedies:?}");
+    let may_wait = !synchronous_start && is_starting(status);
+    ensure!(
+        remedies.contains(&status.remedy) || may_wait && status.remedy == Remedy::Wait,
+        "the remedy should be one of {remedies:?}"
+    );
     ensure!(!status.ready || status.phase == Phase::Running, "it is ready and not running");
     ensure!(exit.is_none_or(|exit| exit.run == status.run), "its exit is another run's");
     ensure!(

@@ -18,7 +18,8 @@ pub enum Outcome {
     Fail,
     /// The driver declares that it lacks what the scenario needs.
     Unsupported,
-    /// This runtime has no such fault, or its harness lacks what the scenario needs.
+    /// This runtime has no such fault, its harness lacks what the scenario needs, or the scenario
+    /// is about a promise that the driver does not make.
     NotApplicable,
 }
 

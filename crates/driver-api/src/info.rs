@@ -87,6 +87,28 @@ words! {
         StopRecords = "stop_records",
         /// The kernel says who sent the signal that ended a task.
         KernelSender = "kernel_sender",
+        /// `start`, `restart` and `recover` return once the tasks have started, or fail with the
+        /// reason. Without it they may return earlier, and a failure, even that of a missing image,
+        /// may come later as the condition `start_failed`.
+        SynchronousStart = "synchronous_start",
+        /// A container outlasts its runs, with its id, its root file system and its log. Without it
+        /// each run may have new containers, and only volumes are kept.
+        PersistentRoot = "persistent_root",
+        /// Sandboxes outlast the driver, and several drivers may work on them at once.
+        SharedState = "shared_state",
+        /// A watch that keeps up gives every revision that this driver's calls return or pass
+        /// through. Without it, several changes may arrive as one.
+        CompleteWatch = "complete_watch",
+        /// An anchor that is a container of its own in the status, and several workloads behind it.
+        Anchors = "anchors",
+        /// `replace`.
+        Replace = "replace",
+        /// `gc`.
+        Gc = "gc",
+        /// `adopt`.
+        Adopt = "adopt",
+        /// What a supervisor needs: `finish`, `set_backoff`, and `if_revision` in `recover`.
+        Supervision = "supervision",
     }
 }
 

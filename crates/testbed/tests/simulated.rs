@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use sandbox_driver::Capability;
 use sandbox_driver::memory::Flavor;
-use sandbox_driver_conformance::{Group, Harness, Outcome, run, scenarios};
+use sandbox_driver_conformance::{Group, Harness, Outcome, run, scenarios, subject};
 use sandbox_driver_testbed::Simulated;
 
 /// Returns the scenarios that the driver declares unsupported.
@@ -56,4 +57,29 @@ async fn without_it_only_what_the_kernel_alone_shows_is_unsupported() {
     }
     let blind_spots = ["oom-child", "monitor-death", "monitor-then-task-death", "power-loss"];
     assert_eq!(suite(Flavor::Podman, false).await, blind_spots);
+}
+
+/// Each one that went missing would relax checks, and no scenario would fail for it.
+#[tokio::test(start_paused = true)]
+async fn the_core_declares_every_promise_that_the_suite_can_check() {
+    use Capability::*;
+    let promises = [
+        SynchronousStart,
+        PersistentRoot,
+        SharedState,
+        CompleteWatch,
+        Anchors,
+        Replace,
+        Gc,
+        Adopt,
+        Supervision,
+    ];
+    for flavor in [Flavor::Docker, Flavor::Podman, Flavor::Containerd] {
+        for witness in [true, false] {
+            let subject = subject(&Simulated::new(flavor), witness).await.expect("a subject");
+            let missing =
+                Vec::from_iter(promises.iter().filter(|p| !subject.capabilities.has(**p)));
+            assert!(missing.is_empty(), "{flavor:?} lacks {missing:?}");
+        }
+    }
 }

@@ -1,7 +1,7 @@
 //! The status as Kubernetes would put it.
 
 use anyhow::{Result, ensure};
-use sandbox_driver_api::{KubeStatus, Namespace, Phase, RecoverOptions, Status};
+use sandbox_driver_api::{Capability, KubeStatus, Namespace, Phase, Status};
 
 use super::common::grace;
 use crate::Fault;
@@ -20,16 +20,20 @@ fn reads(status: &Status, holds: KubeStatus, reason: &str) -> Result<()> {
 
 pub(super) async fn ready(fixture: &mut Fixture) -> Result<()> {
     let driver = fixture.driver().await?;
-    let created = driver.create(fixture.anchored("web", &[Namespace::Net])).await?;
+    let created = driver.create(fixture.anchored_if_able("web", &[Namespace::Net]).await?).await?;
     reads(&created, KubeStatus::False, "Created")?;
-    driver.start("web").await?;
+    fixture.start("web").await?;
     let web = fixture.wait_ready("web", 1).await?;
     reads(&web, KubeStatus::True, "Running")?;
-    fixture.inject(Fault::KillTask(web.anchor()?)).await?;
-    reads(&fixture.wait_phase("web", Phase::Degraded).await?, KubeStatus::False, "AnchorDead")?;
+    if fixture.has(Capability::Anchors) {
+        fixture.inject(Fault::KillTask(web.anchor()?)).await?;
+        reads(&fixture.wait_phase("web", Phase::Degraded).await?, KubeStatus::False, "AnchorDead")?;
+    } else {
+        reads(&driver.stop("web", grace(0)).await?, KubeStatus::False, "Stopped")?;
+    }
 
     for (run, code, reason) in [(2, 0, "Completed"), (3, 7, "Failed")] {
-        driver.recover("web", RecoverOptions::default()).await?;
+        fixture.recover("web").await?;
         let web = fixture.wait_ready("web", run).await?;
         reads(&web, KubeStatus::True, "Running")?;
         fixture.tell(&web.main()?, Act::Exit(code)).await?;
@@ -39,7 +43,7 @@ pub(super) async fn ready(fixture: &mut Fixture) -> Result<()> {
 
     let before = driver.status("web").await?.ready_condition();
     drop(driver);
-    fixture.close().await?;
+    fixture.close_if_shared().await?;
     let driver = fixture.driver().await?;
     let after = driver.status("web").await?.ready_condition();
     ensure!(after == before, "with the same facts, {before:?} became {after:?}");

@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Result, ensure};
-use sandbox_driver_api::{Device, ErrorKind, SandboxDriverExt, SandboxSpec, Seccomp};
+use sandbox_driver_api::{Device, ErrorKind, SandboxSpec, Seccomp};
 
 use crate::fixture::{Fixture, provided, refused};
 
@@ -108,16 +108,19 @@ pub(super) async fn seccomp(fixture: &mut Fixture) -> Result<()> {
     ];
     fixture.check_inside("own", &checks).await?;
 
-    let driver = fixture.driver().await?;
     for path in [host.folder.join("absent.json"), host.write("broken.json", "{")?] {
         let main = fixture.idle().seccomp(Seccomp::Profile(path));
-        refused(driver.run(SandboxSpec::new("bad", main)).await, ErrorKind::InvalidInput, ".json")?;
+        refused(
+            fixture.try_run(SandboxSpec::new("bad", main)).await,
+            ErrorKind::InvalidInput,
+            ".json",
+        )?;
     }
     Ok(())
 }
 
 pub(super) async fn seccomp_spelling(fixture: &mut Fixture) -> Result<()> {
-    let (host, driver) = (fixture.host().await?, fixture.driver().await?);
+    let host = fixture.host().await?;
     let profile = "\u{feff}{\"DefaultAction\": \"SCMP_ACT_ALLOW\", \"Syscalls\": [\r\n\
         {\"Names\": [\"symlink\", \"symlinkat\"], \"Action\": \"SCMP_ACT_ERRNO\"}]}\r\n";
     let own = Seccomp::Profile(host.write("saved.json", profile)?);
@@ -127,7 +130,7 @@ pub(super) async fn seccomp_spelling(fixture: &mut Fixture) -> Result<()> {
         .await?;
     for (right, wrong) in [("Syscalls", "Syscals"), ("SCMP_ACT_ERRNO", "SCMP_ACT_DENY")] {
         let faulty = Seccomp::Profile(host.write("faulty.json", profile.replace(right, wrong))?);
-        let ran = driver.run(SandboxSpec::new("bad", fixture.idle().seccomp(faulty))).await;
+        let ran = fixture.try_run(SandboxSpec::new("bad", fixture.idle().seccomp(faulty))).await;
         refused(ran, ErrorKind::InvalidInput, wrong)?;
     }
     Ok(())
@@ -136,7 +139,7 @@ pub(super) async fn seccomp_spelling(fixture: &mut Fixture) -> Result<()> {
 pub(super) async fn apparmor(fixture: &mut Fixture) -> Result<()> {
     let enforced = fixture.host().await?.apparmor;
     let confined = SandboxSpec::new("confined", fixture.idle().apparmor("no-such-profile"));
-    let ran = fixture.driver().await?.run(confined).await;
+    let ran = fixture.try_run(confined).await;
     fixture.launch(SandboxSpec::new("free", fixture.idle().apparmor("unconfined"))).await?;
     if !enforced {
         return refused(ran, ErrorKind::Unsupported, "apparmor");
@@ -164,9 +167,9 @@ pub(super) async fn devices(fixture: &mut Fixture) -> Result<()> {
     fixture.check_inside_side("pod", &[(&format!("ls {path} 2>&-"), ""), (&own_node, "1")]).await?;
 
     let absent = SandboxSpec::new("absent", fixture.idle().device(Device::new("/dev/no-such")));
-    let ran = fixture.driver().await?.run(absent).await;
+    let ran = fixture.try_run(absent).await;
     ensure!(
-        ran.as_ref().is_err_and(|error| error.message().contains("/dev/no-such")),
+        ran.as_ref().is_err_and(|error| error.to_string().contains("/dev/no-such")),
         "a device that the host lacks gave {ran:#?}"
     );
     Ok(())

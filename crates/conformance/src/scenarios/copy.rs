@@ -105,6 +105,12 @@ pub(super) async fn holds(
     Ok(())
 }
 
+/// Those of these phases in which the driver has files to copy.
+fn phases(fixture: &Fixture, all: &[&'static str]) -> Vec<&'static str> {
+    let has_files = |phase: &&str| *phase == "running" || fixture.has(Capability::PersistentRoot);
+    all.iter().copied().filter(has_files).collect()
+}
+
 pub(super) async fn round_trip(fixture: &mut Fixture) -> Result<()> {
     fixture.host().await?;
     fixture.require(Capability::Copy).await?;
@@ -121,10 +127,10 @@ pub(super) async fn round_trip(fixture: &mut Fixture) -> Result<()> {
             (&format!("{top}/link"), Entry::Link("big".to_owned())),
         ])
     };
-    let phases = ["created", "running", "stopped"];
-    for phase in phases {
+    let phases = phases(fixture, &["created", "running", "stopped"]);
+    for &phase in &phases {
         match phase {
-            "running" => drop(driver.start("web").await?),
+            "running" => drop(fixture.start("web").await?),
             "stopped" => drop(driver.stop("web", StopOptions::default()).await?),
             _ => {}
         }
@@ -133,17 +139,19 @@ pub(super) async fn round_trip(fixture: &mut Fixture) -> Result<()> {
             holds(&*driver, &format!("{folder}/{phase}"), &tree(phase)).await?;
         }
     }
-    driver.start("web").await?;
+    fixture.start("web").await?;
     let each =
         |command| format!("for top in /www/*/ /data/*/; do cd $top; {command}; done | uniq -c");
+    let copies = 2 * phases.len();
     let checks = [
-        (&*each("stat -c '%a %u:%g %s' big"), "6 640 1000:1000 1048576"),
-        (&each("stat -c '%a %u:%g' 'deep/é y'"), "6 755 0:0"),
-        (&each("readlink link"), "6 big"),
+        (&*each("stat -c '%a %u:%g %s' big"), &*format!("{copies} 640 1000:1000 1048576")),
+        (&each("stat -c '%a %u:%g' 'deep/é y'"), &format!("{copies} 755 0:0")),
+        (&each("readlink link"), &format!("{copies} big")),
         ("echo inside >/tmp/made; chmod 600 /tmp/made", ""),
     ];
     fixture.check_inside("web", &checks).await?;
-    let read = fixture.output("web", shell("cat /data/stopped/big")).await?;
+    let last = phases[phases.len() - 1];
+    let read = fixture.output("web", shell(&format!("cat /data/{last}/big"))).await?;
     ensure!(read.stdout == big, "the bytes were changed on their way in");
     holds(
         &*driver,
@@ -178,7 +186,7 @@ pub(super) async fn mounts(fixture: &mut Fixture) -> Result<()> {
         Ok(()) => fixture.check_inside("web", &[("cat /memory/file", "new")]).await?,
         copied => refused(copied, ErrorKind::Unsupported, "tmpfs")?,
     }
-    for phase in ["running", "stopped"] {
+    for phase in phases(fixture, &["running", "stopped"]) {
         put(&*driver, "/open", &file).await?;
         ensure!(std::fs::read(host.folder.join("open/file"))? == b"new", "a bind mount was missed");
         host.write("open/file", "old")?;
@@ -235,7 +243,7 @@ pub(super) async fn links(fixture: &mut Fixture) -> Result<()> {
         ("app/data/sys", Entry::Folder),
         ("app/data/sys/x", text("x")),
     ]);
-    for phase in ["running", "stopped"] {
+    for phase in phases(fixture, &["running", "stopped"]) {
         let [first, second, third] = [1, 2, 3].map(|number| format!("{phase}{number}"));
         put(&*driver, "/app/chain/inner", &entries([(&first, text("1"))])).await?;
         let spanning = [(&*format!("absolute/{second}"), text("2")), (&third, text("3"))];
@@ -257,6 +265,9 @@ pub(super) async fn links(fixture: &mut Fixture) -> Result<()> {
         holds(&*driver, "/app/chain/a*[", &entries([("a*[", text("odd"))])).await?;
         driver.stop("web", StopOptions::default()).await?;
     }
+    if !fixture.has(Capability::PersistentRoot) {
+        return Ok(());
+    }
     holds(&*driver, "/hold", &entries([("hold", Entry::Folder), ("hold/memory", Entry::Folder)]))
         .await
 }
@@ -272,7 +283,7 @@ pub(super) async fn confined(fixture: &mut Fixture) -> Result<()> {
     fixture.sh("web", &links).await?;
 
     let planted = entries([("planted", text("x"))]);
-    for phase in ["running", "stopped"] {
+    for phase in phases(fixture, &["running", "stopped"]) {
         for hostile in [
             entries([("../planted", text("x"))]),
             entries([("own", Entry::Link("/".to_owned())), ("own/planted", text("x"))]),
@@ -304,6 +315,10 @@ pub(super) async fn confined(fixture: &mut Fixture) -> Result<()> {
         refused(out, ErrorKind::PathNotFound, "planted")
             .with_context(|| format!("while {phase}"))?;
         driver.stop("web", StopOptions::default()).await?;
+    }
+    if !fixture.has(Capability::PersistentRoot) {
+        fixture.start("web").await?;
+        fixture.sh("web", &links).await?;
     }
     // Whether these fail or land somewhere in the container, they must not reach the host.
     for through in ["absolute/planted", "relative/planted"] {

@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use futures::StreamExt;
 use sandbox_driver_api::{
-    ByteSize, Capability, ConditionKind, Event, KillOptions, Phase, RecoverOptions, SandboxSpec,
-    Signal,
+    ByteSize, Capability, ConditionKind, Event, KillOptions, Phase, SandboxSpec, Signal,
 };
 
 use super::common::{NET_AND_IPC, OOM, WAIT_STATUS, grace, shares_with_anchor};
@@ -48,8 +47,8 @@ pub(super) async fn kill_under_init(fixture: &mut Fixture) -> Result<()> {
     let web = fixture.run(SandboxSpec::new("web", fixture.puppet("graceful").init(true))).await?;
     fixture.inject(Fault::KillUnderInit(web.main()?)).await?;
     fixture.wait_exited("web", &["signaled", "unknown"]).await?;
-    fixture.driver().await?.start("web").await?;
-    fixture.wait_ready("web", 2).await?;
+    fixture.start("web").await?;
+    let web = fixture.wait_rerun(&web, 2).await?;
     fixture.tell(&web.main()?, Act::Exit(7)).await?;
     fixture.wait_exit("web", 2, &["exited"]).await.map(drop)
 }
@@ -60,8 +59,8 @@ pub(super) async fn harmless_signal(fixture: &mut Fixture) -> Result<()> {
     fixture.inject(Fault::KillTask(web.main()?)).await?;
     fixture.wait_exited("web", &fixture.cause_or_unknown("signaled", WAIT_STATUS)).await?;
 
-    fixture.driver().await?.start("web").await?;
-    fixture.wait_ready("web", 2).await?;
+    fixture.start("web").await?;
+    let web = fixture.wait_rerun(&web, 2).await?;
     fixture.inject(Fault::Hangup(web.main()?)).await?;
     // The time is the fault: a request explains a death for 2 s.
     tokio::time::sleep(std::time::Duration::from_millis(2500)).await;
@@ -146,14 +145,14 @@ pub(super) async fn monitor_death(fixture: &mut Fixture) -> Result<()> {
             "the runtime is left stuck"
         );
     }
-    fixture.driver().await?.start("web").await?;
+    fixture.start("web").await?;
     fixture.wait_ready("web", 2).await?;
-    ensure!(fixture.has_marker("web", "/mark").await?, "the container's files are lost");
-    Ok(())
+    fixture.check_root_kept("web").await
 }
 
 pub(super) async fn monitor_then_task_death(fixture: &mut Fixture) -> Result<()> {
-    let web = fixture.run(fixture.anchored("web", NET_AND_IPC)).await?;
+    let spec = fixture.anchored_if_able("web", NET_AND_IPC).await?;
+    let web = fixture.run(spec).await?;
     fixture.write_marker("web", "/mark").await?;
     let mut causes = fixture.cause_or_unknown("signaled", WAIT_STATUS);
     if fixture.behaviour().kills_orphans {
@@ -178,20 +177,20 @@ pub(super) async fn monitor_then_task_death(fixture: &mut Fixture) -> Result<()>
             })
             .await?;
     }
-    fixture.driver().await?.recover("web", RecoverOptions::default()).await?;
+    fixture.recover("web").await?;
     ensure!(fixture.wait_ready("web", 2).await?.id == web.id, "the sandbox's id changed");
-    ensure!(fixture.has_marker("web", "/mark").await?, "the container's files are lost");
-    Ok(())
+    fixture.check_root_kept("web").await
 }
 
 pub(super) async fn pause_restarted(fixture: &mut Fixture) -> Result<()> {
+    fixture.assume(Capability::PersistentRoot).await?;
     let web = fixture.run(fixture.anchored("web", NET_AND_IPC)).await?;
     fixture.inject(Fault::Restart(web.anchor()?)).await?;
     let status = fixture
         .wait_for("web", "in a replaced anchor", |status| status.has(ConditionKind::AnchorReplaced))
         .await?;
     ensure!((status.phase, status.run) == (Phase::Degraded, 1), "{status:#?}");
-    fixture.driver().await?.recover("web", RecoverOptions::default()).await?;
+    fixture.recover("web").await?;
     fixture.wait_ready("web", 2).await?;
     shares_with_anchor(fixture, "web", NET_AND_IPC).await
 }
@@ -223,7 +222,7 @@ pub(super) async fn stop_start_race(fixture: &mut Fixture) -> Result<()> {
     let driver = fixture.driver().await?;
     for run in 2..=9 {
         driver.stop("web", grace(0)).await?;
-        let status = driver.start("web").await?;
+        let status = fixture.start("web").await?;
         ensure!((status.phase, status.run) == (Phase::Running, run), "start gave {status:#?}");
     }
     fixture.wait_ready("web", 9).await?;
@@ -240,13 +239,14 @@ pub(super) async fn slow_consumer(fixture: &mut Fixture) -> Result<()> {
     let driver = fixture.driver().await?;
     let mut stalled = driver.watch().await?;
     for _ in 0..6 {
-        driver.restart("web", grace(0)).await?;
+        fixture.restart("web", grace(0)).await?;
     }
     let truth = fixture.wait_ready("web", 7).await?;
     let mut revision = 0;
     while revision < truth.revision {
-        if let Event::Status { status, .. } =
-            tokio::time::timeout(wait_timeout(), stalled.next()).await?.unwrap_or(Event::Synced)
+        if let Event::Status { status, .. } = tokio::time::timeout(wait_timeout(), stalled.next())
+            .await?
+            .context("the watch ended")?
         {
             ensure!(
                 status.revision > revision,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use sandbox_driver_api::{
     AnchorSpec, Capability, ConditionKind, ErrorKind, ImageInfo, Mount, Namespace, Phase, Probe,
-    PullOptions, RecoverOptions, Remedy, ReplaceOptions, SandboxDriverExt, SandboxSpec, Status,
+    PullOptions, RecoverOptions, Remedy, ReplaceOptions, SandboxSpec, Status,
 };
 
 use super::common::grace;
@@ -19,6 +19,8 @@ fn says(status: &Status, kind: ConditionKind, words: &str) -> bool {
 
 pub(super) async fn restart_refused(fixture: &mut Fixture) -> Result<()> {
     let host = fixture.host().await?;
+    fixture.assume(Capability::SynchronousStart).await?;
+    fixture.assume(Capability::Anchors).await?;
     fixture.require(Capability::Volumes).await?;
     let source = host.write("vanishing", "")?;
     let main = fixture.idle().volume(Mount::bind(&source, "/data"));
@@ -42,6 +44,8 @@ pub(super) async fn restart_refused(fixture: &mut Fixture) -> Result<()> {
 
 pub(super) async fn program_removed(fixture: &mut Fixture) -> Result<()> {
     fixture.host().await?;
+    fixture.assume(Capability::SynchronousStart).await?;
+    fixture.assume(Capability::PersistentRoot).await?;
     fixture.require(Capability::Volumes).await?;
     let main = fixture.script("exec sleep 86400").volume(fixture.volume("/work"));
     fixture.launch(SandboxSpec::new("web", main)).await?;
@@ -57,7 +61,7 @@ pub(super) async fn program_removed(fixture: &mut Fixture) -> Result<()> {
 
     let status = driver.recover("web", RecoverOptions::default()).await?;
     ensure!(status.ready && status.conditions.is_empty(), "recover gave {status:#?}");
-    ensure!(fixture.harness.containers().await?.len() == 1, "the old container is still there");
+    fixture.check_container_count(1, "the old container is still there").await?;
     fixture.check_inside("web", &[("cat /work/mark", "kept")]).await?;
 
     fixture.launch(SandboxSpec::new("named", fixture.idle().user("app"))).await?;
@@ -84,7 +88,7 @@ pub(super) async fn probe_answer(fixture: &mut Fixture) -> Result<()> {
     ensure!(status.phase == Phase::Running && !status.ready, "{status:#?}");
     let message = &status.conditions[0].message;
     ensure!(message.len() < 4096 && !message.contains(char::is_control), "it says {message:?}");
-    let recovered = fixture.driver().await?.recover("ready", RecoverOptions::default()).await?;
+    let recovered = fixture.recover("ready").await?;
     ensure!(recovered.run == 1, "recover took failed readiness for a fault");
     fixture.sh("ready", "touch /repaired").await?;
     fixture
@@ -100,6 +104,7 @@ pub(super) async fn probe_answer(fixture: &mut Fixture) -> Result<()> {
 
 pub(super) async fn replace_output(fixture: &mut Fixture) -> Result<()> {
     fixture.host().await?;
+    fixture.assume(Capability::Replace).await?;
     fixture.require(Capability::Logs).await?;
     fixture.launch(SandboxSpec::new("web", fixture.idle())).await?;
     let broken = SandboxSpec::new("web", fixture.script("seq 500; echo no such table; exit 3"));
@@ -108,7 +113,7 @@ pub(super) async fn replace_output(fixture: &mut Fixture) -> Result<()> {
     refused(replaced, ErrorKind::StartFailed, "no such table")?;
     fixture.wait_for("web", "back", |status| status.ready && status.run == 3).await?;
 
-    fixture.close().await?;
+    fixture.close_if_shared().await?;
     let driver = fixture.driver().await?;
     let rollback = driver.status("web").await?.rollback.context("the rollback is not shown")?;
     let last = rollback.output.last().map(String::as_str);
@@ -133,6 +138,7 @@ async fn push(fixture: &mut Fixture, arguments: &[&str]) -> Result<PushedImage> 
 
 pub(super) async fn image_pinned(fixture: &mut Fixture) -> Result<()> {
     let old = push(fixture, &["hang"]).await?;
+    fixture.assume(Capability::Anchors).await?;
     let mut main = fixture.idle();
     main.image.clone_from(&old.name);
     let anchor = AnchorSpec::default().image(fixture.harness.image());
@@ -148,7 +154,7 @@ pub(super) async fn image_pinned(fixture: &mut Fixture) -> Result<()> {
     fixture.inject(Fault::Remove(web.main()?)).await?;
     fixture.wait_any_exit("web", 1).await?;
     fixture.wait_phase("web", Phase::Gone).await?;
-    let status = driver.recover("web", RecoverOptions::default()).await?;
+    let status = fixture.recover("web").await?;
     let main = &status.containers[0];
     ensure!(
         (&main.image, &main.image_id) == (&Some(old.name), &Some(old.id)),
@@ -159,11 +165,12 @@ pub(super) async fn image_pinned(fixture: &mut Fixture) -> Result<()> {
 
 pub(super) async fn anchor_exits(fixture: &mut Fixture) -> Result<()> {
     let brief = push(fixture, &["exit", "0"]).await?;
+    fixture.assume(Capability::Anchors).await?;
     let anchor = AnchorSpec::default().image(&brief.name).share([Namespace::Net, Namespace::Ipc]);
     let spec = SandboxSpec::new("web", fixture.idle()).anchor(anchor);
     let words = format!("{} exited", brief.name);
     // The workload may join the anchor before that exits.
-    match fixture.driver().await?.run(spec).await {
+    match fixture.try_run(spec).await {
         Ok(_) => {
             let named = |status: &Status| says(status, ConditionKind::AnchorDead, &words);
             fixture.wait_for("web", "degraded by its anchor's image", named).await.map(drop)

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 use sandbox_driver_api::{
-    Capability, DeleteOptions, Desired, ErrorKind, GcOptions, KillOptions, Phase, Presence, Probe,
-    RecoverOptions, SandboxSpec,
+    Capability, DeleteOptions, Desired, ErrorKind, GcOptions, KillOptions, Leftover, Phase,
+    Presence, Probe, SandboxSpec,
 };
 
 use super::common::{NET_AND_IPC, grace};
@@ -39,6 +39,14 @@ async fn gone(fixture: &mut Fixture) -> Result<()> {
     Ok(())
 }
 
+/// What `gc` finds, in a scenario that is about something else.
+async fn gc(fixture: &mut Fixture) -> Result<Vec<Leftover>> {
+    if !fixture.declares(Capability::Gc).await? {
+        return Ok(Vec::new());
+    }
+    Ok(fixture.driver().await?.gc(GcOptions::default()).await?)
+}
+
 pub(super) async fn removed_external(fixture: &mut Fixture) -> Result<()> {
     let web = fixture.web().await?;
     fixture.inject(Fault::Remove(web.main()?)).await?;
@@ -56,14 +64,14 @@ pub(super) async fn impostor(fixture: &mut Fixture) -> Result<()> {
     let driver = fixture.driver().await?;
     driver.kill("web", KillOptions::default()).await?;
     ensure!(driver.stop("web", grace(0)).await?.phase == Phase::Gone, "stop brought it back");
-    ensure!(driver.gc(GcOptions::default()).await?.is_empty(), "gc found something of its own");
-    driver.recover("web", RecoverOptions::default()).await?;
+    ensure!(gc(fixture).await?.is_empty(), "gc found something of its own");
+    fixture.recover("web").await?;
     ensure!(
         fixture.wait_ready("web", 2).await?.main()? != strangers[0].id,
         "it took the stranger's for its own"
     );
     driver.delete("web", DeleteOptions::default().volumes(true)).await?;
-    driver.gc(GcOptions::default()).await?;
+    gc(fixture).await?;
     ensure!(
         fixture.harness.containers().await? == strangers,
         "the stranger's container was touched"
@@ -103,7 +111,7 @@ pub(super) async fn recover_gone(fixture: &mut Fixture) -> Result<()> {
     let web = run_marked(fixture).await?;
     fixture.inject(Fault::Remove(web.main()?)).await?;
     gone(fixture).await?;
-    fixture.driver().await?.recover("web", RecoverOptions::default()).await?;
+    fixture.recover("web").await?;
     ensure!(fixture.wait_ready("web", 2).await?.id == web.id, "the sandbox's id changed");
     ensure!(fixture.has_marker("web", "/work/mark").await?, "the volume is lost");
     Ok(())
@@ -140,7 +148,7 @@ pub(super) async fn volumes(fixture: &mut Fixture) -> Result<()> {
 
 async fn lose_state(fixture: &mut Fixture) -> Result<()> {
     fixture.setup.owner = Some(fixture.driver().await?.info().await?.owner);
-    fixture.close().await?;
+    fixture.drop_driver().await?;
     // Revisions start over with the state, so the recording does too.
     fixture.setup.state += 1;
     fixture.recorder = crate::recorder::Recorder::new();
@@ -148,6 +156,7 @@ async fn lose_state(fixture: &mut Fixture) -> Result<()> {
 }
 
 pub(super) async fn adopt_probes(fixture: &mut Fixture) -> Result<()> {
+    fixture.assume(Capability::Adopt).await?;
     fixture.require(Capability::Exec).await?;
     let probe = Probe::exec([puppet::PATH, "write", "/probed", "hunter2"])
         .timeout(crate::time::wait_timeout());
@@ -166,6 +175,7 @@ pub(super) async fn adopt_probes(fixture: &mut Fixture) -> Result<()> {
 }
 
 pub(super) async fn adopt(fixture: &mut Fixture) -> Result<()> {
+    fixture.assume(Capability::Adopt).await?;
     let side = fixture.puppet("graceful").name("side").env("TOKEN", "a secret=1").init(true);
     let spec = fixture.anchored("web", NET_AND_IPC).container(side).label("team", "a \"b\"");
     let web = fixture.run(spec.clone()).await?;
@@ -178,10 +188,7 @@ pub(super) async fn adopt(fixture: &mut Fixture) -> Result<()> {
     }
     lose_state(fixture).await?;
     let driver = fixture.driver().await?;
-    ensure!(
-        driver.gc(GcOptions::default()).await?.is_empty(),
-        "gc took sandboxes that await adoption"
-    );
+    ensure!(gc(fixture).await?.is_empty(), "gc took sandboxes that await adoption");
     let adopted = driver.adopt().await?;
     let found: Vec<_> =
         adopted.iter().map(|status| (&status.id, status.phase, status.desired)).collect();
@@ -194,10 +201,6 @@ pub(super) async fn adopt(fixture: &mut Fixture) -> Result<()> {
         driver.spec("web").await?
     );
     ensure!(driver.adopt().await?.is_empty(), "adopt is not idempotent");
-    driver.restart("web", grace(30_000)).await?;
-    ensure!(
-        fixture.wait_ready("web", 2).await?.main()? == web.main()?,
-        "it runs another container"
-    );
-    Ok(())
+    fixture.restart("web", grace(30_000)).await?;
+    fixture.wait_rerun(&web, 2).await.map(drop)
 }

@@ -79,7 +79,7 @@ pub(super) async fn pull(fixture: &mut Fixture) -> Result<()> {
         &absent,
     )?;
     refused(
-        driver.create(spec(fixture, "absent", &absent)).await,
+        fixture.try_create(spec(fixture, "absent", &absent)).await,
         ErrorKind::ImageNotFound,
         &absent,
     )
@@ -89,7 +89,7 @@ pub(super) async fn policies(fixture: &mut Fixture) -> Result<()> {
     let old = push(fixture, "web", Access::Open).await?;
     let driver = fixture.driver().await?;
     let never = spec(fixture, "never", &old.name).pull(PullPolicy::Never);
-    refused(driver.create(never).await, ErrorKind::ImageNotFound, &old.name)?;
+    refused(fixture.try_create(never).await, ErrorKind::ImageNotFound, &old.name)?;
     let first = fixture.launch(spec(fixture, "first", &old.name)).await?;
     runs(fixture, &first, &old).await?;
 
@@ -101,18 +101,21 @@ pub(super) async fn policies(fixture: &mut Fixture) -> Result<()> {
         fixture.launch(spec(fixture, "always", &old.name).pull(PullPolicy::Always)).await?;
     runs(fixture, &always, &new).await?;
 
-    let restarted = driver.restart("first", StopOptions::default()).await?;
+    let restarted = fixture.restart("first", StopOptions::default()).await?;
     runs(fixture, &restarted, &old).await.context("after its tag moved")?;
     let newest = push(fixture, "web", Access::Open).await?;
-    let next = spec(fixture, "first", &old.name).pull(PullPolicy::Always);
-    let replaced = driver.replace(next, ReplaceOptions::default()).await?;
-    runs(fixture, &replaced, &newest).await?;
-    let restarted = driver.restart("always", StopOptions::default()).await?;
+    if fixture.has(Capability::Replace) {
+        let next = spec(fixture, "first", &old.name).pull(PullPolicy::Always);
+        let replaced = driver.replace(next, ReplaceOptions::default()).await?;
+        runs(fixture, &replaced, &newest).await?;
+    }
+    let restarted = fixture.restart("always", StopOptions::default()).await?;
     runs(fixture, &restarted, &new).await.context("a start must not pull")
 }
 
 pub(super) async fn credentials(fixture: &mut Fixture) -> Result<()> {
     let host = fixture.host().await?;
+    fixture.assume(Capability::SharedState).await?;
     let image = push(fixture, "given", Access::Password).await?;
     let login = image.credentials.clone().context("the registry asks for no login")?;
     let registry = image.name.split('/').next().unwrap_or_default().to_owned();

@@ -5,8 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use sandbox_driver_api::{
     Capability, ConditionKind, ContainerSpec, DeleteOptions, Desired, ErrorKind, KillOptions,
-    Namespace, Operation, Phase, Presence, PullPolicy, RecoverOptions, SandboxSpec, Signal,
-    TaskState,
+    Namespace, Operation, Phase, Presence, PullPolicy, SandboxSpec, Signal, TaskState,
 };
 
 use tokio::time::Instant;
@@ -29,7 +28,7 @@ async fn own_exit(fixture: &mut Fixture, code: i32) -> Result<()> {
     fixture.tell(&web.main()?, Act::Exit(code)).await?;
     let driver = fixture.driver().await?;
     driver.create(fixture.spec("brief", &format!("exit {code}"))).await?;
-    driver.start("brief").await?;
+    fixture.start("brief").await?;
     for name in ["web", "brief"] {
         let exit = fixture.wait_exited(name, &["exited"]).await?;
         ensure!(
@@ -73,7 +72,8 @@ pub(super) async fn stop_forced(fixture: &mut Fixture) -> Result<()> {
     let exit = fixture.wait_exit("web", 1, &["requested"]).await?;
     ensure!(exit.forced && exit.code == Some(137), "expected a forced 137, and got {exit:#?}");
     ensure!(
-        fixture.recorder.statuses().iter().any(|status| status.phase == Phase::Stopping),
+        !fixture.has(Capability::CompleteWatch)
+            || fixture.recorder.statuses().iter().any(|status| status.phase == Phase::Stopping),
         "it was never stopping"
     );
     Ok(())
@@ -83,7 +83,7 @@ pub(super) async fn stop_then_crash(fixture: &mut Fixture) -> Result<()> {
     fixture.web().await?;
     let driver = fixture.driver().await?;
     driver.stop("web", grace(30_000)).await?;
-    driver.start("web").await?;
+    fixture.start("web").await?;
     let web = fixture.wait_ready("web", 2).await?;
     fixture.inject(Fault::KillTask(web.main()?)).await?;
     fixture.wait_exit("web", 2, &fixture.cause_or_unknown("signaled", WAIT_STATUS)).await?;
@@ -94,7 +94,7 @@ pub(super) async fn stop_then_crash(fixture: &mut Fixture) -> Result<()> {
 
 pub(super) async fn restart_requested(fixture: &mut Fixture) -> Result<()> {
     let before = fixture.web().await?;
-    let after = fixture.driver().await?.restart("web", grace(30_000)).await?;
+    let after = fixture.restart("web", grace(30_000)).await?;
     ensure!(
         (after.phase, after.run, &after.id) == (Phase::Running, 2, &before.id),
         "restart gave {after:#?}"
@@ -104,12 +104,13 @@ pub(super) async fn restart_requested(fixture: &mut Fixture) -> Result<()> {
         exit.cause.request().is_some_and(|request| request.operation == Operation::Restart),
         "{exit:#?}"
     );
-    let started = fixture.driver().await?.start("web").await?;
+    let started = fixture.start("web").await?;
     ensure!(started.run == 2, "start is not idempotent");
     Ok(())
 }
 
 pub(super) async fn restart_external(fixture: &mut Fixture) -> Result<()> {
+    fixture.assume(Capability::PersistentRoot).await?;
     let before = fixture.web().await?;
     fixture.inject(Fault::Restart(before.main()?)).await?;
     let after = fixture.wait_ready("web", 2).await?;
@@ -143,8 +144,8 @@ pub(super) async fn member_death(fixture: &mut Fixture) -> Result<()> {
     );
     fixture.write_marker("web", "/mark").await.context("exec must work while degraded")?;
 
-    fixture.driver().await?.recover("web", RecoverOptions::default()).await?;
-    fixture.wait_ready("web", 2).await?;
+    fixture.recover("web").await?;
+    let web = fixture.wait_rerun(&web, 2).await?;
     let exit = fixture.wait_exit("web", 1, &["requested"]).await?;
     let request = exit.cause.request().map(|request| (request.operation, request.condition));
     ensure!(request == Some((Operation::Recover, Some(ConditionKind::ContainerDead))), "{exit:#?}");
@@ -207,7 +208,7 @@ pub(super) async fn task_missing(fixture: &mut Fixture) -> Result<()> {
     ensure!(status.phase != Phase::Running && main.presence == Presence::Present, "{status:#?}");
     ensure!(matches!(main.task, TaskState::Missing | TaskState::Exited), "{status:#?}");
     fixture.wait_exited("web", &fixture.cause_or_unknown("signaled", WAIT_STATUS)).await?;
-    fixture.driver().await?.start("web").await?;
+    fixture.start("web").await?;
     fixture.wait_ready("web", 2).await.map(drop)
 }
 
@@ -219,14 +220,14 @@ pub(super) async fn pause_death(fixture: &mut Fixture) -> Result<()> {
     let status = fixture.wait_phase("web", Phase::Degraded).await?;
     ensure!(status.has(ConditionKind::AnchorDead), "{status:#?}");
 
-    fixture.driver().await?.recover("web", RecoverOptions::default()).await?;
+    fixture.recover("web").await?;
     fixture.wait_ready("web", 2).await?;
     let exit = fixture.wait_exit("web", 1, &["requested"]).await?;
     ensure!(
         exit.cause.request().is_some_and(|r| r.condition == Some(ConditionKind::AnchorDead)),
         "{exit:#?}"
     );
-    ensure!(fixture.has_marker("web", "/mark").await?, "recover lost the container's files");
+    fixture.check_root_kept("web").await?;
     shares_with_anchor(fixture, "web", NET_AND_IPC).await
 }
 
@@ -234,7 +235,7 @@ pub(super) async fn pause_death_shared_pid(fixture: &mut Fixture) -> Result<()> 
     let web = fixture.run(fixture.anchored("web", Namespace::ALL)).await?;
     fixture.inject(Fault::KillTask(web.anchor()?)).await?;
     fixture.wait_exited("web", &["anchor_died"]).await?;
-    fixture.driver().await?.start("web").await?;
+    fixture.start("web").await?;
     let web = fixture.wait_ready("web", 2).await?;
     shares_with_anchor(fixture, "web", Namespace::ALL).await?;
     // The anchor is not to blame for a workload that dies alone.
@@ -243,7 +244,8 @@ pub(super) async fn pause_death_shared_pid(fixture: &mut Fixture) -> Result<()> 
 }
 
 pub(super) async fn stop_start_after_failure(fixture: &mut Fixture) -> Result<()> {
-    let web = fixture.run(fixture.anchored("web", NET_AND_IPC)).await?;
+    let spec = fixture.anchored_if_able("web", NET_AND_IPC).await?;
+    let web = fixture.run(spec).await?;
     fixture.write_marker("web", "/mark").await?;
     fixture.tell(&web.main()?, Act::Exit(7)).await?;
     let exit = fixture.wait_exited("web", &["exited"]).await?;
@@ -253,32 +255,32 @@ pub(super) async fn stop_start_after_failure(fixture: &mut Fixture) -> Result<()
         stopped.phase == Phase::Stopped && stopped.exit == Some(exit),
         "stop gave {stopped:#?}"
     );
-    driver.start("web").await?;
-    fixture.wait_ready("web", 2).await?;
+    fixture.start("web").await?;
+    let second = fixture.wait_rerun(&web, 2).await?;
 
-    fixture.inject(Fault::KillTask(web.anchor()?)).await?;
-    fixture.wait_phase("web", Phase::Degraded).await?;
+    if fixture.has(Capability::Anchors) {
+        fixture.inject(Fault::KillTask(second.anchor()?)).await?;
+        fixture.wait_phase("web", Phase::Degraded).await?;
+    }
     ensure!(
         driver.stop("web", grace(30_000)).await?.phase == Phase::Stopped,
         "stop from degraded did not stop"
     );
-    driver.start("web").await?;
+    fixture.start("web").await?;
     ensure!(fixture.wait_ready("web", 3).await?.id == web.id, "the sandbox's id changed");
-    ensure!(fixture.has_marker("web", "/mark").await?, "the container's files are lost");
-    Ok(())
+    fixture.check_root_kept("web").await
 }
 
 pub(super) async fn bad_input(fixture: &mut Fixture) -> Result<()> {
     let driver = fixture.driver().await?;
-    // The anchor and the first workload are made before the second turns out to be impossible.
-    let missing = ContainerSpec::new("localhost/no-such-image:1").name("side");
-    refused(
-        driver
-            .create(fixture.anchored("web", NET_AND_IPC).container(missing).pull(PullPolicy::Never))
-            .await,
-        ErrorKind::ImageNotFound,
-        "no-such-image",
-    )?;
+    let missing = ContainerSpec::new("localhost/no-such-image:1");
+    let spec = match fixture.has(Capability::Anchors) {
+        // The anchor and the first workload are made before the second turns out to be impossible.
+        true => fixture.anchored("web", NET_AND_IPC).container(missing.name("side")),
+        false => SandboxSpec::new("web", missing),
+    };
+    let created = fixture.try_create(spec.pull(PullPolicy::Never)).await;
+    refused(created, ErrorKind::ImageNotFound, "no-such-image")?;
     refused(driver.create(fixture.spec("a/b", "graceful")).await, ErrorKind::InvalidInput, "a/b")?;
     refused(driver.status("web").await, ErrorKind::NotFound, "web")?;
     refused(driver.start("web").await, ErrorKind::NotFound, "web")?;
@@ -294,11 +296,17 @@ pub(super) async fn bad_input(fixture: &mut Fixture) -> Result<()> {
     );
     driver.create(broken.clone()).await?;
     refused(driver.create(broken).await, ErrorKind::AlreadyExists, "w")?;
-    refused(driver.start("w").await, ErrorKind::StartFailed, "/no/such/program")?;
+    refused(fixture.start("w").await, ErrorKind::StartFailed, "/no/such/program")?;
     let status = driver.status("w").await?;
-    ensure!(
-        (status.phase, status.run) == (Phase::Created, 0),
-        "a start that failed gave {status:#?}"
-    );
+    if fixture.has(Capability::SynchronousStart) {
+        ensure!(
+            (status.phase, status.run) == (Phase::Created, 0),
+            "a start that failed gave {status:#?}"
+        );
+    } else {
+        // The run may have been counted before its command turned out to be missing.
+        fixture.allow_any_exit(&status.id, 1);
+    }
+    ensure!(status.phase != Phase::Running, "a start that failed gave {status:#?}");
     Ok(())
 }

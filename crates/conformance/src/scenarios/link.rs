@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use sandbox_driver_api::{Error, Phase, Status};
+use sandbox_driver_api::{Capability, Error, Phase, Status};
 
 use super::common::{WAIT_STATUS, grace};
 use crate::fixture::Fixture;
@@ -20,15 +20,17 @@ pub(super) async fn stop_late_snapshot(fixture: &mut Fixture) -> Result<()> {
     // Only an event tells of this restart, and it comes after those that were held.
     fixture.tell(&marker.main()?, Act::Exit(0)).await?;
     fixture.wait_exited("marker", &["exited"]).await?;
-    fixture.inject(Fault::Start(marker.main()?)).await?;
-    fixture.wait_ready("marker", 2).await?;
+    if fixture.has(Capability::PersistentRoot) {
+        fixture.inject(Fault::Start(marker.main()?)).await?;
+        fixture.wait_ready("marker", 2).await?;
+    }
     for _ in 0..2 {
         let status = fixture.driver().await?.status("web").await?;
         ensure!(
             status.phase == Phase::Stopped && status.exit == stopped.exit,
             "a late report gave {status:#?}"
         );
-        fixture.close().await?;
+        fixture.close_if_shared().await?;
     }
     fixture.wait_exit("web", 1, &["requested"]).await.map(drop)
 }
@@ -56,6 +58,10 @@ async fn without_events(fixture: &mut Fixture, fault: LinkFault) -> Result<()> {
     };
     fixture.wait_for("web", "explained by the late evidence", explained).await?;
 
+    if !fixture.has(Capability::PersistentRoot) {
+        // No container is left for another client to start.
+        return Ok(());
+    }
     fixture.link(fault).await?;
     fixture.inject(Fault::Start(web.main()?)).await?;
     fixture.wait_ready("web", 2).await?;
@@ -76,15 +82,15 @@ pub(super) async fn inspect_hangs(fixture: &mut Fixture) -> Result<()> {
     let others = async {
         fixture.tell(&web.main()?, Act::Exit(7)).await?;
         fixture.wait_exited("web", &["exited"]).await?;
-        anyhow::Ok(driver.start("web").await?)
+        fixture.start("web").await
     };
     // A driver need not ask the runtime for a status, but must before it acts.
-    let asked = async {
+    let stuck_calls = async {
         let again = driver.start("stuck").await;
         ensure!(again.as_ref().map_or_else(Error::is_retryable, |status| status.run == 1));
         anyhow::Ok(driver.list().await?)
     };
-    let (listed, started) = tokio::join!(asked, others);
+    let (listed, started) = tokio::join!(stuck_calls, others);
     ensure!(listed?.len() == 2 && started?.ready, "one stuck container affected another");
     fixture.link(LinkFault::None).await?;
     fixture
@@ -96,6 +102,7 @@ pub(super) async fn inspect_hangs(fixture: &mut Fixture) -> Result<()> {
 
 pub(super) async fn strange_reply(fixture: &mut Fixture) -> Result<()> {
     fixture.setup.faulty_link = true;
+    fixture.assume(Capability::SharedState).await?;
     let odd = fixture.run(fixture.spec("odd", "graceful")).await?;
     fixture.web().await?;
     for fault in [LinkFault::UnknownState, LinkFault::NullState] {

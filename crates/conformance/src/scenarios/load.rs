@@ -30,6 +30,7 @@ pub(super) async fn kill_slow(fixture: &mut Fixture) -> Result<()> {
 pub(super) async fn stop_slow_driver_killed(fixture: &mut Fixture) -> Result<()> {
     fixture.require_load_faults()?;
     fixture.setup.faulty_link = true;
+    fixture.assume(Capability::SharedState).await?;
     // The first signal of one stop is SIGKILL, and of the other SIGTERM.
     for (name, milliseconds) in [("forced", 0), ("gentle", 100)] {
         fixture.run(fixture.spec(name, "graceful")).await?;

@@ -66,19 +66,20 @@ async fn begin(fixture: &mut Fixture) -> Result<()> {
 
 pub(super) async fn history(fixture: &mut Fixture) -> Result<()> {
     begin(fixture).await?;
+    fixture.assume(Capability::PersistentRoot).await?;
     let all = LogOptions::default;
     fixture.driver().await?.create(SandboxSpec::new("web", fixture.script(NARRATOR))).await?;
     gives(fixture, all(), ["", ""]).await?;
-    fixture.driver().await?.start("web").await?;
+    fixture.start("web").await?;
     let web = fixture.wait_ready("web", 1).await?;
     becomes(fixture, "web", ["out 1\n", "err 1\n"]).await?;
 
-    fixture.close().await?;
+    fixture.close_if_shared().await?;
     fixture.tell(&web.main()?, Act::Exit(0)).await?;
     fixture.wait_exited("web", &["exited"]).await?;
     becomes(fixture, "web", ["out 1\nend 1\n", "err 1\n"]).await?;
     let between = Timestamp::now();
-    fixture.driver().await?.start("web").await?;
+    fixture.start("web").await?;
     becomes(fixture, "web", ["out 1\nend 1\nout 2\n", "err 1\nerr 2\n"]).await?;
     fixture.sh("web", "printf 'a\\nb\\nc\\n' >/proc/1/fd/1").await?;
     let whole = ["out 1\nend 1\nout 2\na\nb\nc\n", "err 1\nerr 2\n"];

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use anyhow::{Context, Result, bail, ensure};
 use sandbox_driver_api::{
     Capability, ContainerSpec, DeleteOptions, ErrorKind, Network, Phase, Port, Protocol,
-    RecoverOptions, SandboxSpec, Status, StopOptions,
+    SandboxSpec, Status, StopOptions,
 };
 
 use crate::fixture::{Fixture, Live, provided, refused};
@@ -94,9 +94,8 @@ pub(super) async fn modes(fixture: &mut Fixture) -> Result<()> {
     ];
     fixture.check_inside(CLIENT, &checks).await?;
 
-    let driver = fixture.driver().await?;
     let lost = bridged(fixture, "lost").network(Network::Named("no-such-network".to_owned()));
-    refused(driver.create(lost).await, ErrorKind::InvalidInput, "no-such-network")
+    refused(fixture.try_create(lost).await, ErrorKind::InvalidInput, "no-such-network")
 }
 
 pub(super) async fn names(fixture: &mut Fixture) -> Result<()> {
@@ -185,20 +184,25 @@ pub(super) async fn port_taken(fixture: &mut Fixture) -> Result<()> {
     driver.create(bridged(fixture, "late").port(port.clone())).await?;
     for holder in [listener.network(Network::Host), bridged(fixture, "holder").port(port.clone())] {
         fixture.run(holder).await?;
-        refused(driver.start("late").await, ErrorKind::StartFailed, &FIXED.to_string())?;
+        refused(fixture.start("late").await, ErrorKind::StartFailed, &FIXED.to_string())?;
         let late = driver.status("late").await?;
-        ensure!(late.phase == Phase::Created && late.ports.is_empty(), "it is left as {late:#?}");
+        let is_idle = match fixture.has(Capability::SynchronousStart) {
+            true => late.phase == Phase::Created,
+            false => late.phase != Phase::Running,
+        };
+        ensure!(is_idle && late.ports.is_empty(), "it is left as {late:#?}");
         fixture.check_inside(CLIENT, &[(&fetch(port.host()), "holder")]).await?;
         driver.delete("holder", DeleteOptions::default()).await?;
         all_released(fixture).await.context("after a start that failed")?;
     }
-    driver.start("late").await?;
+    fixture.start("late").await?;
     fixture.wait_ready("late", 1).await?;
     fixture.check_inside(CLIENT, &[(&fetch(port.host()), "late")]).await
 }
 
 pub(super) async fn anchored(fixture: &mut Fixture) -> Result<()> {
     begin(fixture).await?;
+    fixture.assume(Capability::Anchors).await?;
     let pod = fixture.pod("pod", server(fixture, "main", PORT), server(fixture, "side", PORT + 1));
     let pod = pod.network(Network::Bridge).port(Port::new(PORT).host_port(FIXED));
     let first = fixture.run(pod.port(Port::new(PORT + 1))).await?;
@@ -206,7 +210,7 @@ pub(super) async fn anchored(fixture: &mut Fixture) -> Result<()> {
     fixture.inject(Fault::KillTask(first.anchor()?)).await?;
     fixture.wait_phase("pod", Phase::Degraded).await?;
     let driver = fixture.driver().await?;
-    driver.recover("pod", RecoverOptions::default()).await?;
+    fixture.recover("pod").await?;
     let second = fixture.wait_ready("pod", 2).await?;
     reaches_both(fixture, &second).await.context("after recover")?;
     driver.stop("pod", StopOptions::default()).await?;
@@ -277,12 +281,15 @@ pub(super) async fn release(fixture: &mut Fixture) -> Result<()> {
     fixture.require(Capability::Networks).await?;
     let port = Port::new(PORT).host_port(FIXED);
     fixture.driver().await?.create(bridged(fixture, "web").port(port.clone())).await?;
-    let deaths = [Stop, Exit, Kill, Removal, Orphaned, Unwatched, PowerLoss, Delete];
+    let mut deaths = vec![Stop, Exit, Kill, Removal, Orphaned, Unwatched, PowerLoss, Delete];
+    if !fixture.has(Capability::SharedState) {
+        deaths.retain(|death| !matches!(death, Unwatched | PowerLoss));
+    }
     for (run, death) in (1..).zip(deaths) {
         if matches!(death, Orphaned) {
             fixture.require_orphan_detection().await?;
         }
-        fixture.driver().await?.start("web").await?;
+        fixture.start("web").await?;
         let web = fixture.wait_ready("web", run).await?;
         ensure!(web.ports == [port.clone()], "run {run} has the ports {:?}", web.ports);
         let (own, held) = (address(&web)?.to_string(), fixture.harness.network_holdings().await?);

@@ -30,7 +30,7 @@ async fn after_restart(fixture: &mut Fixture, name: &str) -> Result<()> {
     let answers = |status: &Status| !status.has(ConditionKind::RuntimeUnreachable);
     if fixture.behaviour().restart_ends_tasks {
         fixture.wait_exited(name, &["runtime_restart"]).await?;
-        fixture.driver().await?.start(name).await?;
+        fixture.start(name).await?;
         return fixture.wait_ready(name, 2).await.map(drop);
     }
     fixture.wait_for(name, "in touch again", |status| status.ready && answers(status)).await?;
@@ -110,6 +110,7 @@ pub(super) async fn exit_while_runtime_down(fixture: &mut Fixture) -> Result<()>
 }
 
 pub(super) async fn power_loss(fixture: &mut Fixture) -> Result<()> {
+    fixture.assume(Capability::SharedState).await?;
     if !fixture.behaviour().kills_orphans {
         // Such a runtime goes on calling the task alive until the host really reboots.
         fixture.require(Capability::KernelLiveness).await?;
@@ -128,7 +129,7 @@ pub(super) async fn power_loss(fixture: &mut Fixture) -> Result<()> {
         fixture.inject(Fault::StartDaemon).await?;
         let exit = fixture.wait_exited(name, &causes).await?;
         ensure!(exit.code.is_none(), "a code that the runtime made up is shown: {exit:#?}");
-        fixture.driver().await?.start(name).await?;
+        fixture.start(name).await?;
         fixture.wait_ready(name, 2).await?;
         fixture.driver().await?.stop(name, grace(0)).await?;
     }
@@ -136,6 +137,7 @@ pub(super) async fn power_loss(fixture: &mut Fixture) -> Result<()> {
 }
 
 pub(super) async fn driver_restart(fixture: &mut Fixture) -> Result<()> {
+    fixture.assume(Capability::SharedState).await?;
     let before = fixture.web().await?;
     fixture.close().await?;
     let after = fixture.driver().await?.status("web").await?;
@@ -153,6 +155,8 @@ pub(super) async fn driver_restart(fixture: &mut Fixture) -> Result<()> {
 }
 
 pub(super) async fn restart_while_driver_down(fixture: &mut Fixture) -> Result<()> {
+    fixture.assume(Capability::SharedState).await?;
+    fixture.assume(Capability::PersistentRoot).await?;
     let web = fixture.web().await?;
     fixture.tell(&web.main()?, Act::Exit(7)).await?;
     let exit = fixture.wait_exited("web", &["exited"]).await?;
@@ -170,6 +174,7 @@ pub(super) async fn restart_while_driver_down(fixture: &mut Fixture) -> Result<(
 }
 
 pub(super) async fn exit_while_driver_down(fixture: &mut Fixture) -> Result<()> {
+    fixture.assume(Capability::SharedState).await?;
     let (web, killed) =
         (fixture.web().await?, fixture.run(fixture.spec("killed", "graceful")).await?);
     fixture.close().await?;
@@ -181,6 +186,7 @@ pub(super) async fn exit_while_driver_down(fixture: &mut Fixture) -> Result<()> 
 }
 
 pub(super) async fn driver_killed_mid_stop(fixture: &mut Fixture) -> Result<()> {
+    fixture.assume(Capability::SharedState).await?;
     let web = fixture.run(fixture.spec("web", "stubborn")).await?;
     let driver = fixture.driver().await?;
     fixture.tasks.spawn(async move { drop(driver.stop("web", grace(600_000)).await) });

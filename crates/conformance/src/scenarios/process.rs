@@ -3,9 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use sandbox_driver_api::{
-    ByteSize, Cpus, ErrorKind, SandboxDriverExt, SandboxSpec, Signal, StopOptions,
-};
+use sandbox_driver_api::{ByteSize, Cpus, ErrorKind, SandboxSpec, Signal, StopOptions};
 
 use super::exec::times_out;
 use crate::Host;
@@ -45,9 +43,9 @@ pub(super) async fn identity(fixture: &mut Fixture) -> Result<()> {
     fixture.check_inside_side("pod", &by_number).await?;
 
     let stranger = SandboxSpec::new("stranger", fixture.idle().user("nobody-here"));
-    let ran = fixture.driver().await?.run(stranger).await;
+    let ran = fixture.try_run(stranger).await;
     ensure!(
-        ran.as_ref().is_err_and(|error| error.message().contains("nobody-here")),
+        ran.as_ref().is_err_and(|error| error.to_string().contains("nobody-here")),
         "a user that the image lacks gave {ran:#?}"
     );
     Ok(())
@@ -85,7 +83,7 @@ pub(super) async fn env_files(fixture: &mut Fixture) -> Result<()> {
     // They are read once, so the next run does not need them.
     files.iter().try_for_each(std::fs::remove_file)?;
     let driver = fixture.driver().await?;
-    driver.restart("web", StopOptions::default()).await?;
+    fixture.restart("web", StopOptions::default()).await?;
     let expected = "T_BOM=first|T_EMPTY=|T_LATER=né|T_OWN=spec|T_QUOTED=\"a b\" # c=d|";
     let of = |source| format!("{source} | grep T_ | sort | tr '\\n' '|'");
     fixture.check_inside("web", &[(&of(ENVIRONMENT), expected), (&of("env"), expected)]).await?;
@@ -123,5 +121,5 @@ pub(super) async fn oci_runtime(fixture: &mut Fixture) -> Result<()> {
     times_out(fixture, "other").await?;
 
     let unknown = SandboxSpec::new("unknown", fixture.idle()).runtime("no-such-runtime");
-    refused(fixture.driver().await?.run(unknown).await, ErrorKind::Unsupported, "no-such-runtime")
+    refused(fixture.try_run(unknown).await, ErrorKind::Unsupported, "no-such-runtime")
 }

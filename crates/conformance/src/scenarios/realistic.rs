@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use sandbox_driver_api::{
     Capability, ContainerSpec, CopyOptions, DeleteOptions, ErrorKind, File, Mount, Phase,
-    RecoverOptions, ReplaceOptions, SandboxSpec, StopOptions, Tmpfs,
+    ReplaceOptions, SandboxSpec, StopOptions, Tmpfs,
 };
 
 use super::copy::{entries, holds, put, text};
@@ -60,12 +60,14 @@ pub(super) async fn filled(fixture: &mut Fixture) -> Result<()> {
     let capabilities = format!("{VOLUME}/busybox grep CapEff /proc/self/status");
     for (name, main) in [("web", main.read_only(true)), ("named", named)] {
         driver.create(SandboxSpec::new(name, main)).await?;
-        // A volume has its files before the first start.
-        driver
-            .copy_out(name, &format!("{VOLUME}/table"), CopyOptions::default())
-            .await
-            .map(drop)?;
-        driver.start(name).await?;
+        if fixture.has(Capability::PersistentRoot) {
+            // A volume has its files before the first start.
+            driver
+                .copy_out(name, &format!("{VOLUME}/table"), CopyOptions::default())
+                .await
+                .map(drop)?;
+        }
+        fixture.start(name).await?;
         fixture
             .check_inside_with(name, |request| request.user("root"), &[(&compare, "16")])
             .await?;
@@ -85,20 +87,21 @@ pub(super) async fn filled(fixture: &mut Fixture) -> Result<()> {
 
 pub(super) async fn kept(fixture: &mut Fixture) -> Result<()> {
     let (main, driver) = (container(fixture).await?, fixture.driver().await?);
+    fixture.assume(Capability::Replace).await?;
     let secret = format!("{VOLUME}/secret");
     let spec = SandboxSpec::new("web", main.clone().file(File::new(&secret, "hunter2")));
     fixture.launch(spec.clone()).await?;
     fixture.sh("web", &format!("cd {VOLUME}; echo kept >mine; rm -f table")).await?;
     let is_kept = [(&*format!("cd {VOLUME}; cat mine secret; ls table 2>&-"), "kept\nhunter2")];
 
-    let restarted = driver.restart("web", StopOptions::default()).await?;
+    let restarted = fixture.restart("web", StopOptions::default()).await?;
     fixture.check_inside("web", &is_kept).await.context("after restart")?;
     fixture
         .inject(Fault::Remove(restarted.containers[0].id.clone().context("no container")?))
         .await?;
     fixture.wait_any_exit("web", restarted.run).await?;
     fixture.wait_phase("web", Phase::Gone).await?;
-    driver.recover("web", RecoverOptions::default()).await?;
+    fixture.recover("web").await?;
     fixture.check_inside("web", &is_kept).await.context("after recover")?;
     driver.replace(spec.clone(), ReplaceOptions::default()).await?;
     fixture.check_inside("web", &is_kept).await.context("after replace")?;
@@ -120,6 +123,8 @@ pub(super) async fn kept(fixture: &mut Fixture) -> Result<()> {
 
 pub(super) async fn files(fixture: &mut Fixture) -> Result<()> {
     let (main, driver) = (container(fixture).await?, fixture.driver().await?);
+    fixture.assume(Capability::Replace).await?;
+    fixture.assume(Capability::PersistentRoot).await?;
     let spec = |main: &ContainerSpec, files: &[(&str, &str)]| {
         let file =
             |(name, text): &(&str, &str)| File::new(format!("{VOLUME}/{name}"), text.to_string());
@@ -139,7 +144,7 @@ pub(super) async fn files(fixture: &mut Fixture) -> Result<()> {
     let copied = put(&*driver, VOLUME, &entries([("app", text("copied"))])).await;
     refused(copied, ErrorKind::InvalidInput, "through exec")?;
     let edited = "app:edit app:again key:old mine:data";
-    driver.restart("web", StopOptions::default()).await?;
+    fixture.restart("web", StopOptions::default()).await?;
     has(fixture, edited).await.context("after restart")?;
 
     let broken = spec(&main.clone().command(["false"]), &[("app", "bad"), ("mine", "bad")]);
@@ -175,7 +180,6 @@ pub(super) async fn defaults(fixture: &mut Fixture) -> Result<()> {
 
 pub(super) async fn tmpfs(fixture: &mut Fixture) -> Result<()> {
     fixture.host().await?;
-    let driver = fixture.driver().await?;
     for (name, read_only) in [("writable", false), ("read-only", true)] {
         let main = (fixture.idle().read_only(read_only).tmpfs(Tmpfs::new("/www")))
             .tmpfs(Tmpfs::new("/tmp").mode(0o750).uid(1000).gid(100))
@@ -186,7 +190,7 @@ pub(super) async fn tmpfs(fixture: &mut Fixture) -> Result<()> {
             "1777 0:0 750 1000:100 1770 0:0",
         )];
         fixture.check_inside(name, &checks).await?;
-        driver.restart(name, StopOptions::default()).await?;
+        fixture.restart(name, StopOptions::default()).await?;
         fixture.check_inside(name, &checks).await.context("after a restart")?;
     }
     Ok(())

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use sandbox_driver_api::{
-    ByteSize, Capability, ConditionKind, DeleteOptions, Namespace, Phase, Probe, RecoverOptions,
-    RestartPolicy, SandboxSpec, Status,
+    ByteSize, Capability, ConditionKind, DeleteOptions, Namespace, Phase, Probe, RestartPolicy,
+    SandboxSpec, Status,
 };
 
 use super::common::{OOM, WAIT_STATUS, grace};
@@ -43,7 +43,7 @@ pub(super) async fn readiness(fixture: &mut Fixture) -> Result<()> {
         driver
             .create(SandboxSpec::new(name, fixture.puppet("graceful").readiness(frequent(probe))))
             .await?;
-        let started = Live(driver.start(name).await?);
+        let started = Live(fixture.start(name).await?);
         ensure!(started.phase == Phase::Running && !started.ready, "start gave {:#?}", started.0);
         fixture.tell(&started.main()?, Act::Listen).await?;
         fixture.wait_ready(name, 1).await?;
@@ -66,7 +66,7 @@ pub(super) async fn readiness(fixture: &mut Fixture) -> Result<()> {
             fixture.puppet("graceful").readiness(probe).liveness(alive),
         ))
         .await?;
-    ensure!(!driver.start("exec").await?.ready, "it is ready before its probe passed");
+    ensure!(!fixture.start("exec").await?.ready, "it is ready before its probe passed");
     fixture.write_marker("exec", "/mark").await?;
     fixture.wait_ready("exec", 1).await?;
     if gated {
@@ -103,7 +103,7 @@ pub(super) async fn liveness(fixture: &mut Fixture) -> Result<()> {
 
     fixture.tell(&web.main()?, Act::Deafen).await?;
     fixture.wait_phase("web", Phase::Degraded).await?;
-    fixture.driver().await?.recover("web", RecoverOptions::default()).await?;
+    fixture.recover("web").await?;
     fixture.wait_ready("web", 2).await?;
     let exit = fixture.wait_exit("web", 1, &["requested"]).await?;
     ensure!(
@@ -154,9 +154,11 @@ fn mildest(cause: &str, code: Option<i32>) -> RestartPolicy {
 }
 
 pub(super) async fn policy(fixture: &mut Fixture) -> Result<()> {
+    fixture.assume(Capability::Supervision).await?;
     let mut sandboxes = Vec::new();
     for policy in RestartPolicy::ALL {
-        let mut spec = fixture.anchored(policy.as_str(), Namespace::ALL).restart(*policy);
+        let mut spec =
+            fixture.anchored_if_able(policy.as_str(), Namespace::ALL).await?.restart(*policy);
         spec.containers[0].memory = Some(ByteSize::mib(24));
         sandboxes.push(fixture.run(spec).await?);
     }
@@ -176,6 +178,9 @@ pub(super) async fn policy(fixture: &mut Fixture) -> Result<()> {
         Failure::External,
         Failure::Anchor,
     ] {
+        if matches!(failure, Failure::Anchor) && !fixture.has(Capability::Anchors) {
+            continue;
+        }
         let mut causes = Vec::new();
         for sandbox in &sandboxes {
             causes = failure.inject(fixture, sandbox).await?;
@@ -190,7 +195,7 @@ pub(super) async fn policy(fixture: &mut Fixture) -> Result<()> {
                     status.run == run && status.backoff.is_none(),
                     "{name} must not act on {failure:?}: {status:#?}"
                 );
-                driver.start(&name).await?;
+                fixture.start(&name).await?;
             }
             *sandbox = fixture.wait_ready(&name, run + 1).await?;
             let by_policy = sandbox.restart >= mildest(exit.cause.as_str(), exit.code);
@@ -200,7 +205,7 @@ pub(super) async fn policy(fixture: &mut Fixture) -> Result<()> {
             );
             if by_policy {
                 // A caller's own restart starts the backoff over, which keeps the scenario short.
-                driver.restart(&name, grace(0)).await?;
+                fixture.restart(&name, grace(0)).await?;
                 *sandbox = fixture.wait_ready(&name, run + 2).await?;
             }
         }
@@ -221,6 +226,8 @@ pub(super) async fn policy(fixture: &mut Fixture) -> Result<()> {
 }
 
 pub(super) async fn backoff(fixture: &mut Fixture) -> Result<()> {
+    fixture.assume(Capability::Supervision).await?;
+    fixture.assume(Capability::SharedState).await?;
     let second = fixture.harness.open(&fixture.setup).await?;
     let harness = fixture.harness.clone();
     supervise(fixture).await?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use sandbox_driver_api::{
-    ErrorKind, Event, Phase, PullPolicy, RecoverOptions, ReplaceOptions, SandboxSpec, Status,
+    Capability, ErrorKind, Event, Phase, PullPolicy, ReplaceOptions, SandboxSpec, Status,
 };
 use tokio::sync::oneshot;
 
@@ -39,6 +39,7 @@ async fn never_two_alive(harness: &dyn Harness) -> Result<std::convert::Infallib
 }
 
 pub(super) async fn healthy(fixture: &mut Fixture) -> Result<()> {
+    fixture.assume(Capability::Replace).await?;
     let old = run_marked(fixture).await?;
     let driver = fixture.driver().await?;
     let replaced = tokio::select! {
@@ -53,7 +54,7 @@ pub(super) async fn healthy(fixture: &mut Fixture) -> Result<()> {
     ensure!(driver.spec("web").await? == version(fixture, 2), "the spec is still the old one");
     ensure!(fixture.has_marker("web", "/work/mark").await?, "the volume is lost");
     ensure!(!fixture.has_marker("web", "/mark").await?, "it still runs the old files");
-    ensure!(fixture.harness.containers().await?.len() == 1, "the old container is still there");
+    fixture.check_container_count(1, "the old container is still there").await?;
     ensure!(
         !fixture.recorder.events().iter().any(|event| matches!(event, Event::Deleted(_))),
         "it was shown as deleted"
@@ -64,6 +65,7 @@ pub(super) async fn healthy(fixture: &mut Fixture) -> Result<()> {
 }
 
 pub(super) async fn rollback(fixture: &mut Fixture) -> Result<()> {
+    fixture.assume(Capability::Replace).await?;
     let old = run_marked(fixture).await?;
     let driver = fixture.driver().await?;
     let (mut missing, mut broken) = (version(fixture, 2), version(fixture, 2));
@@ -76,6 +78,8 @@ pub(super) async fn rollback(fixture: &mut Fixture) -> Result<()> {
         (broken, ErrorKind::StartFailed, 2),
         (brief, ErrorKind::StartFailed, 4),
     ];
+    // Any other driver finds a failure only by trying, which may take a run.
+    let counts_exactly = fixture.has(Capability::SynchronousStart);
     for (spec, kind, run) in failures {
         let error = driver
             .replace(spec, ReplaceOptions::default())
@@ -83,18 +87,40 @@ pub(super) async fn rollback(fixture: &mut Fixture) -> Result<()> {
             .err()
             .context("replace claimed success")?;
         ensure!(error.kind() == kind, "expected {kind}, and got {error:?}");
+        let back = if counts_exactly {
+            fixture.wait_ready("web", run).await?
+        } else {
+            let now = driver.status("web").await?;
+            let is_back = |status: &Status| status.revision >= now.revision && status.ready;
+            let back = fixture.wait_for("web", "ready again", is_back).await?;
+            settled(fixture, &back).await?
+        };
+        let is_old = back.main()? == old.main()?;
         ensure!(
-            fixture.wait_ready("web", run).await?.main()? == old.main()?,
+            is_old || !fixture.has(Capability::PersistentRoot),
             "the old container is not back"
         );
-        ensure!(fixture.has_marker("web", "/mark").await?, "the old container's files are lost");
-        ensure!(fixture.harness.containers().await?.len() == 1, "the new container is still there");
+        ensure!(fixture.has_marker("web", "/work/mark").await?, "the volume is lost");
+        fixture.check_root_kept("web").await?;
+        fixture.check_container_count(1, "the new container is still there").await?;
     }
     ensure!(
         driver.spec("web").await? == with_volume(fixture, "graceful"),
         "the failed spec was kept"
     );
-    fixture.wait_exit("web", 3, &["exited"]).await.map(drop)
+    if counts_exactly {
+        return fixture.wait_exit("web", 3, &["exited"]).await.map(drop);
+    }
+    let history = driver.history("web").await?;
+    ensure!(history.iter().any(|exit| exit.code == Some(7)), "the history is {history:#?}");
+    history.iter().for_each(|exit| fixture.allow_any_exit(&old.id, exit.run));
+    Ok(())
+}
+
+/// The fewest calls that change something in a replace. Only a driver that keeps its containers
+/// must create the new, stop the old, start the new and remove the old.
+fn fewest_steps(fixture: &Fixture) -> usize {
+    if fixture.has(Capability::PersistentRoot) { 4 } else { 1 }
 }
 
 async fn held(harness: &dyn Harness) {
@@ -105,6 +131,8 @@ async fn held(harness: &dyn Harness) {
 
 pub(super) async fn interrupted(fixture: &mut Fixture) -> Result<()> {
     fixture.setup.faulty_link = true;
+    fixture.assume(Capability::Replace).await?;
+    fixture.assume(Capability::SharedState).await?;
     let first = run_marked(fixture).await?;
     for skip in 0.. {
         fixture.link(LinkFault::HoldChange { skip, applied: true }).await?;
@@ -117,16 +145,20 @@ pub(super) async fn interrupted(fixture: &mut Fixture) -> Result<()> {
         fixture.close().await?;
         fixture.link(LinkFault::None).await?;
 
-        let recovered = fixture.driver().await?.recover("web", RecoverOptions::default()).await?;
+        let recovered = fixture.recover("web").await?;
         let web =
             settled(fixture, &recovered).await.with_context(|| format!("after step {skip}"))?;
         ensure!(
             web.id == first.id && fixture.has_marker("web", "/work/mark").await?,
             "step {skip} lost the sandbox"
         );
-        ensure!(fixture.harness.containers().await?.len() == 1, "step {skip} left two containers");
+        fixture.check_container_count(1, &format!("step {skip} left two containers")).await?;
         if finished.is_some() {
-            ensure!(skip >= 4, "a replace has at least 4 steps, and {skip} were interrupted");
+            let least = fewest_steps(fixture);
+            ensure!(
+                skip >= least,
+                "a replace has at least {least} steps, and {skip} were interrupted"
+            );
             break;
         }
     }
@@ -134,6 +166,8 @@ pub(super) async fn interrupted(fixture: &mut Fixture) -> Result<()> {
 }
 
 pub(super) async fn contended(fixture: &mut Fixture) -> Result<()> {
+    fixture.assume(Capability::Replace).await?;
+    fixture.assume(Capability::SharedState).await?;
     run_marked(fixture).await?;
     let driver = fixture.driver().await?;
     let options = ReplaceOptions::default;
@@ -144,7 +178,7 @@ pub(super) async fn contended(fixture: &mut Fixture) -> Result<()> {
     ensure!(a?.run.max(b?.run) == 3, "two replaces at once did not take turns");
 
     // The frozen process's call is held on its way: first an early one, then ever later ones.
-    for skip in 0..4 {
+    for skip in 0..fewest_steps(fixture) {
         fixture.link(LinkFault::HoldChange { skip, applied: false }).await?;
         let mut loser = Replacer::start(fixture, version(fixture, 100 + skip));
         tokio::time::timeout(wait_timeout(), held(&*fixture.harness))
@@ -160,7 +194,7 @@ pub(super) async fn contended(fixture: &mut Fixture) -> Result<()> {
         let status = driver.status("web").await?;
         ensure!(status.ready && status.labels == won.labels, "the loser had its way: {status:#?}");
         ensure!(status.containers[0].id == won.containers[0].id, "the winner's container is gone");
-        ensure!(fixture.harness.containers().await?.len() == 1, "a late call was not repaired");
+        fixture.check_container_count(1, "a late call was not repaired").await?;
         settled(fixture, &status).await?;
     }
     ensure!(fixture.has_marker("web", "/work/mark").await?, "the volume is lost");

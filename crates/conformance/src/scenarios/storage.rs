@@ -2,8 +2,8 @@
 
 use anyhow::{Result, ensure};
 use sandbox_driver_api::{
-    ByteSize, Capability, ContainerSpec, ErrorKind, File, Mount, Relabel, SandboxDriverExt,
-    SandboxSpec, StopOptions, Tmpfs,
+    ByteSize, Capability, ContainerSpec, ErrorKind, File, Mount, Relabel, SandboxSpec, StopOptions,
+    Tmpfs,
 };
 
 use crate::fixture::{Fixture, refused};
@@ -52,9 +52,8 @@ pub(super) async fn binds(fixture: &mut Fixture) -> Result<()> {
         );
     }
 
-    let driver = fixture.driver().await?;
     for mount in [bind("absent", "/data"), bind("absent", "/data").relabel(Relabel::Shared)] {
-        let ran = driver.run(SandboxSpec::new("absent", fixture.idle().volume(mount))).await;
+        let ran = fixture.try_run(SandboxSpec::new("absent", fixture.idle().volume(mount))).await;
         ensure!(!host.folder.join("absent").exists(), "a missing source was made on the host");
         refused(ran, ErrorKind::InvalidInput, "/absent")?;
     }
@@ -81,7 +80,7 @@ pub(super) async fn read_only_root(fixture: &mut Fixture) -> Result<()> {
         ("rm /small/run; cat /dev/zero >/small/full 2>&-; wc -c </small/full", "1048576"),
     ];
     fixture.check_inside("web", &checks).await?;
-    fixture.driver().await?.restart("web", StopOptions::default()).await?;
+    fixture.restart("web", StopOptions::default()).await?;
     fixture.check_inside("web", &[("find /small /www -type f", "")]).await
 }
 
@@ -128,7 +127,7 @@ pub(super) async fn files(fixture: &mut Fixture) -> Result<()> {
             let shown = ENCODED.iter().chain([&SECRET]).any(|secret| text.contains(secret));
             ensure!(!shown, "the secret is in {place}: {text}");
         }
-        driver.restart(name, StopOptions::default()).await?;
+        fixture.restart(name, StopOptions::default()).await?;
         fixture.check_inside(name, &checks).await?;
     }
     Ok(())

@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use fastrand::Rng;
 use sandbox_driver_api::{
-    ByteSize, Capability, Cause, DeleteOptions, KillOptions, Namespace, Phase, RecoverOptions,
-    ReplaceOptions, SandboxDriver, SandboxDriverExt, SandboxSpec, StopOptions,
+    ByteSize, Capability, Cause, DeleteOptions, KillOptions, Namespace, Phase, ReplaceOptions,
+    SandboxDriver, SandboxDriverExt, SandboxSpec, StopOptions,
 };
 
 use crate::Fault;
@@ -65,8 +65,8 @@ impl Target {
         let name = format!("soak-{index}");
         let spec = match index % 5 {
             1 => SandboxSpec::new(name, fixture.puppet("graceful").memory(ByteSize::mib(24))),
-            2 => fixture.anchored(&name, &[Namespace::Net, Namespace::Ipc]),
-            3 => fixture.anchored(&name, Namespace::ALL),
+            2 => fixture.anchored_if_able(&name, &[Namespace::Net, Namespace::Ipc]).await?,
+            3 => fixture.anchored_if_able(&name, Namespace::ALL).await?,
             _ => fixture.spec(&name, "graceful"),
         };
         Ok(Self { live: fixture.run(spec.clone()).await?, spec })
@@ -88,6 +88,11 @@ impl Target {
         actions.extend(shows_monitors.then_some(KillMonitor));
         actions.extend(self.spec.containers[0].memory.iter().flat_map(|_| [Hog; 3]));
         actions.extend(self.spec.anchor.iter().flat_map(|_| [KillAnchor; 2]));
+        actions.retain(|action| match action {
+            OutsideRestart => fixture.has(Capability::PersistentRoot),
+            Replace => fixture.has(Capability::Replace),
+            _ => true,
+        });
         actions[rng.usize(..actions.len())]
     }
 
@@ -160,7 +165,7 @@ impl Target {
             Action::KillAnchor if self.shares_pids() => vec!["anchor_died"],
             Action::KillMonitor | Action::KillAnchor => {
                 fixture.wait_phase(name, Phase::Degraded).await?;
-                fixture.driver().await?.recover(name, RecoverOptions::default()).await?;
+                fixture.recover(name).await?;
                 vec!["requested"]
             }
             Action::OutsideKill => fixture.external_causes(Capability::KillRecords, "signaled"),

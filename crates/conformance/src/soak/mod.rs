@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use futures::future::{OptionFuture, try_join_all};
 use load::{Spinners, Stress};
-use sandbox_driver_api::{Cause, ConditionKind, RecoverOptions, Status};
+use sandbox_driver_api::{Capability, Cause, ConditionKind, RecoverOptions, Status};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 pub use usage::Usage;
@@ -134,7 +134,9 @@ impl Soak {
             let by_time = self.time.map_or(0.0, |time| began.elapsed().div_duration_f64(time));
             let done = by_time.max(run.report.faults as f64 / self.faults as f64);
             match done {
-                0.0..0.25 if round % 10 == 0 => run.restart_driver().await?,
+                0.0..0.25 if round % 10 == 0 && run.fixture.has(Capability::SharedState) => {
+                    run.restart_driver().await?
+                }
                 // A new driver would hide what the old one had leaked.
                 0.0..0.25 | 0.5..0.75 => {}
                 0.25..0.5 => early.extend(Usage::now()),
@@ -210,6 +212,9 @@ impl SoakRun {
                 .wait_for(&live.name, &format!("still ready in run {}", live.run), same)
                 .await?;
             expected.extend(live.containers.iter().flat_map(|c| c.id.clone()));
+        }
+        if !self.fixture.has(Capability::PersistentRoot) {
+            self.fixture.check_container_count(expected.len(), "a container is left over").await?;
         }
         let found = self.fixture.harness.containers().await?;
         ensure!(found.iter().all(|found| found.alive), "a death was missed: {found:#?}");

@@ -20,6 +20,7 @@ mod look;
 mod placed;
 mod preflight;
 mod probes;
+mod promises;
 mod remove;
 mod replace;
 mod runtime;

@@ -185,6 +185,7 @@ impl Engine {
         let owner = self.store.owner().clone();
         let mut info = DriverInfo::new(&runtime.backend, version, &runtime.endpoint, owner);
         (info.capabilities, info.simulated, info.kernel) = (capabilities, simulated, kernel);
+        info.capabilities.extend(super::promises::PROMISES.iter().copied());
 
         let (distrust, lapse) = lock(&self.holds).doubts();
         let witness = self.witness().and_then(|kernel| distrust.map_or(Ok(kernel), Err));

@@ -72,6 +72,17 @@ async fn a_driver_that_declares_no_capabilities_does_not_conform() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_driver_that_predates_the_promises_still_conforms() {
+    let harness = harness(Flavor::Docker, mistakes::first_release());
+    let mut report = Report::default();
+    for scenario in scenarios() {
+        report.results.push(run(&harness, scenario, true).await);
+    }
+    assert!(report.is_success(), "{}", report.to_markdown());
+    assert!(report.with(Outcome::Pass).count() >= 40, "{}", report.to_markdown());
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_soak_passes_a_right_driver_and_catches_a_wrong_cause() {
     let mut soak = Soak::default();
     (soak.faults, soak.sandboxes) = (200, 10);

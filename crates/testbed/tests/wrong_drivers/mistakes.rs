@@ -3,7 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use sandbox_driver::{
-    Cause, ConditionKind, ContainerId, Exit, Phase, Presence, Remedy, Status, TaskState, Timestamp,
+    Capability, Cause, ConditionKind, ContainerId, Exit, Phase, Presence, Remedy, Status,
+    TaskState, Timestamp,
 };
 
 #[derive(Clone, Copy)]
@@ -12,7 +13,8 @@ pub(crate) struct Mistake {
     pub distort: fn(&mut Status, &mut Memory),
     /// `delete` removes whichever container has the name that its own had.
     pub deletes_by_name: bool,
-    pub declares_nothing: bool,
+    /// Which of the true capabilities it declares.
+    pub declares: fn(&Capability) -> bool,
 }
 
 /// What a wrong driver knows, beyond the true status.
@@ -31,7 +33,7 @@ pub(crate) struct Memory {
 pub(crate) const NONE: Mistake = distorting(|_, _| {});
 
 const fn distorting(distort: fn(&mut Status, &mut Memory)) -> Mistake {
-    Mistake { distort, deletes_by_name: false, declares_nothing: false }
+    Mistake { distort, deletes_by_name: false, declares: |_| true }
 }
 
 fn show_running(status: &mut Status) {
@@ -192,5 +194,10 @@ pub(crate) fn a_guess_is_shown_until_the_evidence_is_in() -> Mistake {
 
 /// No mistake in any status, but nothing that it could be held to.
 pub(crate) fn modesty() -> Mistake {
-    Mistake { declares_nothing: true, ..NONE }
+    Mistake { declares: |_| false, ..NONE }
+}
+
+/// No mistake, in a driver that knows only the capabilities of release 0.1.
+pub(crate) fn first_release() -> Mistake {
+    Mistake { declares: |capability| *capability <= Capability::KernelSender, ..NONE }
 }

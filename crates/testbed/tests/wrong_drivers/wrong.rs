@@ -126,9 +126,8 @@ impl std::fmt::Debug for Wrong {
 impl SandboxDriver for Wrong {
     async fn info(&self) -> Result<DriverInfo> {
         let mut info = self.right.info().await?;
-        if self.distorter.mistake.declares_nothing {
-            info.capabilities = Capabilities::default();
-        }
+        info.capabilities =
+            info.capabilities.iter().filter(self.distorter.mistake.declares).collect();
         Ok(info)
     }
 
