@@ -114,7 +114,9 @@ impl Harness for Cluster {
     async fn containers(&self) -> Result<Vec<FoundContainer>> {
         let mut found = self.runtime.containers().await?;
         for (inner, shown) in self.container_ids() {
-            found.iter_mut().filter(|c| c.id == inner).for_each(|c| c.id.clone_from(&shown));
+            // A stranger's container has no labels, and may have the id of the one that it replaced.
+            let own = found.iter_mut().filter(|c| c.id == inner && !c.labels.is_empty());
+            own.for_each(|c| c.id.clone_from(&shown));
         }
         Ok(found)
     }

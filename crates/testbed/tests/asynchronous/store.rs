@@ -31,7 +31,7 @@ impl Record {
             *id = ContainerId::new(format!("{id}-run-{}", view.run.max(1)));
         }
         if let Some(operation) = self.starting {
-            view.operation.get_or_insert(InFlight::new(operation, false));
+            view.operation = Some(InFlight::new(operation, false));
             if matches!(view.phase, Phase::Created | Phase::Stopped | Phase::Exited | Phase::Gone) {
                 (view.desired, view.remedy) = (Desired::Running, Remedy::Wait);
             }
