@@ -109,6 +109,8 @@ words! {
         Adopt = "adopt",
         /// What a supervisor needs: `finish`, `set_backoff`, and `if_revision` in `recover`.
         Supervision = "supervision",
+        /// `if_id` is honoured on every call that has it.
+        IfId = "if_id",
     }
 }
 

@@ -18,6 +18,7 @@ use crate::backend::Backend;
 use crate::clock::Clock;
 use crate::model::Record;
 use crate::store::{Durability, Store};
+use crate::timeout::in_time;
 use crate::witness::Kernel;
 use crate::{DriverConfig, telemetry};
 
@@ -118,7 +119,7 @@ impl Engine {
     }
 
     /// Asks the runtime a question, which it must answer in time.
-    pub(super) async fn ask<T>(&self, question: impl Future<Output = Result<T>>) -> Result<T> {
+    pub(super) async fn query<T>(&self, question: impl Future<Output = Result<T>>) -> Result<T> {
         in_time(self.config.read_timeout, question).await
     }
 
@@ -181,23 +182,12 @@ impl Engine {
     }
 }
 
-/// Turns silence into an `Unreachable` error.
-pub(crate) async fn in_time<T>(
-    limit: Duration,
-    call: impl Future<Output = Result<T>>,
-) -> Result<T> {
-    tokio::time::timeout(limit, call).await.unwrap_or_else(|_| {
-        let message = format!("the runtime did not answer within {limit:?}");
-        Err(Error::new(ErrorKind::Unreachable, message).with_outcome_unknown())
-    })
-}
-
 /// The record's status. One that is still being created has none, and does not exist yet.
 pub(super) fn published(record: &Record) -> Result<Status> {
     record.status.as_deref().cloned().ok_or_else(|| Error::no_such_sandbox(record.name()))
 }
 
-/// Fails unless the last look got an answer for every member.
+/// Fails unless the last observation got an answer for every member.
 pub(super) fn require_answer(record: &Record) -> Result<()> {
     record.outage().map_or(Ok(()), |outage| Err(Error::new(ErrorKind::Unreachable, &outage.why)))
 }

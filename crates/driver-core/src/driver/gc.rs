@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use sandbox_driver_api::{ContainerId, Leftover, Operation, Result, SandboxId};
 
-use super::create::is_debris;
-use super::engine::{Engine, if_found, in_time};
+use super::create::is_leftover;
+use super::engine::{Engine, if_found};
 use super::lease::Op;
 use crate::backend::Label;
 use crate::labels;
 use crate::model::Record;
+use crate::timeout::in_time;
 
 impl Engine {
     pub(super) async fn gc(self: &Arc<Self>, dry_run: bool) -> Result<Vec<Leftover>> {
@@ -63,7 +64,7 @@ impl Engine {
         label: Label<'_>,
         dry_run: bool,
     ) -> Result<Vec<Leftover>> {
-        let reservations = self.ask(self.backend.reservations(label)).await?;
+        let reservations = self.query(self.backend.reservations(label)).await?;
         if !reservations.is_empty() {
             self.store.sync().await?;
         }
@@ -99,14 +100,14 @@ impl Engine {
         let is_member = |record: &Record, id: &ContainerId| {
             record.members().iter().any(|m| m.container.as_ref() == Some(id))
         };
-        let debris = is_debris(record);
+        let leftover = is_leftover(record);
         let mut unwanted: Vec<_> =
-            own.iter().filter(|id| debris || !is_member(record, id)).collect();
-        if !dry_run && (debris || record.swap().is_some() || !unwanted.is_empty()) {
+            own.iter().filter(|id| leftover || !is_member(record, id)).collect();
+        if !dry_run && (leftover || record.swap().is_some() || !unwanted.is_empty()) {
             let tidy = |op: Op| async move {
                 let record = op.look().await?;
-                if is_debris(&record) {
-                    return op.clear_debris().await;
+                if is_leftover(&record) {
+                    return op.clear_leftover().await;
                 }
                 if record.swap().is_some() {
                     op.prepare().await?;

@@ -9,9 +9,10 @@ use sandbox_driver_api::{
     validate_image_name,
 };
 
-use super::engine::{Engine, in_time};
+use super::engine::Engine;
 use super::logins::{self, Login};
 use crate::backend::{Reference, image_not_found};
+use crate::timeout::in_time;
 use crate::{archive, load};
 
 /// The time that a load gets for each MiB, which is far more than a slow disk needs.
@@ -57,7 +58,7 @@ impl Engine {
     pub(super) async fn inspect_image(&self, image: &str) -> Result<ImageInfo> {
         self.require(Capability::Images, "inspecting images")?;
         validate_image_name(image)?;
-        self.ask(self.backend.inspect_image(image)).await?.ok_or_else(|| image_not_found(image))
+        self.query(self.backend.inspect_image(image)).await?.ok_or_else(|| image_not_found(image))
     }
 
     pub(super) async fn pull_image(
@@ -99,7 +100,7 @@ impl Engine {
             .map(|anchor| anchor.image.unwrap_or_else(|| self.config.anchor_image.clone()));
         let images: BTreeSet<_> = spec.containers.iter().map(|c| &c.image).chain(&anchor).collect();
         for image in images {
-            let present = self.ask(self.backend.inspect_image(image)).await?.is_some();
+            let present = self.query(self.backend.inspect_image(image)).await?.is_some();
             if present && spec.pull != PullPolicy::Always {
                 continue;
             }

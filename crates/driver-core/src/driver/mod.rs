@@ -24,7 +24,7 @@ mod promises;
 mod remove;
 mod replace;
 mod runtime;
-mod stall;
+
 mod tend;
 mod volumes;
 mod watch;
@@ -36,7 +36,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use engine::Engine;
-pub(crate) use engine::{Host, in_time};
+pub(crate) use engine::Host;
 use lifecycle::Recovery;
 use sandbox_driver_api::{
     Backoff, CopyOptions, DeleteOptions, Deleted, DriverInfo, Error, ErrorKind, EventStream, Exec,
@@ -44,7 +44,6 @@ use sandbox_driver_api::{
     OutputStream, PullOptions, Reader, RecoverOptions, ReplaceOptions, Request, Result,
     SandboxDriver, SandboxSpec, Status, StopOptions, limits,
 };
-pub(crate) use stall::unless_stalled;
 
 use crate::backend::Backend;
 use crate::clock::SystemClock;

@@ -19,7 +19,7 @@ use sandbox_driver_api::{
     SandboxId, StreamKind, Tmpfs, limits,
 };
 
-use super::engine::{Engine, in_time};
+use super::engine::Engine;
 use super::lease::Op;
 use super::volumes::with_image_volumes;
 use crate::archive::{self, Entry, Kind};
@@ -28,6 +28,7 @@ use crate::copy::Copier;
 use crate::labels;
 use crate::model::{FileSource, Generation, Member};
 use crate::store::Durability;
+use crate::timeout::in_time;
 
 const DEFAULT_MODE: u32 = 0o644;
 /// The folder in a volume of files. Only root may enter it, so it is no second way to them.
@@ -258,7 +259,7 @@ impl Op {
             return Ok((copied, None));
         }
         let volume = self.file_volume(&plan.spec, member);
-        let in_volume = match self.engine.ask(self.engine.backend.volume_folder(&volume)).await {
+        let in_volume = match self.engine.query(self.engine.backend.volume_folder(&volume)).await {
             Err(error) if error.kind() == ErrorKind::Unsupported => None,
             Err(error) => return Err(error),
             Ok(_) => Some(self.fill_volume(&volume, member, spec, &mounted).await?),
@@ -316,7 +317,7 @@ impl Op {
                 .await
         };
         self.with_draft(config, fill).await?;
-        let folder = engine.ask(engine.backend.volume_folder(volume)).await?;
+        let folder = engine.query(engine.backend.volume_folder(volume)).await?;
         let gone = || Error::runtime(format!("the volume {volume} was removed as it was made"));
         Ok(folder.ok_or_else(gone)?.join(PRIVATE))
     }
