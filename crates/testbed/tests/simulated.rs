@@ -73,6 +73,7 @@ async fn the_core_declares_every_promise_that_the_suite_can_check() {
         Gc,
         Adopt,
         Supervision,
+        IfId,
     ];
     for flavor in [Flavor::Docker, Flavor::Podman, Flavor::Containerd] {
         for witness in [true, false] {

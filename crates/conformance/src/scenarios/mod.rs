@@ -13,6 +13,7 @@ mod lifecycle;
 mod link;
 mod load;
 mod logs;
+mod names;
 mod network;
 mod outages;
 mod process;
@@ -91,6 +92,7 @@ fn once() -> &'static [Scenario] {
             "stop-start-after-failure" => lifecycle::stop_start_after_failure: "stop and start from exited and degraded: files and causes kept",
             "runtime-restart" reaches Daemon => outages::runtime_restart: "SIGTERM to the daemon: runtime_restart, or the same run",
             "bad-input" => lifecycle::bad_input: "A missing image, a taken name, a command that cannot start: typed errors",
+            "watch-one" => names::watch_one: "A watch of one name: only that sandbox, then synced, its deletion and its successor",
             "ready-condition" => conditions::ready: "The Kubernetes-style condition follows each phase with a stable reason",
         }
         Provenance(witness: true) {
@@ -129,6 +131,7 @@ fn once() -> &'static [Scenario] {
         }
         Recovery(witness: true) {
             "impostor" => identity::impostor: "A stranger's container takes the name: gone, and nothing touches it",
+            "stale-id" => names::stale_id: "Each call with a deleted sandbox's id: refused, and its namesake is untouched",
             "delete-unreachable" reaches Daemon => identity::delete_unreachable: "delete with the daemon down: an error, and the record stays",
             "recover-gone" => identity::recover_gone: "recover after a removal: the same id, with its volumes",
             "volumes" => identity::volumes: "Volumes outlive delete unless asked, and may be read-only",

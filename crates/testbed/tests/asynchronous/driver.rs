@@ -68,6 +68,14 @@ impl Asynchronous {
         }
     }
 
+    /// Takes the id out of a call's options, and checks it if this driver keeps that promise.
+    async fn check_id(&self, name: &str, if_id: &mut Option<SandboxId>) -> Result<()> {
+        match if_id.take().filter(|_| self.profile.keeps.contains(&Capability::IfId)) {
+            Some(id) => Error::check_id(name, &self.status(name).await?.id, Some(&id)),
+            None => Ok(()),
+        }
+    }
+
     /// Makes a call that changes a sandbox, once its start is over.
     async fn change(
         &self,
@@ -138,13 +146,15 @@ impl SandboxDriver for Asynchronous {
         self.later(name, Operation::Start, async move { inner.start(&owned).await }).await
     }
 
-    async fn restart(&self, name: &str, options: StopOptions) -> Result<Status> {
+    async fn restart(&self, name: &str, mut options: StopOptions) -> Result<Status> {
+        self.check_id(name, &mut options.if_id).await?;
         let (inner, owned) = (self.inner.clone(), name.to_owned());
         let call = async move { inner.restart(&owned, options).await };
         self.later(name, Operation::Restart, call).await
     }
 
     async fn recover(&self, name: &str, mut options: RecoverOptions) -> Result<Status> {
+        self.check_id(name, &mut options.if_id).await?;
         if let Some(revision) = &mut options.if_revision {
             self.require(Capability::Supervision)?;
             *revision = self.store.inner_revision(name, *revision)?;
@@ -154,11 +164,13 @@ impl SandboxDriver for Asynchronous {
         self.later(name, Operation::Recover, call).await
     }
 
-    async fn stop(&self, name: &str, options: StopOptions) -> Result<Status> {
+    async fn stop(&self, name: &str, mut options: StopOptions) -> Result<Status> {
+        self.check_id(name, &mut options.if_id).await?;
         self.change(name, self.inner.stop(name, options)).await
     }
 
-    async fn kill(&self, name: &str, options: KillOptions) -> Result<Status> {
+    async fn kill(&self, name: &str, mut options: KillOptions) -> Result<Status> {
+        self.check_id(name, &mut options.if_id).await?;
         Ok(self.store.publish(self.inner.kill(name, options).await?))
     }
 
@@ -170,12 +182,14 @@ impl SandboxDriver for Asynchronous {
         self.change(name, self.inner.resume(name)).await
     }
 
-    async fn replace(&self, spec: SandboxSpec, options: ReplaceOptions) -> Result<Status> {
+    async fn replace(&self, spec: SandboxSpec, mut options: ReplaceOptions) -> Result<Status> {
+        self.check_id(&spec.name, &mut options.if_id).await?;
         self.require(Capability::Replace)?;
         self.change(&spec.name.clone(), self.inner.replace(spec, options)).await
     }
 
-    async fn delete(&self, name: &str, options: DeleteOptions) -> Result<Option<Deleted>> {
+    async fn delete(&self, name: &str, mut options: DeleteOptions) -> Result<Option<Deleted>> {
+        self.check_id(name, &mut options.if_id).await?;
         self.store.idle(name).await;
         Ok(self.inner.delete(name, options).await?.inspect(|deleted| self.store.delete(deleted)))
     }
@@ -203,6 +217,7 @@ impl SandboxDriver for Asynchronous {
 
     /// A later run finds no file of an earlier one, but in the volume at `/work`.
     async fn spawn(&self, name: &str, mut request: ExecRequest) -> Result<Exec> {
+        self.check_id(name, &mut request.if_id).await?;
         let run = self.status(name).await?.run;
         if let [_, verb, path, ..] = &mut request.command[..]
             && ["read", "write"].contains(&verb.as_str())

@@ -17,7 +17,7 @@ const BARE: Profile =
     Profile { keeps: &[], claims: None, refuses: |_| false, lag: Duration::from_secs(1) };
 /// It makes those that an asynchronous driver with no lasting root can.
 const FULL: Profile =
-    Profile { keeps: &[SharedState, Anchors, Replace, Gc, Adopt, Supervision], ..BARE };
+    Profile { keeps: &[SharedState, Anchors, Replace, Gc, Adopt, Supervision, IfId], ..BARE };
 
 /// Its second driver has a thread of its own, so it cannot run on virtual time.
 const CONTENDED: &str = "replace-contended";
@@ -83,6 +83,7 @@ async fn a_driver_that_promises_nothing_more_than_the_trait_conforms() {
         "driver-killed-mid-stop: shared_state",
         "stop-slow-driver-killed: shared_state",
         "strange-reply: shared_state",
+        "stale-id: if_id",
         "adopt: adopt",
         "adopt-probes: adopt",
         "replace-healthy: replace",
@@ -121,6 +122,7 @@ async fn a_promise_that_is_declared_and_not_kept_is_a_failure() {
         (Replace, "replace-healthy", "does not support replace"),
         (Gc, "impostor", "does not support gc"),
         (Adopt, "adopt-probes", "does not support adopt"),
+        (IfId, "stale-id", "stop with a stale id gave Ok"),
         (Supervision, "policy", "expected removed to be ready in run 2"),
     ];
     for (promise, name, complaint) in caught {

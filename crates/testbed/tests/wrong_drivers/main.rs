@@ -47,6 +47,7 @@ caught! {
     a_failure_is_final on Docker: "restart-while-driver-down" says "phase: Exited", unlike "exit-nonzero";
     unreachable_means_gone on Containerd: "runtime-crash" says "phase: Gone", unlike "removed-external";
     a_name_is_an_identity on Docker: "impostor" says "the stranger's container was touched", unlike "removed-external";
+    a_prefix_is_a_name on Docker: "watch-one" says "gave another sandbox", unlike "exit-zero";
     the_oom_flag_is_the_cause on Docker: "oom-child-exit-zero" says "OomKilled", unlike "oom-main";
     the_anchor_is_not_watched on Podman: "pause-death" says "expected web to be degraded", unlike "member-death";
     a_late_snapshot_wins on Containerd: "stop-late-snapshot" says "a late report", unlike "exit-zero";

@@ -13,6 +13,8 @@ pub(crate) struct Mistake {
     pub distort: fn(&mut Status, &mut Memory),
     /// `delete` removes whichever container has the name that its own had.
     pub deletes_by_name: bool,
+    /// A watch of one sandbox gives every one whose name begins alike.
+    pub watches_by_prefix: bool,
     /// Which of the true capabilities it declares.
     pub declares: fn(&Capability) -> bool,
 }
@@ -33,7 +35,7 @@ pub(crate) struct Memory {
 pub(crate) const NONE: Mistake = distorting(|_, _| {});
 
 const fn distorting(distort: fn(&mut Status, &mut Memory)) -> Mistake {
-    Mistake { distort, deletes_by_name: false, declares: |_| true }
+    Mistake { distort, deletes_by_name: false, watches_by_prefix: false, declares: |_| true }
 }
 
 fn show_running(status: &mut Status) {
@@ -104,6 +106,10 @@ pub(crate) fn unreachable_means_gone() -> Mistake {
 
 pub(crate) fn a_name_is_an_identity() -> Mistake {
     Mistake { deletes_by_name: true, ..NONE }
+}
+
+pub(crate) fn a_prefix_is_a_name() -> Mistake {
+    Mistake { watches_by_prefix: true, ..NONE }
 }
 
 pub(crate) fn the_oom_flag_is_the_cause() -> Mistake {

@@ -1,5 +1,6 @@
 //! A driver that makes a [`Mistake`], on the simulation.
 
+use std::future::ready;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -200,6 +201,15 @@ impl SandboxDriver for Wrong {
             }
         });
         Ok(shown.boxed())
+    }
+
+    async fn watch_with(&self, mut options: WatchOptions) -> Result<WatchStream> {
+        let Some(prefix) = options.name.take_if(|_| self.distorter.mistake.watches_by_prefix)
+        else {
+            return self.right.watch_with(options).await;
+        };
+        let fits = move |event: &Event| ready(event.name().is_none_or(|n| n.starts_with(&prefix)));
+        Ok(self.watch().await?.filter(fits).map(Ok).boxed())
     }
 
     async fn history(&self, name: &str) -> Result<Vec<Exit>> {
