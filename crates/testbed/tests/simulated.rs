@@ -14,7 +14,7 @@ async fn suite(flavor: Flavor, witness: bool) -> Vec<String> {
             let harness: Arc<dyn Harness> = Arc::new(Simulated::new(flavor));
             run(&harness, scenario, witness).await
         };
-        if scenario.name != "stop-external-then-runtime-restart" {
+        if !scenario.name.contains("runtime-restart") {
             return scenario_run.await;
         }
         // A simulated daemon goes down at once. Only virtual time makes sure that the driver gets to
