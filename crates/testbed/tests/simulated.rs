@@ -2,25 +2,26 @@
 
 use std::sync::Arc;
 
+use sandbox_driver::Capability;
 use sandbox_driver::memory::Flavor;
-use sandbox_driver_conformance::{Group, Harness, Outcome, run, scenarios};
+use sandbox_driver_conformance::{Group, Harness, Outcome, run, scenarios, subject};
 use sandbox_driver_testbed::Simulated;
 
 /// Returns the scenarios that the driver declares unsupported.
 async fn suite(flavor: Flavor, witness: bool) -> Vec<String> {
     let runs = scenarios().iter().map(async |scenario| {
-        let play = async move {
+        let scenario_run = async move {
             let harness: Arc<dyn Harness> = Arc::new(Simulated::new(flavor));
             run(&harness, scenario, witness).await
         };
-        if scenario.name != "stop-external-then-runtime-restart" {
-            return play.await;
+        if !scenario.name.contains("runtime-restart") {
+            return scenario_run.await;
         }
         // A simulated daemon goes down at once. Only virtual time makes sure that the driver gets to
         // ask it in between, however busy the machine is.
         let mut runtime = tokio::runtime::Builder::new_current_thread();
         let runtime = runtime.enable_all().start_paused(true).build().expect("a runtime");
-        tokio::task::spawn_blocking(move || runtime.block_on(play)).await.expect("a result")
+        tokio::task::spawn_blocking(move || runtime.block_on(scenario_run)).await.expect("a result")
     });
     let results = futures::future::join_all(runs).await;
     let failures: Vec<_> =
@@ -56,4 +57,30 @@ async fn without_it_only_what_the_kernel_alone_shows_is_unsupported() {
     }
     let blind_spots = ["oom-child", "monitor-death", "monitor-then-task-death", "power-loss"];
     assert_eq!(suite(Flavor::Podman, false).await, blind_spots);
+}
+
+/// Each one that went missing would relax checks, and no scenario would fail for it.
+#[tokio::test(start_paused = true)]
+async fn the_core_declares_every_promise_that_the_suite_can_check() {
+    use Capability::*;
+    let promises = [
+        SynchronousStart,
+        PersistentRoot,
+        SharedState,
+        CompleteWatch,
+        Anchors,
+        Replace,
+        Gc,
+        Adopt,
+        Supervision,
+        IfId,
+    ];
+    for flavor in [Flavor::Docker, Flavor::Podman, Flavor::Containerd] {
+        for witness in [true, false] {
+            let subject = subject(&Simulated::new(flavor), witness).await.expect("a subject");
+            let missing =
+                Vec::from_iter(promises.iter().filter(|p| !subject.capabilities.has(**p)));
+            assert!(missing.is_empty(), "{flavor:?} lacks {missing:?}");
+        }
+    }
 }

@@ -12,8 +12,7 @@ use tar::{EntryType, Header};
 use tokio::io::AsyncReadExt;
 
 use super::exec::noise;
-use crate::inside::{refused, shell};
-use crate::stage::Stage;
+use crate::fixture::{Fixture, refused, shell};
 
 /// What an archive holds under one name.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -106,12 +105,18 @@ pub(super) async fn holds(
     Ok(())
 }
 
-pub(super) async fn round_trip(stage: &mut Stage) -> Result<()> {
-    stage.host().await?;
-    stage.require(Capability::Copy).await?;
-    stage.require(Capability::Volumes).await?;
-    let (driver, big) = (stage.driver().await?, noise(1 << 20));
-    let main = stage.idle().user("app").volume(stage.volume("/data"));
+/// Those of these phases in which the driver has files to copy.
+fn phases(fixture: &Fixture, all: &[&'static str]) -> Vec<&'static str> {
+    let has_files = |phase: &&str| *phase == "running" || fixture.has(Capability::PersistentRoot);
+    all.iter().copied().filter(has_files).collect()
+}
+
+pub(super) async fn round_trip(fixture: &mut Fixture) -> Result<()> {
+    fixture.host().await?;
+    fixture.require(Capability::Copy).await?;
+    fixture.require(Capability::Volumes).await?;
+    let (driver, big) = (fixture.driver().await?, noise(1 << 20));
+    let main = fixture.idle().user("app").volume(fixture.volume("/data"));
     driver.create(SandboxSpec::new("web", main)).await?;
     let tree = |top: &str| {
         entries([
@@ -122,10 +127,10 @@ pub(super) async fn round_trip(stage: &mut Stage) -> Result<()> {
             (&format!("{top}/link"), Entry::Link("big".to_owned())),
         ])
     };
-    let phases = ["created", "running", "stopped"];
-    for phase in phases {
+    let phases = phases(fixture, &["created", "running", "stopped"]);
+    for &phase in &phases {
         match phase {
-            "running" => drop(driver.start("web").await?),
+            "running" => drop(fixture.start("web").await?),
             "stopped" => drop(driver.stop("web", StopOptions::default()).await?),
             _ => {}
         }
@@ -134,17 +139,19 @@ pub(super) async fn round_trip(stage: &mut Stage) -> Result<()> {
             holds(&*driver, &format!("{folder}/{phase}"), &tree(phase)).await?;
         }
     }
-    driver.start("web").await?;
+    fixture.start("web").await?;
     let each =
         |command| format!("for top in /www/*/ /data/*/; do cd $top; {command}; done | uniq -c");
+    let copies = 2 * phases.len();
     let checks = [
-        (&*each("stat -c '%a %u:%g %s' big"), "6 640 1000:1000 1048576"),
-        (&each("stat -c '%a %u:%g' 'deep/é y'"), "6 755 0:0"),
-        (&each("readlink link"), "6 big"),
+        (&*each("stat -c '%a %u:%g %s' big"), &*format!("{copies} 640 1000:1000 1048576")),
+        (&each("stat -c '%a %u:%g' 'deep/é y'"), &format!("{copies} 755 0:0")),
+        (&each("readlink link"), &format!("{copies} big")),
         ("echo inside >/tmp/made; chmod 600 /tmp/made", ""),
     ];
-    stage.sees("web", &checks).await?;
-    let read = stage.output("web", shell("cat /data/stopped/big")).await?;
+    fixture.check_inside("web", &checks).await?;
+    let last = phases[phases.len() - 1];
+    let read = fixture.output("web", shell(&format!("cat /data/{last}/big"))).await?;
     ensure!(read.stdout == big, "the bytes were changed on their way in");
     holds(
         &*driver,
@@ -161,25 +168,25 @@ pub(super) async fn round_trip(stage: &mut Stage) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn mounts(stage: &mut Stage) -> Result<()> {
-    let host = stage.host().await?;
-    stage.require(Capability::Copy).await?;
+pub(super) async fn mounts(fixture: &mut Fixture) -> Result<()> {
+    let host = fixture.host().await?;
+    fixture.require(Capability::Copy).await?;
     host.write("fixed/file", "kept")?;
     host.write("open/file", "old")?;
     // The runtime may be another user's.
     std::fs::set_permissions(host.folder.join("open"), PermissionsExt::from_mode(0o777))?;
-    let main = (stage.idle().read_only(true).tmpfs(Tmpfs::new("/memory")))
+    let main = (fixture.idle().read_only(true).tmpfs(Tmpfs::new("/memory")))
         .volume(Mount::bind(host.folder.join("fixed"), "/fixed").read_only(true))
         .volume(Mount::bind(host.folder.join("open"), "/open"));
-    stage.launch(SandboxSpec::new("web", main)).await?;
-    let (driver, file) = (stage.driver().await?, entries([("file", text("new"))]));
+    fixture.launch(SandboxSpec::new("web", main)).await?;
+    let (driver, file) = (fixture.driver().await?, entries([("file", text("new"))]));
 
     // A runtime may not reach a tmpfs, but a copy must never land unseen beneath it.
     match put(&*driver, "/memory", &file).await {
-        Ok(()) => stage.sees("web", &[("cat /memory/file", "new")]).await?,
+        Ok(()) => fixture.check_inside("web", &[("cat /memory/file", "new")]).await?,
         copied => refused(copied, ErrorKind::Unsupported, "tmpfs")?,
     }
-    for phase in ["running", "stopped"] {
+    for phase in phases(fixture, &["running", "stopped"]) {
         put(&*driver, "/open", &file).await?;
         ensure!(std::fs::read(host.folder.join("open/file"))? == b"new", "a bind mount was missed");
         host.write("open/file", "old")?;
@@ -200,20 +207,20 @@ pub(super) async fn mounts(stage: &mut Stage) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn links(stage: &mut Stage) -> Result<()> {
-    stage.host().await?;
-    stage.require(Capability::Copy).await?;
-    let main = stage.idle().volume(stage.volume("/app/data")).tmpfs(Tmpfs::new("/hold/memory"));
-    stage.launch(SandboxSpec::new("web", main)).await?;
+pub(super) async fn links(fixture: &mut Fixture) -> Result<()> {
+    fixture.host().await?;
+    fixture.require(Capability::Copy).await?;
+    let main = fixture.idle().volume(fixture.volume("/app/data")).tmpfs(Tmpfs::new("/hold/memory"));
+    fixture.launch(SandboxSpec::new("web", main)).await?;
     let prepare = "cd /app; ln -s /app/data absolute; ln -s ../app/absolute chain; ln -s /hold/memory ram
         mkdir data/sys; printf x >data/sys/x; printf odd >'data/a*['; ln -s sys data/inner; printf m >ram/m";
-    stage.sh("web", prepare).await?;
-    let (driver, file) = (stage.driver().await?, entries([("f", text("new"))]));
+    fixture.sh("web", prepare).await?;
+    let (driver, file) = (fixture.driver().await?, entries([("f", text("new"))]));
     let link = |target: &str| Entry::Link(target.to_owned());
 
     for (folder, path) in [("/dev/shm", "/dev/shm/f"), ("/app/ram", "/hold/memory/f")] {
         match put(&*driver, folder, &file).await {
-            Ok(()) => stage.sees("web", &[(&format!("cat {path}"), "new")]).await?,
+            Ok(()) => fixture.check_inside("web", &[(&format!("cat {path}"), "new")]).await?,
             copied => refused(copied, ErrorKind::Unsupported, "tmpfs")?,
         }
     }
@@ -236,7 +243,7 @@ pub(super) async fn links(stage: &mut Stage) -> Result<()> {
         ("app/data/sys", Entry::Folder),
         ("app/data/sys/x", text("x")),
     ]);
-    for phase in ["running", "stopped"] {
+    for phase in phases(fixture, &["running", "stopped"]) {
         let [first, second, third] = [1, 2, 3].map(|number| format!("{phase}{number}"));
         put(&*driver, "/app/chain/inner", &entries([(&first, text("1"))])).await?;
         let spanning = [(&*format!("absolute/{second}"), text("2")), (&third, text("3"))];
@@ -258,22 +265,25 @@ pub(super) async fn links(stage: &mut Stage) -> Result<()> {
         holds(&*driver, "/app/chain/a*[", &entries([("a*[", text("odd"))])).await?;
         driver.stop("web", StopOptions::default()).await?;
     }
+    if !fixture.has(Capability::PersistentRoot) {
+        return Ok(());
+    }
     holds(&*driver, "/hold", &entries([("hold", Entry::Folder), ("hold/memory", Entry::Folder)]))
         .await
 }
 
-pub(super) async fn confined(stage: &mut Stage) -> Result<()> {
-    let host = stage.host().await?;
-    stage.require(Capability::Copy).await?;
+pub(super) async fn confined(fixture: &mut Fixture) -> Result<()> {
+    let host = fixture.host().await?;
+    fixture.require(Capability::Copy).await?;
     host.write("secret", "of the host")?;
-    let (driver, outside) = (stage.driver().await?, host.folder.to_string_lossy());
-    stage.launch(SandboxSpec::new("web", stage.idle())).await?;
+    let (driver, outside) = (fixture.driver().await?, host.folder.to_string_lossy());
+    fixture.launch(SandboxSpec::new("web", fixture.idle())).await?;
     let up = format!("{}{outside}", ["../"; 16].concat().trim_end_matches('/'));
     let links = format!("mkdir /in; ln -s {outside} /in/absolute; ln -s {up} /in/relative");
-    stage.sh("web", &links).await?;
+    fixture.sh("web", &links).await?;
 
     let planted = entries([("planted", text("x"))]);
-    for phase in ["running", "stopped"] {
+    for phase in phases(fixture, &["running", "stopped"]) {
         for hostile in [
             entries([("../planted", text("x"))]),
             entries([("own", Entry::Link("/".to_owned())), ("own/planted", text("x"))]),
@@ -305,6 +315,10 @@ pub(super) async fn confined(stage: &mut Stage) -> Result<()> {
         refused(out, ErrorKind::PathNotFound, "planted")
             .with_context(|| format!("while {phase}"))?;
         driver.stop("web", StopOptions::default()).await?;
+    }
+    if !fixture.has(Capability::PersistentRoot) {
+        fixture.start("web").await?;
+        fixture.sh("web", &links).await?;
     }
     // Whether these fail or land somewhere in the container, they must not reach the host.
     for through in ["absolute/planted", "relative/planted"] {

@@ -14,7 +14,7 @@ fn harness(flavor: Flavor, mistake: Mistake) -> Arc<dyn Harness> {
     Arc::new(WrongHarness::new(flavor, mistake))
 }
 
-async fn play(flavor: Flavor, mistake: Mistake, name: &str) -> ScenarioResult {
+async fn run_scenario(flavor: Flavor, mistake: Mistake, name: &str) -> ScenarioResult {
     let scenario = scenarios().iter().find(|scenario| scenario.name == name).expect("a scenario");
     run(&harness(flavor, mistake), scenario, true).await
 }
@@ -23,13 +23,13 @@ async fn play(flavor: Flavor, mistake: Mistake, name: &str) -> ScenarioResult {
 /// scenario passes with it, so the wrong driver is not simply broken.
 async fn caught(flavor: Flavor, mistake: Mistake, by: &str, complaint: &str, unnoticed_in: &str) {
     for (mistake, name) in [(NONE, by), (mistake, unnoticed_in)] {
-        let result = play(flavor, mistake, name).await;
+        let result = run_scenario(flavor, mistake, name).await;
         assert_eq!(result.outcome, Outcome::Pass, "{name}: {}", result.detail);
     }
-    let ScenarioResult { outcome, detail, .. } = play(flavor, mistake, by).await;
-    let (words, circumstances) = detail.split_once("\n\nscenario: ").expect("a failure");
+    let ScenarioResult { outcome, detail, .. } = run_scenario(flavor, mistake, by).await;
+    let (words, diagnostics) = detail.split_once("\n\nscenario: ").expect("a failure");
     assert!(outcome == Outcome::Fail && words.contains(complaint), "{detail}");
-    assert!(circumstances.contains("last fault: ") && circumstances.contains("run 1 running"));
+    assert!(diagnostics.contains("last fault: ") && diagnostics.contains("run 1 running"));
 }
 
 macro_rules! caught {
@@ -47,6 +47,7 @@ caught! {
     a_failure_is_final on Docker: "restart-while-driver-down" says "phase: Exited", unlike "exit-nonzero";
     unreachable_means_gone on Containerd: "runtime-crash" says "phase: Gone", unlike "removed-external";
     a_name_is_an_identity on Docker: "impostor" says "the stranger's container was touched", unlike "removed-external";
+    a_prefix_is_a_name on Docker: "watch-one" says "gave another sandbox", unlike "exit-zero";
     the_oom_flag_is_the_cause on Docker: "oom-child-exit-zero" says "OomKilled", unlike "oom-main";
     the_anchor_is_not_watched on Podman: "pause-death" says "expected web to be degraded", unlike "member-death";
     a_late_snapshot_wins on Containerd: "stop-late-snapshot" says "a late report", unlike "exit-zero";
@@ -69,6 +70,17 @@ async fn a_driver_that_declares_no_capabilities_does_not_conform() {
     let failures: Vec<_> = report.with(Outcome::Fail).collect();
     assert!(!report.is_success());
     assert!(failures.iter().any(|result| result.detail.contains("lacks the capability exec")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_driver_that_predates_the_promises_still_conforms() {
+    let harness = harness(Flavor::Docker, mistakes::first_release());
+    let mut report = Report::default();
+    for scenario in scenarios() {
+        report.results.push(run(&harness, scenario, true).await);
+    }
+    assert!(report.is_success(), "{}", report.to_markdown());
+    assert!(report.with(Outcome::Pass).count() >= 40, "{}", report.to_markdown());
 }
 
 #[tokio::test(start_paused = true)]

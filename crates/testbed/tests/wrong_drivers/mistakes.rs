@@ -3,7 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use sandbox_driver::{
-    Cause, ConditionKind, ContainerId, Exit, Phase, Presence, Remedy, Status, TaskState, Timestamp,
+    Capability, Cause, ConditionKind, ContainerId, Exit, Phase, Presence, Remedy, Status,
+    TaskState, Timestamp,
 };
 
 #[derive(Clone, Copy)]
@@ -12,7 +13,10 @@ pub(crate) struct Mistake {
     pub distort: fn(&mut Status, &mut Memory),
     /// `delete` removes whichever container has the name that its own had.
     pub deletes_by_name: bool,
-    pub declares_nothing: bool,
+    /// A watch of one sandbox gives every one whose name begins alike.
+    pub watches_by_prefix: bool,
+    /// Which of the true capabilities it declares.
+    pub declares: fn(&Capability) -> bool,
 }
 
 /// What a wrong driver knows, beyond the true status.
@@ -31,7 +35,7 @@ pub(crate) struct Memory {
 pub(crate) const NONE: Mistake = distorting(|_, _| {});
 
 const fn distorting(distort: fn(&mut Status, &mut Memory)) -> Mistake {
-    Mistake { distort, deletes_by_name: false, declares_nothing: false }
+    Mistake { distort, deletes_by_name: false, watches_by_prefix: false, declares: |_| true }
 }
 
 fn show_running(status: &mut Status) {
@@ -55,7 +59,7 @@ fn rewrite(status: &mut Status, change: impl Fn(&mut Exit)) {
     }
 }
 
-fn ended_unasked(status: &Status) -> bool {
+fn ended_unrequested(status: &Status) -> bool {
     matches!(status.phase, Phase::Stopping | Phase::Exited) && status.operation.is_none()
 }
 
@@ -65,7 +69,7 @@ fn among(status: &Status, containers: &HashSet<ContainerId>) -> bool {
 
 pub(crate) fn the_container_exists_so_it_runs() -> Mistake {
     distorting(|status, _| {
-        if ended_unasked(status) && status.containers[0].presence == Presence::Present {
+        if ended_unrequested(status) && status.containers[0].presence == Presence::Present {
             show_running(status);
         }
     })
@@ -104,6 +108,10 @@ pub(crate) fn a_name_is_an_identity() -> Mistake {
     Mistake { deletes_by_name: true, ..NONE }
 }
 
+pub(crate) fn a_prefix_is_a_name() -> Mistake {
+    Mistake { watches_by_prefix: true, ..NONE }
+}
+
 pub(crate) fn the_oom_flag_is_the_cause() -> Mistake {
     distorting(|status, _| {
         if status.has(ConditionKind::OomEvent) {
@@ -131,7 +139,7 @@ pub(crate) fn a_late_snapshot_wins() -> Mistake {
 
 pub(crate) fn no_relist_after_a_reconnect() -> Mistake {
     distorting(|status, memory| {
-        if ended_unasked(status) && !among(status, &memory.heard) {
+        if ended_unrequested(status) && !among(status, &memory.heard) {
             show_running(status);
         }
     })
@@ -156,7 +164,7 @@ pub(crate) fn a_made_up_code_is_passed_on() -> Mistake {
 /// It takes the runtime's word that a task without a monitor still runs.
 pub(crate) fn the_runtime_knows_best() -> Mistake {
     distorting(|status, memory| {
-        if ended_unasked(status) && !among(status, &memory.heard) {
+        if ended_unrequested(status) && !among(status, &memory.heard) {
             let before = memory.shown.get(&status.name).filter(|s| s.phase == Phase::Degraded);
             let revision = status.revision;
             before.into_iter().for_each(|degraded| status.clone_from(degraded));
@@ -192,5 +200,10 @@ pub(crate) fn a_guess_is_shown_until_the_evidence_is_in() -> Mistake {
 
 /// No mistake in any status, but nothing that it could be held to.
 pub(crate) fn modesty() -> Mistake {
-    Mistake { declares_nothing: true, ..NONE }
+    Mistake { declares: |_| false, ..NONE }
+}
+
+/// No mistake, in a driver that knows only the capabilities of release 0.1.
+pub(crate) fn first_release() -> Mistake {
+    Mistake { declares: |capability| *capability <= Capability::KernelSender, ..NONE }
 }

@@ -3,6 +3,7 @@
 use sandbox_driver_api::{Capability, DriverInfo, OwnerId, WitnessSource};
 
 use super::identity::Runtime;
+use super::promises::PROMISES;
 use crate::backend::RuntimeInfo;
 use crate::witness::Kernel;
 
@@ -25,6 +26,7 @@ pub(super) fn describe(
 
     let mut info = DriverInfo::new(&runtime.backend, version, &runtime.endpoint, owner.clone());
     (info.capabilities, info.simulated, info.kernel) = (capabilities, simulated, kernel);
+    info.capabilities.extend(PROMISES.iter().copied());
 
     let witness = witness.and_then(|kernel| distrust.map_or(Ok(kernel), Err));
     let no_sender = witness.as_ref().ok().and_then(|kernel| kernel.no_sender());
@@ -33,7 +35,6 @@ pub(super) fn describe(
     info.witness_sources.extend(witness.iter().flat_map(|w| &w.sources));
     info.witness_sources.extend(traces.then_some(WitnessSource::SignalTrace));
     let able = [
-        (Capability::IfId, true),
         (Capability::KernelSender, traces),
         (Capability::NetworkProbes, can_dial),
         (Capability::KillRecords, traits.records_kills),

@@ -2,6 +2,7 @@
 
 mod identity;
 mod info;
+mod promises;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
