@@ -5,29 +5,17 @@
 //! container's own configuration. Such probes are put in its environment for that.
 
 use sandbox_driver_api::{
-    AnchorSpec, Check, ContainerSpec, Env, Error, OwnerId, Probe, Result, SandboxId, SandboxSpec,
+    Check, ContainerSpec, Env, Error, OwnerId, Probe, Result, SandboxId, SandboxSpec,
 };
 use serde::{Deserialize, Serialize};
 
+use crate::backend::labels::{CURRENT_FORMAT, FORMAT, GENERATION, join, split};
+pub(crate) use crate::backend::labels::{
+    IMAGE, MEMBER, NAME, OWNER, SANDBOX, TAG, add_volumes, draft_labels as draft, owner, volumes,
+};
 use crate::backend::{Labels, Launch, Listed};
-use crate::model::OwnVolumes;
 
-pub(crate) const OWNER: &str = "sandbox-driver.owner";
-pub(crate) const SANDBOX: &str = "sandbox-driver.sandbox";
-pub(crate) const NAME: &str = "sandbox-driver.name";
-pub(crate) const MEMBER: &str = "sandbox-driver.member";
-/// The container's name at creation. It is stored before the container exists.
-pub(crate) const TAG: &str = "sandbox-driver.tag";
-/// The name of an anchor's image.
-pub(crate) const IMAGE: &str = "sandbox-driver.image";
-/// Rises with each replace, to tell old containers from new.
-const GENERATION: &str = "sandbox-driver.generation";
-const FORMAT: &str = "sandbox-driver.format";
 const BLUEPRINT: &str = "sandbox-driver.spec.";
-const VOLUMES: &str = "sandbox-driver.volumes.";
-const CURRENT_FORMAT: &str = "1";
-/// Four bytes for each character still fit containerd's limit of 4096 for a label.
-const CHUNK_CHARS: usize = 1000;
 /// Starts the names of the variables that hold a workload's private probes.
 const PROBES: &str = "SANDBOX_DRIVER_PROBES_";
 
@@ -61,43 +49,8 @@ impl Identity<'_> {
     }
 }
 
-/// Whose a container is, and nothing else.
-pub(crate) fn owner(of: &Labels) -> Labels {
-    let mut own = of.clone();
-    own.retain(|key, _| [OWNER, SANDBOX, NAME].contains(&key.as_str()));
-    own
-}
-
-/// The labels of a container that is no member: `adopt` passes over an anchor of no generation.
-pub(crate) fn draft(of: &Labels) -> Labels {
-    let mut labels = owner(of);
-    let own = [(MEMBER, AnchorSpec::NAME), (GENERATION, "0"), (FORMAT, CURRENT_FORMAT)];
-    labels.extend(own.map(|(key, value)| (key.to_owned(), value.to_owned())));
-    labels
-}
-
-/// Adds what `adopt` needs to know of the volumes that the spec does not name.
-pub(crate) fn add_volumes(labels: &mut Labels, volumes: &OwnVolumes) {
-    labels.extend(split(VOLUMES, volumes));
-}
-
-pub(crate) fn volumes(labels: &Labels) -> OwnVolumes {
-    serde_json::from_str(&join(VOLUMES, labels)).unwrap_or_default()
-}
-
 pub(crate) fn generation(container: &Listed) -> Option<u64> {
     container.labels.get(GENERATION)?.parse().ok()
-}
-
-/// A value as JSON, in pieces under numbered keys.
-fn split(prefix: &str, value: &impl Serialize) -> Vec<(String, String)> {
-    let json: Vec<char> = serde_json::json!(value).to_string().chars().collect();
-    let chunks = json.chunks(CHUNK_CHARS).enumerate();
-    chunks.map(|(index, chunk)| (format!("{prefix}{index}"), chunk.iter().collect())).collect()
-}
-
-fn join(prefix: &str, pieces: &Labels) -> String {
-    (0..).map_while(|index| pieces.get(&format!("{prefix}{index}"))).map(String::as_str).collect()
 }
 
 /// The probes whose command or path may hold a secret.

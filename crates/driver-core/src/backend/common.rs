@@ -20,22 +20,6 @@ pub fn is_preserved(image: &str) -> bool {
     image.strip_prefix(PRESERVED_IMAGES).is_some_and(|tag| tag.starts_with(':'))
 }
 
-/// The labels of a container that is made for a moment on behalf of the one that has these. If it
-/// is left behind, they make it a leftover to `gc` and nothing to `adopt`.
-pub fn draft_labels(of: &super::Labels) -> super::Labels {
-    crate::labels::draft(of)
-}
-
-/// Whether a container with these labels is a draft. A preserved image does not go with one.
-pub fn is_draft(labels: &super::Labels) -> bool {
-    crate::labels::draft(labels).iter().all(|(key, value)| labels.get(key) == Some(value))
-}
-
-/// Whether the driver has given a container with these labels its image's volumes, by name.
-pub fn has_image_volumes(labels: &super::Labels) -> bool {
-    crate::labels::volumes(labels).image.is_some_and(|volumes| !volumes.is_empty())
-}
-
 /// The error for an image that the runtime does not have.
 pub fn image_not_found(image: &str) -> Error {
     Error::new(

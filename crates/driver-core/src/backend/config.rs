@@ -8,8 +8,7 @@ use sandbox_driver_api::{
     Tmpfs,
 };
 
-use super::Labels;
-use crate::labels;
+use super::labels::{self, Labels};
 
 /// Where a container has the volume that holds its mounted files.
 pub(crate) const FILE_VOLUME: &str = "/dev/.sandbox-files";

@@ -10,6 +10,7 @@ mod files;
 #[doc(hidden)]
 pub mod http;
 mod io;
+pub mod labels;
 #[cfg(target_os = "linux")]
 mod local;
 #[doc(hidden)]
@@ -27,8 +28,7 @@ pub use accounts::User;
 use async_trait::async_trait;
 #[doc(hidden)]
 pub use common::{
-    PRESERVED_IMAGES, container_gone, draft_labels, has_image_volumes, is_draft, is_preserved,
-    open_archive, parse_time, preserved_image,
+    PRESERVED_IMAGES, container_gone, is_preserved, open_archive, parse_time, preserved_image,
 };
 pub use common::{
     image_info, image_info_with_volumes, image_not_found, network_not_found, not_on_this_host,
@@ -46,6 +46,7 @@ pub(crate) use files::{ByPath, NAME_FILES};
 pub use files::{Files, Node, Place, Sight};
 use futures::stream::BoxStream;
 pub use io::{Spawned, SpawnedProcess};
+pub use labels::{Label, Labels, draft_labels, has_image_volumes, is_draft};
 #[cfg(target_os = "linux")]
 #[doc(hidden)]
 pub use local::LocalFiles;
@@ -59,9 +60,6 @@ use sandbox_driver_api::{
 
 #[doc(hidden)]
 pub use crate::copy::Copier;
-
-/// A label's key and value.
-pub type Label<'a> = (&'a str, &'a str);
 
 /// One container runtime.
 ///
@@ -280,6 +278,3 @@ pub trait Backend: Send + Sync + 'static {
         Err(Error::unsupported("adopt"))
     }
 }
-
-/// The labels of a container or volume.
-pub type Labels = std::collections::BTreeMap<String, String>;

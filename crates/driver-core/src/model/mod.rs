@@ -29,12 +29,12 @@ pub(crate) use kernel::{
 pub(crate) use observation::{MemberObservation, Observation, Reply};
 pub(crate) use probe::ProbeKind;
 pub(crate) use record::{
-    FileSource, Generation, ImageVolumes, Launched, Lease, Member, OwnVolumes, Pending, Record,
-    Stage, StartFailure, Swap,
+    FileSource, Generation, Launched, Lease, Member, Pending, Record, Stage, StartFailure, Swap,
 };
 pub(crate) use task::TaskRecord;
 
 use crate::backend::RuntimeTraits;
+pub(crate) use crate::backend::labels::{ImageVolumes, OwnVolumes};
 use crate::clock::Moment;
 
 /// What a decision depends on besides the record.

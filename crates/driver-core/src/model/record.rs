@@ -19,6 +19,7 @@ use super::clock_step::ClockStep;
 use super::event_log::EventLog;
 use super::kernel::HOST_RUNTIMES;
 use crate::backend::Endpoints;
+use crate::backend::labels::ImageVolumes;
 use crate::clock::Moment;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -100,18 +101,6 @@ pub(crate) enum FileSource {
     Lost,
     /// In a volume that the container mounts, and so keeps from being removed.
     Volume,
-}
-
-/// The names of an image's volumes, by their targets.
-pub(crate) type ImageVolumes = BTreeMap<String, String>;
-
-/// The volumes of a container that its spec does not name.
-#[derive(Default, Serialize, Deserialize)]
-pub(crate) struct OwnVolumes {
-    /// As [`Member::image_volumes`].
-    pub image: Option<ImageVolumes>,
-    /// The one that holds its mounted files.
-    pub files: Option<String>,
 }
 
 /// One container of a sandbox.
