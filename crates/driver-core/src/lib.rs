@@ -7,17 +7,18 @@
 
 pub mod archive;
 pub mod backend;
+pub mod copy;
+pub mod load;
 #[cfg(feature = "memory")]
 pub mod memory;
 
 mod clock;
 mod config;
-mod copy;
 mod driver;
 mod freezer;
 mod labels;
-mod load;
 mod model;
+mod procfs;
 #[cfg(target_os = "linux")]
 mod reactor;
 mod settings;

@@ -9,11 +9,15 @@ const ZSTD_WINDOW_LOG: u32 = 28;
 
 /// The ways in which an archive may be compressed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[expect(missing_docs, reason = "each is named after its program")]
+#[non_exhaustive]
 pub enum Compression {
+    /// As by `gzip`.
     Gzip,
+    /// As by `zstd`.
     Zstd,
+    /// As by `xz`.
     Xz,
+    /// As by `bzip2`.
     Bzip2,
 }
 

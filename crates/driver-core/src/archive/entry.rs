@@ -6,6 +6,8 @@ use std::path::{Component, Path, PathBuf};
 
 use tar::{EntryType, Header};
 
+use super::errors::{cut_short, escapes};
+
 pub(super) const BLOCK: usize = 512;
 pub(super) const XATTR: &str = "SCHILY.xattr.";
 /// The attribute that holds a program's file capabilities.
@@ -16,6 +18,7 @@ const LONG_FIELD: u64 = 0o77_777_777_777;
 
 /// A file of any kind, without its content.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Entry {
     /// A relative path that never goes up. It is empty for the archive's own top.
     pub name: PathBuf,
@@ -33,6 +36,7 @@ pub struct Entry {
 
 /// The kinds of [`Entry`].
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Kind {
     /// A file of this size.
     File(u64),
@@ -147,14 +151,6 @@ fn record(records: &mut Vec<u8>, key: &str, value: &[u8]) {
 
 pub(super) fn padding(size: u64) -> u64 {
     size.wrapping_neg() % BLOCK as u64
-}
-
-pub(super) fn cut_short() -> io::Error {
-    io::Error::new(io::ErrorKind::UnexpectedEof, "the archive is cut short")
-}
-
-pub(crate) fn escapes(name: &Path) -> io::Error {
-    super::malformed(format!("the entry {name:?} would leave its destination"))
 }
 
 /// A name without a leading `/`, as tar reads it. It must never go up.

@@ -1,117 +1,46 @@
 //! Copying between the host's files and a sandbox, and the tar streams that carry them.
+//!
+//! A gateway needs only [`upload`] and [`download`]. The rest is for a backend that has to read or
+//! write an archive itself: [`Entries`] reads one that cannot be trusted, [`Entry::write`] writes
+//! one, and [`produce`] and [`consume`] join such blocking code to an async stream.
+//!
+//! ```
+//! use sandbox_driver_core::archive::{Entries, Entry, Kind, write_end};
+//!
+//! let mut tar = Vec::new();
+//! Entry::new("motd", Kind::File(5), 0o644).write(&b"hello"[..], &mut tar)?;
+//! write_end(&mut tar)?;
+//!
+//! let mut entries = Entries::new(&tar[..]);
+//! assert_eq!(entries.next_entry()?.map(|entry| entry.name), Some("motd".into()));
+//! assert_eq!(std::io::read_to_string(&mut entries)?, "hello");
+//! # std::io::Result::Ok(())
+//! ```
 
 mod compression;
 mod entry;
+mod errors;
 mod folder;
+mod host;
 mod pack;
 mod pipe;
 mod read;
+mod records;
 mod sparse;
 #[cfg(test)]
 mod tests;
 mod unpack;
 
-use std::ffi::OsStr;
-use std::io;
-use std::path::{Path, PathBuf};
-
-#[doc(hidden)]
 pub use compression::{Compression, decompress};
-pub(crate) use entry::escapes;
-#[doc(hidden)]
 pub use entry::{Entry, Kind, clean, write_end};
+pub(crate) use errors::{clash, escapes, malformed};
 pub(crate) use folder::Tree;
+pub use host::{download, upload};
 pub(crate) use pack::pack_tree;
-#[doc(hidden)]
 pub use pack::{Owners, pack};
 pub(crate) use pipe::{CHUNK_BYTES, PipeWriter, pipe};
-#[doc(hidden)]
 pub use pipe::{blocking, consume, on_thread, produce};
-#[doc(hidden)]
 pub use read::Entries;
-use sandbox_driver_api::{CopyOptions, Error, ErrorKind, Result, SandboxDriver};
 pub(crate) use unpack::{Side, unpack};
 
-#[doc(hidden)]
 pub use crate::load::Blobs;
-
-/// Copies a file or folder of the host into a sandbox, as `docker cp` does: into `to` if that is a
-/// folder, and else under that name. A `from` that ends in `/.` means a folder's content. The
-/// copies belong to root, and links stay links. A link at `to` is followed, and one at `from`
-/// with [`follow_link`](field@CopyOptions::follow_link).
-pub async fn upload(
-    driver: &dyn SandboxDriver,
-    name: &str,
-    from: &Path,
-    to: &str,
-    options: CopyOptions,
-) -> Result<()> {
-    let unreadable = |error| host_error("read", from, &error);
-    tokio::fs::symlink_metadata(from).await.map_err(unreadable)?;
-    let source = match options.follow_link {
-        true => tokio::fs::canonicalize(from).await.map_err(unreadable)?,
-        false => from.to_owned(),
-    };
-    let send = |folder: PathBuf, top: Option<&OsStr>, options| {
-        let (from, top) = (source.clone(), PathBuf::from(top.unwrap_or_default()));
-        let archive = produce(move |out| pack(&from, &top, Owners::Root, out));
-        async move { driver.copy_in(name, &folder.to_string_lossy(), archive, options).await }
-    };
-    let place = Path::new(to);
-    match (
-        send(place.to_owned(), top_name(from), options.clone().follow_link(false)).await,
-        place.parent(),
-    ) {
-        (Err(error), Some(parent))
-            if error.kind() == ErrorKind::PathNotFound && (!to.ends_with('/') || from.is_dir()) =>
-        {
-            send(parent.to_owned(), place.file_name(), options.follow_link(true)).await
-        }
-        (sent, _) => sent,
-    }
-}
-
-/// Copies a file or folder out of a sandbox, with the same rules for names as [`upload`].
-///
-/// Nothing is written outside `to`, whatever the workload has made: a link is copied as a link and
-/// never followed, devices are left out, and setuid bits and capabilities are dropped. An earlier
-/// copy may have left a link at `to`, so one there is followed only if `to` ends in `/`.
-pub async fn download(
-    driver: &dyn SandboxDriver,
-    name: &str,
-    from: &str,
-    to: &Path,
-    options: CopyOptions,
-) -> Result<()> {
-    let archive = driver.copy_out(name, from, options).await?;
-    let top = match top_name(Path::new(from)) {
-        Some(top) if to.symlink_metadata().is_ok_and(|found| found.is_dir()) => to.join(top),
-        _ => to.to_owned(),
-    };
-    let (tree, to) = (Tree::new(None, top), to.to_owned());
-    let failed = move |error| host_error("copy to", &to, &error);
-    consume(archive, |archive| unpack(archive, tree, Side::Host).map_err(failed)).await
-}
-
-/// The name that a copy of `path` has. `None` if only its content is meant.
-fn top_name(path: &Path) -> Option<&OsStr> {
-    path.file_name().filter(|_| !path.as_os_str().as_encoded_bytes().ends_with(b"/."))
-}
-
-fn host_error(doing: &str, path: &Path, error: &io::Error) -> Error {
-    let kind = if error.kind() == io::ErrorKind::NotFound {
-        ErrorKind::PathNotFound
-    } else {
-        ErrorKind::Runtime
-    };
-    Error::new(kind, format!("cannot {doing} {}: {error}", path.display()))
-}
-
-pub(crate) fn malformed(why: impl Into<String>) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, why.into())
-}
-
-/// The error for an entry that would replace a folder, or is a folder and would replace a file.
-pub(crate) fn clash(name: &Path) -> io::Error {
-    malformed(format!("{name:?}: a folder and a file or a link cannot take each other's place"))
-}

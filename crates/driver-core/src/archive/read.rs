@@ -3,7 +3,6 @@
 //! The `tar` crate decodes the fields of a header. Its own reader is not used, since it takes a
 //! name of any size into memory and passes a pax sparse file's map off as content.
 
-use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
@@ -12,8 +11,9 @@ use std::path::Path;
 use sandbox_driver_api::limits::{ARCHIVE_ENTRIES, ARCHIVE_HEADER_BYTES, ARCHIVE_NAME_BYTES};
 use tar::{EntryType, Header};
 
-use super::entry::{BLOCK, Entry, Kind, XATTR, confined, cut_short, padding};
-use super::malformed;
+use super::entry::{BLOCK, Entry, Kind, XATTR, confined, padding};
+use super::errors::{cut_short, damaged, escapes, long_header, long_name, malformed};
+use super::records::Records;
 use super::sparse::Extents;
 
 /// The entries of an archive. Reading from it gives the content of the last one.
@@ -40,43 +40,6 @@ impl<R: Read> Read for Source<R> {
         let read = self.0.read(buffer)?;
         self.1 += read as u64;
         if read == 0 && !buffer.is_empty() { Err(cut_short()) } else { Ok(read) }
-    }
-}
-
-/// What extended headers say of the entry that follows them.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Records(BTreeMap<String, Vec<u8>>);
-
-impl Records {
-    fn add(&mut self, mut bytes: &[u8]) -> Option<()> {
-        // A value may hold a newline, so only a record's length tells where it ends.
-        while bytes.first().is_some_and(|byte| *byte != 0) {
-            let space = bytes.iter().position(|byte| *byte == b' ')?;
-            let length = str::from_utf8(&bytes[..space]).ok()?.parse().ok()?;
-            let record = bytes.get(space + 1..length)?.strip_suffix(b"\n")?;
-            let (key, value) = record.split_at(record.iter().position(|byte| *byte == b'=')?);
-            match &*String::from_utf8_lossy(key) {
-                // The oldest form of a map repeats these two keys.
-                "GNU.sparse.offset" | "GNU.sparse.numbytes" => {
-                    let map = self.0.entry("GNU.sparse.map".to_owned()).or_default();
-                    map.extend([&value[1..], b","].concat());
-                }
-                key => drop(self.0.insert(key.to_owned(), value[1..].to_vec())),
-            }
-            bytes = &bytes[length..];
-        }
-        Some(())
-    }
-
-    pub(super) fn get(&self, key: &str) -> Option<&[u8]> {
-        self.0.get(key).map(Vec::as_slice).filter(|value| !value.is_empty())
-    }
-
-    /// A whole number. A time's fraction is dropped.
-    pub(super) fn number<T: std::str::FromStr>(&self, key: &str) -> io::Result<Option<T>> {
-        let parse = |value| str::from_utf8(value).ok()?.split('.').next()?.parse().ok();
-        let bad = || malformed(format!("an entry's {key} is not a number in its range"));
-        self.get(key).map(|value| parse(value).ok_or_else(bad)).transpose()
     }
 }
 
@@ -187,7 +150,7 @@ impl<R: Read> Entries<R> {
             // The oldest archives mark a folder by its name alone.
             b'0' | 0 if given.ends_with(b"/") => Kind::Folder,
             b'0' | 0 | b'7' | b'S' => Kind::File(self.file(header, records)?),
-            b'1' => Kind::HardLink(confined(target()?).map_err(|_| super::escapes(&name))?),
+            b'1' => Kind::HardLink(confined(target()?).map_err(|_| escapes(&name))?),
             b'2' => Kind::Symlink(target()?.to_owned()),
             b'6' => Kind::Fifo,
             kind @ (b'3' | b'4') => Kind::Device(
@@ -244,19 +207,4 @@ fn path(bytes: &[u8]) -> io::Result<&Path> {
         _ if bytes.contains(&0) => Err(damaged()),
         _ => Ok(Path::new(OsStr::from_bytes(bytes))),
     }
-}
-
-fn long_name() -> io::Error {
-    malformed(format!("an entry's name is longer than the limit of {ARCHIVE_NAME_BYTES} bytes"))
-}
-
-pub(super) fn long_header() -> io::Error {
-    let limit = ARCHIVE_HEADER_BYTES >> 20;
-    malformed(format!(
-        "an entry's name, attributes or holes take more than the limit of {limit} MiB"
-    ))
-}
-
-pub(super) fn damaged() -> io::Error {
-    malformed("a header of the archive is damaged")
 }

@@ -8,7 +8,8 @@ use sandbox_driver_api::limits::ARCHIVE_HEADER_BYTES;
 use tar::{EntryType, GnuExtSparseHeader, GnuSparseHeader, Header};
 
 use super::entry::BLOCK;
-use super::read::{Records, damaged, long_header};
+use super::errors::{damaged, long_header, malformed};
+use super::records::Records;
 
 const MAP_BLOCKS: usize = ARCHIVE_HEADER_BYTES / BLOCK;
 
@@ -48,7 +49,7 @@ impl Extents {
             (Some(size), None | Some(0)) => {
                 (numbers(records.get("GNU.sparse.map").unwrap_or_default(), b',')?, size)
             }
-            _ => return Err(super::malformed("it has a sparse file of an unknown format")),
+            _ => return Err(malformed("it has a sparse file of an unknown format")),
         };
         let (mut extents, mut end, mut total) = (VecDeque::new(), 0, 0);
         for pair in map.chunks(2) {

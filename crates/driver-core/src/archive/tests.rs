@@ -1,8 +1,9 @@
 //! Hostile and broken archives.
 
 use std::fs;
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 
 use tar::{Builder, EntryType};
 use tokio::io::AsyncReadExt;

@@ -47,7 +47,8 @@ pub const FIELDS_0_1: &[&str] = &[
     "workdir",
 ];
 
-/// Every field that this release's own backends honour.
+/// Every field that this release's own backends honour. The list grows with each release, so a
+/// backend that is released apart from them names its own.
 pub const FIELDS: &[&str] = &{
     let mut all = [""; FIELDS_0_1.len() + 2];
     let (first, later) = all.split_at_mut(FIELDS_0_1.len());
@@ -176,7 +177,6 @@ impl ContainerConfig {
     }
 
     /// The first limit that it has and a daemon says it dropped, which the daemon only warns of.
-    #[doc(hidden)]
     pub fn dropped_limit(&self, warnings: &[String]) -> Option<&'static str> {
         let limits = [
             ("memory", "memory limit", self.spec.memory.is_some()),
@@ -250,7 +250,7 @@ pub struct Launch {
 impl Launch {
     /// A command line, and an environment of `KEY=value` entries.
     pub fn new(argv: Vec<String>, entries: impl IntoIterator<Item = String>) -> Self {
-        let env = super::common::env_of(entries);
+        let env = super::images::env_of(entries);
         Self { argv, env, binds: BTreeMap::new(), volumes: BTreeMap::new() }
     }
 }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use jiff::Timestamp;
-use sandbox_driver_api::{Capabilities, ContainerId, Port, Signal};
+use sandbox_driver_api::{Capabilities, ContainerId, Error, Port, Result, Signal};
 use serde::{Deserialize, Serialize};
 
 use super::Labels;
@@ -96,18 +96,18 @@ pub struct Snapshot {
     pub labels: Labels,
     /// The state of its task.
     pub task: Task,
-    /// Tells this life of the container from its others: a start time or a pid will do. Needed
+    /// Tells this task of the container from its others: a start time or a pid will do. Needed
     /// whenever the task is running, paused or exited.
     pub life: Option<String>,
     /// The task's pid on the runtime's host.
     pub pid: Option<u32>,
-    /// When this life began, on the clock of the runtime's events.
+    /// When this task began, on the clock of the runtime's events.
     pub started_at: Option<Timestamp>,
-    /// When this life ended.
+    /// When this task ended.
     pub finished_at: Option<Timestamp>,
-    /// The exit code of this life. `None` if the runtime may have made it up.
+    /// The exit code of this task. `None` if the runtime may have made it up.
     pub code: Option<i32>,
-    /// Whether the runtime says that some process of this life was killed for lack of memory.
+    /// Whether the runtime says that some process of this task was killed for lack of memory.
     pub oom: bool,
     /// Whether the runtime is in the middle of a stop that a client asked for.
     pub stopping: bool,
@@ -235,7 +235,7 @@ pub struct RuntimeEvent {
 }
 
 impl RuntimeEvent {
-    /// An event that does not name its life.
+    /// An event that does not name its task.
     pub fn new(container: ContainerId, kind: EventKind, at: Timestamp) -> Self {
         Self { container, kind, at, life: None }
     }
@@ -260,4 +260,11 @@ pub enum EventKind {
     Stopped,
     /// Anything else that changes what `inspect` says, such as a pause or a removal.
     Changed,
+}
+
+/// Reads an RFC 3339 time. Go's zero time, which runtimes use for "never", is `None`.
+pub fn parse_time(text: &str) -> Result<Option<Timestamp>> {
+    let at = text.parse::<Timestamp>();
+    let at = at.map_err(|_| Error::runtime(format!("the runtime gave {text:?} as a time")))?;
+    Ok((at > Timestamp::UNIX_EPOCH).then_some(at))
 }

@@ -12,6 +12,7 @@ pub const INDEX_DEPTH: usize = 4;
 /// A manifest, which has a config, or else an index.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
 pub struct Manifest {
     /// Its own media type, if it says.
     pub media_type: Option<String>,
@@ -26,6 +27,7 @@ pub struct Manifest {
 /// What one document says of another, or of a layer.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
+#[non_exhaustive]
 pub struct Descriptor {
     /// Its media type.
     #[serde(default)]

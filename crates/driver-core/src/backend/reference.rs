@@ -1,4 +1,7 @@
 //! Image names.
+//!
+//! This completes a name and refuses none. The `oci-spec` crate's parser refuses some that the
+//! runtimes take, such as those on an IPv6 registry, and brings about 20 packages with it.
 
 use std::fmt;
 use std::net::IpAddr;

@@ -30,7 +30,7 @@ pub(super) fn peer_of(stream: &UnixStream) -> Option<u32> {
 /// Names the process `pid` if its program's name starts with `program`, and so is the daemon
 /// itself. Two processes never get the same name, whatever pids they have.
 pub fn daemon_instance(pid: Option<u32>, program: &str) -> Option<String> {
-    let stat = crate::witness::Stat::read(pid?).ok()?;
+    let stat = crate::procfs::Stat::read(pid?).ok()?;
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
     let name = format!("pid {} from tick {} of boot {}", stat.pid, stat.started, boot.trim());
     stat.program.starts_with(program).then_some(name)
@@ -40,7 +40,6 @@ pub fn daemon_instance(pid: Option<u32>, program: &str) -> Option<String> {
 ///
 /// Under socket activation the peer is systemd, which made the socket. The kernel also tells who
 /// wrote each reply, and that is the daemon.
-#[doc(hidden)]
 pub async fn serving_process(path: &Path, program: &str) -> Option<String> {
     let mut stream = connect(path).await.ok()?;
     // Across pid namespaces the writer's pid would be 0 too.

@@ -8,14 +8,13 @@ use std::path::{Path, PathBuf};
 use sandbox_driver_api::{Error, Result};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::not_found;
-use super::view::{Guide, Storage, View};
+use super::view::{StatCache, Storage, View, not_found};
 use crate::archive::{self, Entries, Entry, Kind, PipeWriter};
 use crate::backend::{NAME_FILES, Node, Place, Sight};
 use crate::driver::unless_stalled;
 
 /// This much of an archive is checked before anything is written.
-const REHEARSED_BYTES: usize = 8 << 20;
+const DRY_RUN_BYTES: usize = 8 << 20;
 
 pub(super) fn copy(
     view: &mut View,
@@ -41,10 +40,10 @@ pub(super) fn copy(
     };
 
     let mut recorder = Recorder { source: &mut plain, bytes: Vec::new(), is_full: false };
-    let rehearsed = run(&mut recorder, false);
+    let dry_run = run(&mut recorder, false);
     let Recorder { bytes, is_full, .. } = recorder;
     if !is_full {
-        rehearsed?;
+        dry_run?;
     }
     run(&mut Cursor::new(bytes).chain(plain), true).map_err(Error::with_outcome_unknown)
 }
@@ -89,7 +88,7 @@ struct Recorder<'a> {
 
 impl Read for Recorder<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.is_full = self.bytes.len() >= REHEARSED_BYTES;
+        self.is_full = self.bytes.len() >= DRY_RUN_BYTES;
         if self.is_full {
             return Err(io::ErrorKind::OutOfMemory.into());
         }
@@ -110,9 +109,9 @@ struct Upload {
 impl Upload {
     fn begin(view: &View, folder: Place) -> Self {
         let ((writer, reader), files) = (archive::pipe(), view.files.clone());
-        let (place, patience) = (folder.clone(), view.patience);
+        let (place, timeout) = (folder.clone(), view.timeout);
         let unpack = async move {
-            unless_stalled(patience, reader, |archive| files.unpack(&place, archive)).await
+            unless_stalled(timeout, reader, |archive| files.unpack(&place, archive)).await
         };
         let unpacked = AbortOnDropHandle::new(view.runtime.spawn(unpack));
         Self { folder, writer, unpacked, runtime: view.runtime.clone() }
@@ -162,8 +161,8 @@ impl Progress {
     }
 }
 
-impl Guide for Progress {
-    fn knows(&mut self, path: &Path) -> Result<Option<Option<Node>>> {
+impl StatCache for Progress {
+    fn cached(&mut self, path: &Path) -> Result<Option<Option<Node>>> {
         let key = self.key(path);
         if self.links.contains(&key) {
             return Err(bad_archive(archive::escapes(&self.name)));
@@ -174,7 +173,7 @@ impl Guide for Progress {
     }
 
     /// Docker answers nothing about a container while it unpacks an archive in it.
-    fn before_asking(&mut self) -> Result<()> {
+    fn before_stat(&mut self) -> Result<()> {
         self.end_upload()
     }
 }
@@ -183,7 +182,7 @@ struct Transfer<'a> {
     view: &'a mut View,
     folder: &'a Path,
     follow_link: bool,
-    /// False in a rehearsal.
+    /// False in a dry run.
     writes: bool,
     progress: Progress,
     /// The last entry's folder, as the archive names it and as the container does.

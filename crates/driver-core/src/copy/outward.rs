@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 
 use sandbox_driver_api::{Error, ErrorKind, Reader, Result};
 
-use super::not_found;
-use super::view::{Storage, View};
+use super::view::{Storage, View, not_found};
 use crate::archive::{self, Entries, Entry, Kind};
 use crate::backend::{Node, Sight};
 

@@ -8,11 +8,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandbox_driver_api::{Error, MountSource, Result};
+use sandbox_driver_api::{ContainerSpec, Error, MountSource, Result};
 use tokio::runtime::Handle;
 
-use super::Copier;
-use crate::backend::{Files, Node, Place, Sight};
+use crate::backend::{Files, Node, Place, Sight, path_not_found};
 use crate::driver::in_time;
 
 /// Linux follows no more links in one path.
@@ -43,7 +42,7 @@ pub(super) struct Mount {
 pub(super) struct View {
     pub files: Arc<dyn Files>,
     pub runtime: Handle,
-    pub patience: Duration,
+    pub timeout: Duration,
     pub takes_devices: bool,
     /// The root first, and each mount after those that it is in.
     pub mounts: Vec<Mount>,
@@ -52,24 +51,29 @@ pub(super) struct View {
 }
 
 /// What a walk along a path may know better than the runtime.
-pub(super) trait Guide {
+pub(super) trait StatCache {
     /// What is at this path, if the runtime need not be asked.
-    fn knows(&mut self, path: &Path) -> Result<Option<Option<Node>>> {
+    fn cached(&mut self, path: &Path) -> Result<Option<Option<Node>>> {
         let _ = path;
         Ok(None)
     }
 
     /// The runtime is about to be asked.
-    fn before_asking(&mut self) -> Result<()> {
+    fn before_stat(&mut self) -> Result<()> {
         Ok(())
     }
 }
 
-impl Guide for () {}
+impl StatCache for () {}
 
 impl View {
-    pub(super) fn open(copier: Copier) -> Result<Self> {
-        let Copier { files, spec, patience, runtime, takes_devices } = copier;
+    pub(super) fn open(
+        files: Arc<dyn Files>,
+        spec: &ContainerSpec,
+        timeout: Duration,
+        runtime: Handle,
+        takes_devices: bool,
+    ) -> Result<Self> {
         let mount = |target: &str, storage, read_only| Mount {
             declared: target.to_owned(),
             at: Path::new(target).components().collect(),
@@ -83,7 +87,7 @@ impl View {
             mount("/sys", Storage::Kernel, true),
         ];
         let mut view =
-            Self { files, runtime, patience, takes_devices, mounts, seen: HashMap::new() };
+            Self { files, runtime, timeout, takes_devices, mounts, seen: HashMap::new() };
 
         let volumes = spec.volumes.iter().map(|volume| {
             let is_bind = matches!(volume.source, MountSource::Bind(_));
@@ -119,7 +123,7 @@ impl View {
 
     /// Waits for a call of the runtime's.
     pub(super) fn call<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        self.runtime.block_on(in_time(self.patience, call))
+        self.runtime.block_on(in_time(self.timeout, call))
     }
 
     /// The number of the mount that a path is in.
@@ -170,7 +174,7 @@ impl View {
         from: &Path,
         path: &Path,
         follow: bool,
-        guide: &mut impl Guide,
+        cache: &mut impl StatCache,
     ) -> Result<(PathBuf, Option<Node>)> {
         let parts = |path: &Path| path.iter().rev().map(OsString::from).collect::<Vec<_>>();
         let (mut at, mut node, mut links) = (from.to_owned(), Some(Node::Folder), 0);
@@ -183,9 +187,9 @@ impl View {
                 b"/" => at = "/".into(),
                 _ => {
                     at.push(part);
-                    node = match guide.knows(&at)? {
+                    node = match cache.cached(&at)? {
                         Some(known) => known,
-                        None if in_folder => self.stat(&at, guide)?,
+                        None if in_folder => self.stat(&at, cache)?,
                         None => None,
                     };
                 }
@@ -204,13 +208,13 @@ impl View {
         Ok((at, node))
     }
 
-    fn stat(&mut self, path: &Path, guide: &mut impl Guide) -> Result<Option<Node>> {
+    fn stat(&mut self, path: &Path, cache: &mut impl StatCache) -> Result<Option<Node>> {
         if let Some(node) = self.seen.get(path) {
             return Ok(node.clone());
         }
         let mut node = None;
         if self.reaches(self.mount_of(path)) {
-            guide.before_asking()?;
+            cache.before_stat()?;
             node = self.call(self.files.stat(&self.place(path)))?;
         }
         // The runtime makes the way to a mount only as it starts the container.
@@ -231,4 +235,8 @@ impl Drop for View {
             tracing::warn!(%error, "what a copy needed could not be removed, and is left for gc");
         }
     }
+}
+
+pub(super) fn not_found(path: &Path) -> Error {
+    path_not_found(&path.to_string_lossy())
 }

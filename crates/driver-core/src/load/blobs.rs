@@ -7,12 +7,13 @@ use std::path::Path;
 use sha2::{Digest, Sha256};
 use tokio::io::AsyncRead;
 
-use super::saved::{self, Image};
-use super::source::Source;
+use super::saved::Image;
+use super::source::{MANIFEST, Source};
 use crate::archive::{Compression, decompress, produce};
 
 /// A config or a layer, as it is in the archive.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Blob {
     /// With `sha256:` before it.
     pub digest: String,
@@ -35,8 +36,7 @@ impl Blobs {
     /// Reads every blob that the manifest names. It blocks.
     pub fn open(path: &Path) -> io::Result<Self> {
         let source = Source::open(path)?;
-        let (images, mut blobs) =
-            (source.json::<Vec<Image>>(saved::MANIFEST, None)?, HashMap::new());
+        let (images, mut blobs) = (source.json::<Vec<Image>>(MANIFEST, None)?, HashMap::new());
         for image in &images {
             for name in image.layers.iter().flatten().chain([&image.config]) {
                 if !blobs.contains_key(name) {

@@ -7,11 +7,9 @@ use sandbox_driver_api::limits::LIST_ITEMS;
 use serde::Deserialize;
 
 use super::saved::Image;
-use super::source::Source;
+use super::source::{INDEX, Source};
 use crate::archive::malformed;
 use crate::backend::{Descriptor, INDEX_DEPTH, Manifest, Platform};
-
-pub(super) const INDEX: &str = "index.json";
 
 #[derive(Deserialize)]
 struct Index {

@@ -10,17 +10,20 @@ use sandbox_driver_api::validate_image_name;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::source::Source;
+use super::scratch;
+use super::source::{MANIFEST, Source};
 use crate::archive::{self, CHUNK_BYTES, Compression, Entry, Kind, decompress, malformed};
 
-pub(super) const MANIFEST: &str = "manifest.json";
-
-/// One entry of the manifest.
+/// One entry of the manifest of a `docker save` archive.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
+#[non_exhaustive]
 pub struct Image {
+    /// The name of its config's file.
     pub config: String,
+    /// Its names, if it has any.
     pub repo_tags: Option<Vec<String>>,
+    /// The names of its layers' files, the lowest first.
     pub layers: Option<Vec<String>>,
 }
 
@@ -104,7 +107,7 @@ pub(super) fn write(
     images: &[Image],
     layers: &BTreeMap<String, Layer>,
 ) -> io::Result<File> {
-    let mut out = BufWriter::with_capacity(CHUNK_BYTES, super::scratch()?);
+    let mut out = BufWriter::with_capacity(CHUNK_BYTES, scratch::file()?);
     let mut written = HashSet::new();
     let mut add = |name: String, size: u64, content: &mut dyn io::Read| {
         if written.insert(name.clone()) {

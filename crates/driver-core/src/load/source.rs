@@ -12,8 +12,12 @@ use sandbox_driver_api::limits::{IMAGE_ARCHIVE_ENTRIES, MANIFEST_BYTES};
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
-use super::{layout, saved, scratch};
+use super::scratch;
 use crate::archive::{CHUNK_BYTES, Entries, Kind, clean, decompress, malformed};
+
+/// The files that list the images of a `docker save` archive, and of an OCI layout.
+pub(super) const MANIFEST: &str = "manifest.json";
+pub(super) const INDEX: &str = "index.json";
 
 #[derive(Debug)]
 pub(super) enum Source {
@@ -62,7 +66,7 @@ impl Source {
         }
         let (plain, compression) = decompress(BufReader::with_capacity(CHUNK_BYTES, &given))?;
         let is_scratch = is_input || !kind.is_file() || compression.is_some();
-        let file = if is_scratch { scratch()? } else { given.try_clone()? };
+        let file = if is_scratch { scratch::file()? } else { given.try_clone()? };
         let index = if is_scratch {
             let mut tee = Tee(plain, BufWriter::with_capacity(CHUNK_BYTES, &file));
             let index = index(&mut tee)?;
@@ -73,8 +77,7 @@ impl Source {
         } else {
             index(plain)?
         };
-        let is_listing =
-            |name: &&PathBuf| name.ends_with(saved::MANIFEST) || name.ends_with(layout::INDEX);
+        let is_listing = |name: &&PathBuf| name.ends_with(MANIFEST) || name.ends_with(INDEX);
         let listing =
             index.keys().filter(is_listing).min_by_key(|name| (name.iter().count(), *name));
         let top = listing.and_then(|name| name.parent()).unwrap_or(Path::new("")).to_owned();

@@ -1,6 +1,7 @@
 //! Layouts with several entries. The live tests load what real programs write.
 
-use std::fs;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};

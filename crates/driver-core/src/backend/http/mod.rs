@@ -1,7 +1,16 @@
 //! Direct requests to Docker's and Podman's APIs, which stream alike.
 //!
 //! Their client crates cannot carry a terminal's bytes unchanged, or follow a log from a given
-//! instant, so exec, logs and copying are written once here.
+//! instant, so exec, logs and copying are written once here. It needs the cargo feature `http`.
+//!
+//! ```no_run
+//! use sandbox_driver_core::backend::http::Api;
+//!
+//! # async fn version() -> sandbox_driver_api::Result<serde_json::Value> {
+//! let api = Api::new("/run/docker.sock", "", "Docker");
+//! api.get("/version").accepted().await?.json().await
+//! # }
+//! ```
 
 mod archives;
 mod exec;

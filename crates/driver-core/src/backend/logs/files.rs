@@ -22,8 +22,8 @@ const POLL: Duration = Duration::from_millis(25);
 const PIECES_AHEAD: usize = 16;
 /// How far a follower may fall behind, in files that it holds open and in their bytes.
 const BACKLOG: (usize, u64) = (256, 64 << 20);
-/// A look may meet a rotation half done, so it is taken this often before a file counts as gone.
-const LOOKS: usize = 3;
+/// A scan may meet a rotation half done, so it is taken this often before a file counts as gone.
+const SCANS: usize = 3;
 
 /// The stream and the time of a record.
 pub type Record = (StreamKind, Timestamp);
@@ -115,7 +115,7 @@ impl Segment {
 
 /// Opens the files that are newer than the `known` one, oldest first.
 fn open_newer(log: &dyn LogFiles, known: Option<u64>, follows: bool) -> io::Result<Vec<Segment>> {
-    for _ in 0..LOOKS {
+    for _ in 0..SCANS {
         let (mut found, mut is_joined) = (Vec::<Segment>::new(), known.is_none());
         for path in log.newest_first() {
             let segment = match Segment::open(&path, follows) {
@@ -127,7 +127,7 @@ fn open_newer(log: &dyn LogFiles, known: Option<u64>, follows: bool) -> io::Resu
                     is_joined = true;
                     break;
                 }
-                // It has moved on. Those that came between are newer, and the next look finds them.
+                // It has moved on. Those that came between are newer, and the next scan finds them.
                 Some(earlier) => found.truncate(earlier + 1),
                 None => found.push(segment),
             }

@@ -100,11 +100,11 @@ impl Reader {
             let is_empty = last == Some(Position::default());
             return if is_empty { Ok(()) } else { self.send_new(count, last).await.map(drop) };
         }
-        let (log, bell) = (self.log.clone(), Arc::new(Notify::new()));
-        let rung = bell.clone();
+        let (log, wakeup) = (self.log.clone(), Arc::new(Notify::new()));
+        let notifier = wakeup.clone();
         let _listener = AbortOnDropHandle::new(tokio::spawn(async move {
             let Ok(news) = log.news().await else { return };
-            news.map(|_| rung.notify_one()).collect::<()>().await;
+            news.map(|_| notifier.notify_one()).collect::<()>().await;
         }));
         // It is polled from now on, or it could come to wait for a later task.
         let mut end =
@@ -116,7 +116,7 @@ impl Reader {
             tokio::select! {
                 biased;
                 ended = &mut end => return self.send_new(count, None).await.and(ended),
-                _ = tokio::time::timeout(pause, bell.notified()) => {}
+                _ = tokio::time::timeout(pause, wakeup.notified()) => {}
             }
         }
     }

@@ -6,6 +6,8 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use procfs_core::process::MountInfo;
+use procfs_core::{FromRead, ProcessCGroups};
 use rustix::event::EventfdFlags;
 use rustix::fs::Access;
 use tokio::io::Interest;
@@ -29,15 +31,16 @@ impl Hierarchy {
 
     /// A v1 mount wins, since on a hybrid host the unified one has no memory controller.
     pub(super) fn parse(mountinfo: &str) -> Option<Self> {
-        let mounts = mountinfo.lines().filter_map(|line| {
-            let (mount, filesystem) = line.split_once(" - ")?;
-            let unified = match filesystem.split(' ').collect::<Vec<_>>()[..] {
-                ["cgroup2", ..] => true,
-                ["cgroup", _, options] if options.split(',').any(|o| o == "memory") => false,
+        // A host with many containers has thousands of other mounts, which are not worth parsing.
+        let lines = mountinfo.lines().filter(|line| line.contains(" - cgroup"));
+        let mounts = lines.filter_map(|line| {
+            let found = MountInfo::from_line(line).ok()?;
+            let unified = match found.fs_type.as_str() {
+                "cgroup2" => true,
+                "cgroup" if found.super_options.contains_key("memory") => false,
                 _ => return None,
             };
-            let mut fields = mount.split(' ').skip(3);
-            Some(Self { root: fields.next()?.into(), mount: fields.next()?.into(), unified })
+            Some(Self { root: found.root.into(), mount: found.mount_point, unified })
         });
         mounts.min_by_key(|hierarchy| hierarchy.unified)
     }
@@ -49,11 +52,12 @@ impl Hierarchy {
 
     /// The folder of the cgroup that is named for the container, given a process's `cgroup` file.
     pub(super) fn folder(&self, cgroups: &str, container: &str) -> Option<PathBuf> {
-        let path = cgroups.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            let wanted = if self.unified { "" } else { "memory" };
-            controllers.split(',').any(|name| name == wanted).then_some(Path::new(path))
-        })?;
+        let ProcessCGroups(cgroups) = FromRead::from_read(cgroups.as_bytes()).ok()?;
+        let own = cgroups.iter().find(|cgroup| match self.unified {
+            true => cgroup.controllers.is_empty(),
+            false => cgroup.controllers.iter().any(|name| name == "memory"),
+        });
+        let path = Path::new(&own?.pathname);
         let named = |path: &&Path| {
             path.file_name().is_some_and(|n| n.to_string_lossy().contains(container))
         };
@@ -95,7 +99,7 @@ impl OomWatch {
     }
 
     /// Waits until the count may be about to change. On v1 this comes before the kill.
-    pub(super) async fn stirred(&self) {
+    pub(super) async fn notified(&self) {
         match self.signal.ready(self.interest).await {
             // Both kinds of descriptor signal each new event afresh, read or not.
             Ok(mut ready) => ready.clear_ready(),

@@ -8,16 +8,18 @@ use futures::future::OptionFuture;
 use jiff::SignedDuration;
 use sandbox_driver_api::{ContainerId, Signal};
 
-use super::Sources;
 use super::cgroup::OomWatch;
+use super::decode::wait_status;
 use super::exits::Subscription;
 use super::pidfd::PidFd;
 use super::signals::Traced;
+use super::sources::Sources;
 use crate::clock::{Moment, ms};
 use crate::lock;
 use crate::model::{KernelState, Process, Proof, Sent, WaitStatus};
+use crate::procfs::{self, Stat};
 use crate::witness::tracker::{Ending, Gauges, Tracker, Victim, Who};
-use crate::witness::{Candidate, Stat, TaskHandle};
+use crate::witness::{Candidate, TaskHandle};
 
 /// How long to keep reading the count of OOM kills after a notification.
 const COUNT_FOR: SignedDuration = ms(3000);
@@ -47,7 +49,7 @@ struct Parts {
 pub(super) struct PidHandle {
     parts: Parts,
     tracker: Mutex<Tracker>,
-    stirred: Mutex<Option<Moment>>,
+    notified: Mutex<Option<Moment>>,
 }
 
 impl Followed {
@@ -68,7 +70,7 @@ impl Followed {
             let stat = Stat::read(self.process.pid).ok();
             let own = stat.filter(|stat| stat.started == self.process.started);
             let status = own?.exit_status.filter(|status| *status != 0)?;
-            self.zombie.set(super::wait_status(status)?).ok();
+            self.zombie.set(wait_status(status)?).ok();
         }
         self.zombie.get().copied()
     }
@@ -91,7 +93,7 @@ impl PidHandle {
         };
         parts.follow();
         let tracker = Mutex::new(Tracker::new(proof, candidate.is_init, &parts));
-        Self { parts, tracker, stirred: Mutex::default() }
+        Self { parts, tracker, notified: Mutex::default() }
     }
 }
 
@@ -146,13 +148,9 @@ impl Gauges for Parts {
         let Some(pid) = self.followed(who).map(|followed| followed.process.pid) else {
             return true;
         };
-        let status = std::fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
-        let killed = String::from_utf8_lossy(&status).lines().any(|line| {
-            let pending = line.strip_prefix("ShdPnd:").or_else(|| line.strip_prefix("SigPnd:"));
-            let pending = pending.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
-            pending.is_some_and(|mask| mask & 1 << (Signal::KILL.number() - 1) != 0)
-        });
-        killed || Stat::read(pid).is_ok_and(|stat| stat.exiting) || self.is_dead(who)
+        procfs::is_pending(pid, Signal::KILL)
+            || Stat::read(pid).is_ok_and(|stat| stat.exiting)
+            || self.is_dead(who)
     }
 
     fn ending(&self, who: Who) -> Ending {
@@ -221,14 +219,14 @@ impl TaskHandle for PidHandle {
             return OptionFuture::from(pause).await.is_some();
         }
         let monitor = monitor.as_ref().filter(|_| tracker.seen().monitor_death.is_none());
-        let stirred = lock(&self.stirred).is_some_and(|at| now.since(at) < COUNT_FOR);
+        let notified = lock(&self.notified).is_some_and(|at| now.since(at) < COUNT_FOR);
         tokio::select! {
             () = task.fd.death() => {}
             Some(()) = OptionFuture::from(monitor.map(|monitor| monitor.fd.death())) => {}
-            Some(()) = OptionFuture::from(oom.as_ref().map(OomWatch::stirred)) => {
-                *lock(&self.stirred) = Some(self.parts.now());
+            Some(()) = OptionFuture::from(oom.as_ref().map(OomWatch::notified)) => {
+                *lock(&self.notified) = Some(self.parts.now());
             }
-            () = tokio::time::sleep(Duration::from_millis(5)), if stirred || tracker.is_counting() => {}
+            () = tokio::time::sleep(Duration::from_millis(5)), if notified || tracker.is_counting() => {}
         }
         true
     }

@@ -17,7 +17,7 @@ struct Beats {
 }
 
 impl Heartbeat {
-    /// Starts the one timer that all holds share. It stops with the last of them.
+    /// Starts the one timer that all handles share. It stops with the last of them.
     pub(super) fn start(freezer: Option<Freezer>) -> Arc<Self> {
         let heartbeat = Arc::new(Self(Mutex::new(Beats { last: Instant::now(), late: false })));
         let weak = Arc::downgrade(&heartbeat);

@@ -1,12 +1,14 @@
 //! The witness on Linux: pidfds and the memory cgroup, and whatever else the host allows.
 
 mod cgroup;
+mod decode;
 mod exits;
 mod handle;
 mod heartbeat;
 mod pidfd;
 mod signals;
 mod sources;
+mod syscalls;
 #[cfg(test)]
 mod tests;
 mod victims;
@@ -18,21 +20,22 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use handle::PidHandle;
-use jiff::SignedDuration;
+
 use pidfd::PidFd;
+use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::process::Resource;
 use rustix::thread::ThreadNameSpaceType;
-use rustix::time::ClockId;
 use sandbox_driver_api::Signal;
 use signals::Tracer;
 use sources::Sources;
 use tokio::net::TcpSocket;
 
-use super::{Abilities, Candidate, Connection, Gone, Kernel, Refusal, Stat, TaskHandle};
+use super::{Abilities, Candidate, Connection, Gone, Kernel, Refusal, TaskHandle};
 use crate::DriverConfig;
-use crate::clock::{Clock, Moment};
-use crate::model::{KernelState, Process, Proof, WaitStatus};
+use crate::clock::Clock;
+use crate::model::{KernelState, Process, Proof};
+use crate::procfs::Stat;
 
 const SPARE_DESCRIPTORS: u64 = 128;
 
@@ -67,35 +70,6 @@ impl Linux {
     }
 }
 
-/// Reads a status as `waitpid` gives it.
-fn wait_status(status: i32) -> Option<WaitStatus> {
-    match libc::WIFSIGNALED(status) {
-        true => libc::WTERMSIG(status).try_into().ok().map(WaitStatus::Signaled),
-        false => Some(WaitStatus::Exited(libc::WEXITSTATUS(status))),
-    }
-}
-
-/// The moment of a stamp of the kernel's, which is in nanoseconds of its monotonic clock.
-fn moment_of(stamp: u64, clock: &dyn Clock) -> Moment {
-    let age = || {
-        let now = rustix::time::clock_gettime(ClockId::Monotonic);
-        SignedDuration::new(now.tv_sec, now.tv_nsec as i32)
-            - SignedDuration::from_nanos(stamp.cast_signed())
-    };
-    // Being preempted between the two clocks would move the stamp past its neighbours.
-    loop {
-        let (before, now) = (age(), clock.now());
-        if age() - before < SignedDuration::from_micros(500) {
-            return now.earlier_by(before.max(SignedDuration::ZERO));
-        }
-    }
-}
-
-/// Reads one native integer from a record of the kernel's.
-fn bytes_at<const N: usize>(record: &[u8], offset: usize) -> Option<[u8; N]> {
-    record.get(offset..)?.first_chunk().copied()
-}
-
 /// Opens a pidfd, and shows that its process is in the container's cgroup.
 ///
 /// The files under `/proc` are read by pid. They are this process's if it is still there after.
@@ -118,7 +92,7 @@ fn prove(candidate: &Candidate<'_>) -> Result<(PidFd, Stat), Refusal> {
     }
 }
 
-/// Keeps holds out of the last descriptors, which the store and the runtime's connections need.
+/// Keeps handles out of the last descriptors, which the store and the runtime's connections need.
 ///
 /// The kernel gives out the lowest free number, so a high one means that all below are taken.
 fn leave_room(fresh: &PidFd) -> Result<(), Refusal> {
@@ -130,9 +104,9 @@ fn leave_room(fresh: &PidFd) -> Result<(), Refusal> {
 }
 
 fn refusal(error: io::Error) -> Refusal {
-    match error.raw_os_error() {
+    match Errno::from_io_error(&error) {
         // The last two mean that the number now belongs to a thread.
-        Some(libc::ESRCH | libc::EINVAL | libc::ENOENT) => Refusal::NoSuchProcess,
+        Some(Errno::SRCH | Errno::INVAL | Errno::NOENT) => Refusal::NoSuchProcess,
         _ => Refusal::Failed(error.to_string()),
     }
 }

@@ -1,16 +1,33 @@
 //! A pidfd on the async reactor.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 use rustix::process::{Pid, PidfdFlags};
 use sandbox_driver_api::Signal;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use super::decode;
 use crate::model::WaitStatus;
 use crate::reactor::register;
+
+/// `PIDFD_GET_INFO` and `PIDFD_INFO_EXIT`, as `linux/pidfd.h` has them.
+const GET_INFO: Opcode = opcode::read_write::<Info>(0xff, 11);
+const INFO_EXIT: u64 = 1 << 3;
+
+/// The first version of `struct pidfd_info`, which every later kernel still takes.
+#[derive(Default)]
+#[repr(C)]
+struct Info {
+    mask: u64,
+    cgroup: u64,
+    /// Three pids, and eight ids of users and groups.
+    ids: [u32; 11],
+    exit_code: i32,
+}
 
 pub(super) struct PidFd(AsyncFd<OwnedFd>);
 
@@ -50,8 +67,8 @@ impl PidFd {
 
     /// How the process ended, once its parent has reaped it.
     pub(super) fn wait_status(&self) -> Option<WaitStatus> {
-        let info = self.info().filter(|info| info.mask & u64::from(libc::PIDFD_INFO_EXIT) != 0)?;
-        super::wait_status(info.exit_code)
+        let info = self.info().filter(|info| info.mask & INFO_EXIT != 0)?;
+        decode::wait_status(info.exit_code)
     }
 
     /// The ioctl came in Linux 6.13, and its exit field in 6.15. A seccomp filter may forbid it.
@@ -61,15 +78,12 @@ impl PidFd {
     }
 
     #[allow(unsafe_code)]
-    fn info(&self) -> Option<libc::pidfd_info> {
-        // SAFETY: `pidfd_info` holds only integers, for which all zeroes is a value.
-        let mut info: libc::pidfd_info = unsafe { std::mem::zeroed() };
-        info.mask = libc::PIDFD_INFO_EXIT.into();
-        // SAFETY: the descriptor is an open pidfd for as long as `self` lives. The request number
-        // encodes the size of `pidfd_info`, and the kernel touches no more than that of `info`.
-        let result =
-            unsafe { libc::ioctl(self.0.as_raw_fd(), libc::PIDFD_GET_INFO, &raw mut info) };
-        (result == 0).then_some(info)
+    fn info(&self) -> Option<Info> {
+        let mut info = Info { mask: INFO_EXIT, ..Info::default() };
+        // SAFETY: the request's number encodes the size of `Info`, and the kernel touches no more than
+        // that. `Info` holds only integers, so whatever it writes is a value.
+        unsafe { ioctl(&self.0, Updater::<GET_INFO, Info>::new(&mut info)) }.ok()?;
+        Some(info)
     }
 }
 

@@ -20,7 +20,7 @@ use crate::witness::Abilities;
 /// The inode of the first pid namespace. The kernel's log, events and traces all use its pids.
 const FIRST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
-/// What all of a driver's holds share.
+/// What all of a driver's handles share.
 pub(super) struct Sources {
     pub clock: Arc<dyn Clock>,
     pub heartbeat: Arc<Heartbeat>,

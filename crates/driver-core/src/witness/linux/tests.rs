@@ -66,18 +66,18 @@ async fn expecting_many_tasks_loses_the_exit_of_none() {
     let tasks = children.each_ref().map(|child| candidate(&container, child));
     let proofs = tasks.each_ref().map(|task| earlier.attach(task).unwrap().read().proof);
     let reattach = |index: usize| kernel.reattach(&proofs[index], &tasks[index]).unwrap();
-    // The first is held already, and the third comes unannounced between two that are expected.
+    // The first is attached already, and the third comes unannounced between two that are expected.
     let first = reattach(0);
     kernel.expect(&[proofs[1], proofs[3]]);
     let second = reattach(1);
-    let mut holds = vec![first, second];
+    let mut handles = vec![first, second];
     for (index, child) in children.iter_mut().enumerate() {
         if index == 2 {
-            holds.extend([reattach(2), reattach(3)]);
+            handles.extend([reattach(2), reattach(3)]);
         }
         writeln!(child.stdin.as_ref().unwrap(), "137").unwrap();
         child.wait().unwrap();
-        let handle = &holds[index];
+        let handle = &handles[index];
         while handle.read().death.is_none_or(|death| death.wait.is_none()) && handle.changed().await
         {
         }

@@ -4,8 +4,9 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
-use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Mutex;
+
+use rustix::fs::{Mode, OFlags};
 
 use crate::lock;
 use crate::witness::tracker::Victim;
@@ -14,10 +15,10 @@ const KEPT: usize = 256;
 /// A smaller buffer cannot take every record.
 const RECORD_BYTES: usize = 8192;
 
-pub(super) struct Victims(Mutex<(File, Ledger)>);
+pub(super) struct Victims(Mutex<(File, History)>);
 
 #[derive(Default)]
-struct Ledger {
+struct History {
     /// Each one's pid and cgroup. A gap counts as a victim with neither.
     victims: VecDeque<(u32, Option<String>)>,
     forgotten: usize,
@@ -28,15 +29,15 @@ struct Ledger {
 impl Victims {
     /// Follows the log from now on.
     pub(super) fn open() -> io::Result<Self> {
-        let mut log =
-            File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg")?;
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let mut log = File::from(rustix::fs::open("/dev/kmsg", flags, Mode::empty())?);
         log.seek(SeekFrom::End(0))?;
-        Ok(Self(Mutex::new((log, Ledger::default()))))
+        Ok(Self(Mutex::new((log, History::default()))))
     }
 
     /// The present place in the log.
     pub(super) fn mark(&self) -> usize {
-        self.read(|ledger| ledger.forgotten + ledger.victims.len())
+        self.read(|history| history.forgotten + history.victims.len())
     }
 
     pub(super) fn since(
@@ -45,28 +46,28 @@ impl Victims {
         is_task: impl Fn(u32) -> bool,
         container: &str,
     ) -> Victim {
-        self.read(|ledger| ledger.since(mark, is_task, container))
+        self.read(|history| history.since(mark, is_task, container))
     }
 
-    fn read<T>(&self, answer: impl FnOnce(&Ledger) -> T) -> T {
-        let ((log, ledger), mut record) = (&mut *lock(&self.0), [0; RECORD_BYTES]);
+    fn read<T>(&self, answer: impl FnOnce(&History) -> T) -> T {
+        let ((log, history), mut record) = (&mut *lock(&self.0), [0; RECORD_BYTES]);
         loop {
             match log.read(&mut record) {
-                Ok(length @ 1..) => ledger.take(&String::from_utf8_lossy(&record[..length])),
+                Ok(length @ 1..) => history.take(&String::from_utf8_lossy(&record[..length])),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 // Records were overwritten, and the next read gives the oldest that is left.
-                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => ledger.add(0, None),
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => history.add(0, None),
                 _ => {
-                    ledger.add(0, None);
+                    history.add(0, None);
                     break;
                 }
             }
         }
-        answer(ledger)
+        answer(history)
     }
 }
 
-impl Ledger {
+impl History {
     fn take(&mut self, record: &str) {
         let Some((head, text)) = record.lines().next().and_then(|line| line.split_once(';')) else {
             return;
@@ -119,15 +120,15 @@ mod tests {
     const KILL: &str =
         "3,902,5001,-;Memory cgroup out of memory: Killed process 70 (app) total-vm:43228kB\n";
 
-    fn ledger(records: &[&str]) -> Ledger {
-        let mut ledger = Ledger::default();
-        records.iter().for_each(|record| ledger.take(record));
-        ledger
+    fn history(records: &[&str]) -> History {
+        let mut history = History::default();
+        records.iter().for_each(|record| history.take(record));
+        history
     }
 
     #[test]
     fn a_victim_is_known_by_its_pid_or_its_cgroup() {
-        let both = ledger(&[SUMMARY, KILL]);
+        let both = history(&[SUMMARY, KILL]);
         assert_eq!(both.since(0, |pid| pid == 70, "c1"), Victim::Task);
         assert_eq!(both.since(0, |pid| pid == 60, "c1"), Victim::Another);
         assert_eq!(both.since(0, |pid| pid == 60, "c2"), Victim::Nobody);
@@ -136,8 +137,8 @@ mod tests {
 
     #[test]
     fn what_the_log_leaves_out_is_not_ruled_out() {
-        assert_eq!(ledger(&[KILL]).since(0, |pid| pid == 60, "c1"), Victim::Unplaced);
-        let long = ledger(&[SUMMARY, KILL].repeat(KEPT + 1));
+        assert_eq!(history(&[KILL]).since(0, |pid| pid == 60, "c1"), Victim::Unplaced);
+        let long = history(&[SUMMARY, KILL].repeat(KEPT + 1));
         assert_eq!(
             [0, 1].map(|mark| long.since(mark, |pid| pid == 60, "c2")),
             [Victim::Unknown, Victim::Nobody]
@@ -146,6 +147,6 @@ mod tests {
 
     #[test]
     fn a_line_that_a_program_wrote_is_no_evidence() {
-        assert_eq!(ledger(&[&format!("1{KILL}")]).since(0, |pid| pid == 70, "c1"), Victim::Nobody);
+        assert_eq!(history(&[&format!("1{KILL}")]).since(0, |pid| pid == 70, "c1"), Victim::Nobody);
     }
 }

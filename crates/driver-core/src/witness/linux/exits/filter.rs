@@ -1,11 +1,11 @@
 //! The socket filter that keeps every other process's events in the kernel.
 
-use libc::{
-    BPF_ABS, BPF_ALU, BPF_B, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_LD, BPF_LSH, BPF_MISC, BPF_OR,
-    BPF_RET, BPF_TAX, BPF_W, BPF_X, sock_filter,
+use linux_raw_sys::ptrace::{
+    BPF_ABS, BPF_ALU, BPF_B, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_LD, BPF_LSH, BPF_MISC,
+    BPF_OR, BPF_RET, BPF_TAX, BPF_W, BPF_X, sock_filter,
 };
 
-use super::socket::{KIND, KIND_ACK, KIND_EXIT, PROCESS, STATUS, THREAD};
+use super::message::{KIND, KIND_ACK, KIND_EXIT, PROCESS, STATUS, THREAD};
 
 /// While one filter replaces another, both must fit in `net.core.optmem_max`, which is 20 KiB on
 /// older kernels. Past this many pids, the nearest share a range, as a task and its monitor do.
@@ -68,7 +68,7 @@ impl Ranges {
             for (left, (low, high)) in (0..group.len() as u8).rev().zip(group) {
                 program.extend([jump(BPF_JGT, *high, 1, 0), jump(BPF_JGE, *low, left * 2 + 1, 0)]);
             }
-            program.extend([jump(libc::BPF_JA, 1, 0, 0), pass]);
+            program.extend([jump(BPF_JA, 1, 0, 0), pass]);
         }
         program.push(drop);
         program
@@ -79,8 +79,8 @@ impl Ranges {
 mod tests {
     use std::os::unix::net::UnixDatagram;
 
-    use super::super::socket::attach;
     use super::*;
+    use crate::witness::linux::syscalls::attach_filter;
 
     #[test]
     fn the_kernel_passes_just_the_exits_of_these_processes() {
@@ -97,7 +97,7 @@ mod tests {
             receiver.recv(&mut message).is_ok()
         };
         let pids = || (0..MOST_RANGES as u32).flat_map(|n| [n * 9973 + 300, n * 9973 + 310]);
-        attach(&receiver, &Ranges::covering(pids()).program()).unwrap();
+        attach_filter(&receiver, &Ranges::covering(pids()).program()).unwrap();
         for pid in pids() {
             assert!(passes(KIND_EXIT, pid, pid, 0) && passes(KIND_EXIT, pid + 1, pid, 9), "{pid}");
             assert!(!passes(KIND_EXIT, pid + 1, pid, 0) && !passes(1, pid, pid, 0), "{pid}");

@@ -1,23 +1,28 @@
-//! The exits of held processes, from the netlink process connector: each with its wait status and
+//! The exits of watched processes, from the netlink process connector: each with its wait status and
 //! the kernel's stamp, on any kernel, and however late they are read.
 
 mod filter;
+mod message;
 mod socket;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::sync::{Arc, Mutex, Weak};
 
 use filter::Ranges;
-use socket::{Message, ThreadExit};
+use message::{Message, ThreadExit};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::decode::{moment_of, wait_status};
+use super::syscalls::attach_filter;
 use crate::clock::Clock;
 use crate::model::Process;
-use crate::witness::Stat;
+use crate::procfs::Stat;
 use crate::witness::tracker::Ending;
 use crate::{Freezer, freezer, lock};
 
@@ -31,13 +36,13 @@ pub(super) struct Exits {
 #[derive(Default)]
 struct State {
     /// By pid. One that has come round again has an entry for each of its processes.
-    followed: BTreeMap<u32, Vec<Weak<Mutex<Account>>>>,
+    followed: BTreeMap<u32, Vec<Weak<Mutex<ExitState>>>>,
     passed: Ranges,
 }
 
 /// What the records of one process's threads add up to.
 #[derive(Debug, PartialEq)]
-struct Account {
+struct ExitState {
     process: Process,
     /// The status and the stamp of the exit that is taken for the process's.
     exit: Option<(i32, u64)>,
@@ -52,10 +57,10 @@ struct Account {
 /// One process whose exit is awaited.
 pub(super) struct Subscription {
     exits: Arc<Exits>,
-    account: Arc<Mutex<Account>>,
+    tracked: Arc<Mutex<ExitState>>,
 }
 
-impl Account {
+impl ExitState {
     const fn new(process: Process) -> Self {
         Self { process, exit: None, thread: None, closed: false, fresh: false }
     }
@@ -80,7 +85,8 @@ impl Account {
         }
         if thread == self.process.pid || self.exit.is_some() {
             self.fresh = self.exit.is_none();
-            self.exit = Some(if libc::WIFSIGNALED(status) { first } else { (status, stamp) });
+            let signaled = ExitStatus::from_raw(status).signal().is_some();
+            self.exit = Some(if signaled { first } else { (status, stamp) });
             self.closed = thread == self.process.pid && status != 0;
         }
     }
@@ -96,7 +102,7 @@ impl Exits {
         let socket = Arc::new(crate::reactor::register(socket::listen()?, Interest::READABLE)?);
         Ok(Arc::new_cyclic(|exits: &Weak<Self>| {
             let (exits, readable) = (exits.clone(), socket.clone());
-            // A process with many threads could fill the queue before any hold has cause to read it.
+            // A process with many threads could fill the queue before any handle has cause to read it.
             let reader = tokio::spawn(freezer::subject_to(freezer, async move {
                 while let Ok(mut ready) = readable.ready(Interest::READABLE | Interest::ERROR).await
                 {
@@ -113,19 +119,19 @@ impl Exits {
         let mut state = lock(&self.state);
         // Whatever is queued under this pid is an earlier process's.
         self.read(&mut state);
-        let account = Arc::new(Mutex::new(Account::new(process)));
-        let accounts = state.followed.entry(process.pid).or_default();
-        for other in accounts.iter().filter_map(Weak::upgrade) {
+        let tracked = Arc::new(Mutex::new(ExitState::new(process)));
+        let entries = state.followed.entry(process.pid).or_default();
+        for other in entries.iter().filter_map(Weak::upgrade) {
             let mut other = lock(&other);
             other.closed |= other.process != process;
         }
-        accounts.push(Arc::downgrade(&account));
+        entries.push(Arc::downgrade(&tracked));
         if let Err(error) = self.pass(&mut state, [process.pid].into()) {
             tracing::warn!(%error, "the filter on the kernel's process events was refused");
             state.followed.remove(&process.pid);
             return None;
         }
-        Some(Subscription { exits: self.clone(), account })
+        Some(Subscription { exits: self.clone(), tracked })
     }
 
     /// Makes one filter for many subscriptions to come, since the kernel compiles each anew.
@@ -139,7 +145,7 @@ impl Exits {
         if !pids.iter().all(|pid| state.passed.contains(*pid)) {
             pids.extend(state.followed.keys());
             let wanted = Ranges::covering(pids.into_iter());
-            socket::attach(&*self.socket, &wanted.program())?;
+            attach_filter(&*self.socket, &wanted.program())?;
             state.passed = wanted;
         }
         Ok(())
@@ -150,23 +156,23 @@ impl Exits {
         while let Some(message) = socket::receive(&*self.socket) {
             match message {
                 Message::Exit(record) => {
-                    let accounts = state.followed.get(&record.process).into_iter().flatten();
-                    for account in accounts.filter_map(Weak::upgrade) {
-                        lock(&account).take(record);
-                        touched.push(account);
+                    let entries = state.followed.get(&record.process).into_iter().flatten();
+                    for tracked in entries.filter_map(Weak::upgrade) {
+                        lock(&tracked).take(record);
+                        touched.push(tracked);
                     }
                 }
                 Message::Overflow => lost = true,
                 Message::Acknowledged(_) | Message::Other => {}
             }
         }
-        touched.iter().for_each(|account| lock(account).fresh = false);
+        touched.iter().for_each(|tracked| lock(tracked).fresh = false);
         // The kernel drops the newest records, until the queue is empty. So all that was read is
         // sound, and only a process that has begun to exit by now can have lost one.
         if lost {
-            for account in state.followed.values().flatten().filter_map(Weak::upgrade) {
-                let mut account = lock(&account);
-                account.closed |= !account.is_alive();
+            for tracked in state.followed.values().flatten().filter_map(Weak::upgrade) {
+                let mut tracked = lock(&tracked);
+                tracked.closed |= !tracked.is_alive();
             }
         }
     }
@@ -182,23 +188,23 @@ impl Subscription {
     /// How the process ended. It must be known to have.
     pub(super) fn ending(&self) -> Ending {
         self.exits.read(&mut lock(&self.exits.state));
-        let mut account = lock(&self.account);
-        let Some((status, stamp)) = account.exit else {
-            return Ending { incomplete: !account.closed, ..Ending::default() };
+        let mut tracked = lock(&self.tracked);
+        let Some((status, stamp)) = tracked.exit else {
+            return Ending { incomplete: !tracked.closed, ..Ending::default() };
         };
-        account.closed = true;
-        let stamp = Some(super::moment_of(stamp, &*self.exits.clock));
-        Ending { wait: super::wait_status(status), stamp, incomplete: false }
+        tracked.closed = true;
+        let stamp = Some(moment_of(stamp, &*self.exits.clock));
+        Ending { wait: wait_status(status), stamp, incomplete: false }
     }
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        let (mut state, own) = (lock(&self.exits.state), Arc::downgrade(&self.account));
-        let pid = lock(&self.account).process.pid;
-        if let Some(accounts) = state.followed.get_mut(&pid) {
-            accounts.retain(|account| !account.ptr_eq(&own));
-            if accounts.is_empty() {
+        let (mut state, own) = (lock(&self.exits.state), Arc::downgrade(&self.tracked));
+        let pid = lock(&self.tracked).process.pid;
+        if let Some(entries) = state.followed.get_mut(&pid) {
+            entries.retain(|tracked| !tracked.ptr_eq(&own));
+            if entries.is_empty() {
                 state.followed.remove(&pid);
             }
         }
@@ -215,12 +221,12 @@ mod tests {
     }
 
     fn read(records: &[(u32, i32)], one_by_one: bool) -> Option<(i32, u64)> {
-        let mut account = Account::new(Process { pid: 7, started: 0 });
+        let mut tracked = ExitState::new(Process { pid: 7, started: 0 });
         for (stamp, &(thread, status)) in (1..).zip(records) {
-            account.take(ThreadExit { process: 7, thread, status, stamp });
-            account.fresh &= !one_by_one;
+            tracked.take(ThreadExit { process: 7, thread, status, stamp });
+            tracked.fresh &= !one_by_one;
         }
-        account.exit
+        tracked.exit
     }
 
     #[test]

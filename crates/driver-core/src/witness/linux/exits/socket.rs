@@ -1,49 +1,26 @@
-//! The process connector's socket and its messages, as `linux/cn_proc.h` lays them out.
+//! The process connector's socket.
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
+use linux_raw_sys::netlink::NLMSG_DONE;
 use rustix::io::Errno;
 use rustix::net::netlink::{CONNECTOR, SocketAddrNetlink};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 use rustix::thread::LinkNameSpaceType;
 
 use super::filter::Ranges;
-use crate::witness::linux::bytes_at;
+use super::message::{Message, parse};
+use crate::witness::linux::syscalls::attach_filter;
 
-/// Offsets in a message: a netlink header of 16 bytes, the connector's of 20, and the event.
-const ACK: usize = 28;
-pub(super) const KIND: usize = 36;
-const STAMP: usize = 44;
-const ERROR: usize = 52;
-pub(super) const THREAD: usize = 52;
-pub(super) const PROCESS: usize = 56;
-pub(super) const STATUS: usize = 60;
-
-pub(super) const KIND_ACK: u32 = 0;
-pub(super) const KIND_EXIT: u32 = 0x8000_0000;
+/// The connector's address for process events.
+const CN_IDX_PROC: u32 = 1;
+const CN_VAL_PROC: u32 = 1;
 const LISTEN: u32 = 1;
 const IGNORE: u32 = 2;
 /// Room for about 10,000 records. It is taken up only while they are unread.
 const QUEUE_BYTES: usize = 4 << 20;
-
-#[derive(Clone, Copy)]
-pub(super) struct ThreadExit {
-    pub process: u32,
-    pub thread: u32,
-    pub status: i32,
-    pub stamp: u64,
-}
-
-pub(super) enum Message {
-    Exit(ThreadExit),
-    /// The answer to some listener's request: that request's number, and its error or 0.
-    Acknowledged((u32, i32)),
-    /// Records were dropped.
-    Overflow,
-    Other,
-}
 
 /// A socket that has joined the kernel's events, and lets no exit through yet.
 pub(super) fn listen() -> io::Result<OwnedFd> {
@@ -71,10 +48,10 @@ fn open() -> io::Result<OwnedFd> {
 }
 
 fn join(socket: OwnedFd) -> io::Result<OwnedFd> {
-    attach(&socket, &Ranges::default().program())?;
+    attach_filter(&socket, &Ranges::default().program())?;
     sockopt::set_socket_recv_buffer_size_force(&socket, QUEUE_BYTES)
         .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, QUEUE_BYTES))?;
-    rustix::net::bind(&socket, &SocketAddrNetlink::new(0, libc::CN_IDX_PROC))?;
+    rustix::net::bind(&socket, &SocketAddrNetlink::new(0, CN_IDX_PROC))?;
     let number = fastrand::u32(..u32::MAX);
     request(&socket, LISTEN, number)?;
     // The kernel answers before the request returns, and not at all where it will send no events.
@@ -101,8 +78,8 @@ fn request(socket: impl AsFd, operation: u32, number: u32) -> io::Result<()> {
     let halves = |first: u16| [first.to_ne_bytes(), [0; 2]].concat();
     let message: [Vec<u8>; 5] = [
         words(&[40]),
-        halves(libc::NLMSG_DONE as u16),
-        words(&[0, 0, libc::CN_IDX_PROC, libc::CN_VAL_PROC, 0, number]),
+        halves(NLMSG_DONE as u16),
+        words(&[0, 0, CN_IDX_PROC, CN_VAL_PROC, 0, number]),
         halves(4),
         words(&[operation]),
     ];
@@ -121,33 +98,4 @@ pub(super) fn receive(socket: impl AsFd) -> Option<Message> {
     let from = from.and_then(|address| SocketAddrNetlink::try_from(address).ok());
     let message = from.filter(|from| from.pid() == 0).and_then(|_| parse(&buffer[..length]));
     Some(message.unwrap_or(Message::Other))
-}
-
-fn parse(message: &[u8]) -> Option<Message> {
-    let word = |offset| bytes_at(message, offset).map(u32::from_ne_bytes);
-    match word(KIND)? {
-        KIND_ACK => Some(Message::Acknowledged((word(ACK)?, word(ERROR)?.cast_signed()))),
-        KIND_EXIT => Some(Message::Exit(ThreadExit {
-            process: word(PROCESS)?,
-            thread: word(THREAD)?,
-            status: word(STATUS)?.cast_signed(),
-            stamp: u64::from_ne_bytes(bytes_at(message, STAMP)?),
-        })),
-        _ => None,
-    }
-}
-
-/// Puts a classic BPF program in the place of the socket's filter.
-#[allow(unsafe_code)]
-pub(super) fn attach(socket: impl AsFd, program: &[libc::sock_filter]) -> io::Result<()> {
-    let length = program.len().try_into().map_err(io::Error::other)?;
-    let filter = libc::sock_fprog { len: length, filter: program.as_ptr().cast_mut() };
-    let (fd, size) = (socket.as_fd().as_raw_fd(), size_of_val(&filter) as libc::socklen_t);
-    // SAFETY: `filter` has the size that is given, and points to `len` instructions. The kernel
-    // copies both during the call and writes to neither.
-    let result = unsafe {
-        let filter = (&raw const filter).cast();
-        libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, filter, size)
-    };
-    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }

@@ -4,7 +4,11 @@
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
+use linux_raw_sys::ioctl::PERF_EVENT_IOC_SET_BPF;
+use rustix::ioctl::{IntegerSetter, Opcode, ioctl};
 use rustix::process::{Resource, Rlimit};
+
+use crate::witness::linux::syscalls::{bpf, perf_event_open};
 
 const MAP_CREATE: u32 = 0;
 const MAP_LOOKUP: u32 = 1;
@@ -15,8 +19,7 @@ const PROGRAM_FOR_TRACEPOINT: u32 = 5;
 const PERF_TYPE_SOFTWARE: u32 = 1;
 const PERF_TYPE_TRACEPOINT: u32 = 2;
 const PERF_DUMMY: u64 = 9;
-const PERF_CLOEXEC: libc::c_ulong = 8;
-const PERF_SET_BPF: libc::Ioctl = libc::_IOW::<u32>(b'$' as u32, 8);
+const PERF_SET_BPF: Opcode = PERF_EVENT_IOC_SET_BPF as Opcode;
 
 #[derive(Clone, Copy)]
 pub(super) enum MapKind {
@@ -31,28 +34,19 @@ pub(super) struct Map {
     value_bytes: usize,
 }
 
+/// A key or value of two words.
+pub(super) fn pair(first: u32, second: u32) -> [u8; 8] {
+    let words = [first, second].map(u32::to_ne_bytes);
+    std::array::from_fn(|index| words[index / 4][index % 4])
+}
+
 /// Two 32-bit fields of an argument, in one 64-bit word.
-fn pair(first: u32, second: u32) -> u64 {
-    u64::from_ne_bytes(super::programs::pair(first, second))
+fn word(first: u32, second: u32) -> u64 {
+    u64::from_ne_bytes(pair(first, second))
 }
 
 fn address<T>(pointer: *const T) -> u64 {
     pointer.expose_provenance() as u64
-}
-
-fn checked(result: libc::c_long) -> io::Result<i32> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
-}
-
-/// # Safety
-///
-/// `argument` must be the start of this command's `bpf_attr`. Each address in it must be valid for
-/// the bytes that the command reads or writes there.
-unsafe fn bpf(command: u32, argument: &[u64]) -> io::Result<i32> {
-    // SAFETY: the kernel reads no more of the argument than the size given. The rest is the caller's.
-    checked(unsafe {
-        libc::syscall(libc::SYS_bpf, command, argument.as_ptr(), size_of_val(argument))
-    })
 }
 
 /// Runs `make` with no limit on locked memory, if that is allowed and it fails otherwise. Before
@@ -73,7 +67,7 @@ fn unlimited<T>(make: impl Fn() -> io::Result<T>) -> io::Result<T> {
 
 impl Map {
     pub(super) fn new(kind: MapKind, key: u32, value: u32, entries: u32) -> io::Result<Self> {
-        let argument = [pair(kind as u32, key), pair(value, entries)];
+        let argument = [word(kind as u32, key), word(value, entries)];
         // SAFETY: the argument has no address, and the result is a new descriptor.
         let fd = unlimited(|| unsafe { Ok(OwnedFd::from_raw_fd(bpf(MAP_CREATE, &argument)?)) })?;
         Ok(Self { fd, key_bytes: key as usize, value_bytes: value as usize })
@@ -85,7 +79,7 @@ impl Map {
 
     fn argument(&self, key: &[u8], value: u64) -> [u64; 3] {
         assert_eq!(key.len(), self.key_bytes);
-        [pair(self.number().cast_unsigned(), 0), address(key.as_ptr()), value]
+        [word(self.number().cast_unsigned(), 0), address(key.as_ptr()), value]
     }
 
     pub(super) fn get(&self, key: &[u8]) -> Option<Vec<u8>> {
@@ -111,7 +105,7 @@ impl Map {
 pub(super) fn load(instructions: &[[u8; 8]]) -> io::Result<OwnedFd> {
     // Older kernels lend their clock only to a program whose licence is compatible with theirs.
     let licence = c"Dual MIT/GPL";
-    let head = pair(PROGRAM_FOR_TRACEPOINT, instructions.len() as u32);
+    let head = word(PROGRAM_FOR_TRACEPOINT, instructions.len() as u32);
     let argument = [head, address(instructions.as_ptr()), address(licence.as_ptr())];
     // SAFETY: the addresses are those of that many instructions and of a C string, which are only
     // read. The result is a new descriptor.
@@ -121,15 +115,9 @@ pub(super) fn load(instructions: &[[u8; 8]]) -> io::Result<OwnedFd> {
 /// Opens an event for every process, which is disabled and so counts and samples nothing.
 fn event(kind: u32, config: u64) -> io::Result<OwnedFd> {
     let disabled = if cfg!(target_endian = "little") { 1 } else { 1 << 63 };
-    let attributes: [u64; 8] = [pair(kind, 64), config, 0, 0, 0, disabled, 0, 0];
-    let (process, cpu, group) = (-1, 0, -1);
-    // SAFETY: the first version of `perf_event_attr` has these 64 bytes and no address. The result
-    // is a new descriptor.
-    unsafe {
-        let (call, attributes) = (libc::SYS_perf_event_open, attributes.as_ptr());
-        let fd = checked(libc::syscall(call, attributes, process, cpu, group, PERF_CLOEXEC))?;
-        Ok(OwnedFd::from_raw_fd(fd))
-    }
+    let attributes: [u64; 8] = [word(kind, 64), config, 0, 0, 0, disabled, 0, 0];
+    // SAFETY: the first version of `perf_event_attr` has these 64 bytes and no address.
+    unsafe { perf_event_open(&attributes) }
 }
 
 pub(super) fn may_attach() -> io::Result<()> {
@@ -140,6 +128,8 @@ pub(super) fn may_attach() -> io::Result<()> {
 pub(super) fn attach(program: &OwnedFd, tracepoint: u64) -> io::Result<OwnedFd> {
     let event = event(PERF_TYPE_TRACEPOINT, tracepoint)?;
     // SAFETY: both descriptors are open, and this request takes a descriptor by value.
-    checked(unsafe { libc::ioctl(event.as_raw_fd(), PERF_SET_BPF, program.as_raw_fd()) }.into())?;
+    unsafe {
+        ioctl(&event, IntegerSetter::<PERF_SET_BPF>::new_usize(program.as_raw_fd() as usize))
+    }?;
     Ok(event)
 }

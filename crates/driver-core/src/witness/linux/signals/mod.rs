@@ -1,4 +1,4 @@
-//! Who sent each signal to a held process.
+//! Who sent each signal to a watched process.
 //!
 //! A sender such as `kill` or `runc` is gone a moment later, so its name, user and parent must be
 //! taken as it sends. Two small BPF [programs] do that and keep the last of each signal in a map.
@@ -14,14 +14,15 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, Weak};
 
+use linux_raw_sys::general::{SI_QUEUE, SI_TKILL, SI_USER};
 use programs::{Maps, RELAYED, record};
 use sandbox_driver_api::Signal;
 
-use super::{bytes_at, moment_of};
+use super::decode::{bytes_at, moment_of};
 use crate::clock::Clock;
 use crate::lock;
 use crate::model::{Origin, Process, Sent};
-use crate::witness::Stat;
+use crate::procfs::Stat;
 
 /// How many processes can be traced: a task and a monitor for each container.
 const CAPACITY: u32 = 8192;
@@ -35,7 +36,7 @@ pub(super) struct Tracer {
 
 #[derive(Default)]
 struct Followed {
-    /// Each one's number in the maps, and how many holds share it.
+    /// Each one's number in the maps, and how many handles share it.
     processes: HashMap<Process, (u32, usize)>,
     last_number: u32,
 }
@@ -77,15 +78,15 @@ impl Tracer {
         let followed = &mut *lock(&self.followed);
         if !followed.processes.contains_key(&process) {
             followed.last_number = followed.last_number.wrapping_add(1);
-            let entry = programs::pair(followed.last_number, monitor.unwrap_or(0));
+            let entry = bpf::pair(followed.last_number, monitor.unwrap_or(0));
             if let Err(error) = self.maps.traced.put(&process.pid.to_ne_bytes(), &entry) {
                 tracing::warn!(%error, pid = process.pid, "a task's signals are not traced");
                 return None;
             }
         }
-        let (number, holds) =
+        let (number, handles) =
             followed.processes.entry(process).or_insert((followed.last_number, 0));
-        *holds += 1;
+        *handles += 1;
         Some(Traced { tracer: self.clone(), process, number: *number })
     }
 }
@@ -100,13 +101,13 @@ impl Traced {
     }
 
     fn read(&self, slot: u32, clock: &dyn Clock) -> Option<Sent> {
-        let found = self.tracer.maps.sent.get(&programs::pair(self.number, slot))?;
+        let found = self.tracer.maps.sent.get(&bpf::pair(self.number, slot))?;
         let word = |offset: i16| bytes_at(&found, offset as usize).map(u32::from_ne_bytes);
         let (pid, stamp) =
             (word(record::PID)?, u64::from_ne_bytes(bytes_at(&found, record::STAMP as usize)?));
         let origin = match word(record::CODE)?.cast_signed() {
             _ if word(record::RELAYED)? == 1 => Origin::Monitor,
-            libc::SI_USER | libc::SI_TKILL | libc::SI_QUEUE => Origin::Process,
+            code if [SI_USER as i32, SI_TKILL, SI_QUEUE].contains(&code) => Origin::Process,
             _ => Origin::Kernel,
         };
         let at = moment_of(stamp, clock);
@@ -127,9 +128,9 @@ impl Drop for Traced {
     /// Its records are left to age out of their map, since no other process gets its number.
     fn drop(&mut self) {
         let mut followed = lock(&self.tracer.followed);
-        let Some((_, holds)) = followed.processes.get_mut(&self.process) else { return };
-        *holds -= 1;
-        if *holds == 0 {
+        let Some((_, handles)) = followed.processes.get_mut(&self.process) else { return };
+        *handles -= 1;
+        if *handles == 0 {
             followed.processes.remove(&self.process);
             let (traced, key) = (&self.tracer.maps.traced, self.process.pid.to_ne_bytes());
             if traced.get(&key).is_some_and(|entry| entry.starts_with(&self.number.to_ne_bytes())) {

@@ -6,6 +6,8 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
+use linux_raw_sys::general::{SI_USER, SIGKILL};
+
 use super::assembler::*;
 use super::bpf::{self, Map, MapKind};
 use super::tracefs::{Format, Tracefs};
@@ -33,12 +35,6 @@ pub(super) struct Maps {
     parents: Map,
     /// From a number and a signal to a [`record`].
     pub sent: Map,
-}
-
-/// A key or value of two words.
-pub(super) fn pair(first: u32, second: u32) -> [u8; 8] {
-    let words = [first, second].map(u32::to_ne_bytes);
-    std::array::from_fn(|index| words[index / 4][index % 4])
 }
 
 /// Makes the maps, and loads each program with the id of its tracepoint.
@@ -101,7 +97,7 @@ fn on_signal(fields: &Format, maps: &Maps) -> io::Result<Vec<[u8; 8]>> {
 
     p.set(R0, 0).store(RECORD + record::RELAYED, R0).jump(IS, monitor, 0, "record");
     // A timer's signal is sent from an interrupt, in whichever process happens to be running.
-    p.load(R0, STACK, RECORD + record::CODE).jump(IS_NOT, R0, libc::SI_USER, "record");
+    p.load(R0, STACK, RECORD + record::CODE).jump(IS_NOT, R0, SI_USER as i32, "record");
     p.jump_by(IS, sender, monitor, "relayed");
     p.on_map(LOOKUP, &maps.parents, RECORD + record::PID).jump(IS, R0, 0, "record");
     p.load(R0, R0, 0).jump_by(IS_NOT, R0, monitor, "record");
@@ -109,7 +105,7 @@ fn on_signal(fields: &Format, maps: &Maps) -> io::Result<Vec<[u8; 8]>> {
     p.label("record").update(&maps.sent, KEY, RECORD);
 
     p.load(R0, STACK, RECORD + record::RELAYED).jump(IS, R0, 0, "end");
-    p.jump(IS, signal, libc::SIGKILL, "end");
+    p.jump(IS, signal, SIGKILL as i32, "end");
     p.set(R0, RELAYED as i32).store(KEY + 4, R0).update(&maps.sent, KEY, RECORD);
     Ok(p.finish())
 }

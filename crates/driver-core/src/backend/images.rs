@@ -1,10 +1,9 @@
-//! Small things that every backend needs, so that all word them alike.
+//! Describing images, opening their archives, and naming those that preserve a container's files.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use jiff::Timestamp;
-use sandbox_driver_api::{ContainerId, Env, Error, ErrorKind, ImageInfo, Result};
+use sandbox_driver_api::{ContainerId, Env, Error, ImageInfo, Result};
 use serde_json::Value;
 
 /// The repository of the images that [`Backend::preserve`](super::Backend::preserve) makes.
@@ -18,34 +17,6 @@ pub fn preserved_image(id: &ContainerId) -> String {
 /// Whether an image holds a container's preserved files, and goes with the container made from it.
 pub fn is_preserved(image: &str) -> bool {
     image.strip_prefix(PRESERVED_IMAGES).is_some_and(|tag| tag.starts_with(':'))
-}
-
-/// The error for an image that the runtime does not have.
-pub fn image_not_found(image: &str) -> Error {
-    Error::new(
-        ErrorKind::ImageNotFound,
-        format!("the runtime has no image {image:?}: load or pull it first"),
-    )
-}
-
-/// The error for a network that the runtime does not have.
-pub fn network_not_found(name: &str) -> Error {
-    Error::invalid(format!("the runtime has no `network` named {name:?}"))
-}
-
-/// The error for a spec field that the runtime's host cannot enforce.
-pub fn not_on_this_host(field: &str) -> Error {
-    Error::unsupported(format_args!("the field `{field}` on this host"))
-}
-
-/// The error for a path that a container does not have.
-pub fn path_not_found(path: &str) -> Error {
-    Error::new(ErrorKind::PathNotFound, format!("the container has no {path:?}"))
-}
-
-/// The error for a container that was there a moment ago.
-pub fn container_gone(id: &ContainerId) -> Error {
-    Error::runtime(format!("the container {id} is gone"))
 }
 
 /// Reads `KEY=value` entries.
@@ -84,21 +55,6 @@ pub fn image_info_with_volumes(id: &str, config: &Value) -> ImageInfo {
     let targets = config["Volumes"].as_object().into_iter().flat_map(|volumes| volumes.keys());
     image.volumes = Vec::from_iter(targets.filter_map(absolute).collect::<BTreeSet<_>>());
     image
-}
-
-/// Turns the runtime's refusal to start a command into `StartFailed`, and leaves other errors.
-pub fn start_failed(error: Error) -> Error {
-    match error.kind() {
-        ErrorKind::Runtime => Error::new(ErrorKind::StartFailed, error.message()),
-        _ => error,
-    }
-}
-
-/// Reads an RFC 3339 time. Go's zero time, which runtimes use for "never", is `None`.
-pub fn parse_time(text: &str) -> Result<Option<Timestamp>> {
-    let at = text.parse::<Timestamp>();
-    let at = at.map_err(|_| Error::runtime(format!("the runtime gave {text:?} as a time")))?;
-    Ok((at > Timestamp::UNIX_EPOCH).then_some(at))
 }
 
 /// Opens an image archive.

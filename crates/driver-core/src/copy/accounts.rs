@@ -2,12 +2,13 @@
 
 use sandbox_driver_api::{Error, ErrorKind, Result};
 
-use crate::copy::Copier;
+use super::Copier;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
 /// The ids with which a process runs.
 #[derive(Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct User {
     /// The user.
     pub uid: u32,
