@@ -53,7 +53,7 @@ impl ContainerdBackend {
         image: Image,
     ) -> Result<ContainerId> {
         let snapshotter = &self.options.snapshotter;
-        let (settings, data) = (Settings::new(config, &image), self.data().await?);
+        let (settings, data) = (Settings::new(config, image.info()), self.data().await?);
         if settings.is_bridged() {
             self.networks().await?.plan(&id, &settings).await?;
         }
@@ -139,7 +139,7 @@ impl ContainerdBackend {
             }
         };
         if snapshot.task != Task::NotStarted {
-            // containerd keeps no start time, so the pid tells one life from the next.
+            // containerd keeps no start time, so the pid tells one task from the next.
             snapshot.life = Some(process.pid.to_string());
             snapshot.pid = Some(process.pid);
         }
@@ -191,7 +191,7 @@ impl ContainerdBackend {
         if container.is_some() {
             self.destroy_task(id).await?;
         }
-        self.end_strays(id).await?;
+        self.end_orphans(id).await?;
         self.networks().await?.forget(id).await?;
         // The record goes after its files, so that a removal that is cut short is found again.
         self.data().await?.remove_container(id).await?;

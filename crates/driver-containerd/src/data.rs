@@ -21,8 +21,6 @@ use tokio::fs;
 
 use crate::ContainerdOptions;
 use crate::client::Client;
-use crate::network::names;
-use crate::settings::Settings;
 
 /// Begins the name of what is still being made.
 const DRAFT: &str = ".new-";
@@ -76,31 +74,6 @@ impl Data {
             Ok(())
         };
         installed.await.map_err(|error| file_error(&folder, &error)).map(|()| path)
-    }
-
-    /// Makes the files that a container's spec mounts, as they are at each start.
-    pub(crate) async fn furnish(
-        &self,
-        id: &ContainerId,
-        settings: &Settings,
-        hostname: &str,
-    ) -> Result<()> {
-        let folder = self.container(id);
-        let furnished = async {
-            private_folder(&self.log(id)).await?;
-            crate::logs::prepare(&self.log(id))?;
-            for (name, text) in [
-                ("hostname", format!("{hostname}\n")),
-                ("hosts", names::hosts(settings, hostname, &[]).await),
-                ("resolv.conf", names::resolver(settings).await),
-            ] {
-                fs::write(folder.join(name), text).await?;
-                fs::set_permissions(folder.join(name), Permissions::from_mode(0o644)).await?;
-            }
-            // The log helper mounts a tmpfs there.
-            if settings.is_anchor { private_folder(&folder.join("shm")).await } else { Ok(()) }
-        };
-        furnished.await.map_err(|error| file_error(&folder, &error))
     }
 
     pub(crate) async fn remove_container(&self, id: &ContainerId) -> Result<()> {
@@ -192,6 +165,16 @@ pub(crate) async fn share(file: File) -> io::Result<File> {
 
 pub(crate) async fn private_folder(path: &Path) -> io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(path).await
+}
+
+#[cfg(target_os = "linux")]
+pub(crate) fn make_fifo(path: &Path) -> io::Result<()> {
+    Ok(rustix::fs::mkfifoat(rustix::fs::CWD, path, rustix::fs::Mode::RWXU)?)
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn make_fifo(_: &Path) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
 }
 
 async fn remove(folder: &Path) -> io::Result<()> {

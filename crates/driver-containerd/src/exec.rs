@@ -13,7 +13,7 @@ use containerd_client::services::v1::{
 use containerd_client::tonic::Code;
 use futures::future::{BoxFuture, Shared};
 use futures::{FutureExt, StreamExt, TryStreamExt};
-use nix::sys::stat::Mode;
+
 use sandbox_driver_api::{
     ContainerId, Error, ExecRequest, Output, OutputStream, Result, StreamKind, TerminalSize, Writer,
 };
@@ -24,7 +24,7 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_util::io::ReaderStream;
 
 use crate::client::Client;
-use crate::data::file_error;
+use crate::data::{file_error, make_fifo};
 use crate::{ContainerdBackend, fifos, oci};
 
 const PIECE_BYTES: usize = 1 << 16;
@@ -66,8 +66,8 @@ impl ContainerdBackend {
         let folder = folder.map_err(|error| file_error(&home, &error))?;
         let fifo = |name: &str, wanted: bool| {
             let path = wanted.then(|| folder.path().join(name));
-            let made = path.iter().try_for_each(|path| nix::unistd::mkfifo(path, Mode::S_IRWXU));
-            made.map(|()| path).map_err(|error| file_error(&home, &error.into()))
+            let made = path.iter().try_for_each(|path| make_fifo(path));
+            made.map(|()| path).map_err(|error| file_error(&home, &error))
         };
         let stdin = fifo("stdin", request.stdin)?;
         let (stdout, stderr) = (fifo("stdout", true)?, fifo("stderr", request.tty.is_none())?);

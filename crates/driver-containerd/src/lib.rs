@@ -7,6 +7,7 @@
 
 mod client;
 mod container;
+mod daemon;
 mod data;
 mod events;
 mod exec;
@@ -16,18 +17,19 @@ mod image;
 mod logs;
 mod network;
 mod oci;
+mod options;
+mod orphans;
 mod programs;
 mod reservations;
 mod settings;
-mod strays;
 mod task;
+mod task_files;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use client::Client;
-use data::Data;
+
 use futures::stream::BoxStream;
 use sandbox_driver_api::{
     Capability, ContainerId, Error, ErrorKind, ExecRequest, ImageInfo, LogOptions, OutputStream,
@@ -37,81 +39,11 @@ use sandbox_driver_core::backend::{
     self, Backend, ContainerConfig, Delivery, Files, Label, Labels, Launch, Listed, Pong,
     Reference, Reservation, RuntimeEvent, RuntimeInfo, Snapshot, Spawned, socket,
 };
-use tokio::sync::OnceCell;
+
+pub use crate::daemon::ContainerdBackend;
+pub use crate::options::ContainerdOptions;
 
 const SERVER_ID_FILE: &str = "io.containerd.grpc.v1.introspection/uuid";
-
-/// Where containerd is, and how to use it. Start from [`new`](Self::new) and set fields.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct ContainerdOptions {
-    /// The daemon's socket.
-    pub socket: PathBuf,
-    /// The containerd namespace. The default is `default`, as for `ctr`.
-    pub namespace: String,
-    /// The snapshotter. The default is `overlayfs`.
-    pub snapshotter: String,
-    /// The folder for logs and volumes. The default is `sandbox-driver` in containerd's root.
-    pub data_dir: Option<PathBuf>,
-    /// A static init for containers that ask for one. The default is the first of catatonit,
-    /// tini-static and docker-init that is installed.
-    pub init: Option<PathBuf>,
-    /// The folder of the CNI configurations of named networks. The default is `/etc/cni/net.d`.
-    pub cni_config: PathBuf,
-    /// The folder of the CNI plugins. The default is `/opt/cni/bin`, then where packages put them.
-    pub cni_bin: Option<PathBuf>,
-    /// The addresses of the default bridge. The default is `10.89.128.0/20`.
-    pub subnet: String,
-    /// The folders with each registry's `hosts.toml` or certificates. The default is
-    /// `/etc/containerd/certs.d`, then `/etc/docker/certs.d`.
-    pub hosts_dirs: Vec<PathBuf>,
-}
-
-impl ContainerdOptions {
-    /// The default options, with this socket.
-    pub fn new(socket: impl Into<PathBuf>) -> Self {
-        Self {
-            socket: socket.into(),
-            namespace: "default".to_owned(),
-            snapshotter: "overlayfs".to_owned(),
-            data_dir: None,
-            init: None,
-            cni_config: "/etc/cni/net.d".into(),
-            cni_bin: None,
-            subnet: "10.89.128.0/20".to_owned(),
-            hosts_dirs: vec!["/etc/containerd/certs.d".into(), "/etc/docker/certs.d".into()],
-        }
-    }
-}
-
-/// The [`Backend`] for a containerd daemon on this host.
-#[derive(Debug)]
-pub struct ContainerdBackend {
-    options: ContainerdOptions,
-    client: Client,
-    data: OnceCell<Data>,
-}
-
-impl ContainerdBackend {
-    /// A backend that connects on first use. It must be made inside a Tokio runtime.
-    pub fn new(options: ContainerdOptions) -> Result<Self> {
-        let client = Client::new(&options.socket, &options.namespace)?;
-        Ok(Self { options, client, data: OnceCell::new() })
-    }
-
-    /// The folder that has this namespace's logs and volumes. It may have to ask containerd.
-    pub async fn data_dir(&self) -> Result<&Path> {
-        Ok(&self.data().await?.0)
-    }
-
-    async fn data(&self) -> Result<&Data> {
-        self.data.get_or_try_init(|| Data::locate(&self.client, &self.options)).await
-    }
-
-    async fn networks(&self) -> Result<network::Networks<'_>> {
-        Ok(network::Networks { options: &self.options, data: self.data().await? })
-    }
-}
 
 #[async_trait]
 impl Backend for ContainerdBackend {

@@ -6,19 +6,20 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use nix::errno::Errno;
-use nix::sys::stat::Mode;
+
 use sandbox_driver_api::StreamKind;
 use sandbox_driver_core::backend::logs::{LogFiles, Record};
 use sandbox_driver_helper::segments::{self, HEADER_BYTES};
+
+use crate::data::make_fifo;
 
 const FLUSH_POLL: Duration = Duration::from_millis(2);
 
 /// Makes what the helper needs in a log's folder.
 pub(crate) fn prepare(folder: &Path) -> io::Result<()> {
-    match nix::unistd::mkfifo(&folder.join(segments::FLUSH), Mode::S_IRWXU) {
-        Err(Errno::EEXIST) => Ok(()),
-        made => Ok(made?),
+    match make_fifo(&folder.join(segments::FLUSH)) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        made => made,
     }
 }
 

@@ -16,7 +16,7 @@ use crate::container::ANCHOR;
 use crate::data::file_error;
 use crate::network::names;
 use crate::settings::Settings;
-use crate::{ContainerdBackend, oci};
+use crate::{ContainerdBackend, oci, task_files};
 
 const CLEARING_POLL: std::time::Duration = std::time::Duration::from_millis(20);
 
@@ -26,6 +26,19 @@ fn lost_its_bundle(message: &str, id: &ContainerId) -> bool {
     let in_bundle =
         message.contains("failed to start shim") || message.contains(&format!("/{id}/"));
     in_bundle && message.contains("no such file or directory")
+}
+
+/// The one change that is ever made to a container's record. It names the spec alone, so the
+/// settings keep whatever a later release has put in them.
+fn spec_update(id: &ContainerId, spec: &Spec) -> Result<UpdateContainerRequest> {
+    Ok(UpdateContainerRequest {
+        container: Some(Container {
+            id: id.to_string(),
+            spec: Some(oci::encode(spec)?),
+            ..Default::default()
+        }),
+        update_mask: Some(prost_types::FieldMask { paths: vec!["spec".to_owned()] }),
+    })
 }
 
 impl ContainerdBackend {
@@ -53,7 +66,7 @@ impl ContainerdBackend {
         let (settings, mut spec) = (Settings::of(&container)?, oci::decode(&container)?);
         let data = self.data().await?;
         let hostname = spec.hostname().clone().unwrap_or_default();
-        data.furnish(id, &settings, &hostname).await?;
+        task_files::write(data, id, &settings, &hostname).await?;
         let terminal = oci::process(&mut spec)?.terminal() == Some(true);
         self.complete_spec(&container, &settings, spec).await?;
         // The shim starts the helper, so the workload never waits for a driver to read its output.
@@ -73,7 +86,7 @@ impl ContainerdBackend {
         };
         let mut swept = 0;
         let pid = loop {
-            self.end_strays(id).await?;
+            self.end_orphans(id).await?;
             let creating = self.expect_shim(id).await?;
             let created = client.api.tasks().create(client.request(request.clone())).await;
             drop(creating);
@@ -154,14 +167,7 @@ impl ContainerdBackend {
         if spec == stored {
             return Ok(());
         }
-        let request = UpdateContainerRequest {
-            container: Some(Container {
-                id: id.to_string(),
-                spec: Some(oci::encode(&spec)?),
-                ..Default::default()
-            }),
-            update_mask: Some(prost_types::FieldMask { paths: vec!["spec".to_owned()] }),
-        };
+        let request = spec_update(&id, &spec)?;
         let mut containers = self.client.api.containers().max_decoding_message_size(usize::MAX);
         self.client.answer(containers.update(self.client.request(request)).await).map(drop)
     }
@@ -237,6 +243,13 @@ impl ContainerdBackend {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_update_leaves_the_settings_as_they_are_stored() {
+        let request = spec_update(&ContainerId::new("c1"), &Spec::default()).unwrap();
+        assert_eq!(request.update_mask.unwrap().paths, ["spec"]);
+        assert!(request.container.unwrap().extensions.is_empty());
+    }
 
     #[test]
     fn a_missing_program_is_not_a_lost_bundle() {

@@ -1,21 +1,52 @@
 //! Reaching the daemon in an API version that both sides know, with errors in the driver's terms.
 
-use std::sync::atomic::Ordering;
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bollard::errors::Error as Failure;
 use bollard::{API_DEFAULT_VERSION, Docker};
-use sandbox_driver_api::{Error, Result};
+use sandbox_driver_api::{ContainerId, Error, Result};
 use sandbox_driver_core::backend::http::{Api, Reply};
 use sandbox_driver_core::backend::socket;
-
-use crate::DockerBackend;
 
 /// The driver has its own deadlines, and loading an image may take very long.
 const CLIENT_TIMEOUT_SECS: u64 = 24 * 3600;
 /// The newest API that bollard's types describe.
 const KNOWN_API: &str = "/v1.53";
 
+/// The [`Backend`](sandbox_driver_core::backend::Backend) for a Docker daemon on a Unix socket.
+#[derive(Clone, Debug)]
+pub struct DockerBackend {
+    pub(crate) socket: PathBuf,
+    /// Whether the daemon's API is newer than the one that this crate is written for.
+    is_newer: Arc<AtomicBool>,
+}
+
 impl DockerBackend {
+    /// A backend for this socket. It connects on each call, so the daemon need not be up yet.
+    pub fn new(socket: impl Into<PathBuf>) -> Self {
+        Self { socket: socket.into(), is_newer: Arc::default() }
+    }
+
+    pub(crate) async fn describe(
+        &self,
+        id: &ContainerId,
+    ) -> Result<Option<bollard::models::ContainerInspectResponse>> {
+        match self.client().await?.inspect_container(id.as_str(), None).await {
+            // A proxy's own 404 says nothing about the container.
+            Err(Failure::DockerResponseServerError { status_code: 404, message })
+                if message.to_lowercase().contains("no such container") =>
+            {
+                Ok(None)
+            }
+            // Docker also finds a container whose name is the id that was asked for.
+            found => Ok(Some(found.map_err(|e| self.error(e))?)
+                .filter(|c| c.id.as_deref().is_none_or(|own| own == id.as_str()))),
+        }
+    }
+
     /// Sends a request without a version, and notes the daemon's own from the reply.
     pub(crate) async fn negotiate(&self, path: &str) -> Result<Reply> {
         let reply = Api::new(&self.socket, "", "Docker").get(path).send().await?;
@@ -102,6 +133,10 @@ pub(crate) fn status(failure: &Failure) -> Option<u16> {
         Failure::DockerResponseServerError { status_code, .. } => Some(*status_code),
         _ => None,
     }
+}
+
+pub(crate) fn filter(key: &str, value: String) -> Option<HashMap<String, Vec<String>>> {
+    Some(HashMap::from([(key.to_owned(), vec![value])]))
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ use sandbox_driver_api::{
 };
 use sandbox_driver_core::backend::{self, ContainerConfig, Networking};
 
+use crate::DockerBackend;
 use crate::log_files::FILES as LOG_FILES;
 
 /// What a request depends on in the daemon's host.
@@ -193,4 +194,28 @@ fn bind(mount: &sandbox_driver_api::Mount) -> Result<String> {
     let access = if mount.read_only { "ro" } else { "rw" };
     let label = if mount.relabel == Some(Relabel::Private) { 'Z' } else { 'z' };
     Ok(format!("{source}:{target}:{access},{label}"))
+}
+
+impl DockerBackend {
+    /// What the request for this container needs to know of the daemon's host.
+    pub(crate) async fn host(&self, config: &ContainerConfig) -> Result<Host> {
+        let (spec, mut host) = (&config.spec, Host::default());
+        if spec.volumes.iter().any(|mount| mount.relabel.is_some())
+            || config.apparmor_profile().is_some()
+        {
+            let system = self.client().await?.info().await.map_err(|e| self.error(e))?;
+            let options = system.security_options.unwrap_or_default();
+            let uses = |module| options.iter().any(|option| option.starts_with(module));
+            (host.apparmor, host.selinux) = (uses("name=apparmor"), uses("name=selinux"));
+        }
+        if spec.read_only && !spec.tmpfs.is_empty() {
+            let parts = self.client().await?.version().await.map_err(|e| self.error(e))?.components;
+            let runc = parts.into_iter().flatten().find(|part| part.name == "runc");
+            host.overrides_tmpfs_mode = runc.is_some_and(|runc| {
+                let numbers = runc.version.split(|c: char| !c.is_ascii_digit()).take(3);
+                numbers.filter_map(|number| number.parse::<u32>().ok()).lt([1, 1, 8])
+            });
+        }
+        Ok(host)
+    }
 }

@@ -7,7 +7,8 @@ use jiff::{SignedDuration, Timestamp};
 use sandbox_driver_api::{ContainerId, Error, Result};
 use sandbox_driver_core::backend::{self, Backend, Label, RuntimeEvent};
 
-use crate::{DockerBackend, facts, filter};
+use crate::client::filter;
+use crate::{DockerBackend, facts};
 
 type Events = BoxStream<'static, Result<RuntimeEvent>>;
 

@@ -39,7 +39,7 @@ pub(crate) fn snapshot(container: ContainerInspectResponse) -> Result<Snapshot> 
     } else if task == Task::Exited {
         snapshot.finished_at =
             state.finished_at.as_deref().map(backend::parse_time).transpose()?.flatten();
-        // A start that fails overwrites the last life's code with one of Docker's own.
+        // A start that fails overwrites the last task's code with one of Docker's own.
         let failed_since = state.error.is_some_and(|error| !error.is_empty());
         let code = state.exit_code.and_then(|code| code.try_into().ok());
         snapshot.code = code.filter(|code| *code != INVENTED_CODE && !failed_since);
@@ -100,7 +100,7 @@ mod tests {
     }
 
     #[test]
-    fn a_failed_first_start_is_no_life_and_a_missing_field_is_an_error() {
+    fn a_failed_first_start_is_no_task_and_a_missing_field_is_an_error() {
         let failed = read(
             json!({"Status": "created", "StartedAt": "0001-01-01T00:00:00Z", "ExitCode": 127}),
         );

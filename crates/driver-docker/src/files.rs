@@ -8,7 +8,7 @@ use serde_json::json;
 use tokio::sync::OnceCell;
 
 use crate::DockerBackend;
-use crate::volumes::volume_mount;
+use crate::drafts::volume_mount;
 
 pub(crate) struct DockerFiles {
     backend: DockerBackend,

@@ -2,6 +2,7 @@
 
 mod client;
 mod create;
+mod drafts;
 mod events;
 mod facts;
 mod files;
@@ -13,10 +14,9 @@ mod volumes;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use async_trait::async_trait;
-use bollard::errors::Error as Failure;
+
 use bollard::models::{
     ContainerConfig as CommitConfig, ContainerSummaryStateEnum, VolumeCreateRequest,
 };
@@ -35,67 +35,10 @@ use sandbox_driver_core::backend::{
     Reference, RuntimeEvent, RuntimeInfo, Snapshot, Spawned, socket,
 };
 
-use crate::client::status;
+pub use crate::client::DockerBackend;
+use crate::client::{filter, status};
 
 const DAEMON: &str = "dockerd";
-
-/// The [`Backend`] for a Docker daemon on a Unix socket.
-#[derive(Clone, Debug)]
-pub struct DockerBackend {
-    socket: PathBuf,
-    /// Whether the daemon's API is newer than the one that this crate is written for.
-    is_newer: Arc<AtomicBool>,
-}
-
-impl DockerBackend {
-    /// A backend for this socket. It connects on each call, so the daemon need not be up yet.
-    pub fn new(socket: impl Into<PathBuf>) -> Self {
-        Self { socket: socket.into(), is_newer: Arc::default() }
-    }
-
-    async fn describe(
-        &self,
-        id: &ContainerId,
-    ) -> Result<Option<bollard::models::ContainerInspectResponse>> {
-        match self.client().await?.inspect_container(id.as_str(), None).await {
-            // A proxy's own 404 says nothing about the container.
-            Err(Failure::DockerResponseServerError { status_code: 404, message })
-                if message.to_lowercase().contains("no such container") =>
-            {
-                Ok(None)
-            }
-            // Docker also finds a container whose name is the id that was asked for.
-            found => Ok(Some(found.map_err(|e| self.error(e))?)
-                .filter(|c| c.id.as_deref().is_none_or(|own| own == id.as_str()))),
-        }
-    }
-
-    /// What the request for this container needs to know of the daemon's host.
-    async fn host(&self, config: &ContainerConfig) -> Result<create::Host> {
-        let (spec, mut host) = (&config.spec, create::Host::default());
-        if spec.volumes.iter().any(|mount| mount.relabel.is_some())
-            || config.apparmor_profile().is_some()
-        {
-            let system = self.client().await?.info().await.map_err(|e| self.error(e))?;
-            let options = system.security_options.unwrap_or_default();
-            let uses = |module| options.iter().any(|option| option.starts_with(module));
-            (host.apparmor, host.selinux) = (uses("name=apparmor"), uses("name=selinux"));
-        }
-        if spec.read_only && !spec.tmpfs.is_empty() {
-            let parts = self.client().await?.version().await.map_err(|e| self.error(e))?.components;
-            let runc = parts.into_iter().flatten().find(|part| part.name == "runc");
-            host.overrides_tmpfs_mode = runc.is_some_and(|runc| {
-                let numbers = runc.version.split(|c: char| !c.is_ascii_digit()).take(3);
-                numbers.filter_map(|number| number.parse::<u32>().ok()).lt([1, 1, 8])
-            });
-        }
-        Ok(host)
-    }
-}
-
-fn filter(key: &str, value: String) -> Option<HashMap<String, Vec<String>>> {
-    Some(HashMap::from([(key.to_owned(), vec![value])]))
-}
 
 #[async_trait]
 impl Backend for DockerBackend {

@@ -103,7 +103,7 @@ fn into_records(output: OutputStream) -> OutputStream {
 /// that the workload never finished gets one too, since the two look alike.
 fn end_long_lines(log: OutputStream) -> OutputStream {
     let mut in_a_line = [false; 2];
-    let mend = move |mut piece: Output| {
+    let repair = move |mut piece: Output| {
         let open = !piece.bytes.ends_with(b"\n");
         let goes_on = open && piece.bytes.len() == PIECE_BYTES;
         let stream = usize::from(piece.stream == StreamKind::Stderr);
@@ -112,5 +112,5 @@ fn end_long_lines(log: OutputStream) -> OutputStream {
         }
         piece
     };
-    log.map_ok(mend).boxed()
+    log.map_ok(repair).boxed()
 }

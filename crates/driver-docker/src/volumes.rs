@@ -9,40 +9,18 @@ use std::path::{Path, PathBuf};
 
 use sandbox_driver_api::{ContainerId, ContainerSpec, Error, ErrorKind, ImageInfo, Reader, Result};
 use sandbox_driver_core::archive::{self, Entries, Entry, Kind};
-use sandbox_driver_core::backend::{self, Backend, ContainerConfig, Copier, Labels, Node, User};
+use sandbox_driver_core::backend::{self, Backend, ContainerConfig, Node};
+use sandbox_driver_core::copy::{Copier, User};
 use serde_json::{Value, json};
 
 use crate::DockerBackend;
+use crate::drafts::volume_mount;
 use crate::files::DockerFiles;
 
 /// Where the first draft has the volumes, to see which are empty.
 const ASIDE: &str = "/.sandbox-volumes";
 
-pub(crate) fn volume_mount(name: &str, target: &str, fills: bool) -> Value {
-    json!({"Type": "volume", "Source": name, "Target": target, "VolumeOptions": {"NoCopy": !fills}})
-}
-
 impl DockerBackend {
-    /// Makes a container that is never started, on behalf of the one with these labels.
-    pub(crate) async fn create_draft(
-        &self,
-        image: &str,
-        of: &Labels,
-        mut host: Value,
-    ) -> Result<ContainerId> {
-        host["NetworkMode"] = "none".into();
-        let request = json!({
-            "Image": image,
-            "Entrypoint": ["none"],
-            "Labels": backend::draft_labels(of),
-            "HostConfig": host,
-        });
-        let api = self.api();
-        let created: Value =
-            api.post("/containers/create").json(&request).accepted().await?.json().await?;
-        Ok(ContainerId::new(created["Id"].as_str().unwrap_or_default()))
-    }
-
     /// Does `work` on a draft with these mounts. A tmpfs keeps Docker from making a volume for each
     /// other `VOLUME` of the image, and hides nothing from a copy.
     async fn with_draft(
@@ -85,18 +63,18 @@ impl DockerBackend {
             let user = config.spec.user.as_deref().or(image.user.as_deref()).unwrap_or_default();
             let mounts =
                 empty.iter().map(|(name, target)| volume_mount(name, target, true)).collect();
-            let mend = async |filled: &ContainerId| {
+            let restore_folders = async |filled: &ContainerId| {
                 for (_, target) in &empty {
-                    self.mend(source, filled, target.as_ref(), user).await?;
+                    self.restore_folders(source, filled, target.as_ref(), user).await?;
                 }
                 Ok(())
             };
-            self.with_draft((config, &image), mounts, mend).await
+            self.with_draft((config, &image), mounts, restore_folders).await
         };
         self.with_draft((config, &image), mounts, fill).await
     }
 
-    async fn mend(
+    async fn restore_folders(
         &self,
         source: &ContainerId,
         filled: &ContainerId,
@@ -125,7 +103,8 @@ impl DockerBackend {
                     Err(error) if error.kind() == ErrorKind::StartFailed => return Ok(()),
                     found => found?,
                 };
-                let folder = Entry { owner: (uid, gid), ..Entry::new(name, Kind::Folder, 0o755) };
+                let mut folder = Entry::new(name, Kind::Folder, 0o755);
+                folder.owner = (uid, gid);
                 archive::produce(move |out| {
                     folder.write(io::empty(), out).and(archive::write_end(out))
                 })

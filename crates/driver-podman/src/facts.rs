@@ -144,7 +144,7 @@ impl Container {
         let mut snapshot = Snapshot::new(task, labels);
         snapshot.image_id = Some(format!("sha256:{}", self.image));
         if task == Task::NotStarted {
-            // The times and the code that it shows are left over from an earlier life.
+            // The times and the code that it shows are left over from an earlier task.
             return Ok(snapshot);
         }
         snapshot.pid = pid;
@@ -161,7 +161,7 @@ impl Container {
         };
         if task == Task::Exited {
             // A quick exit can be stamped just before its start. One from long before it is an
-            // earlier life's, and shows that Podman never saw this one end.
+            // earlier task's, and shows that Podman never saw this one end.
             let earliest = started_at.map(|at| at - SignedDuration::from_secs(1));
             snapshot.finished_at =
                 backend::parse_time(&self.state.finished_at)?.filter(|at| Some(*at) >= earliest);
@@ -252,7 +252,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_code_of_this_life_is_reported() {
+    fn only_a_code_of_this_task_is_reported() {
         let code = |code, finished| read("exited", code, finished).unwrap().code;
         assert_eq!(code(7, "2026-01-01T09:59:59.99Z"), Some(7));
         assert_eq!(code(0, "2025-12-01T10:00:00Z"), None);

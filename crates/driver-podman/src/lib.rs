@@ -1,11 +1,14 @@
 //! Podman's facts, from its own libpod API.
 
+mod client;
 mod create;
 mod direct;
 mod drafts;
 mod facts;
 mod files;
 mod load;
+#[cfg(target_os = "linux")]
+mod local_files;
 mod logs;
 
 use std::path::{Path, PathBuf};
@@ -14,100 +17,26 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
-use podman_api::api::Container;
+
 use podman_api::opts::{ContainerListFilter, ContainerListOpts, VolumeCreateOpts};
-use podman_api::{Error as Failure, Podman, conn};
+
 use sandbox_driver_api::{
     Capability, ContainerId, Error, ErrorKind, ExecRequest, ImageInfo, LogOptions, OutputStream,
     PullOptions, Reader, Result, Signal,
 };
-use sandbox_driver_core::backend::http::Api;
+
 use sandbox_driver_core::backend::{
     self, Backend, ContainerConfig, Delivery, Files, Label, Labels, Launch, Listed, Pong,
     Reference, RuntimeEvent, RuntimeInfo, Snapshot, Spawned, socket,
 };
+use sandbox_driver_core::copy::Copier;
+
+pub use crate::client::PodmanBackend;
+use crate::client::says;
 
 /// A replay begins this long before a container's first stamp. That covers a kill which came just
 /// after the clock was set back, and before the exit that it caused was stamped.
 const REPLAY_MARGIN_SECS: i64 = 3600;
-
-/// The [`Backend`] for a Podman API service on a Unix socket.
-#[derive(Clone, Debug)]
-pub struct PodmanBackend {
-    socket: PathBuf,
-    client: Podman,
-    api: Api,
-}
-
-impl PodmanBackend {
-    /// A backend for this socket. It connects on each call, so the service need not be up yet.
-    pub fn new(socket: impl Into<PathBuf>) -> Self {
-        let socket = socket.into();
-        Self {
-            client: Podman::unix(&socket),
-            api: Api::new(&socket, direct::PREFIX, "Podman"),
-            socket,
-        }
-    }
-
-    fn container(&self, id: &ContainerId) -> Container {
-        self.client.containers().get(id.as_str())
-    }
-
-    /// Takes the failure apart. It must never be cloned: that overflows the stack.
-    fn error(&self, failure: Failure) -> Error {
-        match (&failure, fault(&failure)) {
-            (_, Some((_, message))) => Error::runtime(format!("Podman says: {message}")),
-            (Failure::Error(conn::Error::Hyper(error)), _) => {
-                socket::transport_error(&self.socket, error)
-            }
-            (Failure::Error(conn::Error::IO(error)) | Failure::IO(error), _) => {
-                socket::transport_error(&self.socket, error)
-            }
-            _ => Error::runtime(format!("Podman's reply makes no sense: {failure}")),
-        }
-    }
-
-    /// Treats the given HTTP statuses as answers, which give `None`.
-    fn unless<T>(&self, statuses: &[u16], result: Result<T, Failure>) -> Result<Option<T>> {
-        match result {
-            Err(failure) if fault(&failure).is_some_and(|(code, _)| statuses.contains(&code)) => {
-                Ok(None)
-            }
-            other => other.map(Some).map_err(|failure| self.error(failure)),
-        }
-    }
-
-    async fn describe(&self, id: &ContainerId) -> Result<Option<facts::Container>> {
-        let found = direct::inspect(&self.api, id).await?;
-        // Podman also finds a container whose name is the id that was asked for.
-        Ok(found.filter(|container| container.id == id.as_str()))
-    }
-
-    async fn volume(&self, name: &str) -> Result<Option<facts::Volume>> {
-        let reply = self.api.get(&format!("/volumes/{name}/json")).send().await?;
-        if reply.status() == 404 {
-            return Ok(None);
-        }
-        // Podman also finds a volume by a prefix of its name.
-        Ok(Some(reply.accepted().await?.json::<facts::Volume>().await?)
-            .filter(|volume| volume.name == name))
-    }
-}
-
-fn fault(failure: &Failure) -> Option<(u16, &str)> {
-    match failure {
-        Failure::Fault { code, message } | Failure::Error(conn::Error::Fault { code, message }) => {
-            Some((code.as_u16(), message))
-        }
-        _ => None,
-    }
-}
-
-/// Podman 4 answers 500 to many things, and only the words tell them apart.
-fn says(failure: &Failure, words: &str) -> bool {
-    fault(failure).is_some_and(|(_, message)| message.contains(words))
-}
 
 #[async_trait]
 impl Backend for PodmanBackend {
@@ -290,7 +219,7 @@ impl Backend for PodmanBackend {
     async fn copy_out(&self, id: &ContainerId, path: &str) -> Result<Reader> {
         let files = Arc::new(files::PodmanFiles::open(self, id).await?);
         let mounts = files.mounts();
-        backend::Copier::new(files, mounts, None).copy_out(path, false).await
+        Copier::new(files, mounts, None).copy_out(path, false).await
     }
 
     async fn inspect_image(&self, image: &str) -> Result<Option<ImageInfo>> {

@@ -10,19 +10,23 @@ use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+/// The file that a helper holds locked while it is at work.
 pub const LOCK: &str = "lock";
 /// A FIFO that the writer empties only when it has nothing else to read.
 pub const FLUSH: &str = "flush";
 /// A socket on which the helper hands out the task's root.
 pub const ROOT: &str = "root";
-/// The file that conmon writes, and the folder of segments beside it.
+/// The file that conmon writes.
 pub const CONMON_LOG: &str = "ctr.log";
+/// The folder of segments beside that file.
 pub const CONMON_SEGMENTS: &str = "sandbox-log";
 /// How far above a log's size conmon's own limit is, so that the helper comes first.
 pub const CONMON_MARGIN_BYTES: u64 = 32 << 20;
 /// How much more than its size a log keeps for a follower that has fallen behind.
 const FOLLOWER_BYTES: u64 = 64 << 20;
+/// The size of a record before its bytes.
 pub const HEADER_BYTES: usize = 13;
+/// The most bytes that one record holds.
 pub const MAX_RECORD_BYTES: usize = 1 << 16;
 
 /// A record's stream, time and length. `None` for what a crash may leave at a segment's end.

@@ -1,13 +1,13 @@
 //! The program that runs beside a task while no driver does, and the files that it keeps.
 //!
-//! It is a part of the containerd and Podman backends, and has no stable interface of its own.
+//! It is what the containerd and Podman backends share. Each installs and starts [`PROGRAM`] in its
+//! own way, and reads the logs that it keeps through [`segments`]. A task may outlive a release, so
+//! the layout of those logs only gains parts.
 
-#[doc(hidden)]
 #[path = "../program/segments.rs"]
 pub mod segments;
 
 /// The program, for this crate's target. It is empty unless that is Linux.
-#[doc(hidden)]
 pub const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/helper"));
 
 #[cfg(test)]

@@ -1,33 +1,17 @@
 //! A container's files, whether it runs or not.
 
+mod mounts;
 #[cfg(target_os = "linux")]
 mod root;
 #[cfg(target_os = "linux")]
 mod volumes;
 
 use containerd_client::services::v1::Container;
-use sandbox_driver_api::{ContainerId, ContainerSpec, Mount, Result, Tmpfs};
-use sandbox_driver_core::backend::{Copier, User};
+use sandbox_driver_api::{ContainerId, Result};
+use sandbox_driver_core::copy::{Copier, User};
 
-use crate::{ContainerdBackend, oci};
-
-/// A container's mounts, from its OCI spec.
-fn mounts_of(container: &Container) -> Result<ContainerSpec> {
-    let (stored, mut spec) = (oci::decode(container)?, ContainerSpec::new(&container.image));
-    spec.read_only = stored.root().as_ref().and_then(|root| root.readonly()) == Some(true);
-    for mount in stored.mounts().iter().flatten() {
-        let target = mount.destination().to_string_lossy();
-        let read_only = mount.options().iter().flatten().any(|option| option == "ro");
-        match (mount.typ().as_deref(), mount.source()) {
-            (Some("bind"), Some(source)) if source.exists() => {
-                spec.volumes.push(Mount::bind(source, target).read_only(read_only));
-            }
-            (Some("tmpfs"), _) if target != "/dev" => spec.tmpfs.push(Tmpfs::new(target)),
-            _ => {}
-        }
-    }
-    Ok(spec)
-}
+use self::mounts::mounts_of;
+use crate::ContainerdBackend;
 
 impl ContainerdBackend {
     pub(crate) async fn copier(&self, id: &ContainerId, writes: bool) -> Result<Copier> {

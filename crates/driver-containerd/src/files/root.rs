@@ -1,5 +1,6 @@
 //! Opening a container's root: its live task's, or else its snapshot's.
 
+use std::ffi::CString;
 use std::fs::{self, File};
 use std::io::{self, IoSliceMut, Write};
 use std::mem::MaybeUninit;
@@ -12,9 +13,9 @@ use std::time::Duration;
 use containerd_client::services::v1::Container;
 use containerd_client::types::Mount;
 use containerd_client::types::v1::Status;
-use nix::mount::{MntFlags, MsFlags};
-use nix::sched::{CloneFlags, unshare};
+use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use rustix::thread::UnshareFlags;
 use sandbox_driver_api::{ContainerId, Error, Result};
 use sandbox_driver_core::archive::on_thread;
 use sandbox_driver_core::backend::{Files, LocalFiles};
@@ -22,7 +23,6 @@ use sandbox_driver_helper::segments;
 
 use crate::ContainerdBackend;
 
-const NONE: Option<&str> = None;
 const HELPER_TIMEOUT: Duration = Duration::from_secs(10);
 
 fn unusable(error: io::Error) -> Error {
@@ -60,7 +60,7 @@ impl ContainerdBackend {
         let at = self.data().await?.container(&ContainerId::new(&container.id)).join("root");
         let layers = self.rootfs(container).await?;
         let root = on_thread(move || open_snapshot(&layers, &at, writes).map_err(unusable)).await?;
-        let sources = super::mounts_of(container)?.volumes.into_iter().map(|mount| {
+        let sources = super::mounts::mounts_of(container)?.volumes.into_iter().map(|mount| {
             let source = PathBuf::from(String::from(mount.source));
             (mount.target.into(), fs::canonicalize(&source).unwrap_or(source))
         });
@@ -93,29 +93,34 @@ fn ask_helper(log: &Path, pid: u32) -> io::Result<OwnedFd> {
 
 /// Mounts a snapshot where only this thread sees it, and keeps it by its open root alone. So it goes
 /// when that is closed, or the process dies. The thread is of no use afterwards.
+#[allow(unsafe_code)]
 fn open_snapshot(layers: &[Mount], at: &Path, writes: bool) -> io::Result<OwnedFd> {
-    unshare(CloneFlags::CLONE_FS | CloneFlags::CLONE_NEWNS)?;
-    nix::mount::mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
+    // SAFETY: only `FILES` is unsafe to unshare, since other threads' descriptors would be lost.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FS | UnshareFlags::NEWNS) }?;
+    rustix::mount::mount_change(
+        "/",
+        MountPropagationFlags::REC | MountPropagationFlags::DOWNSTREAM,
+    )?;
     fs::create_dir_all(at)?;
     // Letting go of a writable overlay waits for the whole disk to be synced.
-    let flags = if writes { MsFlags::empty() } else { MsFlags::MS_RDONLY };
+    let flags = if writes { MountFlags::empty() } else { MountFlags::RDONLY };
     layers.iter().try_for_each(|layer| mount(layer, at, flags))?;
     let root = File::open(at)?;
-    nix::mount::umount2(at, MntFlags::MNT_DETACH)?;
+    rustix::mount::unmount(at, UnmountFlags::DETACH)?;
     Ok(root.into())
 }
 
-fn mount(layer: &Mount, at: &Path, mut flags: MsFlags) -> io::Result<()> {
+fn mount(layer: &Mount, at: &Path, mut flags: MountFlags) -> io::Result<()> {
     let mut data = Vec::new();
     for option in &layer.options {
         match (option.as_str(), option.strip_prefix("lowerdir=")) {
-            ("bind" | "rbind", _) => flags |= MsFlags::MS_BIND,
+            ("bind" | "rbind", _) => flags |= MountFlags::BIND,
             (_, Some(folders)) => data.push(format!("lowerdir={}", shortened(folders)?)),
             _ => data.push(option.clone()),
         }
     }
-    let (source, kind) = (Some(layer.source.as_str()), Some(layer.r#type.as_str()));
-    Ok(nix::mount::mount(source, at, kind, flags, Some(data.join(",").as_str()))?)
+    let data = CString::new(data.join(","))?;
+    Ok(rustix::mount::mount(&layer.source, at, &layer.r#type, flags, data.as_c_str())?)
 }
 
 /// A mount's options must fit in a page, so the layers are named from the folder that holds them.

@@ -7,7 +7,8 @@ use std::path::Path;
 use containerd_client::services::v1::Container;
 use sandbox_driver_api::{ErrorKind, Result};
 use sandbox_driver_core::archive::on_thread;
-use sandbox_driver_core::backend::{ContainerConfig, User};
+use sandbox_driver_core::backend::ContainerConfig;
+use sandbox_driver_core::copy::User;
 
 use crate::ContainerdBackend;
 use crate::data::file_error;

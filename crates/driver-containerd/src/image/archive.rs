@@ -6,11 +6,13 @@ use std::path::Path;
 
 use containerd_client::types::Descriptor;
 use sandbox_driver_api::{Error, Result};
-use sandbox_driver_core::archive::{Blobs, Compression};
+use sandbox_driver_core::archive::Compression;
 use sandbox_driver_core::backend::Reference;
+use sandbox_driver_core::load::Blobs;
 use serde_json::json;
 
-use super::{Image, MANIFEST, content, descriptor, digest, name_image};
+use super::content::{self, digest};
+use super::stored::{Image, MANIFEST, descriptor, name_image};
 use crate::client::Client;
 
 const CONFIG: &str = "application/vnd.oci.image.config.v1+json";

@@ -11,6 +11,7 @@ use containerd_client::types::Descriptor;
 use futures::{StreamExt, TryStreamExt};
 use sandbox_driver_api::{Error, Result};
 use serde::de::DeserializeOwned;
+use sha2::{Digest, Sha256};
 use tokio::io::AsyncRead;
 use tokio_util::io::ReaderStream;
 
@@ -95,4 +96,8 @@ pub(super) async fn write(
         info: Some(Info { digest: blob.digest.clone(), labels, ..Default::default() }),
     };
     client.answer(client.api.content().update(client.request(request)).await).map(drop)
+}
+
+pub(super) fn digest(bytes: &[u8]) -> String {
+    format!("sha256:{}", hex::encode(Sha256::digest(bytes)))
 }

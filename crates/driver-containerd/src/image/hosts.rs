@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use reqwest::Url;
 use reqwest::header::{HeaderMap, HeaderName};
-use reqwest::{Certificate, Identity, Url};
 use sandbox_driver_api::{Error, Result};
 use sandbox_driver_core::backend::Reference;
 use serde::Deserialize;
 use toml::Spanned;
+
+use super::tls::{self, Tls};
 
 /// The server behind `docker.io`.
 const HUB: &str = "registry-1.docker.io";
@@ -151,29 +153,23 @@ impl Settings {
             std::fs::read(folder.join(file)).map_err(|error| format!("{}: {error}", file.display()))
         };
 
-        // It fails if the program has chosen its own provider, which then serves.
-        #[allow(deprecated, reason = "the other provider needs CMake and a long C build")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let mut client = reqwest::Client::builder()
-            .user_agent(concat!("sandbox-driver/", env!("CARGO_PKG_VERSION")))
-            .connect_timeout(CONNECT_TIMEOUT)
-            .read_timeout(READ_TIMEOUT)
-            .tls_danger_accept_invalid_certs(self.skip_verify);
+        let mut tls = Tls { skip_verify: self.skip_verify, ..Tls::default() };
         for file in self.ca.iter().flat_map(Several::all) {
-            let found =
-                Certificate::from_pem_bundle(&pem(file)?).ok().filter(|found| !found.is_empty());
-            client = client.tls_certs_merge(
-                found.ok_or_else(|| format!("{} has no certificate", file.display()))?,
-            );
+            let found = tls::certificates(&pem(file)?);
+            tls.authorities
+                .extend(found.ok_or_else(|| format!("{} has no certificate", file.display()))?);
         }
         if let Some(files) = self.client.iter().flat_map(Several::all).next() {
             let files = files.all().iter().filter(|file| !file.as_os_str().is_empty());
             let both = files.map(pem).collect::<Result<Vec<_>, _>>()?.join(&b'\n');
-            client = client.identity(
-                Identity::from_pem(&both)
-                    .map_err(|_| "the client's certificate or key is not in PEM")?,
-            );
+            tls.identity =
+                Some(tls::identity(&both).ok_or("the client's certificate or key is not in PEM")?);
         }
+        let mut client = reqwest::Client::builder()
+            .user_agent(concat!("sandbox-driver/", env!("CARGO_PKG_VERSION")))
+            .connect_timeout(CONNECT_TIMEOUT)
+            .read_timeout(READ_TIMEOUT)
+            .tls_backend_preconfigured(tls.config()?);
         let mut headers = HeaderMap::new();
         for (name, values) in &self.header {
             for value in values.all() {

@@ -11,10 +11,10 @@ use sandbox_driver_api::{Error, PullOptions, PullProgress, Result};
 use sandbox_driver_core::backend::{Descriptor, INDEX_DEPTH, Manifest, Reference};
 use tokio_util::io::StreamReader;
 
+use super::content::{self, digest};
+use super::hosts;
 use super::registry::Registry;
-use super::{
-    Image, MANIFEST, content, descriptor, digest, hosts, name_image, nothing_for_this_host,
-};
+use super::stored::{Image, MANIFEST, descriptor, name_image, nothing_for_this_host};
 use crate::ContainerdOptions;
 use crate::client::Client;
 

@@ -100,7 +100,7 @@ impl Registry {
         let is_digest = version.contains(':');
         let read = |reply| async move {
             let bytes = body(reply, MANIFEST_BYTES).await?;
-            match is_digest && super::digest(&bytes) != version {
+            match is_digest && super::content::digest(&bytes) != version {
                 true => {
                     Err(Failure::lasting(format!("what it gave as {version} has another digest")))
                 }

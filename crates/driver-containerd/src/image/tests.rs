@@ -127,7 +127,7 @@ async fn a_server_behind_a_redirect_is_asked_for_a_token_and_gets_no_secret() {
 }
 
 #[tokio::test]
-async fn both_sides_prove_who_they_are() {
+async fn both_sides_prove_who_they_are_with_no_default_provider() {
     let [own, client] = ["127.0.0.1", "client"]
         .map(|name| rcgen::generate_simple_self_signed([name.to_owned()]).unwrap());
     let serve = || {
@@ -164,6 +164,7 @@ async fn both_sides_prove_who_they_are() {
     // Without a `hosts.toml` the files count by their names.
     let registry = configured(serve().url.trim_start_matches("https://"), &files, None).unwrap();
     assert_eq!(registry.manifest("1").await.unwrap(), b"{}");
+    assert!(rustls::crypto::CryptoProvider::get_default().is_none());
 }
 
 #[tokio::test]

@@ -11,7 +11,7 @@ use tokio::fs;
 
 use crate::data::{Data, file_error, private_folder};
 use crate::settings::Settings;
-use crate::{ContainerdOptions, programs};
+use crate::{ContainerdBackend, ContainerdOptions, programs};
 
 const PLUGIN_FOLDERS: [&str; 3] = ["/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"];
 const DEFAULT_PLUGINS: [&str; 4] = ["bridge", "host-local", "portmap", "firewall"];
@@ -20,6 +20,12 @@ const DEFAULT_PLUGINS: [&str; 4] = ["bridge", "host-local", "portmap", "firewall
 pub(crate) struct Networks<'a> {
     pub options: &'a ContainerdOptions,
     pub data: &'a Data,
+}
+
+impl ContainerdBackend {
+    pub(crate) async fn networks(&self) -> Result<Networks<'_>> {
+        Ok(Networks { options: &self.options, data: self.data().await? })
+    }
 }
 
 fn plugin_folders(options: &ContainerdOptions) -> Vec<PathBuf> {
@@ -102,11 +108,10 @@ impl Networks<'_> {
             format!("env\tPATH\t{}", programs::USUAL_PATH),
             format!("lock\t{}", self.data.leases().join("lock").display()),
         ];
-        lines.extend(settings.ports.iter().map(
-            |Port { protocol, host_ip, host_port, port, .. }| {
-                format!("port\t{protocol}\t{host_ip}\t{host_port}\t{port}")
-            },
-        ));
+        for stored in &settings.ports {
+            let Port { protocol, host_ip, host_port, port, .. } = stored.port()?;
+            lines.push(format!("port\t{protocol}\t{host_ip}\t{host_port}\t{port}"));
+        }
         let mut publishes = false;
         for step in config["plugins"].as_array().map_or(std::slice::from_ref(&config), |all| all) {
             let kind = step["type"].as_str().unwrap_or_default();

@@ -2,6 +2,7 @@
 
 pub(crate) mod apparmor;
 mod devices;
+mod draft;
 mod mounts;
 mod seccomp;
 
@@ -10,20 +11,20 @@ use std::path::Path;
 
 use containerd_client::services::v1::Container;
 use oci_spec::runtime::{Process, Spec};
+use procfs_core::FromRead;
+use procfs_core::process::{LimitValue, Limits, Status};
 use prost_types::Any;
-use sandbox_driver_api::{
-    ContainerId, Env, Error, ExecRequest, ImageInfo, Namespace, Network, Result,
-};
-use sandbox_driver_core::backend::{ContainerConfig, User, not_on_this_host};
+use sandbox_driver_api::{Env, Error, ExecRequest, Namespace, Network, Result};
+use sandbox_driver_core::backend::not_on_this_host;
+use sandbox_driver_core::copy::User;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::ContainerdOptions;
-use crate::data::Data;
+pub(crate) use self::draft::Draft;
+use self::mounts::INIT_INSIDE;
 use crate::programs::USUAL_PATH;
 
 const TYPE_PREFIX: &str = "types.containerd.io/opencontainers/runtime-spec/1/";
-const INIT_INSIDE: &str = "/dev/init";
 const TERMINAL: (&str, &str) = ("TERM", "xterm");
 const MASKED: [&str; 11] = [
     "/proc/acpi",
@@ -40,15 +41,6 @@ const MASKED: [&str; 11] = [
 ];
 const READ_ONLY: [&str; 5] =
     ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
-
-/// What a spec is made from. Its user and its hooks are filled in at each start.
-pub(crate) struct Draft<'a> {
-    pub id: &'a ContainerId,
-    pub config: &'a ContainerConfig,
-    pub image: ImageInfo,
-    pub options: &'a ContainerdOptions,
-    pub data: &'a Data,
-}
 
 impl Draft<'_> {
     pub(crate) async fn build(&self) -> Result<Spec> {
@@ -181,10 +173,11 @@ fn own_oom_score() -> i32 {
 /// then a program that closes every descriptor, or keeps a slot for each, never gets going.
 pub(crate) fn limit_open_files(process: &mut Process, daemon: Option<u32>) -> Result<()> {
     const MOST: u64 = 1 << 20;
-    let limits = std::fs::read_to_string(format!("/proc/{}/limits", daemon.unwrap_or(0)))
-        .unwrap_or_default();
-    let line = limits.lines().find_map(|line| line.strip_prefix("Max open files"));
-    let theirs = line.map(|line| line.split_whitespace().nth(1).and_then(|hard| hard.parse().ok()));
+    let limits = daemon.and_then(|pid| Limits::from_file(format!("/proc/{pid}/limits")).ok());
+    let theirs = limits.map(|limits| match limits.max_open_files.hard_limit {
+        LimitValue::Value(hard) => Some(hard),
+        LimitValue::Unlimited => None,
+    });
     // It takes a capability to go above the daemon's. If that is out of sight, this process's stands in.
     let hard = theirs
         .unwrap_or_else(|| rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum);
@@ -196,9 +189,7 @@ pub(crate) fn limit_open_files(process: &mut Process, daemon: Option<u32>) -> Re
 }
 
 fn bounding_set() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let bits = status.lines().find_map(|line| line.strip_prefix("CapBnd:"))?;
-    u64::from_str_radix(bits.trim(), 16).ok()
+    Status::from_file("/proc/self/status").ok()?.capbnd
 }
 
 pub(crate) fn typed<T: DeserializeOwned>(json: Value) -> Result<T> {
@@ -231,7 +222,7 @@ pub(crate) fn process(spec: &mut Spec) -> Result<&mut Process> {
     spec.process_mut().as_mut().ok_or_else(|| Error::runtime("its OCI spec has no process"))
 }
 
-pub(crate) fn run_as(process: &mut Process, User { uid, gid, groups }: User) {
+pub(crate) fn run_as(process: &mut Process, User { uid, gid, groups, .. }: User) {
     process.user_mut().set_uid(uid).set_gid(gid).set_additional_gids(Some(groups));
 }
 

@@ -5,8 +5,10 @@ use std::path::Path;
 use sandbox_driver_api::{Error, MountSource, Namespace, Result};
 use serde_json::{Value, json};
 
-use super::{Draft, INIT_INSIDE};
+use super::draft::Draft;
 use crate::programs;
+
+pub(super) const INIT_INSIDE: &str = "/dev/init";
 
 fn special(kind: &str, at: &str, options: &str) -> Value {
     let options: Vec<_> = options.split(',').collect();

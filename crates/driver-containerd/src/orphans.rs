@@ -28,7 +28,7 @@ impl ContainerdBackend {
         Ok(self.data().await?.container(id).join("shim"))
     }
 
-    /// Notes that a shim may exist. Until the file is dropped, no process takes it for a stray.
+    /// Notes that a shim may exist. Until the file is dropped, no process takes it for an orphan.
     pub(crate) async fn expect_shim(&self, id: &ContainerId) -> Result<File> {
         let mark = self.shim_mark(id).await?;
         async { share(File::create(&mark)?).await }.await.map_err(|error| file_error(&mark, &error))
@@ -44,9 +44,9 @@ impl ContainerdBackend {
     }
 
     /// Ends the container's processes, if containerd has no task for it and nobody is making one.
-    pub(crate) async fn end_strays(&self, id: &ContainerId) -> Result<()> {
+    pub(crate) async fn end_orphans(&self, id: &ContainerId) -> Result<()> {
         let log = self.data().await?.log(id);
-        // Release 0.1 made no mark, and its strays show by the log's lock.
+        // Release 0.1 made no mark, and its orphans show by the log's lock.
         if sandbox_driver_helper::segments::is_written(&log).unwrap_or(false) {
             self.expect_shim(id).await?;
         }
@@ -79,17 +79,17 @@ impl ContainerdBackend {
     }
 }
 
-/// Ends each process that `is_stray` picks by its arguments, after `grace` to end by itself. It
-/// searches again after each round, since a stray may have started another meanwhile.
-fn end_all(is_stray: impl Fn(&[String]) -> bool, grace: Duration) -> io::Result<()> {
+/// Ends each process that `is_orphan` picks by its arguments, after `grace` to end by itself. It
+/// searches again after each round, since an orphan may have started another meanwhile.
+fn end_all(is_orphan: impl Fn(&[String]) -> bool, grace: Duration) -> io::Result<()> {
     let mut found = true;
     while std::mem::take(&mut found) {
         for entry in fs::read_dir("/proc")?.flatten() {
             let Ok(pid) = entry.file_name().to_string_lossy().parse() else { continue };
-            let is_stray = || is_stray(&arguments(&entry.path()));
-            if is_stray() {
+            let is_orphan = || is_orphan(&arguments(&entry.path()));
+            if is_orphan() {
                 tracing::debug!(pid, "a process has outlived its task");
-                end(pid, is_stray, grace)?;
+                end(pid, is_orphan, grace)?;
                 found = true;
             }
         }
@@ -124,9 +124,9 @@ fn is_log_helper(arguments: &[String], log: &Path) -> bool {
         && size_and_folder.is_some_and(|(_, folder)| Path::new(folder) == log)
 }
 
-/// Ends a process that is still a stray once its pid is pinned, and waits for that.
+/// Ends a process that is still an orphan once its pid is pinned, and waits for that.
 #[cfg(target_os = "linux")]
-fn end(pid: i32, is_stray: impl Fn() -> bool, grace: Duration) -> io::Result<()> {
+fn end(pid: i32, is_orphan: impl Fn() -> bool, grace: Duration) -> io::Result<()> {
     use rustix::event::{PollFd, PollFlags, poll};
     use rustix::io::Errno;
     use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
@@ -138,7 +138,7 @@ fn end(pid: i32, is_stray: impl Fn() -> bool, grace: Duration) -> io::Result<()>
             let limit = limit.try_into().map_err(|_| Errno::INVAL)?;
             poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&limit)).map(|ready| ready > 0)
         };
-        if !is_stray() || ends_within(grace)? {
+        if !is_orphan() || ends_within(grace)? {
             return Ok(());
         }
         pidfd_send_signal(&process, Signal::KILL)?;
