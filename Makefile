@@ -6,11 +6,13 @@ SANDBOXCTL = $(TARGET)/debug/sandboxctl
 RELEASE = $(TARGET)/release
 RUNTIMES = $(TARGET)/runtimes
 AS_ROOT = scripts/as-root
+# The last release.
+BASELINE = bb14fa0
 # Options for the command behind conformance, matrix, vm-test, soak or bench, such as
 # ARGS="--backend podman --filter oom".
 ARGS ?=
 
-.PHONY: conformance test setup build lint unit live suite old-kernel histories trees release matrix vm-test soak bench
+.PHONY: conformance test setup build lint features semver install-test unit live suite old-kernel histories trees release matrix vm-test soak bench
 .NOTPARALLEL:
 
 ## The Lifecycle scenarios on Docker, Podman and containerd.
@@ -18,7 +20,7 @@ conformance: setup build
 	$(AS_ROOT) $(SANDBOXCTL) conformance $(or $(ARGS),--filter lifecycle)
 
 ## Everything.
-test: setup lint unit live suite old-kernel
+test: setup lint features unit live suite old-kernel
 
 setup:
 	@scripts/setup
@@ -31,6 +33,18 @@ lint:
 	$(CARGO) clippy --locked --workspace --all-targets --all-features -- -D warnings
 	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --workspace --all-features --no-deps
 	shellcheck .ci/run scripts/* crates/*/src/*.sh
+
+## Each cargo feature alone and none, the builds that need no protoc, and the smallest one's size.
+features:
+	CARGO="$(CARGO)" scripts/check-features
+
+## The libraries' public API against the last release. It installs cargo-semver-checks if need be.
+semver:
+	CARGO="$(CARGO)" scripts/check-semver $(BASELINE) $(TARGET)/semver
+
+## The last commit through `cargo install --git` and `cargo package`, each running a real sandbox.
+install-test: setup
+	CARGO="$(CARGO)" scripts/install-test $(TARGET)/install
 
 ## What needs no daemon.
 unit:
