@@ -14,7 +14,7 @@ use sandbox_driver::backend::{Backend, ContainerConfig};
 use sandbox_driver::{ContainerId, ExecRequest, Signal};
 use sandbox_driver_testbed::{IMAGE, Runtime};
 
-use crate::rig::{COMMAND, Rig, spec};
+use crate::fixture::{COMMAND, Fixture, spec};
 
 #[async_trait]
 pub(crate) trait Bare {
@@ -28,8 +28,8 @@ pub(crate) trait Bare {
     async fn exec(&self, id: &ContainerId, command: &[&str]) -> Result<usize>;
 }
 
-pub(crate) fn client(rig: &Rig) -> Result<Box<dyn Bare>> {
-    let socket = rig.bed.socket();
+pub(crate) fn client(fixture: &Fixture) -> Result<Box<dyn Bare>> {
+    let socket = fixture.testbed.socket();
     let docker = || {
         bollard::Docker::connect_with_unix(
             &socket.to_string_lossy(),
@@ -37,9 +37,9 @@ pub(crate) fn client(rig: &Rig) -> Result<Box<dyn Bare>> {
             bollard::API_DEFAULT_VERSION,
         )
     };
-    Ok(match rig.bed.runtime() {
+    Ok(match fixture.testbed.runtime() {
         Runtime::Podman => Box::new(Podman(podman_api::Podman::unix(&socket), docker()?)),
-        Runtime::Containerd => Box::new(Containerd(rig.backend.clone())),
+        Runtime::Containerd => Box::new(Containerd(fixture.backend.clone())),
         _ => Box::new(docker()?),
     })
 }

@@ -10,7 +10,7 @@ use sandbox_driver::{
 
 use crate::bare;
 use crate::figures::{Samples, Target, row, timed};
-use crate::rig::{Rig, spec};
+use crate::fixture::{Fixture, spec};
 
 const FLOOD: [&str; 5] = ["dd", "if=/dev/zero", "bs=64k", "count=1024", "status=none"];
 const FLOOD_BYTES: usize = 64 << 20;
@@ -36,8 +36,8 @@ async fn exec(driver: &dyn SandboxDriver, command: &[&str]) -> Result<usize> {
     Ok(bytes)
 }
 
-pub(crate) async fn measure(rig: &Rig, rounds: usize) -> Result<()> {
-    let (driver, client) = (rig.driver(Mode::Watching).await?, bare::client(rig)?);
+pub(crate) async fn measure(fixture: &Fixture, rounds: usize) -> Result<()> {
+    let (driver, client) = (fixture.driver(Mode::Watching).await?, bare::client(fixture)?);
     let own = async || {
         driver.run(spec("brief")).await?;
         driver.stop("brief", StopOptions::default().grace(Duration::ZERO)).await?;
@@ -45,13 +45,13 @@ pub(crate) async fn measure(rig: &Rig, rounds: usize) -> Result<()> {
     };
     let (own, base) =
         race(rounds, own, async || client.end(&client.run("bare").await?).await).await?;
-    row(rig.name, "Create, start, stop and delete", &own, &base, Target::AtMostTimes(1.15));
+    row(fixture.name, "Create, start, stop and delete", &own, &base, Target::AtMostTimes(1.15));
 
     let id = driver.run(spec("web")).await?.containers.remove(0).id.context("it has no id")?;
     let status = async || Ok(driver.status("web").await.map(drop)?);
-    let inspect = async || Ok(rig.backend.inspect(&id).await.map(drop)?);
+    let inspect = async || Ok(fixture.backend.inspect(&id).await.map(drop)?);
     let (own, base) = race(rounds * 10, status, inspect).await?;
-    row(rig.name, "`status`, against one inspect", &own, &base, Target::Faster(20.0));
+    row(fixture.name, "`status`, against one inspect", &own, &base, Target::Faster(20.0));
 
     for (figure, command, bytes, rounds) in [
         ("Exec of `true`", &["true"][..], 0, rounds),
@@ -61,7 +61,7 @@ pub(crate) async fn measure(rig: &Rig, rounds: usize) -> Result<()> {
         let own = async || whole(exec(&*driver, command).await?);
         let (own, base) =
             race(rounds, own, async || whole(client.exec(&id, command).await?)).await?;
-        row(rig.name, figure, &own, &base, Target::AtMostTimes(1.1));
+        row(fixture.name, figure, &own, &base, Target::AtMostTimes(1.1));
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use sandbox_driver_testbed::Runtime;
 use tokio::process::Command;
 
 use crate::figures::{self, Samples, Target};
-use crate::rig::{Rig, spec};
+use crate::fixture::{Fixture, spec};
 
 const COUNTS: [usize; 2] = [10_000, 100_000];
 const FILES_IN_A_FOLDER: usize = 100;
@@ -26,10 +26,10 @@ fn make_tree(top: &Path, count: usize) -> Result<()> {
 }
 
 /// The seconds that a program takes, and its peak memory in MiB.
-async fn measured(rig: &Rig, program: &[&str], from: &str, to: &str) -> Result<[f64; 2]> {
+async fn measured(fixture: &Fixture, program: &[&str], from: &str, to: &str) -> Result<[f64; 2]> {
     // Each copy starts with nothing of the last one left to write.
     rustix::fs::sync();
-    let (peak, began) = (rig.bed.scratch("peak"), Instant::now());
+    let (peak, began) = (fixture.testbed.scratch("peak"), Instant::now());
     let mut command = Command::new("/usr/bin/time");
     command.args(["-f", "%M", "-o"]).arg(&peak).args(program).args(["cp", from, to]);
     let output = command.stdout(Stdio::null()).output().await?;
@@ -40,40 +40,41 @@ async fn measured(rig: &Rig, program: &[&str], from: &str, to: &str) -> Result<[
 
 /// The samples of a copy in and of a copy out.
 async fn both_ways(
-    rig: &Rig,
+    fixture: &Fixture,
     program: &[&str],
     by_id: bool,
     count: usize,
 ) -> Result<[Vec<[f64; 2]>; 2]> {
-    let (driver, mut samples) = (rig.driver(Mode::OnDemand).await?, [Vec::new(), Vec::new()]);
-    let [tree, back] =
-        [&count.to_string(), "back"].map(|name| rig.bed.scratch(name).display().to_string());
+    let (driver, mut samples) = (fixture.driver(Mode::OnDemand).await?, [Vec::new(), Vec::new()]);
+    let [tree, back] = [&count.to_string(), "back"]
+        .map(|name| fixture.testbed.scratch(name).display().to_string());
     for _ in 0..ROUNDS {
         let status = driver.run(spec("web")).await?;
         let id = status.containers[0].id.as_ref().context("no container")?;
         let inside = format!("{}:/tmp/tree", if by_id { id.as_str() } else { "web" });
-        samples[0].push(measured(rig, program, &tree, &inside).await?);
-        samples[1].push(measured(rig, program, &inside, &back).await?);
+        samples[0].push(measured(fixture, program, &tree, &inside).await?);
+        samples[1].push(measured(fixture, program, &inside, &back).await?);
         std::fs::remove_dir_all(&back)?;
         driver.delete("web", DeleteOptions::default()).await?;
     }
     Ok(samples)
 }
 
-pub(crate) async fn measure(rig: &Rig) -> Result<()> {
+pub(crate) async fn measure(fixture: &Fixture) -> Result<()> {
     let sandboxctl = std::env::current_exe()?.with_file_name("sandboxctl").display().to_string();
-    let (url, state) = (rig.bed.url(), rig.bed.scratch("state").display().to_string());
+    let (url, state) =
+        (fixture.testbed.url(), fixture.testbed.scratch("state").display().to_string());
     let own = [&sandboxctl, "--runtime", &url, "--state", &state];
     for count in COUNTS {
-        make_tree(&rig.bed.scratch(&count.to_string()), count)?;
+        make_tree(&fixture.testbed.scratch(&count.to_string()), count)?;
     }
     let (few, many) = (
-        both_ways(rig, &own, false, COUNTS[0]).await?,
-        both_ways(rig, &own, false, COUNTS[1]).await?,
+        both_ways(fixture, &own, false, COUNTS[0]).await?,
+        both_ways(fixture, &own, false, COUNTS[1]).await?,
     );
-    let host = format!("--host=unix://{}", rig.bed.socket().display());
-    let dockers = match rig.bed.runtime() {
-        Runtime::Docker => Some(both_ways(rig, &["docker", &host], true, COUNTS[1]).await?),
+    let host = format!("--host=unix://{}", fixture.testbed.socket().display());
+    let dockers = match fixture.testbed.runtime() {
+        Runtime::Docker => Some(both_ways(fixture, &["docker", &host], true, COUNTS[1]).await?),
         _ => None,
     };
     let seconds =
@@ -81,7 +82,7 @@ pub(crate) async fn measure(rig: &Rig) -> Result<()> {
     for (way, name) in ["in", "out"].into_iter().enumerate() {
         let (figure, times) = (format!("100,000 files {name}"), seconds(&many[way]));
         figures::row(
-            rig.name,
+            fixture.name,
             &format!("{figure}, beside 10,000"),
             &times,
             &seconds(&few[way]),
@@ -89,7 +90,7 @@ pub(crate) async fn measure(rig: &Rig) -> Result<()> {
         );
         if let Some(dockers) = &dockers {
             figures::row(
-                rig.name,
+                fixture.name,
                 &format!("{figure}, beside `docker cp`"),
                 &times,
                 &seconds(&dockers[way]),
@@ -98,7 +99,7 @@ pub(crate) async fn measure(rig: &Rig) -> Result<()> {
         }
         let peaks = Samples::of("MiB", many[way].iter().map(|[_, peak]| *peak));
         figures::row(
-            rig.name,
+            fixture.name,
             &format!("{figure}, peak memory"),
             &peaks,
             &Samples::of("MiB", [50.0]),

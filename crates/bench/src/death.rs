@@ -6,33 +6,33 @@ use anyhow::{Result, anyhow, ensure};
 use sandbox_driver::{Event, Mode, Status, Timestamp};
 
 use crate::figures::{Samples, Target, row};
+use crate::fixture::{Fixture, Stamped, shows, spec, watch};
 use crate::process::Task;
-use crate::rig::{Rig, Stamped, shows, spec, watch};
 
 /// Lets the runtime finish what a start has left it to do.
 const CALM: Duration = Duration::from_millis(60);
 
-pub(crate) async fn measure(rig: &Rig, rounds: usize) -> Result<()> {
-    rig.driver(Mode::OnDemand).await?.create(spec("web")).await?;
+pub(crate) async fn measure(fixture: &Fixture, rounds: usize) -> Result<()> {
+    fixture.driver(Mode::OnDemand).await?.create(spec("web")).await?;
     // This driver is gone by the time of the kill.
-    let start_and_leave = async || Ok(rig.driver(Mode::OnDemand).await?.start("web").await?);
-    let (pidfd, event) = baselines(rig, rounds, start_and_leave).await?;
+    let start_and_leave = async || Ok(fixture.driver(Mode::OnDemand).await?.start("web").await?);
+    let (pidfd, event) = baselines(fixture, rounds, start_and_leave).await?;
     let report = |through: &str, own: &Samples| {
         let figure =
             |against| format!("SIGKILL until {through} gives not ready, against {against}");
-        row(rig.name, &figure("a pidfd"), own, &pidfd, Target::AtMostTimes(3.0));
-        row(rig.name, &figure("the runtime's event"), own, &event, Target::AtMostTimes(1.0));
+        row(fixture.name, &figure("a pidfd"), own, &pidfd, Target::AtMostTimes(3.0));
+        row(fixture.name, &figure("the runtime's event"), own, &event, Target::AtMostTimes(1.0));
     };
 
-    let driver = rig.driver(Mode::Watching).await?;
+    let driver = fixture.driver(Mode::Watching).await?;
     let start = async || Ok(driver.start("web").await?);
     let (not_ready, settled) = watched(rounds, watch(&*driver).await?, start).await?;
     report("`watch`", &not_ready);
     let figure = "SIGKILL until the cause is settled, against the runtime's event";
-    row(rig.name, figure, &settled, &event, Target::AtMostMore(50.0));
+    row(fixture.name, figure, &settled, &event, Target::AtMostMore(50.0));
     drop(driver);
 
-    let (_child, events) = rig.watch_elsewhere().await?;
+    let (_child, events) = fixture.watch_elsewhere().await?;
     report("`sandboxctl watch`", &watched(rounds, events, start_and_leave).await?.0);
     Ok(())
 }
@@ -47,11 +47,11 @@ async fn kill(task: &Task) -> Result<Instant> {
 
 /// The times until a pidfd wakes and until the runtime's event, with no driver to slow either.
 async fn baselines(
-    rig: &Rig,
+    fixture: &Fixture,
     rounds: usize,
     start: impl AsyncFn() -> Result<Status>,
 ) -> Result<(Samples, Samples)> {
-    let (mut deaths, mut pidfds, mut events) = (rig.deaths().await?, Vec::new(), Vec::new());
+    let (mut deaths, mut pidfds, mut events) = (fixture.deaths().await?, Vec::new(), Vec::new());
     for _ in 0..rounds {
         let (task, since) = (Task::of(&start().await?)?, Timestamp::now());
         let floor = task.await_death()?;

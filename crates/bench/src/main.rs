@@ -11,11 +11,11 @@ mod death;
 #[cfg(target_os = "linux")]
 mod figures;
 #[cfg(target_os = "linux")]
+mod fixture;
+#[cfg(target_os = "linux")]
 mod fleet;
 #[cfg(target_os = "linux")]
 mod process;
-#[cfg(target_os = "linux")]
-mod rig;
 #[cfg(target_os = "linux")]
 mod run;
 #[cfg(target_os = "linux")]

@@ -4,6 +4,8 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use procfs_core::FromRead;
+use procfs_core::process::{self, Stat};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, Signal};
 use sandbox_driver::Status;
@@ -40,19 +42,16 @@ impl Task {
 pub(crate) fn cpu_time(pids: &[u32]) -> Result<Duration> {
     let mut ticks = 0;
     for pid in pids {
-        let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))?;
-        let fields = stat.rsplit_once(") ").context("stat makes no sense")?.1.split(' ');
-        ticks += fields.skip(11).take(4).map(str::parse::<u64>).sum::<Result<u64, _>>()?;
+        let stat = Stat::from_file(format!("/proc/{pid}/stat"))?;
+        ticks += stat.utime + stat.stime + u64::try_from(stat.cutime + stat.cstime)?;
     }
     Ok(Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()))
 }
 
 /// The most memory that a process has had resident, in KiB.
 pub(crate) fn peak_kib(pid: u32) -> Result<f64> {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let peak =
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
-    Ok(peak.context("the status has no VmHWM")?.parse()?)
+    let status = process::Status::from_file(format!("/proc/{pid}/status"))?;
+    Ok(status.vmhwm.context("the status has no VmHWM")? as f64)
 }
 
 pub(crate) fn raise_descriptor_limit() -> Result<()> {

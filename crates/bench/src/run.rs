@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
 use sandbox_driver_testbed::Runtime;
 
-use crate::rig::Rig;
+use crate::fixture::Fixture;
 use crate::{calls, copy, death, figures, fleet, scale};
 
 /// Measures the driver beside its baselines. It needs root, and `sandboxctl` in its own folder.
@@ -52,12 +52,12 @@ pub(crate) fn main() -> Result<()> {
         let runtime = *runtime.with_context(|| format!("there is no backend {name:?}"))?;
         for part in cli.only.iter().filter(|part| **part != Part::Scale) {
             tokio::runtime::Runtime::new()?.block_on(async {
-                let rig = Rig::start(runtime).await?;
+                let fixture = Fixture::start(runtime).await?;
                 match part {
-                    Part::Death => death::measure(&rig, cli.rounds.into()).await,
-                    Part::Calls => calls::measure(&rig, cli.rounds.into()).await,
-                    Part::Copy => copy::measure(&rig).await,
-                    _ => fleet::measure(&rig, cli.sandboxes.into(), cli.idle).await,
+                    Part::Death => death::measure(&fixture, cli.rounds.into()).await,
+                    Part::Calls => calls::measure(&fixture, cli.rounds.into()).await,
+                    Part::Copy => copy::measure(&fixture).await,
+                    _ => fleet::measure(&fixture, cli.sandboxes.into(), cli.idle).await,
                 }
             })?;
         }

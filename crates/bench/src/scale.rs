@@ -10,8 +10,8 @@ use sandbox_driver::{DriverConfig, Event, SandboxDriver, SandboxDriverExt, Signa
 use tokio::task::JoinSet;
 
 use crate::figures::{Samples, Target, row};
+use crate::fixture::spec;
 use crate::process::peak_kib;
-use crate::rig::spec;
 
 const WATCHERS: usize = 100;
 const AT_ONCE: usize = 16;

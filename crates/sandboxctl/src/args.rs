@@ -1,16 +1,20 @@
 //! The command line's grammar.
 
 use std::net::SocketAddr;
-use std::num::{NonZeroU64, NonZeroUsize};
+
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
-use sandbox_driver::{Capability, PullPolicy, Signal, Timestamp, WitnessSource};
+use sandbox_driver::{Capability, PullPolicy, Signal, Timestamp};
 
+#[cfg(not(feature = "testbed"))]
+use crate::features::{Unread as Conformance, Unread as Soak};
 use crate::flags::{self, SpecFlags};
-use crate::suite::Bed;
+#[cfg(feature = "testbed")]
+use crate::suite::{Conformance, Soak};
+use crate::target::{GLOBAL, Target};
 use crate::values::{Place, Tail, duration, moment};
 
 /// Runs sandboxes on Docker, Podman or containerd, and says truly whether each is alive, why it
@@ -28,41 +32,6 @@ pub(crate) struct Cli {
     pub json: bool,
     #[command(subcommand)]
     pub command: Command,
-}
-
-const GLOBAL: &str = "Global options";
-
-// Which driver to open.
-#[derive(Args)]
-#[command(next_help_heading = GLOBAL)]
-pub(crate) struct Target {
-    /// docker, podman or containerd, or a URL like docker:///run/docker.sock [default: the first that answers]
-    #[arg(
-        long,
-        global = true,
-        env = "SANDBOX_RUNTIME",
-        hide_env_values = true,
-        value_name = "URL"
-    )]
-    pub runtime: Option<String>,
-    /// Whether the runtime comes from the variable, and not from the command line.
-    #[arg(skip)]
-    pub inherited: bool,
-    /// The state folder [default: ~/.local/state/sandbox-driver]
-    #[arg(long, global = true, env = "SANDBOX_STATE", value_name = "DIR")]
-    pub state: Option<PathBuf>,
-    /// Work from the runtime's evidence alone, without the kernel witness
-    #[arg(long, global = true, env = "SANDBOX_NO_WITNESS", value_parser = clap::builder::FalseyValueParser::new())]
-    pub no_witness: bool,
-    /// Have the witness do without pidfd_info (as before Linux 6.15), process_events, signal_trace or kernel_log
-    #[arg(
-        long,
-        global = true,
-        env = "SANDBOX_WITNESS_WITHOUT",
-        value_delimiter = ',',
-        value_name = "SOURCE"
-    )]
-    pub witness_without: Vec<WitnessSource>,
 }
 
 impl Cli {
@@ -98,9 +67,9 @@ pub(crate) enum Command {
     /// Start a sandbox's next run
     Start(Name),
     /// Stop a sandbox: its stop signal, then SIGKILL
-    Stop(Halt),
+    Stop(Stop),
     /// Stop a sandbox and start its next run
-    Restart(Halt),
+    Restart(Stop),
     /// Send a signal to a sandbox's workloads
     Kill {
         #[command(flatten)]
@@ -118,7 +87,7 @@ pub(crate) enum Command {
     #[command(visible_alias = "unpause")]
     Resume(Name),
     /// Bring a sandbox back to running, from any phase
-    Recover(Halt),
+    Recover(Stop),
     /// Move a sandbox to new containers, and roll back unless they work
     Replace(Replace),
     /// End a sandbox and remove its containers
@@ -189,7 +158,7 @@ pub(crate) struct Name {
 }
 
 #[derive(Args)]
-pub(crate) struct Halt {
+pub(crate) struct Stop {
     /// The sandbox
     pub name: String,
     /// How long its workloads get before SIGKILL [default: their stop timeout, or 10s]
@@ -226,7 +195,7 @@ pub(crate) struct Run {
 #[derive(Args)]
 pub(crate) struct Replace {
     #[command(flatten)]
-    pub halt: Halt,
+    pub stop: Stop,
     /// The new image of its only workload
     #[arg(long)]
     pub image: Option<String>,
@@ -370,59 +339,4 @@ pub(crate) enum Document {
     Spec,
     /// What `--json status` prints
     Status,
-}
-
-#[derive(Args)]
-pub(crate) struct Conformance {
-    /// docker, podman, containerd, docker-live-restore, docker-containerd-store, or memory (a simulation). NAME=FOLDER takes
-    /// the runtime's programs from that folder [default: the first three]
-    #[arg(long, num_args = 1.., value_delimiter = ',', value_name = "NAME")]
-    pub backend: Vec<Bed>,
-    /// How many backends run at once
-    #[arg(long, default_value = "3", value_name = "N")]
-    pub jobs: NonZeroUsize,
-    /// With --runtime, also stop that daemon, by running PROGRAM stop, crash, start or log
-    #[arg(long, value_name = "PROGRAM")]
-    pub daemon_control: Option<PathBuf>,
-    /// Only scenarios whose name contains this, or of the group with this name
-    #[arg(long, value_name = "TEXT")]
-    pub filter: Vec<String>,
-    /// Whether drivers may use the kernel witness
-    #[arg(long, default_value = "on")]
-    pub witness: Witness,
-    /// Write the results to a .json, .xml (JUnit) or .md file
-    #[arg(long, value_name = "FILE")]
-    pub report: Vec<PathBuf>,
-    /// Describe the scenarios and run none
-    #[arg(long)]
-    pub list: bool,
-}
-
-#[derive(Args)]
-pub(crate) struct Soak {
-    /// As for conformance
-    #[arg(long, value_name = "NAME")]
-    pub backend: Bed,
-    /// End after this many faults [default: 1000, unless --for is given]
-    #[arg(long, value_name = "N")]
-    pub faults: Option<NonZeroU64>,
-    /// End after this time
-    #[arg(long = "for", value_name = "TIME", value_parser = duration)]
-    pub time: Option<Duration>,
-    /// The same seed gives the same faults
-    #[arg(long, default_value_t = 1)]
-    pub seed: u64,
-    /// How many sandboxes run
-    #[arg(long, default_value = "20", value_name = "N")]
-    pub sandboxes: NonZeroUsize,
-    /// Oversubscribe every core, slow the daemon's replies, and freeze the driver now and then
-    #[arg(long)]
-    pub load: bool,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub(crate) enum Witness {
-    On,
-    Off,
-    Both,
 }

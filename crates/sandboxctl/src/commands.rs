@@ -1,22 +1,20 @@
 //! What each command asks of the driver.
 
-use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use futures::StreamExt;
-use metrics_exporter_prometheus::PrometheusBuilder;
+
 use sandbox_driver::{
     DeleteOptions, Error, Event, GcOptions, KillOptions, OwnerId, RecoverOptions, ReplaceOptions,
     RestartPolicy, SandboxDriver, SandboxDriverExt, Status, StopOptions, Supervisor,
 };
-use tokio::signal::unix::{SignalKind, signal};
 
-use crate::args::{Cli, Command, Halt, Image, Remove, Replace, Target};
+use crate::args::{Cli, Command, Image, Remove, Replace, Stop};
 use crate::output::{Output, Result};
-use crate::{copy, describe, doctor, exec, explain, images, spec, streams, suite, tables};
-
-const LATENCY_BUCKETS: [f64; 10] = [0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0];
+use crate::signals::interrupted;
+use crate::target::Target;
+use crate::{copy, describe, doctor, exec, explain, images, metrics, spec, streams, tables};
 
 pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
     let Cli { target, command, .. } = cli;
@@ -38,11 +36,11 @@ pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
         Command::Start(sandbox) => {
             target.open_for(&sandbox.name).await?.start(&sandbox.name).await?
         }
-        Command::Stop(halt) => {
-            target.open_for(&halt.name).await?.stop(&halt.name, stop_options(&halt)).await?
+        Command::Stop(stop) => {
+            target.open_for(&stop.name).await?.stop(&stop.name, stop_options(&stop)).await?
         }
-        Command::Restart(halt) => {
-            target.open_for(&halt.name).await?.restart(&halt.name, stop_options(&halt)).await?
+        Command::Restart(stop) => {
+            target.open_for(&stop.name).await?.restart(&stop.name, stop_options(&stop)).await?
         }
         Command::Kill { sandbox, signal, reason } => {
             let mut options = KillOptions::default().signal(signal);
@@ -55,10 +53,10 @@ pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
         Command::Resume(sandbox) => {
             target.open_for(&sandbox.name).await?.resume(&sandbox.name).await?
         }
-        Command::Recover(halt) => {
+        Command::Recover(stop) => {
             let mut options = RecoverOptions::default();
-            (options.grace, options.reason) = (halt.grace, halt.reason);
-            target.open_for(&halt.name).await?.recover(&halt.name, options).await?
+            (options.grace, options.reason) = (stop.grace, stop.reason);
+            target.open_for(&stop.name).await?.recover(&stop.name, options).await?
         }
         Command::Replace(replace) => self::replace(&target, replace, output).await?,
         Command::Exec(arguments) => return exec::run(&target, arguments, output).await,
@@ -72,16 +70,24 @@ pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
         Command::Doctor { require } => return doctor::run(&target, require, output).await,
         Command::Completions { shell } => return done(describe::completions(shell)),
         Command::Schema { of } => return done(describe::schema(of)),
+        #[cfg(feature = "testbed")]
         Command::Conformance(arguments) => {
-            return suite::conformance(&target, arguments, output).await;
+            return crate::suite::conformance(&target, arguments, output).await;
         }
-        Command::Soak(arguments) => return suite::soak(&target, arguments, output).await,
+        #[cfg(feature = "testbed")]
+        Command::Soak(arguments) => return crate::suite::soak(&target, arguments, output).await,
+        #[cfg(not(feature = "testbed"))]
+        Command::Conformance(_) | Command::Soak(_) => {
+            return Err(crate::features::lacking("this command", "testbed").into());
+        }
         Command::Adopt { owner } => {
             let adopted = target.open(Some(OwnerId::new(owner))).await?.adopt().await?;
             return done(output.print(&adopted[..], tables::list));
         }
-        Command::Supervise { metrics } => {
-            metrics.map(serve_metrics).transpose()?;
+        Command::Supervise { metrics: address } => {
+            if let Some(address) = address {
+                metrics::serve(address).await?;
+            }
             let driver = driver().await?;
             // On a task of its own, it goes on even if nobody reads the output.
             let supervisor = tokio::spawn(Supervisor::new(driver.clone()).run());
@@ -138,26 +144,26 @@ async fn is_unused(target: &Target, output: Output) -> Result<bool> {
     Ok(target.unused().await?.inspect(|hint| output.hint(hint)).is_some())
 }
 
-fn stop_options(halt: &Halt) -> StopOptions {
+fn stop_options(stop: &Stop) -> StopOptions {
     let mut options = StopOptions::default();
-    (options.grace, options.reason) = (halt.grace, halt.reason.clone());
+    (options.grace, options.reason) = (stop.grace, stop.reason.clone());
     options
 }
 
 async fn replace(target: &Target, replace: Replace, output: Output) -> Result<Status> {
-    let Replace { halt, image, pull, file, ready_timeout } = replace;
+    let Replace { stop, image, pull, file, ready_timeout } = replace;
     let given = file.as_deref().map(spec::read).transpose()?;
-    let driver = target.open_for(&halt.name).await?;
+    let driver = target.open_for(&stop.name).await?;
     let mut spec = match given {
-        Some(spec) if spec.name == halt.name => spec,
+        Some(spec) if spec.name == stop.name => spec,
         Some(spec) => {
             return Err(Error::invalid(format!(
                 "the spec is for {:?}, and not {:?}",
-                spec.name, halt.name
+                spec.name, stop.name
             ))
             .into());
         }
-        None => driver.spec(&halt.name).await?,
+        None => driver.spec(&stop.name).await?,
     };
     match (image, &mut spec.containers[..]) {
         (Some(image), [only]) => only.image = image,
@@ -173,7 +179,7 @@ async fn replace(target: &Target, replace: Replace, output: Output) -> Result<St
     images::pull_ahead(&*driver, &target.config()?, &spec, output).await?;
     let mut options = ReplaceOptions::default();
     (options.grace, options.reason, options.ready_timeout) =
-        (halt.grace, halt.reason, ready_timeout);
+        (stop.grace, stop.reason, ready_timeout);
     Ok(driver.replace(spec, options).await?)
 }
 
@@ -236,23 +242,4 @@ async fn watch(
         }
     }
     Ok(())
-}
-
-/// Catches SIGINT and SIGTERM from now on, and waits for either.
-pub(crate) fn interrupted() -> Result<impl Future<Output = ()>> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
-}
-
-fn serve_metrics(address: SocketAddr) -> sandbox_driver::Result<()> {
-    let exporter =
-        PrometheusBuilder::new().with_http_listener(address).set_buckets(&LATENCY_BUCKETS);
-    let installed = exporter.and_then(PrometheusBuilder::install);
-    installed.map_err(|error| Error::runtime(format!("cannot serve metrics on {address}: {error}")))
 }

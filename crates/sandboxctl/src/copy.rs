@@ -5,9 +5,10 @@ use std::io::{self, IsTerminal};
 use sandbox_driver::{CopyOptions, Error, archive};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
-use crate::args::{Cp, Target};
+use crate::args::Cp;
 use crate::output::Result;
 use crate::streams;
+use crate::target::Target;
 use crate::values::Place;
 
 pub(crate) async fn run(target: &Target, cp: Cp) -> Result<()> {

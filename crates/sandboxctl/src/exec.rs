@@ -14,8 +14,9 @@ use sandbox_driver::{
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::args::{self, Target};
+use crate::args;
 use crate::output::{Failure, Output, Result};
+use crate::target::Target;
 use crate::terminal::{self, RawMode};
 use crate::{flags, spec, streams};
 

@@ -11,9 +11,10 @@ use sandbox_driver::{
     PullProgress, SandboxDriver, SandboxSpec, validate_image_name,
 };
 
-use crate::args::{Image, Target};
+use crate::args::Image;
 use crate::output::{Output, Result};
 use crate::tables;
+use crate::target::Target;
 
 /// Some registries' tokens are a few KiB long.
 const PASSWORD_BYTES: usize = 64 << 10;

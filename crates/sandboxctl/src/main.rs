@@ -7,11 +7,15 @@ mod describe;
 mod doctor;
 mod exec;
 mod explain;
+mod features;
 mod flags;
 mod images;
+mod metrics;
 mod output;
+mod signals;
 mod spec;
 mod streams;
+#[cfg(feature = "testbed")]
 mod suite;
 mod tables;
 mod target;
@@ -35,6 +39,7 @@ fn parse() -> Result<args::Cli, clap::Error> {
 }
 
 fn main() -> ExitCode {
+    #[cfg(feature = "testbed")]
     sandbox_driver_testbed::run_helper_if_asked();
     let cli = match parse() {
         Ok(cli) => cli,

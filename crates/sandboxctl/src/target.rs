@@ -3,14 +3,52 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use clap::Args;
 use sandbox_driver::{
-    Detector, DriverConfig, Error, ErrorKind, Mode, OwnerId, Result, SandboxDriver,
+    Detector, DriverConfig, Error, ErrorKind, Mode, OwnerId, Result, SandboxDriver, WitnessSource,
 };
 
-use crate::args::Target;
+use crate::features;
+
+pub(crate) const GLOBAL: &str = "Global options";
+
+// Which driver to open.
+#[derive(Args)]
+#[command(next_help_heading = GLOBAL)]
+pub(crate) struct Target {
+    /// docker, podman or containerd, or a URL like docker:///run/docker.sock [default: the first that answers]
+    #[arg(
+        long,
+        global = true,
+        env = "SANDBOX_RUNTIME",
+        hide_env_values = true,
+        value_name = "URL"
+    )]
+    pub runtime: Option<String>,
+    /// Whether the runtime comes from the variable, and not from the command line.
+    #[arg(skip)]
+    pub inherited: bool,
+    /// The state folder [default: ~/.local/state/sandbox-driver]
+    #[arg(long, global = true, env = "SANDBOX_STATE", value_name = "DIR")]
+    pub state: Option<PathBuf>,
+    /// Work from the runtime's evidence alone, without the kernel witness
+    #[arg(long, global = true, env = "SANDBOX_NO_WITNESS", value_parser = clap::builder::FalseyValueParser::new())]
+    pub no_witness: bool,
+    /// Have the witness do without pidfd_info (as before Linux 6.15), process_events, signal_trace or kernel_log
+    #[arg(
+        long,
+        global = true,
+        env = "SANDBOX_WITNESS_WITHOUT",
+        value_delimiter = ',',
+        value_name = "SOURCE"
+    )]
+    pub witness_without: Vec<WitnessSource>,
+}
 
 impl Target {
+    /// Every command that needs a runtime begins here, so this refuses one that the build lacks.
     pub(crate) fn config(&self) -> Result<DriverConfig> {
+        features::require_backend(self.runtime.as_deref())?;
         let mut config = DriverConfig::new(self.state.clone().map_or_else(default_state, Ok)?);
         (config.mode, config.witness) = (Mode::OnDemand, !self.no_witness);
         config.witness_without.extend(&self.witness_without);

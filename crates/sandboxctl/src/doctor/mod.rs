@@ -12,9 +12,9 @@ use sandbox_driver::{
 };
 use serde::Serialize;
 
-use crate::args::Target;
 use crate::output::{Output, Result, exit_status};
 use crate::tables::{headed, listed, table};
+use crate::target::Target;
 
 #[derive(Serialize)]
 struct Report {

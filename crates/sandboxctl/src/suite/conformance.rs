@@ -11,11 +11,12 @@ use sandbox_driver_conformance::{
 };
 use sandbox_driver_testbed::{Existing, Runtime};
 
-use super::Bed;
-use crate::args::{Conformance, Target, Witness};
-use crate::commands::interrupted;
+use super::args::{Conformance, Witness};
+use super::runtime::TestRuntime;
 use crate::output::{Output, Result, note};
+use crate::signals::interrupted;
 use crate::tables::table;
+use crate::target::Target;
 
 /// What is to be run on each backend.
 struct Plan {
@@ -103,14 +104,17 @@ fn format(path: &Path) -> Result<fn(&Report) -> String> {
 impl Plan {
     /// `None` if it is interrupted.
     async fn on_private(&self, arguments: &Conformance) -> Result<Option<Report>> {
-        let beds = match &arguments.backend[..] {
-            [] => Runtime::DEFAULTS.iter().map(|runtime| Bed::Private(*runtime, None)).collect(),
+        let runtimes = match &arguments.backend[..] {
+            [] => Runtime::DEFAULTS
+                .iter()
+                .map(|runtime| TestRuntime::Private(*runtime, None))
+                .collect(),
             named => named.to_vec(),
         };
-        let runs = beds.iter().enumerate().map(async |(place, bed)| {
-            match bed.start(&self.without).await {
+        let runs = runtimes.iter().enumerate().map(async |(place, runtime)| {
+            match runtime.start(&self.without).await {
                 Ok(harness) => (place, self.on(&harness).await),
-                Err(error) => (place, self.failed(&bed.name(), &error)),
+                Err(error) => (place, self.failed(&runtime.name(), &error)),
             }
         });
         let mut parts: Vec<_> = tokio::select! {

@@ -5,9 +5,10 @@ use std::process::ExitCode;
 use sandbox_driver::Error;
 use sandbox_driver_conformance::{Soak, SoakReport};
 
-use crate::args::{self, Target};
-use crate::commands::interrupted;
+use super::args;
 use crate::output::{Output, Result, note};
+use crate::signals::interrupted;
+use crate::target::Target;
 
 /// How many faults lie between two lines of progress.
 const PROGRESS_EVERY: u64 = 100;

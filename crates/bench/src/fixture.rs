@@ -21,11 +21,11 @@ pub(crate) const OWNER: (&str, &str) = ("sandbox-driver.owner", "bench");
 pub(crate) const COMMAND: [&str; 2] = ["sleep", "86400"];
 const DEADLINE: Duration = Duration::from_secs(300);
 
-pub(crate) struct Rig {
+pub(crate) struct Fixture {
     /// The runtime's client, with no driver above it.
     pub backend: Arc<dyn Backend>,
     pub name: &'static str,
-    pub bed: Testbed,
+    pub testbed: Testbed,
 }
 
 /// A stream whose items are stamped as they arrive, on a task of its own.
@@ -70,26 +70,26 @@ pub(crate) async fn watch(driver: &dyn SandboxDriver) -> Result<Stamped<Event>> 
     Ok(events)
 }
 
-impl Rig {
+impl Fixture {
     pub(crate) async fn start(runtime: Runtime) -> Result<Self> {
-        let bed = Testbed::start(runtime).await?;
+        let testbed = Testbed::start(runtime).await?;
         let backend: Arc<dyn Backend> = match runtime {
-            Runtime::Podman => Arc::new(PodmanBackend::new(bed.socket())),
+            Runtime::Podman => Arc::new(PodmanBackend::new(testbed.socket())),
             Runtime::Containerd => {
-                let mut options = ContainerdOptions::new(bed.socket());
-                let url: sandbox_driver::Endpoint = bed.url().parse()?;
+                let mut options = ContainerdOptions::new(testbed.socket());
+                let url: sandbox_driver::Endpoint = testbed.url().parse()?;
                 options.namespace = url.option("namespace").context("no namespace")?.to_owned();
                 Arc::new(ContainerdBackend::new(options)?)
             }
-            _ => Arc::new(DockerBackend::new(bed.socket())),
+            _ => Arc::new(DockerBackend::new(testbed.socket())),
         };
-        Ok(Self { backend, name: runtime.as_str(), bed })
+        Ok(Self { backend, name: runtime.as_str(), testbed })
     }
 
     pub(crate) async fn driver(&self, mode: Mode) -> Result<Arc<dyn SandboxDriver>> {
-        let mut config = DriverConfig::new(self.bed.scratch("state"));
+        let mut config = DriverConfig::new(self.testbed.scratch("state"));
         (config.mode, config.owner) = (mode, Some(OwnerId::new(OWNER.1)));
-        Ok(sandbox_driver::connect(&self.bed.url(), config).await?)
+        Ok(sandbox_driver::connect(&self.testbed.url(), config).await?)
     }
 
     /// The runtime's own events of deaths.
@@ -103,8 +103,8 @@ impl Rig {
     /// `sandboxctl watch`, once it is synced.
     pub(crate) async fn watch_elsewhere(&self) -> Result<(Child, Stamped<Event>)> {
         let mut command = Command::new(std::env::current_exe()?.with_file_name("sandboxctl"));
-        command.args(["--json", "--runtime", &self.bed.url(), "watch", "--state"]);
-        command.arg(self.bed.scratch("state")).stdout(Stdio::piped()).kill_on_drop(true);
+        command.args(["--json", "--runtime", &self.testbed.url(), "watch", "--state"]);
+        command.arg(self.testbed.scratch("state")).stdout(Stdio::piped()).kill_on_drop(true);
         let mut child = command.spawn().context("cannot run sandboxctl")?;
         let lines = BufReader::new(child.stdout.take().context("no output")?).lines();
         let mut events = Stamped::new(futures::stream::unfold(lines, async |mut lines| {
