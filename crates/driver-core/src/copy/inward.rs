@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::view::{StatCache, Storage, View, not_found};
 use crate::archive::{self, Entries, Entry, Kind, PipeWriter};
 use crate::backend::{NAME_FILES, Node, Place, Sight};
-use crate::driver::unless_stalled;
+use crate::timeout::unless_stalled;
 
 /// This much of an archive is checked before anything is written.
 const DRY_RUN_BYTES: usize = 8 << 20;

@@ -12,7 +12,7 @@ use sandbox_driver_api::{ContainerSpec, Error, MountSource, Result};
 use tokio::runtime::Handle;
 
 use crate::backend::{Files, Node, Place, Sight, path_not_found};
-use crate::driver::in_time;
+use crate::timeout::in_time;
 
 /// Linux follows no more links in one path.
 const MOST_LINKS: usize = 40;
