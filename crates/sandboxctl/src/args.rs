@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
-use sandbox_driver::{Capability, PullPolicy, Signal, Timestamp};
+use sandbox_driver::{Capability, PullPolicy, SandboxId, Signal, Timestamp};
 
 #[cfg(not(feature = "testbed"))]
 use crate::features::{Unread as Conformance, Unread as Soak};
@@ -15,7 +15,7 @@ use crate::flags::{self, SpecFlags};
 #[cfg(feature = "testbed")]
 use crate::suite::{Conformance, Soak};
 use crate::target::{GLOBAL, Target};
-use crate::values::{Place, Tail, duration, moment};
+use crate::values::{Place, Tail, duration, moment, sandbox_id};
 
 /// Runs sandboxes on Docker, Podman or containerd, and says truly whether each is alive, why it
 /// ended, and what brings it back.
@@ -65,7 +65,7 @@ pub(crate) enum Command {
     /// Tell a sandbox's story: what was asked, what was seen, and what to do
     Explain(Name),
     /// Start a sandbox's next run
-    Start(Name),
+    Start(Subject),
     /// Stop a sandbox: its stop signal, then SIGKILL
     Stop(Stop),
     /// Stop a sandbox and start its next run
@@ -73,7 +73,7 @@ pub(crate) enum Command {
     /// Send a signal to a sandbox's workloads
     Kill {
         #[command(flatten)]
-        sandbox: Name,
+        sandbox: Subject,
         /// A name or a number
         #[arg(short, long, default_value = "KILL", value_name = "SIG")]
         signal: Signal,
@@ -82,10 +82,10 @@ pub(crate) enum Command {
         reason: Option<String>,
     },
     /// Freeze a sandbox
-    Pause(Name),
+    Pause(Subject),
     /// Thaw a sandbox
     #[command(visible_alias = "unpause")]
-    Resume(Name),
+    Resume(Subject),
     /// Bring a sandbox back to running, from any phase
     Recover(Stop),
     /// Move a sandbox to new containers, and roll back unless they work
@@ -158,9 +158,28 @@ pub(crate) struct Name {
 }
 
 #[derive(Args)]
+pub(crate) struct IfId {
+    /// Act only if the sandbox has this id, and is not a later one of the same name
+    #[arg(long, value_name = "ID", value_parser = sandbox_id)]
+    pub if_id: Option<SandboxId>,
+}
+
+// The sandbox that a command changes.
+#[derive(Args)]
+pub(crate) struct Subject {
+    /// The sandbox
+    pub name: String,
+    #[command(flatten)]
+    pub guard: IfId,
+}
+
+#[derive(Args)]
 pub(crate) struct Stop {
     /// The sandbox
     pub name: String,
+    #[command(flatten)]
+    pub guard: IfId,
+
     /// How long its workloads get before SIGKILL [default: their stop timeout, or 10s]
     #[arg(short = 't', long, value_parser = duration, value_name = "TIME")]
     pub grace: Option<Duration>,
@@ -216,8 +235,11 @@ pub(crate) struct Remove {
     #[arg(required_unless_present = "all", conflicts_with = "all", value_name = "NAME")]
     pub names: Vec<String>,
     /// Every sandbox of this state folder
-    #[arg(long)]
+    #[arg(long, conflicts_with = "if_id")]
     pub all: bool,
+    #[command(flatten)]
+    pub guard: IfId,
+
     /// Also remove its named volumes, unless another container uses them
     #[arg(short, long)]
     pub volumes: bool,
@@ -255,6 +277,8 @@ pub(crate) struct Exec {
     /// Kill the command after this long
     #[arg(long, value_parser = duration, value_name = "TIME")]
     pub timeout: Option<Duration>,
+    #[command(flatten)]
+    pub guard: IfId,
     /// The sandbox
     pub name: String,
     /// The program and its arguments
@@ -291,6 +315,9 @@ pub(crate) struct Cp {
     /// If SRC is a link, copy what it leads to
     #[arg(short = 'L', long)]
     pub follow_link: bool,
+    #[command(flatten)]
+    pub guard: IfId,
+
     /// NAME:PATH, a path of this host, or - for a tar archive on standard input
     #[arg(value_parser = Place::parser(), value_name = "SRC")]
     pub from: Place,

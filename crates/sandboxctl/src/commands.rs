@@ -1,20 +1,17 @@
 //! What each command asks of the driver.
 
 use std::process::ExitCode;
-use std::sync::Arc;
-
-use futures::StreamExt;
 
 use sandbox_driver::{
-    DeleteOptions, Error, Event, GcOptions, KillOptions, OwnerId, RecoverOptions, ReplaceOptions,
-    RestartPolicy, SandboxDriver, SandboxDriverExt, Status, StopOptions, Supervisor,
+    DeleteOptions, Error, Event, GcOptions, KillOptions, OwnerId, PauseOptions, RecoverOptions,
+    ReplaceOptions, RestartPolicy, SandboxDriverExt, StartOptions, Status, StopOptions, Supervisor,
 };
 
 use crate::args::{Cli, Command, Image, Remove, Replace, Stop};
 use crate::output::{Output, Result};
-use crate::signals::interrupted;
+
 use crate::target::Target;
-use crate::{copy, describe, doctor, exec, explain, images, metrics, spec, streams, tables};
+use crate::{copy, describe, doctor, exec, explain, images, metrics, spec, streams, tables, watch};
 
 pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
     let Cli { target, command, .. } = cli;
@@ -34,7 +31,9 @@ pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
             target.open_for(&sandbox.name).await?.status(&sandbox.name).await?
         }
         Command::Start(sandbox) => {
-            target.open_for(&sandbox.name).await?.start(&sandbox.name).await?
+            let mut options = StartOptions::default();
+            options.if_id = sandbox.guard.if_id;
+            target.open_for(&sandbox.name).await?.start_with(&sandbox.name, options).await?
         }
         Command::Stop(stop) => {
             target.open_for(&stop.name).await?.stop(&stop.name, stop_options(&stop)).await?
@@ -44,18 +43,23 @@ pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
         }
         Command::Kill { sandbox, signal, reason } => {
             let mut options = KillOptions::default().signal(signal);
-            options.reason = reason;
+            (options.reason, options.if_id) = (reason, sandbox.guard.if_id);
             target.open_for(&sandbox.name).await?.kill(&sandbox.name, options).await?
         }
         Command::Pause(sandbox) => {
-            target.open_for(&sandbox.name).await?.pause(&sandbox.name).await?
+            let mut options = PauseOptions::default();
+            options.if_id = sandbox.guard.if_id;
+            target.open_for(&sandbox.name).await?.pause_with(&sandbox.name, options).await?
         }
         Command::Resume(sandbox) => {
-            target.open_for(&sandbox.name).await?.resume(&sandbox.name).await?
+            let mut options = PauseOptions::default();
+            options.if_id = sandbox.guard.if_id;
+            target.open_for(&sandbox.name).await?.resume_with(&sandbox.name, options).await?
         }
         Command::Recover(stop) => {
             let mut options = RecoverOptions::default();
             (options.grace, options.reason) = (stop.grace, stop.reason);
+            options.if_id = stop.guard.if_id;
             target.open_for(&stop.name).await?.recover(&stop.name, options).await?
         }
         Command::Replace(replace) => self::replace(&target, replace, output).await?,
@@ -91,14 +95,14 @@ pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
             let driver = driver().await?;
             // On a task of its own, it goes on even if nobody reads the output.
             let supervisor = tokio::spawn(Supervisor::new(driver.clone()).run());
-            return done(tokio::select! {
-                supervised = supervisor => Ok(supervised.map_err(std::io::Error::from)??),
-                watched = watch(&driver, None, output) => watched,
-            });
+            return tokio::select! {
+                supervised = supervisor => done(Ok(supervised.map_err(std::io::Error::from)??)),
+                watched = watch::run(&*driver, None, output) => watched,
+            };
         }
         Command::Watch { name } => {
             is_unused(&target, output).await?;
-            return done(watch(&driver().await?, name, output).await);
+            return watch::run(&*driver().await?, name, output).await;
         }
         Command::List => {
             let statuses = if is_unused(&target, output).await? {
@@ -147,6 +151,7 @@ async fn is_unused(target: &Target, output: Output) -> Result<bool> {
 fn stop_options(stop: &Stop) -> StopOptions {
     let mut options = StopOptions::default();
     (options.grace, options.reason) = (stop.grace, stop.reason.clone());
+    options.if_id.clone_from(&stop.guard.if_id);
     options
 }
 
@@ -180,18 +185,22 @@ async fn replace(target: &Target, replace: Replace, output: Output) -> Result<St
     let mut options = ReplaceOptions::default();
     (options.grace, options.reason, options.ready_timeout) =
         (stop.grace, stop.reason, ready_timeout);
+    options.if_id = stop.guard.if_id;
     Ok(driver.replace(spec, options).await?)
 }
 
 /// Removes as many as it can, and then reports the first failure.
 async fn remove(target: &Target, remove: Remove, output: Output) -> Result<()> {
+    if remove.guard.if_id.is_some() && remove.names.len() > 1 {
+        return Err(Error::invalid("--if-id goes with one NAME").into());
+    }
     let driver = match remove.names.first().filter(|_| !remove.force && !remove.all) {
         Some(name) => target.open_for(name).await?,
         None if is_unused(target, output).await? => return Ok(()),
         None => target.open(None).await?,
     };
     let mut options = DeleteOptions::default().volumes(remove.volumes);
-    options.grace = remove.grace;
+    (options.grace, options.if_id) = (remove.grace, remove.guard.if_id);
     let mut names = remove.names;
     if remove.all {
         names.extend(driver.list().await?.into_iter().map(|status| status.name));
@@ -216,30 +225,4 @@ async fn remove(target: &Target, remove: Remove, output: Output) -> Result<()> {
         driver.gc(GcOptions::default()).await?;
     }
     outcome
-}
-
-/// Prints events until SIGINT or SIGTERM.
-async fn watch(
-    driver: &Arc<dyn SandboxDriver>,
-    only: Option<String>,
-    output: Output,
-) -> Result<()> {
-    // Printing may be blocked on a full pipe, so the signal is handled apart from it.
-    let interrupted = interrupted()?;
-    tokio::spawn(async {
-        interrupted.await;
-        std::process::exit(0)
-    });
-    let mut events = driver.watch().await?;
-    while let Some(event) = events.next().await {
-        let name = match &event {
-            Event::Status { status, .. } => Some(&status.name),
-            Event::Deleted(deleted) => Some(&deleted.name),
-            _ => None,
-        };
-        if name.zip(only.as_ref()).is_none_or(|(name, only)| name == only) {
-            output.print(&event, tables::event)?;
-        }
-    }
-    Ok(())
 }

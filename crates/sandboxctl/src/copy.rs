@@ -14,7 +14,7 @@ use crate::values::Place;
 pub(crate) async fn run(target: &Target, cp: Cp) -> Result<()> {
     let mut options = CopyOptions::default();
     options.container = cp.container;
-    options.follow_link = cp.follow_link;
+    (options.follow_link, options.if_id) = (cp.follow_link, cp.guard.if_id);
     match (cp.from, cp.to) {
         (Place::Host(from), Place::Sandbox { name, path }) => {
             let driver = target.open_for(&name).await?;

@@ -92,6 +92,7 @@ fn request(arguments: &args::Exec) -> Result<ExecRequest> {
         request.env.append(&mut *spec::read_env(file)?);
     }
     flags::add_variables(&mut request.env, &arguments.env)?;
+    request.if_id.clone_from(&arguments.guard.if_id);
     request.validate()?;
     Ok(request)
 }

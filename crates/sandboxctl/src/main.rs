@@ -21,6 +21,7 @@ mod tables;
 mod target;
 mod terminal;
 mod values;
+mod watch;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use jiff::civil::DateTime;
 use jiff::tz::Offset;
-use sandbox_driver::{Error, File, Probe, RestartPolicy, Result, Seccomp, Timestamp};
+use sandbox_driver::{Error, File, Probe, RestartPolicy, Result, SandboxId, Seccomp, Timestamp};
 
 /// A duration like `2s`, or a bare number of seconds as Docker takes it.
 pub(crate) fn duration(text: &str) -> Result<Duration, humantime::DurationError> {
@@ -30,6 +30,14 @@ pub(crate) fn moment(text: &str) -> Result<Timestamp> {
         .or_else(|| text.parse().ok())
         .or_else(in_utc)
         .ok_or_else(|| Error::invalid("write a time like 10m, 2026-01-01T10:00:00Z or 1767261600"))
+}
+
+/// An empty id is what a script passes when its variable is not set.
+pub(crate) fn sandbox_id(text: &str) -> Result<SandboxId> {
+    match text {
+        "" => Err(Error::invalid("write the `id` of the sandbox's status")),
+        _ => Ok(SandboxId::new(text)),
+    }
 }
 
 /// A number of lines, or with `None` all of them.

@@ -16,6 +16,7 @@ mod schemas;
 mod session;
 mod setups;
 mod spec;
+mod stale;
 mod streams;
 mod terminal;
 mod traces;
@@ -30,6 +31,7 @@ fn main() -> std::process::ExitCode {
             Box::pin(session::watch_while_others_act(bed))
         }),
         ("bad_input_is_named_and_leaves_nothing", |bed| Box::pin(session::bad_input(bed))),
+        ("a_stale_id_changes_nothing", |bed| Box::pin(stale::ids(bed))),
         ("a_full_disk_stops_no_sandbox", |bed| Box::pin(session::full_disk(bed))),
         ("a_supervisor_restarts_and_serves_metrics", |bed| Box::pin(session::supervise(bed))),
         ("every_spec_field_has_its_effect_inside", |bed| Box::pin(spec::fields(bed))),
