@@ -23,8 +23,8 @@ struct Layer(Vec<(Entry, Vec<u8>)>);
 
 impl Layer {
     fn add(&mut self, name: &str, kind: Kind, mode: u32, content: &[u8]) -> &mut Entry {
-        let entry =
-            Entry { modified: BUILT_AT, ..Entry::new(name.trim_start_matches('/'), kind, mode) };
+        let mut entry = Entry::new(name.trim_start_matches('/'), kind, mode);
+        entry.modified = BUILT_AT;
         &mut self.0.push_mut((entry, content.to_vec())).0
     }
 
