@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::backend::labels::{CURRENT_FORMAT, FORMAT, GENERATION, join, split};
 pub(crate) use crate::backend::labels::{
-    IMAGE, MEMBER, NAME, OWNER, SANDBOX, TAG, add_volumes, draft_labels as draft, owner, volumes,
+    IMAGE, MEMBER, NAME, OWNER, SANDBOX, TAG, add_volumes, draft_labels as draft, volumes,
 };
 use crate::backend::{Labels, Launch, Listed};
 

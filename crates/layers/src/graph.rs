@@ -17,7 +17,7 @@ impl Graph {
         }
     }
 
-    fn reachable(&self, from: &str) -> BTreeSet<&str> {
+    fn reachable<'a>(&'a self, from: &'a str) -> BTreeSet<&'a str> {
         let (mut seen, mut pending) = (BTreeSet::new(), vec![from]);
         while let Some(next) = pending.pop() {
             let needed = self.0.get(next).into_iter().flat_map(BTreeMap::keys);
@@ -28,12 +28,12 @@ impl Graph {
 
     /// For each group of modules that all reach each other, the dependencies within it.
     pub(crate) fn circles(&self) -> Vec<String> {
-        let group = |module: &String| {
+        let groups = self.0.keys().map(|module| {
             let mut others = self.reachable(module);
             others.retain(|other| self.reachable(other).contains(module.as_str()));
             others
-        };
-        let groups: BTreeSet<_> = self.0.keys().map(group).collect();
+        });
+        let groups: BTreeSet<_> = groups.collect();
         groups.iter().filter(|group| !group.is_empty()).map(|group| self.describe(group)).collect()
     }
 

@@ -15,5 +15,5 @@ mod source;
 mod tests;
 
 pub use blobs::{Blob, Blobs};
-pub(crate) use prepare::{as_it_is, prepare};
+pub(crate) use prepare::{Prepared, as_it_is, prepare};
 pub use saved::Image;

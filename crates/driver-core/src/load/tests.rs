@@ -1,11 +1,11 @@
 //! Layouts with several entries. The live tests load what real programs write.
 
-use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
+use super::source::{MANIFEST, Source};
 use super::*;
 use crate::archive::{self, Entry, Kind};
 
@@ -31,8 +31,7 @@ impl Layout {
     fn tags(&self, entries: &[Value]) -> io::Result<Vec<Option<Vec<String>>>> {
         fs::write(self.0.path().join("index.json"), json!({"manifests": entries}).to_string())?;
         let prepared = prepare(self.0.path())?;
-        let images: Vec<saved::Image> =
-            Source::open(&prepared.path)?.json(saved::MANIFEST, None)?;
+        let images: Vec<saved::Image> = Source::open(&prepared.path)?.json(MANIFEST, None)?;
         Ok(images.into_iter().map(|image| image.repo_tags).collect())
     }
 }
@@ -82,11 +81,9 @@ fn an_archive_needs_no_end_block_but_every_file() {
     let config = json!({"rootfs": {"diff_ids": [format!("sha256:{:x}", Sha256::digest("one"))]}});
     let manifest = json!([{"Config": "config", "Layers": ["layer"]}]);
     let mut bytes = Vec::new();
-    for (name, content) in [
-        ("config", config.to_string()),
-        (saved::MANIFEST, manifest.to_string()),
-        ("layer", "one".into()),
-    ] {
+    for (name, content) in
+        [("config", config.to_string()), (MANIFEST, manifest.to_string()), ("layer", "one".into())]
+    {
         let entry = Entry::new(name, Kind::File(content.len() as u64), 0o644);
         entry.write(content.as_bytes(), &mut bytes).unwrap();
     }

@@ -2,7 +2,7 @@
 //!
 //! Its JSON is the store's format: a new field needs a default, and any other change a migration.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;

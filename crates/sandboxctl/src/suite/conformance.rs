@@ -14,7 +14,7 @@ use sandbox_driver_testbed::{Existing, Runtime};
 use super::args::{Conformance, Witness};
 use super::runtime::TestRuntime;
 use crate::output::{Output, Result, note};
-use crate::signals::interrupted;
+use crate::signals::{INTERRUPTED, interrupted};
 use crate::tables::table;
 use crate::target::Target;
 
@@ -53,7 +53,7 @@ pub(crate) async fn conformance(
         Some(url) => plan.on_existing(url, &arguments).await?,
         None => plan.on_private(&arguments).await?,
     };
-    let Some(report) = report else { return Ok(super::INTERRUPTED.into()) };
+    let Some(report) = report else { return Ok(INTERRUPTED.into()) };
     for (path, render) in arguments.report.iter().zip(formats) {
         let written = std::fs::write(path, render(&report));
         written

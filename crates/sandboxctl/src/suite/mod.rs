@@ -8,6 +8,3 @@ mod soak;
 pub(crate) use args::{Conformance, Soak};
 pub(crate) use conformance::conformance;
 pub(crate) use soak::soak;
-
-/// The usual exit status after SIGINT.
-const INTERRUPTED: u8 = 130;

@@ -7,7 +7,7 @@ use sandbox_driver_conformance::{Soak, SoakReport};
 
 use super::args;
 use crate::output::{Output, Result, note};
-use crate::signals::interrupted;
+use crate::signals::{INTERRUPTED, interrupted};
 use crate::target::Target;
 
 /// How many faults lie between two lines of progress.
@@ -37,7 +37,7 @@ pub(crate) async fn soak(target: &Target, given: args::Soak, output: Output) -> 
     };
     let report = tokio::select! {
         played = played => played.map_err(|error| Error::runtime(format!("{error:#}")))?,
-        () = interrupted()? => return Ok(super::INTERRUPTED.into()),
+        () = interrupted()? => return Ok(INTERRUPTED.into()),
     };
     output.print(&report, summary)?;
     Ok(if report.failure.is_none() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
