@@ -1,22 +1,17 @@
 //! What each command asks of the driver.
 
-use std::net::SocketAddr;
 use std::process::ExitCode;
-use std::sync::Arc;
 
-use futures::StreamExt;
-use metrics_exporter_prometheus::PrometheusBuilder;
 use sandbox_driver::{
-    DeleteOptions, Error, Event, GcOptions, KillOptions, OwnerId, RecoverOptions, ReplaceOptions,
-    RestartPolicy, SandboxDriver, SandboxDriverExt, Status, StopOptions, Supervisor,
+    DeleteOptions, Error, Event, GcOptions, KillOptions, OwnerId, PauseOptions, RecoverOptions,
+    ReplaceOptions, RestartPolicy, SandboxDriverExt, StartOptions, Status, StopOptions, Supervisor,
 };
-use tokio::signal::unix::{SignalKind, signal};
 
-use crate::args::{Cli, Command, Halt, Image, Remove, Replace, Target};
+use crate::args::{Cli, Command, Image, Remove, Replace, Stop};
 use crate::output::{Output, Result};
-use crate::{copy, describe, doctor, exec, explain, images, spec, streams, suite, tables};
 
-const LATENCY_BUCKETS: [f64; 10] = [0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0];
+use crate::target::Target;
+use crate::{copy, describe, doctor, exec, explain, images, metrics, spec, streams, tables, watch};
 
 pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
     let Cli { target, command, .. } = cli;
@@ -36,29 +31,36 @@ pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
             target.open_for(&sandbox.name).await?.status(&sandbox.name).await?
         }
         Command::Start(sandbox) => {
-            target.open_for(&sandbox.name).await?.start(&sandbox.name).await?
+            let mut options = StartOptions::default();
+            options.if_id = sandbox.guard.if_id;
+            target.open_for(&sandbox.name).await?.start_with(&sandbox.name, options).await?
         }
-        Command::Stop(halt) => {
-            target.open_for(&halt.name).await?.stop(&halt.name, stop_options(&halt)).await?
+        Command::Stop(stop) => {
+            target.open_for(&stop.name).await?.stop(&stop.name, stop_options(&stop)).await?
         }
-        Command::Restart(halt) => {
-            target.open_for(&halt.name).await?.restart(&halt.name, stop_options(&halt)).await?
+        Command::Restart(stop) => {
+            target.open_for(&stop.name).await?.restart(&stop.name, stop_options(&stop)).await?
         }
         Command::Kill { sandbox, signal, reason } => {
             let mut options = KillOptions::default().signal(signal);
-            options.reason = reason;
+            (options.reason, options.if_id) = (reason, sandbox.guard.if_id);
             target.open_for(&sandbox.name).await?.kill(&sandbox.name, options).await?
         }
         Command::Pause(sandbox) => {
-            target.open_for(&sandbox.name).await?.pause(&sandbox.name).await?
+            let mut options = PauseOptions::default();
+            options.if_id = sandbox.guard.if_id;
+            target.open_for(&sandbox.name).await?.pause_with(&sandbox.name, options).await?
         }
         Command::Resume(sandbox) => {
-            target.open_for(&sandbox.name).await?.resume(&sandbox.name).await?
+            let mut options = PauseOptions::default();
+            options.if_id = sandbox.guard.if_id;
+            target.open_for(&sandbox.name).await?.resume_with(&sandbox.name, options).await?
         }
-        Command::Recover(halt) => {
+        Command::Recover(stop) => {
             let mut options = RecoverOptions::default();
-            (options.grace, options.reason) = (halt.grace, halt.reason);
-            target.open_for(&halt.name).await?.recover(&halt.name, options).await?
+            (options.grace, options.reason) = (stop.grace, stop.reason);
+            options.if_id = stop.guard.if_id;
+            target.open_for(&stop.name).await?.recover(&stop.name, options).await?
         }
         Command::Replace(replace) => self::replace(&target, replace, output).await?,
         Command::Exec(arguments) => return exec::run(&target, arguments, output).await,
@@ -72,27 +74,35 @@ pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
         Command::Doctor { require } => return doctor::run(&target, require, output).await,
         Command::Completions { shell } => return done(describe::completions(shell)),
         Command::Schema { of } => return done(describe::schema(of)),
+        #[cfg(feature = "testbed")]
         Command::Conformance(arguments) => {
-            return suite::conformance(&target, arguments, output).await;
+            return crate::suite::conformance(&target, arguments, output).await;
         }
-        Command::Soak(arguments) => return suite::soak(&target, arguments, output).await,
+        #[cfg(feature = "testbed")]
+        Command::Soak(arguments) => return crate::suite::soak(&target, arguments, output).await,
+        #[cfg(not(feature = "testbed"))]
+        Command::Conformance(_) | Command::Soak(_) => {
+            return Err(crate::features::lacking("this command", "testbed").into());
+        }
         Command::Adopt { owner } => {
             let adopted = target.open(Some(OwnerId::new(owner))).await?.adopt().await?;
             return done(output.print(&adopted[..], tables::list));
         }
-        Command::Supervise { metrics } => {
-            metrics.map(serve_metrics).transpose()?;
+        Command::Supervise { metrics: address } => {
+            if let Some(address) = address {
+                metrics::serve(address).await?;
+            }
             let driver = driver().await?;
             // On a task of its own, it goes on even if nobody reads the output.
             let supervisor = tokio::spawn(Supervisor::new(driver.clone()).run());
-            return done(tokio::select! {
-                supervised = supervisor => Ok(supervised.map_err(std::io::Error::from)??),
-                watched = watch(&driver, None, output) => watched,
-            });
+            return tokio::select! {
+                supervised = supervisor => done(Ok(supervised.map_err(std::io::Error::from)??)),
+                watched = watch::run(&*driver, None, output) => watched,
+            };
         }
         Command::Watch { name } => {
             is_unused(&target, output).await?;
-            return done(watch(&driver().await?, name, output).await);
+            return watch::run(&*driver().await?, name, output).await;
         }
         Command::List => {
             let statuses = if is_unused(&target, output).await? {
@@ -138,26 +148,27 @@ async fn is_unused(target: &Target, output: Output) -> Result<bool> {
     Ok(target.unused().await?.inspect(|hint| output.hint(hint)).is_some())
 }
 
-fn stop_options(halt: &Halt) -> StopOptions {
+fn stop_options(stop: &Stop) -> StopOptions {
     let mut options = StopOptions::default();
-    (options.grace, options.reason) = (halt.grace, halt.reason.clone());
+    (options.grace, options.reason) = (stop.grace, stop.reason.clone());
+    options.if_id.clone_from(&stop.guard.if_id);
     options
 }
 
 async fn replace(target: &Target, replace: Replace, output: Output) -> Result<Status> {
-    let Replace { halt, image, pull, file, ready_timeout } = replace;
+    let Replace { stop, image, pull, file, ready_timeout } = replace;
     let given = file.as_deref().map(spec::read).transpose()?;
-    let driver = target.open_for(&halt.name).await?;
+    let driver = target.open_for(&stop.name).await?;
     let mut spec = match given {
-        Some(spec) if spec.name == halt.name => spec,
+        Some(spec) if spec.name == stop.name => spec,
         Some(spec) => {
             return Err(Error::invalid(format!(
                 "the spec is for {:?}, and not {:?}",
-                spec.name, halt.name
+                spec.name, stop.name
             ))
             .into());
         }
-        None => driver.spec(&halt.name).await?,
+        None => driver.spec(&stop.name).await?,
     };
     match (image, &mut spec.containers[..]) {
         (Some(image), [only]) => only.image = image,
@@ -173,19 +184,23 @@ async fn replace(target: &Target, replace: Replace, output: Output) -> Result<St
     images::pull_ahead(&*driver, &target.config()?, &spec, output).await?;
     let mut options = ReplaceOptions::default();
     (options.grace, options.reason, options.ready_timeout) =
-        (halt.grace, halt.reason, ready_timeout);
+        (stop.grace, stop.reason, ready_timeout);
+    options.if_id = stop.guard.if_id;
     Ok(driver.replace(spec, options).await?)
 }
 
 /// Removes as many as it can, and then reports the first failure.
 async fn remove(target: &Target, remove: Remove, output: Output) -> Result<()> {
+    if remove.guard.if_id.is_some() && remove.names.len() > 1 {
+        return Err(Error::invalid("--if-id goes with one NAME").into());
+    }
     let driver = match remove.names.first().filter(|_| !remove.force && !remove.all) {
         Some(name) => target.open_for(name).await?,
         None if is_unused(target, output).await? => return Ok(()),
         None => target.open(None).await?,
     };
     let mut options = DeleteOptions::default().volumes(remove.volumes);
-    options.grace = remove.grace;
+    (options.grace, options.if_id) = (remove.grace, remove.guard.if_id);
     let mut names = remove.names;
     if remove.all {
         names.extend(driver.list().await?.into_iter().map(|status| status.name));
@@ -210,49 +225,4 @@ async fn remove(target: &Target, remove: Remove, output: Output) -> Result<()> {
         driver.gc(GcOptions::default()).await?;
     }
     outcome
-}
-
-/// Prints events until SIGINT or SIGTERM.
-async fn watch(
-    driver: &Arc<dyn SandboxDriver>,
-    only: Option<String>,
-    output: Output,
-) -> Result<()> {
-    // Printing may be blocked on a full pipe, so the signal is handled apart from it.
-    let interrupted = interrupted()?;
-    tokio::spawn(async {
-        interrupted.await;
-        std::process::exit(0)
-    });
-    let mut events = driver.watch().await?;
-    while let Some(event) = events.next().await {
-        let name = match &event {
-            Event::Status { status, .. } => Some(&status.name),
-            Event::Deleted(deleted) => Some(&deleted.name),
-            _ => None,
-        };
-        if name.zip(only.as_ref()).is_none_or(|(name, only)| name == only) {
-            output.print(&event, tables::event)?;
-        }
-    }
-    Ok(())
-}
-
-/// Catches SIGINT and SIGTERM from now on, and waits for either.
-pub(crate) fn interrupted() -> Result<impl Future<Output = ()>> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
-}
-
-fn serve_metrics(address: SocketAddr) -> sandbox_driver::Result<()> {
-    let exporter =
-        PrometheusBuilder::new().with_http_listener(address).set_buckets(&LATENCY_BUCKETS);
-    let installed = exporter.and_then(PrometheusBuilder::install);
-    installed.map_err(|error| Error::runtime(format!("cannot serve metrics on {address}: {error}")))
 }

@@ -14,8 +14,9 @@ use sandbox_driver::{
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::args::{self, Target};
+use crate::args;
 use crate::output::{Failure, Output, Result};
+use crate::target::Target;
 use crate::terminal::{self, RawMode};
 use crate::{flags, spec, streams};
 
@@ -91,6 +92,7 @@ fn request(arguments: &args::Exec) -> Result<ExecRequest> {
         request.env.append(&mut *spec::read_env(file)?);
     }
     flags::add_variables(&mut request.env, &arguments.env)?;
+    request.if_id.clone_from(&arguments.guard.if_id);
     request.validate()?;
     Ok(request)
 }

@@ -7,16 +7,21 @@ mod describe;
 mod doctor;
 mod exec;
 mod explain;
+mod features;
 mod flags;
 mod images;
+mod metrics;
 mod output;
+mod signals;
 mod spec;
 mod streams;
+#[cfg(feature = "testbed")]
 mod suite;
 mod tables;
 mod target;
 mod terminal;
 mod values;
+mod watch;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -35,6 +40,7 @@ fn parse() -> Result<args::Cli, clap::Error> {
 }
 
 fn main() -> ExitCode {
+    #[cfg(feature = "testbed")]
     sandbox_driver_testbed::run_helper_if_asked();
     let cli = match parse() {
         Ok(cli) => cli,

@@ -1,6 +1,6 @@
 //! The containers of a sandbox.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -13,6 +13,7 @@ use super::event_log::EventLog;
 use super::kernel::HOST_RUNTIMES;
 use super::{StoredSpec, TaskRecord};
 use crate::backend::Endpoints;
+use crate::backend::labels::ImageVolumes;
 use crate::clock::Moment;
 
 /// A spec and the containers made from it.
@@ -40,18 +41,6 @@ pub(crate) enum FileSource {
     Lost,
     /// In a volume that the container mounts, and so keeps from being removed.
     Volume,
-}
-
-/// The names of an image's volumes, by their targets.
-pub(crate) type ImageVolumes = BTreeMap<String, String>;
-
-/// The volumes of a container that its spec does not name.
-#[derive(Default, Serialize, Deserialize)]
-pub(crate) struct OwnVolumes {
-    /// As [`Member::image_volumes`].
-    pub image: Option<ImageVolumes>,
-    /// The one that holds its mounted files.
-    pub files: Option<String>,
 }
 
 /// One container of a sandbox.

@@ -33,7 +33,7 @@ pub(crate) use intent::{Outcome, SignalIntent};
 pub(crate) use kernel::{
     KernelDeath, KernelState, MonitorDeath, Order, Origin, Process, Proof, Sent, WaitStatus,
 };
-pub(crate) use member::{FileSource, Generation, ImageVolumes, Launched, Member, OwnVolumes};
+pub(crate) use member::{FileSource, Generation, Launched, Member};
 pub(crate) use observation::{Context, MemberObservation, Observation, Reply};
 pub(crate) use operation::{Lease, Pending, Stage, Swap};
 pub(crate) use ping::{Answer, Ping};
@@ -43,3 +43,5 @@ pub(crate) use record::{Record, StartFailure};
 pub(crate) use reduce::Reduced;
 pub(crate) use stored::{Stored, StoredProbe, StoredSpec};
 pub(crate) use task::TaskRecord;
+
+pub(crate) use crate::backend::labels::{ImageVolumes, OwnVolumes};

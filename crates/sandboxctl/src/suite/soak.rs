@@ -5,9 +5,10 @@ use std::process::ExitCode;
 use sandbox_driver::Error;
 use sandbox_driver_conformance::{Soak, SoakReport};
 
-use crate::args::{self, Target};
-use crate::commands::interrupted;
+use super::args;
 use crate::output::{Output, Result, note};
+use crate::signals::{INTERRUPTED, interrupted};
+use crate::target::Target;
 
 /// How many faults lie between two lines of progress.
 const PROGRESS_EVERY: u64 = 100;
@@ -36,7 +37,7 @@ pub(crate) async fn soak(target: &Target, given: args::Soak, output: Output) -> 
     };
     let report = tokio::select! {
         played = played => played.map_err(|error| Error::runtime(format!("{error:#}")))?,
-        () = interrupted()? => return Ok(super::INTERRUPTED.into()),
+        () = interrupted()? => return Ok(INTERRUPTED.into()),
     };
     output.print(&report, summary)?;
     Ok(if report.failure.is_none() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
