@@ -12,7 +12,7 @@ BASELINE = bb14fa0
 # ARGS="--backend podman --filter oom".
 ARGS ?=
 
-.PHONY: conformance test setup build lint features semver install-test unit live suite old-kernel histories trees release matrix vm-test soak bench
+.PHONY: conformance test setup build lint features semver install-test upgrade-test unit live suite old-kernel histories trees release matrix vm-test soak bench
 .NOTPARALLEL:
 
 ## The Lifecycle scenarios on Docker, Podman and containerd.
@@ -45,6 +45,16 @@ semver:
 ## The last commit through `cargo install --git` and `cargo package`, each running a real sandbox.
 install-test: setup
 	CARGO="$(CARGO)" scripts/install-test $(TARGET)/install
+
+## Takes over a state folder and live containers from the last release's own binary, which it builds.
+upgrade-test: setup
+	mkdir -p $(TARGET)/released/$(BASELINE)
+	git archive $(BASELINE) | tar -x -C $(TARGET)/released/$(BASELINE)
+	$(CARGO) build --locked -p sandboxctl --target-dir $(TARGET)/released/$(BASELINE)/target \
+		--manifest-path $(TARGET)/released/$(BASELINE)/Cargo.toml
+	$(CARGO) test --locked --workspace --all-features --test upgrade \
+		--config "target.'cfg(all())'.runner = '$(CURDIR)/$(AS_ROOT) env RELEASED_SANDBOXCTL=$(abspath $(TARGET))/released/$(BASELINE)/target/debug/sandboxctl'" \
+		-- --ignored
 
 ## What needs no daemon.
 unit:

@@ -25,6 +25,11 @@ use crate::{
 ///   driver left behind.
 /// - `status`, `list`, `watch` and `history` never signal, start or remove a container.
 ///
+/// The methods are described for a driver with two capabilities. Without
+/// [`SynchronousStart`](crate::Capability::SynchronousStart), a call that starts a run may return
+/// before its tasks do. Without [`PersistentRoot`](crate::Capability::PersistentRoot), only volumes
+/// keep their files from one run to the next.
+///
 /// [`SandboxDriverExt`](crate::SandboxDriverExt) adds what can be built from these.
 ///
 /// # Stale callers

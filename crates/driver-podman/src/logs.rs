@@ -186,7 +186,7 @@ impl LogRequests for Requests {
     /// Podman's own tail joins records and ends an unfinished line, so it only tells where to begin.
     async fn last(&self, count: Option<u64>) -> Result<OutputStream> {
         let (Self { api, id, .. }, earliest, mut since) = (self, self.since, self.since);
-        if let Some(count) = count.filter(|count| *count <= LONGEST_TAIL) {
+        if let Some(count) = count {
             let mut tail =
                 http::stamped(api.logs(id, &[("tail", &count.to_string())], true).await?);
             let first = tail.try_next().await?.and_then(|first| first.time);
@@ -205,6 +205,10 @@ impl LogRequests for Requests {
                     .time(record.time.unwrap_or(earliest).max(earliest))
             })
             .boxed())
+    }
+
+    fn longest_tail(&self) -> u64 {
+        LONGEST_TAIL
     }
 
     async fn news(&self) -> Result<OutputStream> {

@@ -24,17 +24,17 @@ const REOPEN: &[u8] = b"2 0 0\n";
 const IDLE_POLL: (Duration, Duration) = (Duration::from_secs(5), Duration::from_millis(30));
 const BUSY_POLL: Duration = Duration::from_millis(10);
 
-/// Starts the keeper as nobody's child, and in conmon's cgroups, so that it lives as long as conmon
+/// Starts the log rotator as nobody's child, and in conmon's cgroups, so that it lives as long as conmon
 /// does whatever becomes of the driver.
 pub(crate) fn detach(conmon: &str, size: &str, folder: &str) -> io::Result<()> {
-    let mut keeper = Command::new("/proc/self/exe");
-    keeper.arg0("sandbox-helper").args(["rotate", size, folder]).current_dir("/");
+    let mut rotator = Command::new("/proc/self/exe");
+    rotator.arg0("sandbox-helper").args(["rotate", size, folder]).current_dir("/");
     // Root may drive a user's Podman, whose conmon dies of a file that it cannot open.
     let owner = fs::metadata(format!("/proc/{conmon}"))?;
     if owner.uid() != fs::metadata("/proc/self")?.uid() {
-        keeper.uid(owner.uid()).gid(owner.gid());
+        rotator.uid(owner.uid()).gid(owner.gid());
     }
-    let pid = keeper.spawn()?.id();
+    let pid = rotator.spawn()?.id();
     let cgroups = fs::read_to_string(format!("/proc/{conmon}/cgroup"))?;
     for (controllers, path) in
         cgroups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'))

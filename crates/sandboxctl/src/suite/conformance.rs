@@ -146,7 +146,7 @@ impl Plan {
             _ = hangup.recv() => None,
             () = interrupted()? => None,
         };
-        // No keeper clears up on a daemon that is not ours.
+        // No janitor clears up on a daemon that is not ours.
         if report.is_none() {
             harness.reset().await.map_err(failure)?;
         }

@@ -18,7 +18,8 @@ use super::{DOUBTFUL_LINES, Lines, TaskEnd, overtaken};
 
 const PIECES_AHEAD: usize = 256;
 /// How many records are asked for at first, and at most before the whole log is.
-const WINDOW: (u64, u64) = (64, 1 << 20);
+const FIRST_WINDOW: u64 = 64;
+const LONGEST_WINDOW: u64 = 1 << 20;
 /// A log is asked for again after this long even without news, from just after its last line on.
 const POLL: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(5));
 
@@ -27,6 +28,11 @@ const POLL: (Duration, Duration) = (Duration::from_millis(50), Duration::from_se
 pub trait LogRequests: Send + Sync + 'static {
     /// About the last `count` records or more, or else all of them, each with its time.
     async fn last(&self, count: Option<u64>) -> Result<OutputStream>;
+
+    /// The largest `count` that is worth asking for in place of the whole log.
+    fn longest_tail(&self) -> u64 {
+        LONGEST_WINDOW
+    }
 
     /// Gives something when there is new output. It may miss some.
     async fn news(&self) -> Result<OutputStream>;
@@ -53,9 +59,10 @@ impl Position {
 }
 
 /// Ever larger requests, and at last one for everything.
-fn windows(first: u64) -> impl Iterator<Item = Option<u64>> {
-    let counts = std::iter::successors(Some(first.max(WINDOW.0)), |count| count.checked_mul(16));
-    counts.take_while(|count| *count <= WINDOW.1).map(Some).chain([None])
+fn windows(first: u64, longest: u64) -> impl Iterator<Item = Option<u64>> {
+    let counts =
+        std::iter::successors(Some(first.max(FIRST_WINDOW)), |count| count.checked_mul(16));
+    counts.take_while(move |count| *count <= longest).map(Some).chain([None])
 }
 
 struct Reader {
@@ -124,7 +131,7 @@ impl Reader {
     /// Moves to just before the last `wanted` lines. Gives the log's end, and the records up to it.
     async fn find_tail(&mut self, wanted: u64) -> Result<(Option<Position>, u64)> {
         let (mut at, mut count) = (Position::default(), 0);
-        for window in windows(wanted.saturating_add(WINDOW.0)) {
+        for window in windows(wanted.saturating_add(FIRST_WINDOW), self.log.longest_tail()) {
             let (mut records, mut lines) =
                 (self.log.last(window).await?, Lines::skipping(u64::MAX));
             (at, count, self.position) = Default::default();
@@ -152,7 +159,7 @@ impl Reader {
     async fn send_new(&mut self, expected: u64, last: Option<Position>) -> Result<u64> {
         let first =
             if self.position.before.is_some() { expected.saturating_mul(2) } else { u64::MAX };
-        for window in windows(first) {
+        for window in windows(first, self.log.longest_tail()) {
             let (mut records, mut at, mut sent) =
                 (self.log.last(window).await?, Position::default(), 0);
             while let Some(mut record) = records.try_next().await? {
