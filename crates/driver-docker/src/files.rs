@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 use bollard::models::ContainerInspectResponse;
 use sandbox_driver_api::{ContainerId, Reader, Result};
-use sandbox_driver_core::backend::{Backend, Files, Labels, Node, Place, Sight};
+use sandbox_driver_core::backend::{Backend, Files, Labels, Node, Place, Visibility};
 use serde_json::json;
 use tokio::sync::OnceCell;
 
@@ -58,8 +58,8 @@ impl DockerFiles {
 
 #[async_trait]
 impl Files for DockerFiles {
-    fn sight(&self) -> Sight {
-        Sight::Volumes
+    fn visibility(&self) -> Visibility {
+        Visibility::Volumes
     }
 
     fn is_running(&self) -> bool {

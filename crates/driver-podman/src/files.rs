@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use async_trait::async_trait;
 use sandbox_driver_api::{ContainerId, ContainerSpec, Error, Mount, Reader, Result};
 use sandbox_driver_core::archive::{self, Entries, Kind};
-use sandbox_driver_core::backend::{self, Backend, Files, Node, Place, Sight};
+use sandbox_driver_core::backend::{self, Backend, Files, Node, Place, Visibility};
 use serde_json::json;
 use tokio::sync::OnceCell;
 
@@ -130,8 +130,8 @@ fn select(archive: impl Read, depth: usize, wanted: &Path, out: &mut dyn Write) 
 
 #[async_trait]
 impl Files for PodmanFiles {
-    fn sight(&self) -> Sight {
-        if self.is_running() { Sight::Everything } else { Sight::OneMount }
+    fn visibility(&self) -> Visibility {
+        if self.is_running() { Visibility::Everything } else { Visibility::OneMount }
     }
 
     fn is_running(&self) -> bool {

@@ -175,7 +175,6 @@ fn socket_at(address: &str, setting: &str) -> Result<PathBuf> {
     }
 }
 
-/// These only list candidates, and reach none.
 impl Default for Registry {
     fn default() -> Self {
         let mut registry = Self::empty();
@@ -184,6 +183,7 @@ impl Default for Registry {
     }
 }
 
+/// These only list candidates, and reach none.
 #[cfg(all(test, feature = "docker", feature = "podman", feature = "containerd"))]
 mod tests {
     use super::*;

@@ -159,6 +159,10 @@ async fn replace(target: &Target, replace: Replace, output: Output) -> Result<St
     let Replace { stop, image, pull, file, ready_timeout } = replace;
     let given = file.as_deref().map(spec::read).transpose()?;
     let driver = target.open_for(&stop.name).await?;
+    // A stale caller must not get as far as a pull, which may move a tag.
+    if let Some(wanted) = &stop.guard.if_id {
+        Error::check_id(&stop.name, &driver.status(&stop.name).await?.id, Some(wanted))?;
+    }
     let mut spec = match given {
         Some(spec) if spec.name == stop.name => spec,
         Some(spec) => {

@@ -1,12 +1,11 @@
 //! TLS for one registry server.
 //!
-//! Each client gets its cryptography here. The process's default provider belongs to the program,
-//! so it is neither read nor set.
+//! The process's default provider belongs to the program. It is used if there is one, and never set.
 
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{self, WebPkiSupportedAlgorithms};
+use rustls::crypto::{self, CryptoProvider};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
@@ -37,9 +36,10 @@ pub(super) fn identity(pem: &[u8]) -> Option<(Chain, PrivateKeyDer<'static>)> {
 impl Tls {
     pub(super) fn config(self) -> Result<ClientConfig, Error> {
         #[allow(deprecated, reason = "the other provider needs CMake and a long C build")]
-        let provider = Arc::new(crypto::ring::default_provider());
+        let own = || Arc::new(crypto::ring::default_provider());
+        let provider = CryptoProvider::get_default().cloned().unwrap_or_else(own);
         let verifier: Arc<dyn ServerCertVerifier> = match self.skip_verify {
-            true => Arc::new(AnyCertificate(provider.signature_verification_algorithms)),
+            true => Arc::new(AnyCertificate),
             false => Arc::new(Verifier::new_with_extra_roots(self.authorities, provider.clone())?),
         };
         let builder = ClientConfig::builder_with_provider(provider)
@@ -58,7 +58,7 @@ impl Tls {
 /// Checks nothing, for `skip_verify`. Not even the handshake's signature, since that would
 /// refuse an X.509 version 1 certificate.
 #[derive(Debug)]
-struct AnyCertificate(WebPkiSupportedAlgorithms);
+struct AnyCertificate;
 
 impl ServerCertVerifier for AnyCertificate {
     fn verify_server_cert(
@@ -90,7 +90,12 @@ impl ServerCertVerifier for AnyCertificate {
         Ok(HandshakeSignatureValid::assertion())
     }
 
+    /// Also those that the provider could not verify, or a server with such a key would hang up.
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_schemes()
+        use SignatureScheme::*;
+        let ecdsa = [ECDSA_NISTP256_SHA256, ECDSA_NISTP384_SHA384, ECDSA_NISTP521_SHA512];
+        let pss = [RSA_PSS_SHA256, RSA_PSS_SHA384, RSA_PSS_SHA512];
+        let pkcs1 = [RSA_PKCS1_SHA256, RSA_PKCS1_SHA384, RSA_PKCS1_SHA512];
+        [&ecdsa[..], &[ED25519, ED448], &pss, &pkcs1, &[RSA_PKCS1_SHA1, ECDSA_SHA1_Legacy]].concat()
     }
 }

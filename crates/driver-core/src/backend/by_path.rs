@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use sandbox_driver_api::{ContainerId, ErrorKind, Reader, Result};
 
-use super::{Backend, Files, Node, Place, Sight};
+use super::{Backend, Files, Node, Place, Visibility};
 
 /// The files of a backend that has only the calls of release 0.1, which follow links themselves.
 pub(crate) struct ByPath {
@@ -16,8 +16,8 @@ pub(crate) struct ByPath {
 
 #[async_trait]
 impl Files for ByPath {
-    fn sight(&self) -> Sight {
-        Sight::Unknown
+    fn visibility(&self) -> Visibility {
+        Visibility::Unknown
     }
 
     fn is_running(&self) -> bool {

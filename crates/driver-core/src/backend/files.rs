@@ -13,7 +13,7 @@ pub(crate) const NAME_FILES: [&str; 3] = ["/etc/hostname", "/etc/hosts", "/etc/r
 #[async_trait]
 pub trait Files: Send + Sync + 'static {
     /// Which mounts the other calls see.
-    fn sight(&self) -> Sight;
+    fn visibility(&self) -> Visibility;
 
     /// Whether the container has a live task.
     fn is_running(&self) -> bool;
@@ -47,7 +47,7 @@ pub trait Files: Send + Sync + 'static {
 /// Which of a container's mounts its [`Files`] see.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Sight {
+pub enum Visibility {
     /// Only the one that a [`Place`] is in, and never a tmpfs.
     OneMount,
     /// Every volume and bind mount. In place of a tmpfs they see the folder beneath it.

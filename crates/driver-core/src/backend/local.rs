@@ -17,7 +17,7 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use sandbox_driver_api::{ContainerId, Error, Reader, Result};
 
-use super::{Files, Node, Place, Sight, path_not_found};
+use super::{Files, Node, Place, Visibility, path_not_found};
 use crate::archive::{self, Owners, Side, Tree};
 
 /// [`Files`] that this process reads and writes itself. It must be root.
@@ -119,8 +119,8 @@ async fn unpack(tree: Tree, folder: PathBuf, archive: Reader) -> Result<()> {
 
 #[async_trait]
 impl Files for LocalFiles {
-    fn sight(&self) -> Sight {
-        if self.is_running() { Sight::Everything } else { Sight::OneMount }
+    fn visibility(&self) -> Visibility {
+        if self.is_running() { Visibility::Everything } else { Visibility::OneMount }
     }
 
     fn is_running(&self) -> bool {

@@ -35,7 +35,7 @@ pub use facts::{
     RuntimeTraits, Snapshot, Task, parse_time,
 };
 pub(crate) use files::NAME_FILES;
-pub use files::{Files, Node, Place, Sight};
+pub use files::{Files, Node, Place, Visibility};
 pub use images::{
     PRESERVED_IMAGES, image_info, image_info_with_volumes, is_preserved, open_archive,
     preserved_image,

@@ -10,7 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::view::{StatCache, Storage, View, not_found};
 use crate::archive::{self, Entries, Entry, Kind, PipeWriter};
-use crate::backend::{NAME_FILES, Node, Place, Sight};
+use crate::backend::{NAME_FILES, Node, Place, Visibility};
 use crate::timeout::unless_stalled;
 
 /// This much of an archive is checked before anything is written.
@@ -334,7 +334,7 @@ impl<'a> Transfer<'a> {
         let holds = |path: &Path| path.parent().is_some_and(|up| up.starts_with(self.folder));
         match path.parent() {
             _ if view.files.unpacks_at_root() => view.place("/".as_ref()),
-            Some(parent) if path == top && view.files.sight() != Sight::OneMount => {
+            Some(parent) if path == top && view.files.visibility() != Visibility::OneMount => {
                 view.place(parent)
             }
             _ if holds(path) && holds(first) && self.folder.starts_with(top) => {

@@ -7,13 +7,13 @@ use sandbox_driver_api::{Error, ErrorKind, Reader, Result};
 
 use super::view::{Storage, View, not_found};
 use crate::archive::{self, Entries, Entry, Kind};
-use crate::backend::{Node, Sight};
+use crate::backend::{Node, Visibility};
 
 const MOUNT_POINT_MODE: u32 = 0o755;
 
 pub(super) fn copy(mut view: View, given: &str, follow: bool) -> Result<Reader> {
     let given = Path::new(given);
-    if view.files.sight() == Sight::Unknown && given.file_name().is_some() {
+    if view.files.visibility() == Visibility::Unknown && given.file_name().is_some() {
         view.require_reach(given)?;
         return view.call(view.files.pack(&view.place(given)));
     }
@@ -29,7 +29,7 @@ pub(super) fn copy(mut view: View, given: &str, follow: bool) -> Result<Reader> 
     for mount in inner.iter().filter(|_| view.files.is_running()) {
         view.require_reach(&view.mounts[*mount].at)?;
     }
-    let sees = |n: &usize| view.files.sight() != Sight::OneMount && view.reaches(*n);
+    let sees = |n: &usize| view.files.visibility() != Visibility::OneMount && view.reaches(*n);
     let apart = inner.iter().filter(|n| !sees(n) || hidden_above(&view, **n)).copied().collect();
     let mut joiner = Joiner { path, name: name.into(), apart, done: Vec::new(), view };
     let (path, is_folder) = (joiner.path.clone(), node == Node::Folder);
@@ -117,7 +117,7 @@ impl Joiner {
             entry.keep_portable_xattrs();
             entry.write(&mut entries, out)?;
             // A mount belongs right after its folder. Docker serves only one archive at a time.
-            if entry.kind == Kind::Folder && self.view.files.sight() == Sight::OneMount {
+            if entry.kind == Kind::Folder && self.view.files.visibility() == Visibility::OneMount {
                 self.add_mounts(top, |at| at.parent() == Some(&path), out)?;
             }
         }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use sandbox_driver_api::{ContainerSpec, Error, MountSource, Result};
 use tokio::runtime::Handle;
 
-use crate::backend::{Files, Node, Place, Sight, path_not_found};
+use crate::backend::{Files, Node, Place, Visibility, path_not_found};
 use crate::timeout::in_time;
 
 /// Linux follows no more links in one path.
@@ -102,10 +102,10 @@ impl View {
         own.sort_by_key(|mount| mount.at.iter().count());
         // Each step along a target is a request. It is saved where no copy could turn on the answer.
         let limits = |mount: &Mount| mount.read_only || matches!(mount.storage, Storage::Memory(_));
-        let matters = match view.files.sight() {
-            Sight::Unknown => false,
-            Sight::Volumes => spec.read_only || own.iter().any(limits),
-            Sight::OneMount | Sight::Everything => true,
+        let matters = match view.files.visibility() {
+            Visibility::Unknown => false,
+            Visibility::Volumes => spec.read_only || own.iter().any(limits),
+            Visibility::OneMount | Visibility::Everything => true,
         };
         for mut mount in own {
             if matters {
@@ -144,8 +144,12 @@ impl View {
 
     pub(super) fn reaches(&self, mount: usize) -> bool {
         match self.mounts[mount].storage {
-            Storage::Memory(None) | Storage::Kernel if self.files.sight() == Sight::Unknown => true,
-            Storage::Memory(_) => self.files.sight() == Sight::Everything,
+            Storage::Memory(None) | Storage::Kernel
+                if self.files.visibility() == Visibility::Unknown =>
+            {
+                true
+            }
+            Storage::Memory(_) => self.files.visibility() == Visibility::Everything,
             storage => storage != Storage::Kernel,
         }
     }

@@ -190,7 +190,7 @@ impl Tracker {
     }
 
     fn read_dead(&mut self, kernel: &impl Gauges, now: Moment) {
-        let mut death = self.seen.death.unwrap_or_else(|| self.first_sight(kernel, now));
+        let mut death = self.seen.death.unwrap_or_else(|| self.first_reading(kernel, now));
         let ending = kernel.ending(Who::Task);
         if ending.wait.is_some() && ending.wait != death.wait {
             let signal = ending.wait.and_then(WaitStatus::signal);
@@ -210,7 +210,7 @@ impl Tracker {
     }
 
     /// What can be learned only as the death is first seen.
-    fn first_sight(&self, kernel: &impl Gauges, now: Moment) -> KernelDeath {
+    fn first_reading(&self, kernel: &impl Gauges, now: Moment) -> KernelDeath {
         let (prompt, sigkill) = (kernel.is_steady(), kernel.sent(Who::Task, Signal::KILL));
         let counted = match kernel.oom_kills() {
             Some(kills) => Some(Some(kills) != self.seen.survived_ooms),
