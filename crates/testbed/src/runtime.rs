@@ -18,12 +18,12 @@ pub enum Runtime {
     Docker,
     /// The same, with live-restore.
     DockerLiveRestore,
-    /// The same without live-restore, and with containerd's image store. It needs Docker 25 or later.
-    DockerContainerdStore,
     /// Podman's API service.
     Podman,
     /// containerd.
     Containerd,
+    /// dockerd with containerd's image store. It needs Docker 25 or later.
+    DockerContainerdStore,
 }
 
 impl Runtime {

@@ -2,10 +2,10 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use anyhow::{Result, ensure};
-use sandbox_driver_api::{Device, ErrorKind, SandboxSpec, Seccomp};
+use anyhow::{Result, bail, ensure};
+use sandbox_driver_api::{Device, Error, ErrorKind, SandboxSpec, Seccomp};
 
-use crate::fixture::{Fixture, provided, refused};
+use crate::fixture::{Fixture, LateFailure, provided, refused};
 
 /// CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, NET_BIND_SERVICE,
 /// SYS_CHROOT and SETFCAP.
@@ -144,7 +144,11 @@ pub(super) async fn apparmor(fixture: &mut Fixture) -> Result<()> {
     if !enforced {
         return refused(ran, ErrorKind::Unsupported, "apparmor");
     }
-    ensure!(ran.is_err(), "it runs without the profile that it asked for");
+    match ran {
+        Ok(_) => bail!("it runs without the profile that it asked for"),
+        Err(error) if !error.is::<Error>() && !error.is::<LateFailure>() => return Err(error),
+        Err(_) => {}
+    }
     fixture.check_inside("free", &[("cat /proc/1/attr/current", "unconfined")]).await
 }
 

@@ -8,7 +8,7 @@ use sandbox_driver_api::{
     SandboxSpec, Status, StopOptions,
 };
 
-use crate::fixture::{Fixture, Live, provided, refused};
+use crate::fixture::{Fixture, Live, Unsupported, provided, refused};
 use crate::puppet::{Act, PORT};
 use crate::time::eventually;
 use crate::{Fault, Host};
@@ -27,8 +27,13 @@ const UDP_LISTENER: &str = "printf 'start 192.0.2.1\\nend 192.0.2.2\\nlease_file
 async fn begin(fixture: &mut Fixture) -> Result<Host> {
     let host = fixture.host().await?;
     fixture.require(Capability::Networks).await?;
-    fixture.launch(SandboxSpec::new(CLIENT, fixture.idle()).network(Network::Host)).await?;
-    Ok(host)
+    let client =
+        fixture.launch(SandboxSpec::new(CLIENT, fixture.idle()).network(Network::Host)).await;
+    if client.as_ref().is_err_and(|error| error.is::<Unsupported>()) {
+        // A driver may refuse the host's network, but that must not excuse it from its bridge.
+        fixture.launch(bridged(fixture, "declared").port(Port::new(PORT))).await?;
+    }
+    client.map(|_| host)
 }
 
 /// A graceful puppet that serves `text` on a port. It listens before it can be told things.
