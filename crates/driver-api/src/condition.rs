@@ -32,7 +32,7 @@ impl Condition {
 
 words! {
     /// The kinds of [`Condition`].
-    ConditionKind("a condition") {
+    ConditionKind("a condition") else Other {
         /// The anchor is dead while a workload lives.
         AnchorDead = "anchor_dead",
         /// The anchor was restarted, so a workload is in namespaces that it no longer holds.
@@ -49,6 +49,8 @@ words! {
         RuntimeUnreachable = "runtime_unreachable",
         /// The runtime and the kernel disagree. The status follows the kernel.
         StateMismatch = "state_mismatch",
+        /// A kind from a later release.
+        Other = "other",
         /// A readiness probe does not pass. The message has its last answer.
         ReadinessFailed = "readiness_failed",
         /// It is wanted running, and its last start failed.
@@ -61,9 +63,6 @@ words! {
         SpecIncomplete = "spec_incomplete",
         /// Its stored record is damaged, or from a later release, so nothing is known of it.
         RecordUnreadable = "record_unreadable",
-        /// A kind from a later release.
-        #[serde(other)]
-        Other = "other",
     }
 }
 

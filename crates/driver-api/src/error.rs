@@ -11,7 +11,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 words! {
     /// What went wrong. Whether to try again is a separate question: see [`Error::is_retryable`].
-    ErrorKind("an error kind") {
+    ErrorKind("an error kind") else Other {
         /// This owner has no sandbox of that name.
         NotFound = "not_found",
         /// The name is taken.
@@ -43,7 +43,6 @@ words! {
         /// The runtime answered with an error, or with something that makes no sense.
         Runtime = "runtime",
         /// One from a later release.
-        #[serde(other)]
         Other = "other",
     }
 }

@@ -198,7 +198,7 @@ impl Request {
 
 words! {
     /// A call that changes a sandbox.
-    Operation("an operation") {
+    Operation("an operation") else Other {
         /// `create`.
         Create = "create",
         /// `start`. It ends a run only to undo a start that failed half way.
@@ -220,7 +220,6 @@ words! {
         /// `delete`.
         Delete = "delete",
         /// One from a later release.
-        #[serde(other)]
         Other = "other",
     }
 }
@@ -244,7 +243,7 @@ impl Evidence {
 
 words! {
     /// Where a fact comes from.
-    Source("a source of evidence") {
+    Source("a source of evidence") else Other {
         /// A stored request of the driver's caller.
         Intent = "intent",
         /// The kernel witness.
@@ -254,7 +253,6 @@ words! {
         /// The driver's own observation, such as a refused connection or a gap in the evidence.
         Driver = "driver",
         /// One from a later release.
-        #[serde(other)]
         Other = "other",
     }
 }

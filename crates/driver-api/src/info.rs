@@ -116,7 +116,7 @@ words! {
 
 words! {
     /// An interface of the kernel that the witness reads where the host allows it.
-    WitnessSource("a source of the witness") {
+    WitnessSource("a source of the witness") else Other {
         /// `PIDFD_GET_INFO`, from Linux 6.15: the wait status.
         PidfdInfo = "pidfd_info",
         /// The netlink process connector: the wait status, and the time of each death.
@@ -126,7 +126,6 @@ words! {
         /// `/dev/kmsg`: whom the OOM killer chose.
         KernelLog = "kernel_log",
         /// One from a later release.
-        #[serde(other)]
         Other = "other",
     }
 }

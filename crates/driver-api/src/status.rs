@@ -123,20 +123,19 @@ impl Status {
 
 words! {
     /// What the caller last asked for. Restart policies act only on `running`.
-    Desired("a desired state") {
+    Desired("a desired state") else Unknown {
         /// The last call was start, restart, recover or replace.
         Running = "running",
         /// It was never started, or was stopped or killed since.
         Stopped = "stopped",
         /// A state from a later release.
-        #[serde(other)]
         Unknown = "unknown",
     }
 }
 
 words! {
     /// Where a sandbox is in its life.
-    Phase("a phase") {
+    Phase("a phase") else Unknown {
         /// Never started.
         Created = "created",
         /// Every task is alive.
@@ -154,27 +153,25 @@ words! {
         /// The runtime says that a container no longer exists, and this driver did not delete it.
         Gone = "gone",
         /// The runtime cannot be asked and the kernel cannot vouch.
-        #[serde(other)]
         Unknown = "unknown",
     }
 }
 
 words! {
     /// What brings a sandbox back.
-    Remedy("a remedy") {
+    Remedy("a remedy") else Wait {
         /// Nothing is wrong.
         None = "none",
         /// Call `start`.
         Start = "start",
         /// Call `recover`.
         Recover = "recover",
+        /// Do nothing yet: the status is about to change, or cannot be known.
+        Wait = "wait",
         /// Call `replace`: its containers cannot be started or made again as they were.
         Replace = "replace",
         /// Remove the obstacle that a condition names, and call `delete` again.
         Delete = "delete",
-        /// Do nothing yet: the status is about to change, or cannot be known.
-        #[serde(other)]
-        Wait = "wait",
     }
 }
 
@@ -224,33 +221,31 @@ impl ContainerStatus {
 
 words! {
     /// What a container is for.
-    Role("a role") {
+    Role("a role") else Other {
         /// It runs the user's command.
         Workload = "workload",
         /// The pause container, which holds the shared namespaces.
         Anchor = "anchor",
         /// One from a later release.
-        #[serde(other)]
         Other = "other",
     }
 }
 
 words! {
     /// Whether the runtime has a record of a container.
-    Presence("a presence") {
+    Presence("a presence") else Unknown {
         /// It has.
         Present = "present",
         /// It said that it has not.
         Absent = "absent",
         /// It could not be asked.
-        #[serde(other)]
         Unknown = "unknown",
     }
 }
 
 words! {
     /// The state of a container's process.
-    TaskState("a task state") {
+    TaskState("a task state") else Unknown {
         /// There has never been one.
         NotStarted = "not_started",
         /// It is alive.
@@ -262,7 +257,6 @@ words! {
         /// There was one, and the runtime has no trace of it.
         Missing = "missing",
         /// Nobody can say.
-        #[serde(other)]
         Unknown = "unknown",
     }
 }
