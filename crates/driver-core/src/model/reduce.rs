@@ -40,7 +40,10 @@ impl Record {
                 let death = task.die(&mut self.serial, kernel.at);
                 let verdict = match anchor_exiting {
                     // An anchor that is still sound took nothing along, however long ago that was.
-                    Some(None) => (task_anchor == anchor).then_some(false),
+                    // It must be the task's own: a task dies with one anchor, the next is read as
+                    // sound and dies too, and only then does that reading arrive. Seed 176 of the
+                    // histories plays this.
+                    Some(None) => (anchor.is_some() && task_anchor == anchor).then_some(false),
                     // A later reading may show an end that began after the task's.
                     Some(Some(read)) => {
                         kernel.time().filter(|died| read.since(*died) <= AT_ONCE).map(|_| true)
