@@ -38,7 +38,7 @@ impl Workloads for Puppets {
         let mut program = Program::default();
         match spec.command.iter().flatten().map(String::as_str).collect::<Vec<_>>()[..] {
             [] | [puppet::PATH, "graceful"] => {}
-            [puppet::PATH, "stubborn"] => program.on_term = None,
+            [puppet::PATH, "stubborn" | "hang"] => program.on_term = None,
             [puppet::PATH, "server"] => program.ports = [puppet::PORT].into(),
             [puppet::PATH, "exit", code] => {
                 program.exits = Some((code.parse().ok()?, Duration::ZERO))
