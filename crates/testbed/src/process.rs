@@ -6,6 +6,8 @@
 use std::fs;
 
 use anyhow::{Context, Result};
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
 use rustix::process::{Pid, Signal};
 use sandbox_driver::ContainerId;
 
@@ -20,15 +22,10 @@ pub(crate) struct Process {
 
 /// A process that has not exited.
 fn stat(pid: u32) -> Option<Process> {
-    let line = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).ok()?).into_owned();
-    let fields: Vec<&str> = line.rsplit_once(") ")?.1.split(' ').collect();
+    let stat = Stat::from_file(format!("/proc/{pid}/stat")).ok()?;
     // The first thread of a process that is killed becomes a zombie before the others are gone.
-    let ended = matches!(*fields.first()?, "Z" | "X") && *fields.get(17)? == "1";
-    let process = Process {
-        pid,
-        parent: fields.get(1)?.parse().ok()?,
-        started: fields.get(19)?.parse().ok()?,
-    };
+    let ended = matches!(stat.state, 'Z' | 'X') && stat.num_threads == 1;
+    let process = Process { pid, parent: stat.ppid.try_into().ok()?, started: stat.starttime };
     (!ended).then_some(process)
 }
 

@@ -1,6 +1,8 @@
 //! The memory and descriptors that this process holds.
 
 use anyhow::{Result, ensure};
+use procfs_core::FromRead;
+use procfs_core::process::Status;
 use serde::{Deserialize, Serialize};
 
 /// Allocators and SQLite's page cache settle slowly, and pools of connections vary.
@@ -20,10 +22,8 @@ pub struct Usage {
 impl Usage {
     /// `None` on a system without Linux's `/proc`.
     pub(super) fn now() -> Option<Self> {
-        let status = std::fs::read_to_string("/proc/self/status").ok()?;
-        let memory = status.lines().find_map(|line| line.strip_prefix("RssAnon:"))?;
         Some(Self {
-            memory_kib: memory.split_whitespace().next()?.parse().ok()?,
+            memory_kib: Status::from_file("/proc/self/status").ok()?.rssanon?,
             descriptors: std::fs::read_dir("/proc/self/fd").ok()?.count() as u64,
         })
     }
