@@ -35,8 +35,8 @@ pub struct DriverConfig {
     pub pull_timeout: Duration,
     /// The owner for a new state folder, to adopt its containers. An existing one must match.
     pub owner: Option<OwnerId>,
-    /// How often to look for changes that no event announced. The default is 10 s. While the
-    /// kernel vouches for every task, it looks a sixth as often.
+    /// How often to list the containers, for changes that no event announced. The default is 10 s. While the
+    /// kernel vouches for every task, it lists a sixth as often.
     pub relist_interval: Duration,
     /// How long the runtime gets to answer a question. The default is 5 s.
     pub read_timeout: Duration,
@@ -87,7 +87,7 @@ impl DriverConfig {
     }
 }
 
-/// When a driver looks at its sandboxes.
+/// When a driver observes its sandboxes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Mode {

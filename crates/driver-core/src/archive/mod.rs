@@ -42,5 +42,3 @@ pub(crate) use pipe::{CHUNK_BYTES, PipeWriter, pipe};
 pub use pipe::{blocking, consume, on_thread, produce};
 pub use read::Entries;
 pub(crate) use unpack::{Side, unpack};
-
-pub use crate::load::Blobs;

@@ -15,6 +15,12 @@ pub trait Files: Send + Sync + 'static {
     /// Which mounts the other calls see.
     fn visibility(&self) -> Visibility;
 
+    /// Another name for [`visibility`](Self::visibility).
+    #[deprecated(note = "use `visibility`")]
+    fn sight(&self) -> Visibility {
+        self.visibility()
+    }
+
     /// Whether the container has a live task.
     fn is_running(&self) -> bool;
 
@@ -57,6 +63,10 @@ pub enum Visibility {
     /// The backend does not say. A copy out is left to it, and only a spec's tmpfs is refused.
     Unknown,
 }
+
+/// Another name for [`Visibility`].
+#[deprecated(note = "use `Visibility`")]
+pub type Sight = Visibility;
 
 /// A path in a container that leads through no link.
 #[derive(Clone, Debug, PartialEq, Eq)]

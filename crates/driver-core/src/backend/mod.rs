@@ -35,6 +35,8 @@ pub use facts::{
     RuntimeTraits, Snapshot, Task, parse_time,
 };
 pub(crate) use files::NAME_FILES;
+#[allow(deprecated)]
+pub use files::Sight;
 pub use files::{Files, Node, Place, Visibility};
 pub use images::{
     PRESERVED_IMAGES, image_info, image_info_with_volumes, is_preserved, open_archive,
@@ -47,5 +49,3 @@ pub use labels::{Label, Labels, draft_labels, has_image_volumes, is_draft};
 pub use local::LocalFiles;
 pub use manifest::{Descriptor, INDEX_DEPTH, Manifest, Platform};
 pub use reference::Reference;
-
-pub use crate::copy::{Copier, User};

@@ -9,7 +9,6 @@ use tokio::runtime::Handle;
 
 use super::view::View;
 use super::{inward, outward};
-
 use crate::archive::{self, Entries, Kind};
 use crate::backend::{Files, Node};
 

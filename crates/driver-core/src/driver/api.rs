@@ -16,7 +16,7 @@ use sandbox_driver_api::{
 
 use super::link::Link;
 use super::observe::Observer;
-use super::operations::Operations;
+use super::operations::{Operations, Parts};
 use super::probes::Prober;
 use super::records::Records;
 use super::spawner::Spawner;
@@ -97,27 +97,28 @@ impl<B: Backend> Driver<B> {
             commands.clone(),
             spawner.clone(),
         );
+        let parts = Parts::new(
+            config.clone(),
+            link.clone(),
+            records.clone(),
+            observer.clone(),
+            prober.clone(),
+            spawner.clone(),
+        );
         let driver = Self {
             watcher: Watcher::new(
                 link.clone(),
                 records.clone(),
                 observer.clone(),
-                prober.clone(),
+                prober,
                 spawner.clone(),
                 config.relist_interval,
             ),
-            statuses: Statuses::new(records.clone(), observer.clone(), prober.clone()),
             logs: Logs::new(link.clone(), observer.clone(), config.clone()),
-            copies: Copies::new(link.clone(), observer.clone(), config.clone()),
-            images: Images::new(link.clone(), config.clone()),
-            operations: Operations::new(
-                config.clone(),
-                link.clone(),
-                records.clone(),
-                observer.clone(),
-                prober,
-                spawner.clone(),
-            ),
+            statuses: parts.statuses.clone(),
+            copies: parts.copies.clone(),
+            images: parts.images.clone(),
+            operations: Operations::new(parts),
             backend,
             spawner,
             records,

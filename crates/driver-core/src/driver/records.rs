@@ -32,13 +32,17 @@ impl Records {
         self.store.id_of(name).ok_or_else(|| Error::no_such_sandbox(name))
     }
 
-    /// The record with this name, as every process last left it. From here on a call goes by the
-    /// id, so it cannot reach a later sandbox of the same name.
-    pub(super) async fn find(&self, name: &str, if_id: Option<&SandboxId>) -> Result<Arc<Record>> {
+    /// The id with this name, as every process last left it. From here on a call goes by the id,
+    /// so it cannot reach a later sandbox of the same name.
+    pub(super) async fn find_id(&self, name: &str, if_id: Option<&SandboxId>) -> Result<SandboxId> {
         self.store.sync().await?;
         let id = self.id_of(name)?;
         Error::check_id(name, &id, if_id)?;
-        self.store.get(&id)
+        Ok(id)
+    }
+
+    pub(super) async fn find(&self, name: &str, if_id: Option<&SandboxId>) -> Result<Arc<Record>> {
+        self.store.get(&self.find_id(name, if_id).await?)
     }
 
     /// Changes a record and publishes the result.

@@ -15,13 +15,23 @@ impl Moment {
     }
 }
 
+/// How many revisions a reboot skips. A power cut can lose the last observations, but not their
+/// published revisions.
+const REBOOT_REVISIONS: u64 = 1000;
+
 impl Record {
+    /// Takes the revision past any that this many writes could have reached, for want of the last.
+    pub(crate) fn skip_revisions(&mut self, writes: u64) {
+        if let Some(status) = self.status.as_mut().map(std::sync::Arc::make_mut) {
+            status.revision = status.revision.max(writes * (REBOOT_REVISIONS + 1));
+        }
+    }
+
     /// Notices a wall clock that was set, or a reboot.
     pub(crate) fn check_clock(&mut self, now: Moment) {
         if now.boot != self.clock.boot {
-            // A power cut can lose the last observations, but not their published revisions.
             if let Some(status) = &mut self.status {
-                std::sync::Arc::make_mut(status).revision += 1000;
+                std::sync::Arc::make_mut(status).revision += REBOOT_REVISIONS;
             }
             self.clock = now;
         } else if now.is_past_a_step(self.clock) {

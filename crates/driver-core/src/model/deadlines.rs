@@ -128,6 +128,12 @@ pub(crate) fn longest_grace(spec: &SandboxSpec, given: Option<Duration>) -> Dura
     given.or(own.max()).unwrap_or_default()
 }
 
+/// The pause before an observation that is due at `deadline`. A slow write of the one before must
+/// not use it all up, or a busy host would be asked without rest.
+pub(crate) fn pause_until(deadline: Moment, now: Moment) -> Duration {
+    deadline.since(now).max(SOONEST).unsigned_abs()
+}
+
 /// The pauses between the observations of a caller who waits for a change.
 pub(crate) fn waiting_pauses() -> impl Iterator<Item = Duration> {
     std::iter::successors(Some(millis(10)), |pause| Some((*pause * 3 / 2).min(millis(250))))

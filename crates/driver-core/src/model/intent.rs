@@ -7,7 +7,6 @@ use sandbox_driver_api::{Request, Signal};
 use serde::{Deserialize, Serialize};
 
 use super::windows::IN_TRANSIT;
-
 use crate::clock::Moment;
 
 /// One signal that the driver means to send. It is on disk before the signal is.

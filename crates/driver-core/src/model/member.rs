@@ -122,11 +122,12 @@ impl Generation {
     /// Fails if a container that this release made for it would lack something, such as a guard.
     pub(crate) fn require_known(&self) -> Result<()> {
         let mut keys = self.spec.unknown_keys().chain(self.lost_keys.iter().map(String::as_str));
-        keys.next().map_or(Ok(()), |key| {
-Err(Error::unsupported(format_args!(
-                "{:?}, which a later release put in the spec of {}: use that release, or replace it",
-excerpt(key), self.spec.name)))
-})
+        let Some(key) = keys.next() else { return Ok(()) };
+        Err(Error::unsupported(format_args!(
+            "{:?}, which a later release put in the spec of {}: use that release, or replace it",
+            excerpt(key),
+            self.spec.name
+        )))
     }
 
     pub(crate) fn member(&self, name: &str) -> Option<&Member> {

@@ -113,13 +113,14 @@ impl Record {
     /// Reads a stored record.
     pub(crate) fn from_json(stored: &[u8]) -> serde_json::Result<Self> {
         let mut record: Self = serde_json::from_slice(stored)?;
-        for (index, member) in record.current.members.iter_mut().enumerate() {
-            if let Some(task) =
-                member.task.as_mut().filter(|task| task.verdict.is_some() && task.is_open())
-            {
-                let json: serde_json::Value = serde_json::from_slice(stored)?;
-                let cause = &json["current"]["members"][index]["life"]["verdict"]["cause"];
-                task.has_unfamiliar_cause = cause != Cause::Unknown.as_str();
+        let reads_unknown = |task: &TaskRecord| task.verdict.is_some() && task.is_open();
+        if record.members().iter().filter_map(|member| member.task.as_ref()).any(reads_unknown) {
+            let json: serde_json::Value = serde_json::from_slice(stored)?;
+            for (index, member) in record.current.members.iter_mut().enumerate() {
+                if let Some(task) = member.task.as_mut().filter(|task| reads_unknown(task)) {
+                    let cause = &json["current"]["members"][index]["life"]["verdict"]["cause"];
+                    task.has_unfamiliar_cause = cause != Cause::Unknown.as_str();
+                }
             }
         }
         Ok(record)

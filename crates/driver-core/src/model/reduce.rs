@@ -41,8 +41,7 @@ impl Record {
                 let verdict = match anchor_exiting {
                     // An anchor that is still sound took nothing along, however long ago that was.
                     // It must be the task's own: a task dies with one anchor, the next is read as
-                    // sound and dies too, and only then does that reading arrive. Seed 176 of the
-                    // histories plays this.
+                    // sound and dies too, and only then does that reading arrive.
                     Some(None) => (anchor.is_some() && task_anchor == anchor).then_some(false),
                     // A later reading may show an end that began after the task's.
                     Some(Some(read)) => {

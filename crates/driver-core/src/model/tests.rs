@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use sandbox_driver_api::{
-    ByteSize, ContainerId, ContainerSpec, Operation, Phase, Request, SandboxId, SandboxSpec, Signal,
+    ByteSize, ContainerId, ContainerSpec, Operation, Phase, Request, Role, SandboxId, SandboxSpec,
+    Signal,
 };
 
 use super::windows::KILL_WINDOW;
@@ -408,6 +409,34 @@ fn a_death_shows_at_once_and_the_kernel_wins_over_the_runtime() {
     bench.observe(3000, Some(snapshot(Task::Running, 0)));
     assert_eq!((bench.phase(), bench.cause()), (Phase::Exited, "signaled"));
     assert!(bench.record.status.unwrap().has(sandbox_driver_api::ConditionKind::StateMismatch));
+}
+
+#[test]
+fn a_sound_reading_of_a_later_anchor_does_not_clear_the_one_that_a_task_died_with() {
+    for (anchor_alive, own_anchor, exiting) in
+        [(true, true, Some(false)), (true, false, None), (false, false, None)]
+    {
+        let mut bench = Bench::new(true);
+        let sound = bench.kernel_state;
+        let mut anchor = bench.record.members()[0].clone();
+        anchor.role = Role::Anchor;
+        let task = anchor.task.as_mut().unwrap();
+        if !anchor_alive {
+            task.die(&mut bench.record.serial, at(200));
+        }
+        let members = &mut bench.record.current.members;
+        members[0].task.as_mut().unwrap().anchor = own_anchor.then_some(task.serial);
+        members.insert(0, anchor);
+
+        bench.kernel_sees(100, KILLED, None);
+        let dead = bench.kernel_state;
+        bench.record.witness(|member| match member.role {
+            Role::Anchor => sound.as_slice(),
+            _ => dead.as_slice(),
+        });
+        let death = bench.record.members()[1].task.as_ref().unwrap().death.as_ref().unwrap();
+        assert_eq!(death.anchor_exiting, exiting, "alive: {anchor_alive}, own: {own_anchor}");
+    }
 }
 
 #[test]

@@ -273,6 +273,14 @@ impl Db {
         Ok(self.sql(|c| c.query_row(sql, [id.as_str()], |_| Ok(())).optional())?.is_some())
     }
 
+    /// The last run that ended, or 0, and its exit if that can be read.
+    pub(super) fn last_run(&self, id: &SandboxId) -> Result<(u64, Option<Exit>)> {
+        let sql = "SELECT run, exit FROM exits WHERE sandbox = ? ORDER BY run DESC LIMIT 1";
+        let last = self.rows::<i64>(sql, [id.as_str()])?.pop();
+        Ok(last
+            .map_or((0, None), |(run, json)| (run.cast_unsigned(), self.decode_exit(&json).ok())))
+    }
+
     pub(super) fn history(&self, id: &SandboxId) -> Result<Vec<Exit>> {
         let sql = "SELECT run, exit FROM exits WHERE sandbox = ? ORDER BY run";
         self.rows::<i64>(sql, [id.as_str()])?

@@ -33,7 +33,8 @@ enum Item {
 enum Topic {
     Sandbox(SandboxId),
     Synced,
-    Health,
+    Failure,
+    CaughtUp,
 }
 
 struct Queue {
@@ -134,25 +135,33 @@ impl Queue {
         }
     }
 
-    /// Keeps each sandbox's latest item, in the place of its first.
+    /// Keeps each sandbox's latest item, in the place of its first. The latest failure and the
+    /// latest end of one stay in their own places, so that `Synced` follows what was caught up on.
     fn compact(&mut self) {
         let mut places = HashMap::new();
-        let mut kept: Vec<Item> = Vec::new();
+        let mut kept: Vec<Option<Item>> = Vec::new();
         for item in self.items.drain(..) {
             let topic = match &item {
                 Item::Status(status) => Topic::Sandbox(status.id.clone()),
                 Item::Deleted(deleted) => Topic::Sandbox(deleted.id.clone()),
                 Item::Synced => Topic::Synced,
-                Item::Health(_) => Topic::Health,
+                Item::Health(Some(_)) => Topic::Failure,
+                Item::Health(None) => Topic::CaughtUp,
             };
-            let place = *places.entry(topic).or_insert(kept.len());
-            match kept.get_mut(place) {
-                Some(earlier) => *earlier = item,
-                None => kept.push(item),
+            let place = places.entry(topic).or_insert(kept.len());
+            match kept.get_mut(*place) {
+                Some(earlier) if matches!(item, Item::Health(_)) => {
+                    *earlier = None;
+                    *place = kept.len();
+                    kept.push(Some(item));
+                }
+                Some(earlier) => *earlier = Some(item),
+                None => kept.push(Some(item)),
             }
         }
-        kept.retain(|item| !matches!(item, Item::Deleted(gone) if !self.told.contains(&gone.id)));
-        self.items = kept.into();
+        let is_news =
+            |item: &Item| !matches!(item, Item::Deleted(gone) if !self.told.contains(&gone.id));
+        self.items = kept.into_iter().flatten().filter(is_news).collect();
     }
 }
 
@@ -193,5 +202,22 @@ mod tests {
             .collect();
         assert!(revisions.is_sorted() && revisions.last() == Some(&50_000));
         assert_eq!(rest[1..3], [Event::Synced, Event::Deleted(doomed)]);
+    }
+
+    #[tokio::test]
+    async fn a_stalled_watcher_hears_of_a_failure_and_is_synced_only_after_what_it_missed() {
+        let mut hub = Hub::default();
+        let events = hub.subscribe([], None);
+        for outage in 1..=BACKLOG as u64 {
+            hub.set_failure(Some(Error::invalid("down")));
+            hub.status(&status("web", outage));
+            hub.set_failure(None);
+        }
+        lock(&hub.watchers[0].0).compact();
+        drop(hub);
+
+        let web = Event::from(Status::clone(&status("web", BACKLOG as u64)));
+        let rest: Vec<_> = events.map(Result::ok).collect().await;
+        assert_eq!(rest, [Some(Event::Synced), Some(web), None, Some(Event::Synced), None]);
     }
 }

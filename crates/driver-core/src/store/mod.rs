@@ -277,21 +277,24 @@ impl Shared {
     fn insert(&self, mut record: Record) -> Result<()> {
         let inserted = self.commit(Durability::Intent, |db, seq| {
             let cache = lock(&self.cache);
-            match (cache.id_of(record.name()), cache.unreadable(&record.id)) {
-                (None, None) => {}
-                (Some(id), Some(row)) if *id == record.id => {
-                    record.status.clone_from(&row.placeholder.status);
-                    // A lease that the writer still holds must not share its token with the next.
-                    record.serial = record.serial.max(row.placeholder.serial);
-                    record.exit = db.history(id).unwrap_or_default().pop();
-                    record.run = record.exit.as_ref().map_or(0, |exit| exit.run);
-                }
+            let earlier = match (cache.id_of(record.name()), cache.unreadable(&record.id)) {
+                (None, None) => None,
+                (Some(id), Some(row)) if *id == record.id => Some(row.clone()),
                 _ => {
                     let message = format!("there is already a sandbox named {:?}", record.name());
                     return Err(Error::new(ErrorKind::AlreadyExists, message));
                 }
-            }
+            };
             drop(cache);
+            if let Some(earlier) = earlier {
+                record.status.clone_from(&earlier.placeholder.status);
+                if earlier.is_damaged {
+                    record.skip_revisions(seq.cast_unsigned());
+                }
+                // A lease that the writer still holds must not share its token with the next.
+                record.serial = record.serial.max(earlier.placeholder.serial);
+                (record.run, record.exit) = db.last_run(&record.id)?;
+            }
             let is_plain = db.put(seq, &record, true)?;
             db.put_exits(&record)?;
             let row = Row { record: Arc::new(record), saved: true, is_plain };

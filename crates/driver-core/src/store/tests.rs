@@ -3,10 +3,10 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use sandbox_driver_api::{ContainerSpec, Desired, SandboxSpec};
+use sandbox_driver_api::{Cause, ContainerSpec, Desired, SandboxSpec};
 
 use super::*;
-use crate::clock::{Clock, SystemClock};
+use crate::clock::{Clock, Moment, SystemClock};
 use crate::model::Generation;
 
 fn record(name: &str) -> Record {
@@ -139,6 +139,34 @@ async fn a_damaged_record_keeps_no_other_out_and_is_left_as_it_is() {
         drop(store);
         assert_eq!(fs::read(&file).unwrap(), before);
     }
+}
+
+#[tokio::test]
+async fn a_rebuilt_record_goes_on_from_the_last_run_and_past_every_revision() {
+    let folder = tempfile::tempdir().unwrap();
+    let gateway = Store::open(folder.path(), None).await.unwrap();
+    let id = record("web").id;
+    gateway.insert(record("web")).await.unwrap();
+    for run in 1..=3 {
+        let end_and_reboot = |record: &mut Record| {
+            record.exit = Some(Exit::new(run, "main", Cause::Exited, record.clock.wall));
+            record.check_clock(Moment { boot: record.clock.boot ^ 1, ..record.clock });
+            record.publish(record.clock);
+            Ok(())
+        };
+        gateway.update(&id, Durability::Intent, end_and_reboot).await.unwrap();
+    }
+    let revision = |store: &Store| store.get(&id).unwrap().status.as_ref().unwrap().revision;
+    let seen = revision(&gateway);
+    let damage = "UPDATE sandboxes SET record = ''; UPDATE exits SET exit = '' WHERE run = 1";
+    let database = rusqlite::Connection::open(folder.path().join(db::FILE)).unwrap();
+    database.execute_batch(damage).unwrap();
+
+    Store::open(folder.path(), None).await.unwrap().insert(record("web")).await.unwrap();
+    gateway.sync().await.unwrap();
+    assert!(revision(&gateway) > seen);
+    let rebuilt = gateway.get(&id).unwrap();
+    assert_eq!((rebuilt.run, rebuilt.exit.as_ref().map(|exit| exit.run)), (3, Some(3)));
 }
 
 #[tokio::test]

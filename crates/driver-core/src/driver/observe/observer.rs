@@ -16,7 +16,7 @@ use crate::driver::link::Link;
 use crate::driver::records::{Records, log_failure};
 use crate::driver::spawner::Spawner;
 use crate::lock;
-use crate::model::deadlines::{RETRY, SETTLE_TIMEOUT, waiting_pauses};
+use crate::model::deadlines::{RETRY, SETTLE_TIMEOUT, pause_until, waiting_pauses};
 use crate::model::{Context, Member, Record, Reduced, WatchState};
 use crate::store::Durability;
 
@@ -154,13 +154,13 @@ impl Observer {
                     Some(self.records.now().later_by(signed(RETRY)))
                 }
             };
-            // An operation takes the lease while the observation is stored, and its `follow_up`
-            // finds this worker still here. So the record has the last word on leaving.
+            // Another process takes the lease while the observation is stored, and the `follow_up`
+            // for that finds this worker still here. So the record has the last word on leaving.
             let deadline = || deadline.or_else(|| self.next_poll(&*store.get(&id).ok()?));
             match self.queue.done(&id, failed, deadline) {
                 Next::Again => {}
                 Next::SleepUntil(deadline) => {
-                    let left = deadline.since(self.records.now()).try_into().unwrap_or_default();
+                    let left = pause_until(deadline, self.records.now());
                     let _ = tokio::time::timeout(left, wake.notified()).await;
                 }
                 Next::Leave => return,

@@ -16,12 +16,7 @@ use super::parts::Parts;
 use super::remove::removes_image_volumes;
 use super::run::{measured, operate};
 use super::{adopt, create, gc, kill};
-use crate::DriverConfig;
-use crate::driver::link::Link;
-use crate::driver::observe::Observer;
-use crate::driver::probes::Prober;
-use crate::driver::records::{Records, if_found, published};
-use crate::driver::spawner::Spawner;
+use crate::driver::records::{if_found, published};
 use crate::model::Record;
 use crate::model::deadlines::{DEFAULT_READY_TIMEOUT, NO_GRACE, longest_grace};
 use crate::store::Durability;
@@ -32,15 +27,8 @@ pub(crate) struct Operations {
 }
 
 impl Operations {
-    pub(crate) fn new(
-        config: Arc<DriverConfig>,
-        link: Arc<Link>,
-        records: Records,
-        observer: Arc<Observer>,
-        prober: Arc<Prober>,
-        spawner: Spawner,
-    ) -> Self {
-        Self { parts: Arc::new(Parts::new(config, link, records, observer, prober, spawner)) }
+    pub(in crate::driver) fn new(parts: Parts) -> Self {
+        Self { parts: Arc::new(parts) }
     }
 
     async fn find(&self, name: &str, if_id: Option<SandboxId>) -> Result<Arc<Record>> {
@@ -162,10 +150,8 @@ impl Operations {
 
     /// A sandbox can be deleted even if its record cannot be read.
     async fn find_to_delete(&self, name: &str, if_id: Option<SandboxId>) -> Result<Arc<Record>> {
-        let (records, store) = (&self.parts.records, self.parts.records.store());
-        store.sync().await?;
-        let id = records.id_of(name)?;
-        Error::check_id(name, &id, if_id.as_ref())?;
+        let id = self.parts.records.find_id(name, if_id.as_ref()).await?;
+        let store = self.parts.records.store();
         if let Some(row) = store.unreadable(&id) {
             adopt::adopt_for_deletion(&self.parts, &row.placeholder).await?;
         }

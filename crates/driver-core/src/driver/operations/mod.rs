@@ -24,3 +24,4 @@ mod run;
 mod staging;
 
 pub(super) use calls::Operations;
+pub(super) use parts::Parts;

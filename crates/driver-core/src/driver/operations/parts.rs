@@ -12,7 +12,7 @@ use crate::driver::spawner::Spawner;
 use crate::driver::statuses::Statuses;
 use crate::driver::transfer::{Copies, Images};
 
-pub(super) struct Parts {
+pub(in crate::driver) struct Parts {
     pub config: Arc<DriverConfig>,
     pub link: Arc<Link>,
     pub records: Records,
@@ -22,14 +22,14 @@ pub(super) struct Parts {
     pub statuses: Statuses,
     pub copies: Copies,
     pub images: Images,
-    pub containers: Containers,
-    pub files: PlacedFiles,
-    pub signals: Signals,
-    pub volumes: Volumes,
+    pub(super) containers: Containers,
+    pub(super) files: PlacedFiles,
+    pub(super) signals: Signals,
+    pub(super) volumes: Volumes,
 }
 
 impl Parts {
-    pub(super) fn new(
+    pub(in crate::driver) fn new(
         config: Arc<DriverConfig>,
         link: Arc<Link>,
         records: Records,

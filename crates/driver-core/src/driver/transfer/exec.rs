@@ -99,10 +99,10 @@ impl Commands {
         let serial = member.alive().map(|task| task.serial);
         async move {
             let mut changes = store.changes();
-            let tasks = |record: Arc<Record>| {
+            let is_alive = |record: Arc<Record>| {
                 record.tagged(&tag).and_then(Member::alive).map(|task| task.serial) == serial
             };
-            while store.get(&id).is_ok_and(tasks) && changes.changed().await.is_ok() {}
+            while store.get(&id).is_ok_and(is_alive) && changes.changed().await.is_ok() {}
         }
     }
 

@@ -13,7 +13,6 @@ use crate::model::event_log::LoggedEvent;
 use crate::model::windows::{
     KILL_WINDOW, PING_LAG, ROUNDING, SLACK, STOP_WINDOW, TOGETHER, TOO_SOON_TO_RESTART, USUAL_STOP,
 };
-
 use crate::model::{self, Answer, Ping, SignalIntent};
 
 pub(super) enum Requester {
