@@ -13,7 +13,6 @@ use containerd_client::services::v1::{
 use containerd_client::tonic::Code;
 use futures::future::{BoxFuture, Shared};
 use futures::{FutureExt, StreamExt, TryStreamExt};
-
 use sandbox_driver_api::{
     ContainerId, Error, ExecRequest, Output, OutputStream, Result, StreamKind, TerminalSize, Writer,
 };

@@ -29,7 +29,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-
 use futures::stream::BoxStream;
 use sandbox_driver_api::{
     Capability, ContainerId, Error, ErrorKind, ExecRequest, ImageInfo, LogOptions, OutputStream,

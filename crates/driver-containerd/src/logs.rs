@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use jiff::Timestamp;
-
 use sandbox_driver_api::StreamKind;
 use sandbox_driver_core::backend::logs::{LogFiles, Record};
 use sandbox_driver_helper::segments::{self, HEADER_BYTES};

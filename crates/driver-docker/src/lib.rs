@@ -16,7 +16,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-
 use bollard::models::{
     ContainerConfig as CommitConfig, ContainerSummaryStateEnum, VolumeCreateRequest,
 };

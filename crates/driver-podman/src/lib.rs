@@ -17,14 +17,11 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
-
 use podman_api::opts::{ContainerListFilter, ContainerListOpts, VolumeCreateOpts};
-
 use sandbox_driver_api::{
     Capability, ContainerId, Error, ErrorKind, ExecRequest, ImageInfo, LogOptions, OutputStream,
     PullOptions, Reader, Result, Signal,
 };
-
 use sandbox_driver_core::backend::{
     self, Backend, ContainerConfig, Delivery, Files, Label, Labels, Launch, Listed, Pong,
     Reference, RuntimeEvent, RuntimeInfo, Snapshot, Spawned, socket,

@@ -1,7 +1,6 @@
 //! The command line's grammar.
 
 use std::net::SocketAddr;
-
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -179,7 +178,6 @@ pub(crate) struct Stop {
     pub name: String,
     #[command(flatten)]
     pub guard: IfId,
-
     /// How long its workloads get before SIGKILL [default: their stop timeout, or 10s]
     #[arg(short = 't', long, value_parser = duration, value_name = "TIME")]
     pub grace: Option<Duration>,
@@ -239,7 +237,6 @@ pub(crate) struct Remove {
     pub all: bool,
     #[command(flatten)]
     pub guard: IfId,
-
     /// Also remove its named volumes, unless another container uses them
     #[arg(short, long)]
     pub volumes: bool,
@@ -317,7 +314,6 @@ pub(crate) struct Cp {
     pub follow_link: bool,
     #[command(flatten)]
     pub guard: IfId,
-
     /// NAME:PATH, a path of this host, or - for a tar archive on standard input
     #[arg(value_parser = Place::parser(), value_name = "SRC")]
     pub from: Place,

@@ -9,7 +9,6 @@ use sandbox_driver::{
 
 use crate::args::{Cli, Command, Image, Remove, Replace, Stop};
 use crate::output::{Output, Result};
-
 use crate::target::Target;
 use crate::{copy, describe, doctor, exec, explain, images, metrics, spec, streams, tables, watch};
 

@@ -17,10 +17,10 @@ use serde_json::Value;
 
 fn main() -> std::process::ExitCode {
     sandbox_driver_testbed::run_live_tests(&[
-        ("a_released_state_folder_opens_whole", |bed| Box::pin(opens_whole(bed))),
-        ("released_containers_keep_working", |bed| Box::pin(keep_working(bed))),
-        ("released_containers_are_adopted", |bed| Box::pin(are_adopted(bed))),
-        ("a_released_watcher_shares_the_folder", |bed| Box::pin(side_by_side(bed))),
+        ("a_released_state_folder_opens_whole", |testbed| Box::pin(opens_whole(testbed))),
+        ("released_containers_keep_working", |testbed| Box::pin(keep_working(testbed))),
+        ("released_containers_are_adopted", |testbed| Box::pin(are_adopted(testbed))),
+        ("a_released_watcher_shares_the_folder", |testbed| Box::pin(side_by_side(testbed))),
     ])
 }
 
@@ -58,8 +58,8 @@ async fn as_released(ctl: &Ctl, script: &str) -> Result<String> {
 }
 
 /// Has the released binary make a sandbox in each phase that lasts.
-async fn populate(bed: &Testbed) -> Result<Ctl> {
-    let ctl = Ctl::new(bed);
+async fn populate(testbed: &Testbed) -> Result<Ctl> {
+    let ctl = Ctl::new(testbed);
     let pod = POD.replace("IMAGE", IMAGE);
     std::fs::write(ctl.state.with_file_name("pod.toml"), pod)?;
     let script = r#"
@@ -77,8 +77,8 @@ async fn populate(bed: &Testbed) -> Result<Ctl> {
     Ok(ctl)
 }
 
-async fn opens_whole(bed: &Testbed) -> Result<()> {
-    let ctl = populate(bed).await?;
+async fn opens_whole(testbed: &Testbed) -> Result<()> {
+    let ctl = populate(testbed).await?;
     let before: Vec<Status> =
         serde_json::from_str(&as_released(&ctl, "sandboxctl --json list").await?)?;
     let mut histories = Vec::new();
@@ -111,15 +111,15 @@ const WHOLE: (&str, &str) = (
     "hunter2 copied mounted volume",
 );
 
-async fn keep_working(bed: &Testbed) -> Result<()> {
-    let ctl = populate(bed).await?;
+async fn keep_working(testbed: &Testbed) -> Result<()> {
+    let ctl = populate(testbed).await?;
     let root = ("sandboxctl cp pod:/data copy; cat copy", "root");
     ctl.expect(&[WHOLE, root, ("sandboxctl logs pod", "began\nbegan")]).await?;
     ensure!(ctl.status("resume paused").await?.ready && ctl.status("start stopped").await?.ready);
 
     let mut watch = ctl.follow("watch").await?;
     let side = id(&ctl.status("status pod").await?, "side")?;
-    bed.inject(Fault::KillTask(side)).await?;
+    testbed.inject(Fault::KillTask(side)).await?;
     let ended = |status: &Status| status.container("side").is_some_and(|side| side.exit.is_some());
     let broken = watch.until(ended).await?;
     let cause = broken.container("side").and_then(|side| side.exit.clone()).map(|exit| exit.cause);
@@ -131,12 +131,12 @@ async fn keep_working(bed: &Testbed) -> Result<()> {
     ctl.expect(&[WHOLE]).await?;
     ctl.shell("for name in pod paused stopped exited; do sandboxctl rm --volumes $name; done")
         .await?;
-    ensure!(bed.containers().await?.is_empty());
+    ensure!(testbed.containers().await?.is_empty());
     Ok(())
 }
 
-async fn are_adopted(bed: &Testbed) -> Result<()> {
-    let ctl = populate(bed).await?;
+async fn are_adopted(testbed: &Testbed) -> Result<()> {
+    let ctl = populate(testbed).await?;
     let (before, owner) =
         (ctl.status("status pod").await?, ctl.json::<DriverInfo>("info").await?.owner);
     std::fs::remove_dir_all(&ctl.state)?;
@@ -147,8 +147,8 @@ async fn are_adopted(bed: &Testbed) -> Result<()> {
 }
 
 /// The gateway is still the old one, and an operator has the new command line.
-async fn side_by_side(bed: &Testbed) -> Result<()> {
-    let ctl = populate(bed).await?;
+async fn side_by_side(testbed: &Testbed) -> Result<()> {
+    let ctl = populate(testbed).await?;
     let mut old = ctl.beside(&released()?);
     let old = old.args(["--json", "watch"]).stdout(std::process::Stdio::piped()).spawn()?;
     let mut watch = ctl::Follower::of(old).await?;

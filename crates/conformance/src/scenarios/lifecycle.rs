@@ -7,7 +7,6 @@ use sandbox_driver_api::{
     Capability, ConditionKind, ContainerSpec, DeleteOptions, Desired, ErrorKind, KillOptions,
     Namespace, Operation, Phase, Presence, PullPolicy, SandboxSpec, Signal, TaskState,
 };
-
 use tokio::time::Instant;
 
 use super::common::{NET_AND_IPC, WAIT_STATUS, grace, shares_with_anchor};

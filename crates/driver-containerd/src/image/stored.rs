@@ -11,7 +11,6 @@ use containerd_client::services::v1::{
 };
 use containerd_client::tonic::Code;
 use containerd_client::types::Descriptor as Stored;
-
 use sandbox_driver_api::{Error, ImageInfo, Result};
 use sandbox_driver_core::backend::{
     Descriptor, INDEX_DEPTH, Manifest, Platform, Reference, image_info_with_volumes,

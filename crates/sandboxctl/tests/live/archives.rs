@@ -7,8 +7,8 @@ use sandbox_driver_testbed::{CustomImage, Testbed};
 
 use crate::ctl::Ctl;
 
-pub(crate) async fn copies(bed: &Testbed) -> Result<()> {
-    let (ctl, image) = (Ctl::new(bed), bed.realistic_image().await?.name);
+pub(crate) async fn copies(testbed: &Testbed) -> Result<()> {
+    let (ctl, image) = (Ctl::new(testbed), testbed.realistic_image().await?.name);
     ctl.status(&format!("run --name web {image}")).await?;
     let sparse =
         "for at in $(seq 0 40); do echo $at | dd of=holes bs=64k seek=$((at * 2)) status=none; done
@@ -84,8 +84,8 @@ pub(crate) const TO_LAYOUT: &str = r#"rm -rf parts layout; mkdir -p parts layout
     echo "{\"schemaVersion\": 2, \"manifests\": [$(blob list index.v1+json "$notes")]}" >layout/index.json
     echo '{"imageLayoutVersion": "1.0.0"}' >layout/oci-layout"#;
 
-pub(crate) async fn loads(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn loads(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     let ways = [
         "sandboxctl load - <saved",
         "gzip <saved | sandboxctl load /dev/stdin",
@@ -103,7 +103,7 @@ pub(crate) async fn loads(bed: &Testbed) -> Result<()> {
     ];
     for (number, way) in ways.into_iter().enumerate() {
         let name = format!("localhost/way:{number}");
-        CustomImage::new(&name, number.to_string()).write(&bed.scratch("saved"))?;
+        CustomImage::new(&name, number.to_string()).write(&testbed.scratch("saved"))?;
         ctl.shell(TO_LAYOUT).await?;
         let run = format!(
             "sandboxctl run --name web {name} >/dev/null; sandboxctl exec web cat /stamp; sandboxctl rm web"
@@ -111,9 +111,9 @@ pub(crate) async fn loads(bed: &Testbed) -> Result<()> {
         ctl.expect(&[(way, &name), (&run, &format!("{number}web"))]).await?;
     }
 
-    CustomImage::new("localhost/bad:1", "bad").write(&bed.scratch("saved"))?;
+    CustomImage::new("localhost/bad:1", "bad").write(&testbed.scratch("saved"))?;
     ctl.shell(TO_LAYOUT).await?;
-    let before = bed.traces().await?;
+    let before = testbed.traces().await?;
     let last = "$(grep -o '[0-9a-f]*\\.tar' parts/manifest.json | tail -1)";
     for (spoil, cause) in [
         ("echo '<html>' >bad", "not a tar archive"),
@@ -125,11 +125,11 @@ pub(crate) async fn loads(bed: &Testbed) -> Result<()> {
         ("head -c 17M /dev/zero >layout/index.json; tar -C layout -cf bad .", "limit of 16 MiB"),
     ] {
         ctl.shell(spoil).await?;
-        let load = format!("load {}", bed.scratch("bad").display());
+        let load = format!("load {}", testbed.scratch("bad").display());
         ctl.refused(&load, 2, cause).await?;
         ctl.refused(&load, 2, "/bad").await?;
     }
-    ensure!(bed.traces().await?.is_subset(&before), "a bad archive has left something");
+    ensure!(testbed.traces().await?.is_subset(&before), "a bad archive has left something");
     ensure!(ctl.json::<ImageInfo>("image inspect localhost/bad:1").await.is_err());
     Ok(())
 }

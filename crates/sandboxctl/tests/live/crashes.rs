@@ -15,8 +15,8 @@ const KILLS: usize = 100;
 const RUN: &str = "run --name web -v work:/work IMAGE";
 const CALLS: [&str; 4] = ["stop --grace 2s web", "replace --grace 2s web", "rm web", RUN];
 
-pub(crate) async fn sigkills(bed: &Testbed) -> Result<()> {
-    let (ctl, mut dice) = (Ctl::new(bed), fastrand::Rng::with_seed(1));
+pub(crate) async fn sigkills(testbed: &Testbed) -> Result<()> {
+    let (ctl, mut dice) = (Ctl::new(testbed), fastrand::Rng::with_seed(1));
     ctl.status(RUN).await?;
     ctl.text("exec web -- echo kept >/work/mark").await?;
     // A whole run of each call shows how wide its window is.
@@ -40,16 +40,16 @@ pub(crate) async fn sigkills(bed: &Testbed) -> Result<()> {
             kills += 1;
         }
         let case = || format!("after SIGKILL {kills}, {moment:?} into `{call}`");
-        web = mend(bed, &ctl, call, &web).await.with_context(case)?;
+        web = mend(testbed, &ctl, call, &web).await.with_context(case)?;
     }
     ctl.text("rm --all").await?;
-    ensure!(bed.containers().await?.is_empty(), "containers are left");
+    ensure!(testbed.containers().await?.is_empty(), "containers are left");
     // The reset fails if the bystander was touched.
-    bed.reset().await
+    testbed.reset().await
 }
 
 /// Does what a gateway does after a crash, and checks that one whole sandbox comes of it.
-async fn mend(bed: &Testbed, ctl: &Ctl, call: &str, before: &Status) -> Result<Status> {
+async fn mend(testbed: &Testbed, ctl: &Ctl, call: &str, before: &Status) -> Result<Status> {
     let recovered = ctl.command("recover web").output().await?;
     if recovered.status.code() == Some(3) && matches!(call, RUN | "rm web") {
         ctl.status(RUN).await?;
@@ -66,8 +66,8 @@ async fn mend(bed: &Testbed, ctl: &Ctl, call: &str, before: &Status) -> Result<S
 
     // A create that the dead driver had sent may land at any time, even between gc and the count.
     let began = Instant::now();
-    while bed.containers().await?.len() > 1 {
-        ensure!(began.elapsed() < DEADLINE, "gc does not clear {:#?}", bed.containers().await?);
+    while testbed.containers().await?.len() > 1 {
+        ensure!(began.elapsed() < DEADLINE, "gc does not clear {:#?}", testbed.containers().await?);
         ctl.json::<Vec<Leftover>>("gc").await?;
         tokio::time::sleep(Duration::from_millis(20)).await;
     }

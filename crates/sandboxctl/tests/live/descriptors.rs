@@ -14,8 +14,8 @@ use crate::ctl::{Ctl, Follower};
 const SANDBOXES: usize = 8;
 const LIMIT: usize = 80;
 
-pub(crate) async fn too_few(bed: &Testbed) -> Result<()> {
-    let (ctl, mut containers) = (Ctl::new(bed), Vec::new());
+pub(crate) async fn too_few(testbed: &Testbed) -> Result<()> {
+    let (ctl, mut containers) = (Ctl::new(testbed), Vec::new());
     for number in 0..SANDBOXES {
         let mut status = ctl.status(&format!("run --name s{number} IMAGE")).await?;
         containers.push(status.containers.remove(0).id.context("it has no id")?);
@@ -25,7 +25,7 @@ pub(crate) async fn too_few(bed: &Testbed) -> Result<()> {
     watch.env("SANDBOX_LOG", "warn");
     let mut watch = Follower::of(watch.stdout(Stdio::piped()).spawn()?).await?;
     for container in containers {
-        bed.inject(Fault::KillTask(container)).await?;
+        testbed.inject(Fault::KillTask(container)).await?;
     }
     let mut ended = HashSet::new();
     while ended.len() < SANDBOXES {

@@ -16,8 +16,8 @@ async fn prescribes(ctl: &Ctl, arguments: &str, status: i32, fix: &str) -> Resul
     Ok(())
 }
 
-pub(crate) async fn finds(bed: &Testbed) -> Result<()> {
-    let (mut ctl, endpoint) = (Ctl::new(bed), bed.url().parse::<Endpoint>()?);
+pub(crate) async fn finds(testbed: &Testbed) -> Result<()> {
+    let (mut ctl, endpoint) = (Ctl::new(testbed), testbed.url().parse::<Endpoint>()?);
     // No variable stands for this option, so a URL that is detected would lack it.
     if let Some(folder) = endpoint.option("cni-config") {
         ctl.url = ctl.url.replace(&format!("cni-config={folder}&"), "");
@@ -53,11 +53,12 @@ pub(crate) async fn finds(bed: &Testbed) -> Result<()> {
         "without --no-witness",
     )
     .await?;
-    std::fs::write(bed.scratch("file"), "")?;
-    prescribes(&Ctl { url: bed.url(), state: bed.scratch("file") }, "doctor", 1, "--state").await?;
+    std::fs::write(testbed.scratch("file"), "")?;
+    prescribes(&Ctl { url: testbed.url(), state: testbed.scratch("file") }, "doctor", 1, "--state")
+        .await?;
 
     // Podman stands behind Docker's variable, and a variable that leads nowhere is passed over.
-    let variables = match bed.runtime() {
+    let variables = match testbed.runtime() {
         Runtime::Containerd => format!(
             "DOCKER_HOST=unix://$PWD/no.sock CONTAINERD_ADDRESS={socket} CONTAINERD_NAMESPACE={}",
             endpoint.option("namespace").context("no namespace")?
@@ -77,12 +78,12 @@ pub(crate) async fn finds(bed: &Testbed) -> Result<()> {
     // The same socket under each other scheme comes first, and only a Podman may answer for Docker.
     let others =
         ["containerd", "podman", "docker"].into_iter().filter(|other| *other != endpoint.scheme());
-    let candidates = others.map(|scheme| format!("{scheme}://{socket}")).chain([bed.url()]);
+    let candidates = others.map(|scheme| format!("{scheme}://{socket}")).chain([testbed.url()]);
     let chosen = Detector::new(candidates).require([Capability::Exec]).detect().await?;
     ensure!(chosen.parse::<Endpoint>()? == endpoint, "{chosen}");
-    if bed.runtime() == Runtime::Podman {
+    if testbed.runtime() == Runtime::Podman {
         let misnamed = Ctl { url: format!("docker://{socket}"), state: ctl.state.clone() };
-        prescribes(&misnamed, "doctor", 1, &bed.url()).await?;
+        prescribes(&misnamed, "doctor", 1, &testbed.url()).await?;
     }
     Ok(())
 }

@@ -6,11 +6,11 @@ use sandbox_driver_testbed::Testbed;
 
 use crate::ctl::Ctl;
 
-pub(crate) async fn safe_mode(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn safe_mode(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     let before = ctl.status("run --name web -v work:/work IMAGE").await?;
     ctl.text("exec web -- echo mine >/work/mark").await?;
-    let (daemons, containers) = (bed.daemon_pids(), bed.containers().await?);
+    let (daemons, containers) = (testbed.daemon_pids(), testbed.containers().await?);
 
     let filters = "impostor,recover-gone,pause-death-shared,events-cut,runtime-crash,ports-taken";
     let filters = filters.replace(',', " --filter ");
@@ -23,7 +23,7 @@ pub(crate) async fn safe_mode(bed: &Testbed) -> Result<()> {
     );
     ensure!(report.subjects.len() == 1 && report.subjects[0].kernel.is_some(), "{report:?}");
 
-    ensure!((bed.daemon_pids(), bed.containers().await?) == (daemons, containers));
+    ensure!((testbed.daemon_pids(), testbed.containers().await?) == (daemons, containers));
     ensure!(ctl.status("status web").await? == before, "the other sandbox was touched");
     ensure!(ctl.text("exec web -- cat /work/mark").await? == "mine\n");
     Ok(())

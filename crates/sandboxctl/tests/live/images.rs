@@ -8,11 +8,11 @@ use sandbox_driver_testbed::Testbed;
 use crate::ctl::Ctl;
 use crate::terminal::Terminal;
 
-pub(crate) async fn pulls(bed: &Testbed) -> Result<()> {
-    let (ctl, mut config) = (Ctl::new(bed), ImageInfo::default());
+pub(crate) async fn pulls(testbed: &Testbed) -> Result<()> {
+    let (ctl, mut config) = (Ctl::new(testbed), ImageInfo::default());
     config.command = vec!["/bin/sleep".to_owned(), "9999".to_owned()];
     config.labels.insert("note".to_owned(), "\u{1b}[2J".to_owned());
-    let push = async |repository, access| bed.push_image(repository, &config, access).await;
+    let push = async |repository, access| testbed.push_image(repository, &config, access).await;
 
     let open = push("open", Access::Open).await?;
     ctl.expect(&[(&format!("sandboxctl pull {} 2>&1", open.name), &open.id)]).await?;
@@ -54,11 +54,11 @@ pub(crate) async fn pulls(bed: &Testbed) -> Result<()> {
 }
 
 /// Each config is one that Docker's own client pulls with.
-pub(crate) async fn logins(bed: &Testbed) -> Result<()> {
-    let (ctl, config) = (Ctl::new(bed), ImageInfo::default());
+pub(crate) async fn logins(testbed: &Testbed) -> Result<()> {
+    let (ctl, config) = (Ctl::new(testbed), ImageInfo::default());
     let (open, locked) = (
-        bed.push_image("open", &config, Access::Open).await?,
-        bed.push_image("locked", &config, Access::Password).await?,
+        testbed.push_image("open", &config, Access::Open).await?,
+        testbed.push_image("locked", &config, Access::Password).await?,
     );
     let login = locked.credentials.as_ref().context("no login")?;
     let (user, password) = (&login.username, &login.password);
@@ -94,20 +94,20 @@ pub(crate) async fn logins(bed: &Testbed) -> Result<()> {
 }
 
 /// What the other daemons do by themselves.
-pub(crate) async fn containerds_settings(bed: &Testbed) -> Result<()> {
-    let (mut ctl, mut config) = (Ctl::new(bed), ImageInfo::default());
+pub(crate) async fn containerds_settings(testbed: &Testbed) -> Result<()> {
+    let (mut ctl, mut config) = (Ctl::new(testbed), ImageInfo::default());
     config.command = vec!["/bin/sleep".to_owned(), "9999".to_owned()];
-    let image = bed.push_image("mirrored", &config, Access::Open).await?;
+    let image = testbed.push_image("mirrored", &config, Access::Open).await?;
     let (mirror, path) = image.name.split_once('/').context("no registry")?;
-    ctl.url += &format!("&hosts-dir={}", bed.scratch("certs.d").display());
+    ctl.url += &format!("&hosts-dir={}", testbed.scratch("certs.d").display());
     let hosts = format!(
         "server = 'http://127.0.0.1:1'\n[host.'http://127.0.0.1:2']\n[host.'http://{mirror}']\n"
     );
-    std::fs::create_dir_all(bed.scratch("certs.d/registry.test"))?;
-    std::fs::write(bed.scratch("certs.d/registry.test/hosts.toml"), hosts)?;
+    std::fs::create_dir_all(testbed.scratch("certs.d/registry.test"))?;
+    std::fs::write(testbed.scratch("certs.d/registry.test/hosts.toml"), hosts)?;
     ctl.expect(&[(&format!("sandboxctl pull registry.test/{path}"), &image.id)]).await?;
 
-    let cni = bed.socket().with_file_name("cni").display().to_string();
+    let cni = testbed.socket().with_file_name("cni").display().to_string();
     let as_nerdctl =
         format!("mkdir {cni}/testbed; mv {cni}/*.conflist {cni}/testbed/nerdctl-testnet.conflist");
     ctl.shell(&as_nerdctl).await?;
@@ -118,11 +118,12 @@ pub(crate) async fn containerds_settings(bed: &Testbed) -> Result<()> {
 }
 
 /// Their labels make the list larger than the 16 MiB that containerd sends.
-pub(crate) async fn long_list(bed: &Testbed) -> Result<()> {
-    let (ctl, socket, mut ids) = (Ctl::new(bed), bed.socket(), Vec::new());
+pub(crate) async fn long_list(testbed: &Testbed) -> Result<()> {
+    let (ctl, socket, mut ids) = (Ctl::new(testbed), testbed.socket(), Vec::new());
     for number in 0..12 {
-        let image =
-            bed.push_image(&format!("long{number}"), &ImageInfo::default(), Access::Open).await?;
+        let image = testbed
+            .push_image(&format!("long{number}"), &ImageInfo::default(), Access::Open)
+            .await?;
         ctl.shell(&format!(
             "sandboxctl pull {0}
             ctr -a {1} -n testbed images label {0} $(seq -f key%g=$(printf %04000d 0) 400) >/dev/null",

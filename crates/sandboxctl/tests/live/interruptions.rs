@@ -34,8 +34,8 @@ const REMOVE: &str = "rm --grace 0s --volumes web";
 const NOT_FOUND: Option<i32> = Some(3);
 
 /// With no caller killed, nothing waits for `gc`.
-pub(crate) async fn whole_calls(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn whole_calls(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     for call in [RUN, "replace --grace 0s web", REMOVE] {
         ctl.text(call).await?;
         let left = ctl.text("gc --dry-run").await?;
@@ -44,22 +44,22 @@ pub(crate) async fn whole_calls(bed: &Testbed) -> Result<()> {
     Ok(())
 }
 
-pub(crate) async fn killed_callers(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn killed_callers(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     let step = std::env::var(STEP).ok().map(|ms| ms.parse().map(Duration::from_millis));
     let (step, only) = (step.transpose().context(STEP)?, std::env::var(ONLY).ok());
     let chosen = |call: &str| {
         only.as_ref().is_none_or(|only| only.split(',').any(|word| call.starts_with(word)))
     };
-    let (before, mut kills) = (bed.traces().await?, 0);
+    let (before, mut kills) = (testbed.traces().await?, 0);
     for (stage, call) in CALLS.into_iter().filter(|(_, call)| chosen(call)) {
         // A whole run shows how wide the call's window is, and how much of it is the start-up.
         let start_up = timed(&ctl, "list").await?;
         set(&ctl, stage).await?;
         let window = timed(&ctl, call).await?.saturating_sub(start_up / 2);
-        clear(bed, &ctl, &before).await.with_context(|| format!("after a whole `{call}`"))?;
+        clear(testbed, &ctl, &before).await.with_context(|| format!("after a whole `{call}`"))?;
 
-        let is_fine = bed.runtime() == Runtime::Containerd && call.starts_with("start");
+        let is_fine = testbed.runtime() == Runtime::Containerd && call.starts_with("start");
         let usual = if is_fine { FINE_STEP } else { window / POINTS };
         let step = step.unwrap_or(usual).max(Duration::from_millis(1));
         let mut moment = start_up / 2 + step.mul_f64(fastrand::f64());
@@ -72,21 +72,21 @@ pub(crate) async fn killed_callers(bed: &Testbed) -> Result<()> {
                 if starts {
                     start_again(&ctl, call).await?;
                 }
-                clear(bed, &ctl, &before).await
+                clear(testbed, &ctl, &before).await
             };
             round.await.with_context(|| format!("after SIGKILL {moment:?} into `{call}`"))?;
             (moment, kills) = (moment + step, kills + 1);
         }
     }
     ensure!(kills > 0, "{ONLY} names no call");
-    println!("{kills} kills on {}", bed.name());
+    println!("{kills} kills on {}", testbed.name());
     Ok(())
 }
 
 /// A command's start is a short part of the call, so the kills are close together.
-pub(crate) async fn killed_execs(bed: &Testbed) -> Result<()> {
+pub(crate) async fn killed_execs(testbed: &Testbed) -> Result<()> {
     const KILLS: u32 = 16;
-    let (ctl, call) = (Ctl::new(bed), "exec web -- true");
+    let (ctl, call) = (Ctl::new(testbed), "exec web -- true");
     ctl.text("run --name web IMAGE").await?;
     let window = timed(&ctl, call).await?;
     for moment in (1..=KILLS).map(|point| window * point / KILLS) {
@@ -133,14 +133,14 @@ async fn start_again(ctl: &Ctl, call: &str) -> Result<()> {
 }
 
 /// Removes the sandbox, and checks that the runtime and the state folder are as they were before.
-pub(crate) async fn clear(bed: &Testbed, ctl: &Ctl, before: &BTreeSet<String>) -> Result<()> {
+pub(crate) async fn clear(testbed: &Testbed, ctl: &Ctl, before: &BTreeSet<String>) -> Result<()> {
     let removed = ctl.command(REMOVE).output().await?;
     ensure!(removed.status.success() || removed.status.code() == NOT_FOUND, "{removed:?}");
     // A request that the dead caller had sent may land at any time, even after a `gc`.
     let began = Instant::now();
     loop {
         ctl.json::<Vec<Leftover>>("gc").await?;
-        let mut left: Vec<_> = bed.traces().await?.difference(before).cloned().collect();
+        let mut left: Vec<_> = testbed.traces().await?.difference(before).cloned().collect();
         let staged = std::fs::read_dir(ctl.state.join("files")).into_iter().flatten().flatten();
         left.extend(staged.map(|file| file.path().display().to_string()));
         if left.is_empty() {
@@ -152,8 +152,9 @@ pub(crate) async fn clear(bed: &Testbed, ctl: &Ctl, before: &BTreeSet<String>) -
 }
 
 /// `gc` runs without a pause, for this owner and for another, while sandboxes are made.
-pub(crate) async fn gc_beside_create(bed: &Testbed) -> Result<()> {
-    let (ctl, other) = (Ctl::new(bed), Ctl { url: bed.url(), state: bed.scratch("other") });
+pub(crate) async fn gc_beside_create(testbed: &Testbed) -> Result<()> {
+    let (ctl, other) =
+        (Ctl::new(testbed), Ctl { url: testbed.url(), state: testbed.scratch("other") });
     ctl.text("list").await?;
     let collect = async |ctl: &Ctl| -> Result<()> {
         loop {

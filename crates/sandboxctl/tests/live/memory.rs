@@ -38,8 +38,8 @@ const CASES: [(&str, u64, &str); 7] = [
     ),
 ];
 
-pub(crate) async fn streaming(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn streaming(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     ctl.status("run --name web IMAGE").await?;
     let mut baselines = Vec::new();
     for (_, _, script) in CASES {
@@ -50,7 +50,7 @@ pub(crate) async fn streaming(bed: &Testbed) -> Result<()> {
         let peak = peak_kib(&ctl, script, size).await?;
         let figures = format!(
             "{} {name}: a peak of {baseline} KiB for 1 KiB, and of {peak} KiB for {} MiB in {:.1?}",
-            bed.runtime(),
+            testbed.runtime(),
             size >> 20,
             began.elapsed()
         );

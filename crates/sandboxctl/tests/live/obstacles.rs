@@ -7,16 +7,16 @@ use sandbox_driver_testbed::{Runtime, Testbed};
 
 use crate::ctl::{Ctl, id};
 
-pub(crate) async fn lost_files(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn lost_files(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     ctl.shell("printf hunter2 >key; sandboxctl run --name web --read-only --secret key $IMAGE")
         .await?;
     let adopt = format!("adopt --owner {}", ctl.json::<DriverInfo>("info").await?.owner);
     std::fs::remove_dir_all(&ctl.state)?;
 
-    let elsewhere = Ctl { url: ctl.url.clone(), state: bed.scratch("elsewhere") };
+    let elsewhere = Ctl { url: ctl.url.clone(), state: testbed.scratch("elsewhere") };
     elsewhere.text(&adopt).await?;
-    match bed.runtime() {
+    match testbed.runtime() {
         // The container's mount leads into the old folder, so from another there is no way back.
         Runtime::Containerd => {
             elsewhere.refused("restart web", 1, "state folder that is lost").await?
@@ -32,8 +32,8 @@ pub(crate) async fn lost_files(bed: &Testbed) -> Result<()> {
         .await
 }
 
-pub(crate) async fn missing_device(bed: &Testbed) -> Result<()> {
-    let (ctl, node) = (Ctl::new(bed), bed.scratch("node").display().to_string());
+pub(crate) async fn missing_device(testbed: &Testbed) -> Result<()> {
+    let (ctl, node) = (Ctl::new(testbed), testbed.scratch("node").display().to_string());
     ctl.shell(&format!(
         "mknod {node} c 1 3; sandboxctl run --name web --device {node}:/dev/mine $IMAGE; rm {node}"
     ))
@@ -41,12 +41,15 @@ pub(crate) async fn missing_device(bed: &Testbed) -> Result<()> {
     ctl.refused("restart web", 2, &node).await?;
     ensure!(!ctl.command("replace web").output().await?.status.success());
     let status = ctl.status("status web").await?;
-    ensure!(status.ready && status.run == 1 && bed.containers().await?.len() == 1, "{status:#?}");
+    ensure!(
+        status.ready && status.run == 1 && testbed.containers().await?.len() == 1,
+        "{status:#?}"
+    );
     Ok(())
 }
 
-pub(crate) async fn hints(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn hints(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     ctl.refused("status web", 3, "has never been used").await?;
     ctl.refused("exec web true", 3, "has never been used").await?;
     ensure!(ctl.json::<Vec<Status>>("list").await?.is_empty() && !ctl.state.exists());
@@ -60,7 +63,7 @@ pub(crate) async fn hints(bed: &Testbed) -> Result<()> {
     ctl.shell(r#"printf 'name="web"\nimage="%s"\ncommand=["cat","/absent"]' $IMAGE >bad.toml"#)
         .await?;
     ctl.refused(
-        &format!("replace web -t 0 -f {}", bed.scratch("bad.toml").display()),
+        &format!("replace web -t 0 -f {}", testbed.scratch("bad.toml").display()),
         1,
         "/absent",
     )
@@ -71,12 +74,12 @@ pub(crate) async fn hints(bed: &Testbed) -> Result<()> {
 }
 
 /// Only Docker keeps a container whose files it cannot remove. With the others, `rm` succeeds.
-pub(crate) async fn stuck_removal(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn stuck_removal(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     let web = ctl.status("run --name web IMAGE").await?;
-    if bed.runtime() == Runtime::Docker {
+    if testbed.runtime() == Runtime::Docker {
         let described: serde_json::Value =
-            serde_json::from_str(&bed.describe(&id(&web, "main")?).await?)?;
+            serde_json::from_str(&testbed.describe(&id(&web, "main")?).await?)?;
         let upper = described["GraphDriver"]["Data"]["UpperDir"].as_str().context("no folder")?;
         ctl.shell(&format!("sandboxctl exec web touch /stuck; chattr +i {upper}/stuck")).await?;
         let stuck = async {
@@ -93,6 +96,8 @@ pub(crate) async fn stuck_removal(bed: &Testbed) -> Result<()> {
         );
     }
     ctl.text("delete web").await?;
-    ensure!(ctl.status("run --name web IMAGE").await?.ready && bed.containers().await?.len() == 1);
+    ensure!(
+        ctl.status("run --name web IMAGE").await?.ready && testbed.containers().await?.len() == 1
+    );
     Ok(())
 }

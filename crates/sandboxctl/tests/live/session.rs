@@ -8,8 +8,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::ctl::{Ctl, DEADLINE, id};
 
-pub(crate) async fn watch_while_others_act(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn watch_while_others_act(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     let witnessed =
         ctl.json::<DriverInfo>("info").await?.capabilities.has(Capability::KernelWaitStatus);
     let mut watch = ctl.follow("watch").await?;
@@ -23,21 +23,21 @@ pub(crate) async fn watch_while_others_act(bed: &Testbed) -> Result<()> {
     watch.until(|status| status.phase == Phase::Stopped).await?;
     ctl.status("start web").await?;
     watch.until(ready(2)).await?;
-    bed.inject(Fault::KillTask(id(&web, "main")?)).await?;
+    testbed.inject(Fault::KillTask(id(&web, "main")?)).await?;
     // This one-shot call comes in the middle of the watcher's work, and must not spoil it.
     ensure!(ctl.status("status web").await?.phase == Phase::Exited);
     // The runtime has nothing to start until it has noticed the death too.
     let (main, began) = (id(&web, "main")?, std::time::Instant::now());
-    while bed.containers().await?.iter().any(|found| found.id == main && found.alive) {
+    while testbed.containers().await?.iter().any(|found| found.id == main && found.alive) {
         ensure!(began.elapsed() < DEADLINE, "the runtime never noticed the death");
         tokio::time::sleep(std::time::Duration::from_millis(10)).await;
     }
-    bed.inject(Fault::Start(main)).await?;
+    testbed.inject(Fault::Start(main)).await?;
     watch.until(ready(3)).await?;
-    bed.inject(Fault::KillTask(id(&web, "anchor")?)).await?;
+    testbed.inject(Fault::KillTask(id(&web, "anchor")?)).await?;
     watch.until(|status| status.phase == Phase::Degraded).await?;
     ensure!(ctl.status("recover web").await?.ready);
-    bed.inject(Fault::Tell(id(&web, "main")?, Act::Nothing)).await?;
+    testbed.inject(Fault::Tell(id(&web, "main")?, Act::Nothing)).await?;
     ensure!(ctl.status("stop --grace 30s web").await?.phase == Phase::Stopped);
 
     let history: Vec<Exit> = ctl.json("history web").await?;
@@ -68,8 +68,8 @@ pub(crate) async fn watch_while_others_act(bed: &Testbed) -> Result<()> {
     Ok(())
 }
 
-pub(crate) async fn bad_input(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn bad_input(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     ctl.refused("status nobody", 3, "nobody").await?;
     ctl.refused("rm nobody", 3, "nobody").await?;
     ctl.refused("run --name a --pull never localhost/absent:1", 1, "localhost/absent:1").await?;
@@ -77,19 +77,21 @@ pub(crate) async fn bad_input(bed: &Testbed) -> Result<()> {
     ctl.refused("run --name a -v /no/such/folder:/a IMAGE", 2, "/no/such/folder").await?;
     ctl.refused("run --name a --pull never --share net IMAGE", 1, "pause").await?;
     ctl.refused("load /no/such/archive.tar", 2, "/no/such/archive.tar").await?;
-    std::fs::write(bed.scratch("junk.tar"), "this is no archive")?;
+    std::fs::write(testbed.scratch("junk.tar"), "this is no archive")?;
     ensure!(
-        !ctl.command(&format!("load {}", bed.scratch("junk.tar").display()))
+        !ctl.command(&format!("load {}", testbed.scratch("junk.tar").display()))
             .output()
             .await?
             .status
             .success()
     );
     ensure!(
-        ctl.json::<Vec<Status>>("list").await?.is_empty() && bed.containers().await?.is_empty()
+        ctl.json::<Vec<Status>>("list").await?.is_empty() && testbed.containers().await?.is_empty()
     );
     ensure!(
-        ctl.json::<Vec<String>>(&format!("load {}", bed.image_archive().display())).await?.len()
+        ctl.json::<Vec<String>>(&format!("load {}", testbed.image_archive().display()))
+            .await?
+            .len()
             == 2
     );
 
@@ -99,14 +101,14 @@ pub(crate) async fn bad_input(bed: &Testbed) -> Result<()> {
     Ctl { url: other.url(), state: ctl.state.clone() }
         .refused("list", 1, "belongs to another runtime")
         .await?;
-    bed.inject(Fault::CrashDaemon).await?;
+    testbed.inject(Fault::CrashDaemon).await?;
     ctl.refused("stop a", 4, ".sock").await?;
     ensure!(ctl.status("status a").await?.exit.is_none(), "an outage was taken for an end");
     Ok(())
 }
 
 /// Everything runs in a mount namespace of its own, on a tiny file system that is then filled.
-pub(crate) async fn full_disk(bed: &Testbed) -> Result<()> {
+pub(crate) async fn full_disk(testbed: &Testbed) -> Result<()> {
     let script = r#"
         set -e
         mkdir "$SANDBOX_STATE" && mount -t tmpfs -o size=1m tmpfs "$SANDBOX_STATE"
@@ -129,8 +131,8 @@ pub(crate) async fn full_disk(bed: &Testbed) -> Result<()> {
         sandbox_driver_testbed::IMAGE,
     ]);
     let output = shell
-        .env("SANDBOX_RUNTIME", bed.url())
-        .env("SANDBOX_STATE", bed.scratch("small"))
+        .env("SANDBOX_RUNTIME", testbed.url())
+        .env("SANDBOX_STATE", testbed.scratch("small"))
         .output()
         .await?;
     let text = String::from_utf8_lossy(&output.stdout);
@@ -143,12 +145,12 @@ pub(crate) async fn full_disk(bed: &Testbed) -> Result<()> {
     Ok(())
 }
 
-pub(crate) async fn supervise(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn supervise(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     let address = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?;
     let web = ctl.status("run --name web --restart on-failure IMAGE").await?;
     let mut supervisor = ctl.follow(&format!("supervise --metrics {address}")).await?;
-    bed.inject(Fault::Tell(id(&web, "main")?, Act::Exit(7))).await?;
+    testbed.inject(Fault::Tell(id(&web, "main")?, Act::Exit(7))).await?;
     let status = supervisor
         .until(|status| status.ready && status.run == 2 && status.operation.is_none())
         .await?;

@@ -12,64 +12,64 @@ use serde_json::{Value, json};
 use crate::ctl::{Ctl, id};
 use crate::remaking::load;
 
-pub(crate) async fn health_check(bed: &Testbed) -> Result<()> {
-    let (ctl, mut image) = (Ctl::new(bed), CustomImage::new("localhost/checked:1", "checked"));
+pub(crate) async fn health_check(testbed: &Testbed) -> Result<()> {
+    let (ctl, mut image) = (Ctl::new(testbed), CustomImage::new("localhost/checked:1", "checked"));
     image.config["Healthcheck"] =
         json!({"Test": ["CMD", "the-images-check"], "Interval": 1_000_000_000});
-    load(bed, &ctl, &image).await?;
+    load(testbed, &ctl, &image).await?;
     let web = ctl.status(&format!("run --name web {}", image.name)).await?;
-    let described = bed.describe(&id(&web, "main")?).await?;
+    let described = testbed.describe(&id(&web, "main")?).await?;
     ensure!(!described.contains("the-images-check"), "{described}");
     Ok(())
 }
 
-pub(crate) async fn default_runtime(bed: &Testbed) -> Result<()> {
-    match bed.runtime() {
+pub(crate) async fn default_runtime(testbed: &Testbed) -> Result<()> {
+    match testbed.runtime() {
         // Each container names its runtime there, so the daemon has no say.
         Runtime::Containerd => {
-            let web = Ctl::new(bed).status("run --name web IMAGE").await?;
-            ensure!(bed.describe(&id(&web, "main")?).await?.contains("io.containerd.runc.v2"));
+            let web = Ctl::new(testbed).status("run --name web IMAGE").await?;
+            ensure!(testbed.describe(&id(&web, "main")?).await?.contains("io.containerd.runc.v2"));
             Ok(())
         }
-        Runtime::Podman => changes_its_default(bed).await,
+        Runtime::Podman => changes_its_default(testbed).await,
         // With live-restore and a live container, the new daemon keeps the last one's bridge.
         _ => changes_its_default(&Testbed::start(Runtime::DockerLiveRestore).await?).await,
     }
 }
 
-async fn changes_its_default(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+async fn changes_its_default(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     let old = ctl.status("run --name old --network bridge IMAGE").await?;
     ctl.text("run --name probed --readiness tcp:80 IMAGE").await?;
-    bed.restart_with_other_default_runtime().await?;
+    testbed.restart_with_other_default_runtime().await?;
     ctl.refused("run --name refused --readiness tcp:80 IMAGE", 2, "default `runtime`").await?;
 
     // Only the witness could tell this SIGKILL from an own `exit 137`.
     let mut watch = ctl.follow("watch").await?;
     let web = ctl.status("run --name web IMAGE").await?;
     watch.until(|status| status.name == "web" && status.ready).await?;
-    bed.inject(Fault::KillTask(id(&web, "main")?)).await?;
+    testbed.inject(Fault::KillTask(id(&web, "main")?)).await?;
     let ended = |status: &Status| status.name == "web" && status.exit.is_some();
     let exit = watch.until(ended).await?.exit;
     ensure!(exit.as_ref().is_some_and(|exit| exit.cause == Cause::Unknown), "{exit:#?}");
 
     // A container from before keeps its runtime, and with it the witness.
-    bed.inject(Fault::KillTask(id(&old, "main")?)).await?;
+    testbed.inject(Fault::KillTask(id(&old, "main")?)).await?;
     let exit = watch.until(|status| status.name == "old" && status.exit.is_some()).await?.exit;
     ensure!(exit.as_ref().is_some_and(|exit| exit.signal.is_some()), "{exit:#?}");
     Ok(())
 }
 
 /// A user who is not root, and may open the socket.
-pub(crate) async fn without_root(bed: &Testbed) -> Result<()> {
+pub(crate) async fn without_root(testbed: &Testbed) -> Result<()> {
     const USER: u32 = 54321;
-    let (home, program) = (bed.scratch("home"), bed.scratch("sandboxctl"));
+    let (home, program) = (testbed.scratch("home"), testbed.scratch("sandboxctl"));
     fs::create_dir(&home)?;
     fs::copy(env!("CARGO_BIN_EXE_sandboxctl"), &program)?;
-    for path in [&home, &bed.socket()] {
+    for path in [&home, &testbed.socket()] {
         std::os::unix::fs::chown(path, Some(USER), None)?;
     }
-    for folder in [bed.socket().with_file_name(""), bed.scratch("")] {
+    for folder in [testbed.socket().with_file_name(""), testbed.scratch("")] {
         fs::set_permissions(folder, Permissions::from_mode(0o711))?;
     }
     let as_user = async |arguments: &[&str]| {
@@ -81,12 +81,12 @@ pub(crate) async fn without_root(bed: &Testbed) -> Result<()> {
             .current_dir(&home)
             .uid(USER)
             .gid(USER);
-        command.args(["--json", "--runtime", &bed.url()]).args(arguments).output().await
+        command.args(["--json", "--runtime", &testbed.url()]).args(arguments).output().await
     };
-    let before = bed.traces().await?;
+    let before = testbed.traces().await?;
     let (run, doctor) =
         (as_user(&["run", "--name", "web", IMAGE]).await?, as_user(&["doctor"]).await?);
-    if bed.runtime() != Runtime::Containerd {
+    if testbed.runtime() != Runtime::Containerd {
         ensure!(run.status.success() && doctor.status.success(), "{run:?} {doctor:?}");
         // It cannot give a file away, and a gateway in a container has no file that the daemon sees.
         fs::write(home.join("key"), "hunter2")?;
@@ -98,10 +98,13 @@ pub(crate) async fn without_root(bed: &Testbed) -> Result<()> {
         let unseen = "mkdir own; unshare --mount sh -ec 'mount -t tmpfs none own; cd own; printf hunter2 >key
             export SANDBOX_STATE=$PWD/state
             sandboxctl run --name inside --read-only --secret key $IMAGE >/dev/null; sandboxctl exec inside cat /run/secrets/key'";
-        return Ctl::new(bed).expect(&[(unseen, "hunter2")]).await;
+        return Ctl::new(testbed).expect(&[(unseen, "hunter2")]).await;
     }
     ensure!(String::from_utf8_lossy(&run.stderr).contains("needs root"), "{run:?}");
-    ensure!(!run.status.success() && bed.traces().await?.is_subset(&before), "something was made");
+    ensure!(
+        !run.status.success() && testbed.traces().await?.is_subset(&before),
+        "something was made"
+    );
     let report: Value = serde_json::from_slice(&doctor.stdout)?;
     let fix = report["problems"][0]["fix"].as_str().unwrap_or_default();
     ensure!(report["ok"] == false && fix.starts_with("run as root"), "{report:#}");

@@ -12,8 +12,9 @@ async fn shows(ctl: &Ctl, exec: &str, expected: &str) -> Result<()> {
     Ok(())
 }
 
-pub(crate) async fn fields(bed: &Testbed) -> Result<()> {
-    let (ctl, shared, file) = (Ctl::new(bed), bed.scratch("a folder"), bed.scratch("spec.toml"));
+pub(crate) async fn fields(testbed: &Testbed) -> Result<()> {
+    let (ctl, shared, file) =
+        (Ctl::new(testbed), testbed.scratch("a folder"), testbed.scratch("spec.toml"));
     std::fs::create_dir(&shared)?;
     std::fs::write(shared.join("given"), "from the host")?;
     let spec = format!(
@@ -78,15 +79,15 @@ pub(crate) async fn fields(bed: &Testbed) -> Result<()> {
     ctl.text("exec --timeout 30s -c side pod -- while pidof sleep; do :; done").await?;
 
     ctl.status("run --name open --network host IMAGE").await?;
-    let host = std::fs::read_link(bed.network_namespace())?;
+    let host = std::fs::read_link(testbed.network_namespace())?;
     shows(&ctl, "open readlink /proc/self/ns/net", &host.to_string_lossy()).await?;
     ctl.text("rm --all").await?;
     ensure!(ctl.json::<Vec<Status>>("list").await?.is_empty());
     Ok(())
 }
 
-pub(crate) async fn image_config(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn image_config(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     ctl.status(&format!("run --name web {CONFIGURED_IMAGE}")).await?;
     let script = "until [ -e up ]; do sleep 0.01; done; echo $(id -u) $(id -g) $PWD $FROM_IMAGE $(hostname) $(ls -d /www 2>/dev/null)";
     shows(&ctl, &format!("--timeout 30s web -- {script}"), "1000 100 /tmp yes web").await?;
@@ -110,8 +111,8 @@ pub(crate) async fn image_config(bed: &Testbed) -> Result<()> {
 }
 
 /// The unit tests show that each flag sets its field. These also need the caller's surroundings.
-pub(crate) async fn flags(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn flags(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     let run = r#"
         printf '\xef\xbb\xbfFILED=a b\r\nGIVEN=loses\r\n' >vars; echo hunter2 >token; mkdir data
         PASSED=on sandboxctl run -d --name web -h box -u app -w /tmp --env-file vars -e GIVEN=wins \
@@ -140,8 +141,8 @@ pub(crate) async fn flags(bed: &Testbed) -> Result<()> {
     ctl.refused("image inspect localhost/absent:1", 1, "localhost/absent:1").await
 }
 
-pub(crate) async fn ports(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn ports(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     let web = ctl.status("run --name web --network bridge -p 80 -p 20053:53/udp IMAGE").await?;
     let (address, published) =
         web.addresses.first().zip(web.published(80)).context("no address")?;

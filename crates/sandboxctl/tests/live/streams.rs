@@ -9,8 +9,8 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use crate::ctl::{Ctl, DEADLINE, send};
 
-pub(crate) async fn exec(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn exec(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     ctl.status("run --name web IMAGE").await?;
     ctl.expect(&[
         ("head -c 20M /dev/urandom >in; sandboxctl exec -i web cat <in | cmp - in", ""),
@@ -49,8 +49,8 @@ pub(crate) async fn exec(bed: &Testbed) -> Result<()> {
     Ok(())
 }
 
-pub(crate) async fn exec_ends(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn exec_ends(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     ctl.status("run --name web IMAGE").await?;
     let none_is_left = "exec --timeout 30s web -- while pidof yes tail; do :; done";
     let piped = "{ sandboxctl exec web yes 2>err || echo $? >code; } | head -1; cat code err";
@@ -71,8 +71,8 @@ pub(crate) async fn exec_ends(bed: &Testbed) -> Result<()> {
     Ok(())
 }
 
-pub(crate) async fn logs(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn logs(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     // The watcher of `logs -f` lets it go on. Each step has its own FIFO, since a second read of
     // one could end when the first writer closes it.
     let script = "mkfifo /tmp/go /tmp/end; echo one; read a </tmp/go; echo oops >&2; read a </tmp/end; echo two; echo three";
@@ -114,12 +114,12 @@ pub(crate) async fn logs(bed: &Testbed) -> Result<()> {
 }
 
 /// The log loses the end of its last record, as at a power loss, and the next run writes on.
-pub(crate) async fn torn_log(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn torn_log(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     ctl.status("run --name web IMAGE -- echo first-$((6 * 7)); exec sleep 9999").await?;
     let first = "until sandboxctl logs web | grep -c first; do :; done | tail -1";
     ctl.expect(&[(first, "1")]).await?;
-    let home = bed.socket().parent().context("no folder")?.display().to_string();
+    let home = testbed.socket().parent().context("no folder")?.display().to_string();
     let tear = format!(
         "sandboxctl stop -t 0 web >/dev/null
          log=$(grep -rlsD skip --include={{container.log,ctr.log,0}} first-42 {home} | sed 1q || true)
@@ -128,11 +128,11 @@ pub(crate) async fn torn_log(bed: &Testbed) -> Result<()> {
          until [ $(sandboxctl logs web 2>err | grep -c 'first-42$') = 2 ]; do :; done
          grep -c 'damaged part of the log' err || true"
     );
-    ctl.expect(&[(&tear, if bed.runtime() == Runtime::Docker { "1" } else { "0" })]).await
+    ctl.expect(&[(&tear, if testbed.runtime() == Runtime::Docker { "1" } else { "0" })]).await
 }
 
-pub(crate) async fn cp(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn cp(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     ctl.status("run --name web IMAGE").await?;
     let make =
         "mkdir -p 'a dir/sub'; head -c 3M /dev/urandom >'a dir/sub/é'; chmod 750 'a dir/sub/é'
@@ -151,7 +151,7 @@ pub(crate) async fn cp(bed: &Testbed) -> Result<()> {
         ("echo junk | sandboxctl cp - web:/tmp 2>/dev/null || echo $?", "2"),
     ])
     .await?;
-    let here = bed.scratch("a:b");
+    let here = testbed.scratch("a:b");
     ctl.refused(&format!("cp web:/absent {}", here.display()), 1, "/absent").await?;
     ctl.refused(&format!("cp {} web:/absent/", here.display()), 1, "/absent").await?;
     ctl.refused(&format!("cp {}.gone web:/tmp", here.display()), 1, "a:b.gone").await?;

@@ -74,8 +74,8 @@ fn resize(terminal: &File, ws_col: u16, ws_row: u16) -> Result<()> {
     Ok(termios::tcsetwinsize(terminal, Winsize { ws_col, ws_row, ws_xpixel: 0, ws_ypixel: 0 })?)
 }
 
-pub(crate) async fn exec(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn exec(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     ctl.status("run --name web IMAGE").await?;
     let script = r#"exec sandboxctl exec -it web sh -c '
         sized() { until [ "$(stty size 2>/dev/null)" = "$1" ]; do sleep 0.01; done; echo "is $1"; }

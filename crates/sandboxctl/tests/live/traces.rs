@@ -22,11 +22,13 @@ fn processes(name: &str) -> Result<usize> {
     Ok(cgroups.filter(|cgroups| cgroups.contains(name)).count())
 }
 
-pub(crate) async fn interrupted_suite(bed: &Testbed) -> Result<()> {
+pub(crate) async fn interrupted_suite(testbed: &Testbed) -> Result<()> {
     for signal in [Signal::INT, Signal::KILL] {
         let temp = tempfile::Builder::new().prefix("t").tempdir()?;
         let mut suite = std::process::Command::new(env!("CARGO_BIN_EXE_sandboxctl"));
-        suite.args(["conformance", "--backend", bed.runtime().as_str()]).env("TMPDIR", temp.path());
+        suite
+            .args(["conformance", "--backend", testbed.runtime().as_str()])
+            .env("TMPDIR", temp.path());
         suite.process_group(0).stderr(Stdio::piped());
         let mut suite = tokio::process::Command::from(suite).kill_on_drop(true).spawn()?;
         let mut progress = BufReader::new(suite.stderr.take().context("no output")?).lines();

@@ -178,7 +178,7 @@ fn same(expected: &Path, found: &Path, kept: Kept) -> Result<()> {
 
 struct Trip<'a> {
     ctl: Ctl,
-    bed: &'a Testbed,
+    testbed: &'a Testbed,
     driver: &'a dyn SandboxDriver,
     /// What the runtime's archives carry out.
     carried: Kept,
@@ -187,7 +187,7 @@ struct Trip<'a> {
 impl Trip<'_> {
     async fn make(&self, seed: u64) -> Result<()> {
         let (mut rng, at) =
-            (Rng::with_seed(seed), |name: &str| self.bed.scratch(&format!("trip/{name}")));
+            (Rng::with_seed(seed), |name: &str| self.testbed.scratch(&format!("trip/{name}")));
         let (folder, top) = (FOLDERS[(seed % 4) as usize], format!("t{seed}"));
         let (by_tar, options) = (rng.bool(), CopyOptions::default);
         self.ctl.shell("rm -rf trip; mkdir -p trip/{0,1,model,unpacked}").await?;
@@ -229,27 +229,27 @@ impl Trip<'_> {
     }
 }
 
-pub(crate) async fn round_trips(bed: &Testbed) -> Result<()> {
+pub(crate) async fn round_trips(testbed: &Testbed) -> Result<()> {
     let number = |name, usual: u64| std::env::var(name).map_or(Ok(usual), |text| text.parse());
     let (first, count) = (number("TREES_FROM", 0)?, number("TREES", 2 * BATCH)?);
-    let image = bed.realistic_image().await?.name;
+    let image = testbed.realistic_image().await?.name;
     for (batch, begin) in (first..first + count).step_by(BATCH as usize).enumerate() {
         let seeds = begin..(begin + BATCH).min(first + count);
         // Behind a proxy the driver has only the runtime's API.
         let mut setup = Setup::default();
         (setup.faulty_link, setup.state) = (batch % 2 == 1, batch as u32);
-        let driver = bed.open(&setup).await?;
+        let driver = testbed.open(&setup).await?;
         let mut main = ContainerSpec::new(&image).volume(Mount::volume("app", "/run/app"));
         for seed in seeds.clone().filter(|seed| seed % 4 == 3) {
             main.volumes.push(Mount::volume(format!("data{seed}"), format!("/opt/t{seed}/data")));
         }
         driver.create(SandboxSpec::new("web", main.command(["sleep", "86400"]))).await?;
         let carried = Kept {
-            owners: bed.runtime() != Runtime::Podman || !setup.faulty_link,
+            owners: testbed.runtime() != Runtime::Podman || !setup.faulty_link,
             privileges: true,
-            notes: bed.runtime() != Runtime::Docker,
+            notes: testbed.runtime() != Runtime::Docker,
         };
-        let trip = Trip { ctl: Ctl::new(bed), bed, driver: &*driver, carried };
+        let trip = Trip { ctl: Ctl::new(testbed), testbed, driver: &*driver, carried };
         for seed in seeds {
             match seed - begin {
                 4 => drop(driver.start("web").await?),
@@ -258,9 +258,9 @@ pub(crate) async fn round_trips(bed: &Testbed) -> Result<()> {
             }
             trip.make(seed).await.with_context(|| format!("the tree {seed}, with {setup:?}"))?;
         }
-        ensure!(bed.containers().await?.len() == 1, "a copy has left a container");
+        ensure!(testbed.containers().await?.len() == 1, "a copy has left a container");
         driver.delete("web", DeleteOptions::default().volumes(true)).await?;
     }
-    println!("{}: {count} trees came back unchanged", bed.runtime());
+    println!("{}: {count} trees came back unchanged", testbed.runtime());
     Ok(())
 }

@@ -7,10 +7,10 @@ use sandbox_driver_testbed::{Runtime, Testbed};
 
 use crate::ctl::{Ctl, id};
 
-pub(crate) async fn of_images(bed: &Testbed) -> Result<()> {
-    let (ctl, image) = (Ctl::new(bed), bed.realistic_image().await?.name);
+pub(crate) async fn of_images(testbed: &Testbed) -> Result<()> {
+    let (ctl, image) = (Ctl::new(testbed), testbed.realistic_image().await?.name);
     let volumes = async || {
-        let traces = bed.traces().await?;
+        let traces = testbed.traces().await?;
         anyhow::Ok(traces.into_iter().filter(|trace| trace.starts_with("the volume")).count())
     };
     let before = volumes().await?;
@@ -24,7 +24,7 @@ pub(crate) async fn of_images(bed: &Testbed) -> Result<()> {
 
     // On Podman this makes a new container from the old one's files.
     let container = id(&ctl.status("status web").await?, "main")?;
-    bed.inject(Fault::KillMonitor(container)).await?;
+    testbed.inject(Fault::KillMonitor(container)).await?;
     ctl.shell("sandboxctl stop -t 0 web; sandboxctl start web").await?;
     ctl.expect(&is_kept).await?;
 
@@ -42,16 +42,17 @@ pub(crate) async fn of_images(bed: &Testbed) -> Result<()> {
             .status
             .success()
     );
-    ensure!(volumes().await? == before, "{:#?}", bed.traces().await?);
+    ensure!(volumes().await? == before, "{:#?}", testbed.traces().await?);
     Ok(())
 }
 
 /// Release 0.1 left an image's volume to the runtime, which made a nameless one.
-pub(crate) async fn nameless(bed: &Testbed) -> Result<()> {
-    let (ctl, image) = (Ctl::new(bed), bed.realistic_image().await?.name);
-    let client = if bed.runtime() == Runtime::Docker { "docker --host" } else { "podman --url" };
+pub(crate) async fn nameless(testbed: &Testbed) -> Result<()> {
+    let (ctl, image) = (Ctl::new(testbed), testbed.realistic_image().await?.name);
+    let client =
+        if testbed.runtime() == Runtime::Docker { "docker --host" } else { "podman --url" };
     let old = id(&ctl.status(&format!("run --name web {image}")).await?, "main")?;
-    let (socket, owner) = (bed.socket(), ctl.json::<DriverInfo>("info").await?.owner);
+    let (socket, owner) = (testbed.socket(), ctl.json::<DriverInfo>("info").await?.owner);
     ctl.shell(&format!(
         r#"client() {{ {client} unix://{} "$@"; }}
         client inspect -f '{{{{range $k, $v := .Config.Labels}}}}{{{{$k}}}}={{{{println $v}}}}{{{{end}}}}' {old} |

@@ -13,11 +13,11 @@ use sandbox_driver_testbed::Testbed;
 use crate::ctl::{Ctl, Follower, id, send};
 
 /// Runs a puppet, and waits until the watcher holds it and it can be told things.
-async fn run(bed: &Testbed, watch: &mut Follower, name: &str, flags: &str) -> Result<Status> {
+async fn run(testbed: &Testbed, watch: &mut Follower, name: &str, flags: &str) -> Result<Status> {
     let script = format!("exec {} graceful", puppet::PATH);
     let status =
-        Ctl::new(bed).status(&format!("run --name {name} {flags}IMAGE -- {script}")).await?;
-    bed.inject(Fault::Tell(id(&status, "main")?, Act::Nothing)).await?;
+        Ctl::new(testbed).status(&format!("run --name {name} {flags}IMAGE -- {script}")).await?;
+    testbed.inject(Fault::Tell(id(&status, "main")?, Act::Nothing)).await?;
     // It takes hold of a task before it shows it.
     watch.until(|shown| shown.name == name && shown.revision >= status.revision).await
 }
@@ -27,11 +27,11 @@ async fn exit(watch: &mut Follower, name: &str) -> Result<Exit> {
     ended.exit.context("it has no exit")
 }
 
-pub(crate) async fn sender(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn sender(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     for (name, flags) in [("traced", ""), ("untraced", " --witness-without signal_trace")] {
         let mut watch = ctl.follow(&format!("watch{flags}")).await?;
-        let status = run(bed, &mut watch, name, "").await?;
+        let status = run(testbed, &mut watch, name, "").await?;
         let task = status.containers[0].pid.context("it has no pid")?;
         let script = format!(
             "kill -HUP {task}; cp /bin/sh earlyoom; ./earlyoom -c 'echo $$; kill -KILL {task}'"
@@ -47,8 +47,8 @@ pub(crate) async fn sender(bed: &Testbed) -> Result<()> {
     Ok(())
 }
 
-pub(crate) async fn old_kernel(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn old_kernel(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     // The second is a gateway in a container that shares only the host's pids.
     for prefix in ["", "unshare --net "] {
         let call = format!("{prefix}sandboxctl --json --witness-without pidfd_info info");
@@ -63,25 +63,25 @@ pub(crate) async fn old_kernel(bed: &Testbed) -> Result<()> {
 }
 
 /// A child is OOM-killed and then the host kills the task, all while the watcher is stopped.
-pub(crate) async fn stopped_watcher(bed: &Testbed) -> Result<()> {
-    let ctl = Ctl::new(bed);
+pub(crate) async fn stopped_watcher(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
     for (name, flags, cause) in [
         ("traced", "", Cause::Signaled),
         ("logged", " --witness-without signal_trace", Cause::Unknown),
         ("counted", " --witness-without signal_trace,kernel_log", Cause::Unknown),
     ] {
         let mut watch = ctl.follow(&format!("watch{flags}")).await?;
-        let status = run(bed, &mut watch, name, "--memory 24Mi ").await?;
+        let status = run(testbed, &mut watch, name, "--memory 24Mi ").await?;
         let (main, task) = (id(&status, "main")?, status.containers[0].pid.context("no pid")?);
         send(&watch.child, Signal::STOP)?;
-        bed.inject(Fault::Tell(main.clone(), Act::ChildHog)).await?;
+        testbed.inject(Fault::Tell(main.clone(), Act::ChildHog)).await?;
         // The puppet starts its server only once its child is gone.
-        bed.inject(Fault::Tell(main.clone(), Act::Listen)).await?;
+        testbed.inject(Fault::Tell(main.clone(), Act::Listen)).await?;
         ctl.shell(&format!("until grep -q ' 0A ' /proc/{task}/net/tcp*; do sleep 0.05; done"))
             .await?;
         // The time is the fault.
         tokio::time::sleep(Duration::from_millis(600)).await;
-        bed.inject(Fault::KillTask(main)).await?;
+        testbed.inject(Fault::KillTask(main)).await?;
         send(&watch.child, Signal::CONT)?;
         let exit = exit(&mut watch, name).await?;
         ensure!(exit.cause == cause, "{name}: {exit:#?}");

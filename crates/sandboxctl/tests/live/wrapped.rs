@@ -84,25 +84,26 @@ forward! {
     inspect_launch(id: &ContainerId) -> Launch;
 }
 
-fn namespace(bed: &Testbed) -> anyhow::Result<String> {
-    Ok(bed.url().parse::<Endpoint>()?.option("namespace").context("no namespace")?.to_owned())
+fn namespace(testbed: &Testbed) -> anyhow::Result<String> {
+    Ok(testbed.url().parse::<Endpoint>()?.option("namespace").context("no namespace")?.to_owned())
 }
 
-fn built_in(bed: &Testbed) -> anyhow::Result<Box<dyn Backend>> {
-    Ok(match bed.runtime() {
-        Runtime::Podman => Box::new(PodmanBackend::new(bed.socket())),
+fn built_in(testbed: &Testbed) -> anyhow::Result<Box<dyn Backend>> {
+    Ok(match testbed.runtime() {
+        Runtime::Podman => Box::new(PodmanBackend::new(testbed.socket())),
         Runtime::Containerd => {
-            let mut options = ContainerdOptions::new(bed.socket());
-            options.namespace = namespace(bed)?;
+            let mut options = ContainerdOptions::new(testbed.socket());
+            options.namespace = namespace(testbed)?;
             Box::new(ContainerdBackend::new(options)?)
         }
-        _ => Box::new(DockerBackend::new(bed.socket())),
+        _ => Box::new(DockerBackend::new(testbed.socket())),
     })
 }
 
-pub(crate) async fn keeps_working(bed: &Testbed) -> anyhow::Result<()> {
-    let (ctl, image) = (Ctl::new(bed), bed.realistic_image().await?.name);
-    let driver = Driver::open(Wrapper(built_in(bed)?, true), DriverConfig::new(&ctl.state)).await?;
+pub(crate) async fn keeps_working(testbed: &Testbed) -> anyhow::Result<()> {
+    let (ctl, image) = (Ctl::new(testbed), testbed.realistic_image().await?.name);
+    let driver =
+        Driver::open(Wrapper(built_in(testbed)?, true), DriverConfig::new(&ctl.state)).await?;
     let main = (ContainerSpec::new(image).command(["sh", "-c", "echo began; exec sleep 9999"]))
         .stop_grace(std::time::Duration::ZERO)
         .tmpfs(Tmpfs::new("/var/memory"))
@@ -122,42 +123,43 @@ pub(crate) async fn keeps_working(bed: &Testbed) -> anyhow::Result<()> {
     ensure!(log.map_ok(|piece| piece.bytes.to_vec()).try_concat().await? == b"began\n");
 
     ctl.shell("printf 4 >four").await?;
-    let (four, options) = (bed.scratch("four"), CopyOptions::default);
+    let (four, options) = (testbed.scratch("four"), CopyOptions::default);
     archive::upload(&driver, "web", &four, "/var/lib/app/new", options()).await?;
-    archive::download(&driver, "web", "/var/lib", &bed.scratch("lib"), options()).await?;
+    archive::download(&driver, "web", "/var/lib", &testbed.scratch("lib"), options()).await?;
     ctl.expect(&[("cat lib/app/two lib/app/new", "24")]).await?;
     // Docker's copies have never reached a tmpfs.
-    if bed.runtime() == Runtime::Containerd {
+    if testbed.runtime() == Runtime::Containerd {
         archive::upload(&driver, "web", &four, "/dev/shm", options()).await?;
         ensure!(sh("cat /dev/shm/four").await? == "4");
-        archive::download(&driver, "web", "/var", &bed.scratch("var"), options()).await?;
+        archive::download(&driver, "web", "/var", &testbed.scratch("var"), options()).await?;
         ctl.expect(&[("cat var/memory/three", "3")]).await?;
     }
     driver.delete("web", DeleteOptions::default().volumes(true)).await?;
 
-    CustomImage::new("localhost/wrapped:1", "1").write(&bed.scratch("saved"))?;
+    CustomImage::new("localhost/wrapped:1", "1").write(&testbed.scratch("saved"))?;
     ctl.shell(TO_LAYOUT).await?;
     // Only Podman took an OCI archive.
-    let pack = match bed.runtime() {
+    let pack = match testbed.runtime() {
         Runtime::Podman => "tar -C layout -cz . >packed",
         _ => "gzip <saved >packed",
     };
     ctl.shell(pack).await?;
-    let loaded = driver.load_image(&bed.scratch("packed")).await?;
+    let loaded = driver.load_image(&testbed.scratch("packed")).await?;
     ensure!(loaded.len() == 1 && driver.inspect_image(&loaded[0]).await.is_ok(), "{loaded:?}");
     Ok(())
 }
 
 /// On containerd, release 0.1 left the data of an image's volume in the container's own files.
-pub(crate) async fn data_is_moved(bed: &Testbed) -> anyhow::Result<()> {
-    let (ctl, image) = (Ctl::new(bed), bed.realistic_image().await?.name);
+pub(crate) async fn data_is_moved(testbed: &Testbed) -> anyhow::Result<()> {
+    let (ctl, image) = (Ctl::new(testbed), testbed.realistic_image().await?.name);
     let driver =
-        Driver::open(Wrapper(built_in(bed)?, false), DriverConfig::new(&ctl.state)).await?;
+        Driver::open(Wrapper(built_in(testbed)?, false), DriverConfig::new(&ctl.state)).await?;
     let main = ContainerSpec::new(image).command(["sleep", "9999"]).cap_add("MKNOD");
     let old = id(&driver.run(SandboxSpec::new("web", main)).await?, "main")?;
-    let (owner, socket, namespace) = (driver.info().await?.owner, bed.socket(), namespace(bed)?);
+    let (owner, socket, namespace) =
+        (driver.info().await?.owner, testbed.socket(), namespace(testbed)?);
     drop(driver);
-    let adopter = Ctl { url: ctl.url.clone(), state: bed.scratch("adopted") };
+    let adopter = Ctl { url: ctl.url.clone(), state: testbed.scratch("adopted") };
     let make = "set -e; cd /var/lib/app; echo kept >mine; busybox mknod node c 1 3; rm table";
     let look =
         "cd /var/lib/app; cat mine; stat -c %F node table 2>&-; grep -c /var/lib/app /proc/mounts";

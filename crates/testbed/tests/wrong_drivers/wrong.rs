@@ -127,8 +127,10 @@ impl std::fmt::Debug for Wrong {
 impl SandboxDriver for Wrong {
     async fn info(&self) -> Result<DriverInfo> {
         let mut info = self.right.info().await?;
-        info.capabilities =
-            info.capabilities.iter().filter(self.distorter.mistake.declares).collect();
+        let is_forwarded =
+            |capability: &_| !matches!(capability, Capability::Adopt | Capability::Supervision);
+        let forwarded = info.capabilities.iter().filter(is_forwarded);
+        info.capabilities = forwarded.filter(self.distorter.mistake.declares).collect();
         Ok(info)
     }
 
@@ -203,12 +205,13 @@ impl SandboxDriver for Wrong {
         Ok(shown.boxed())
     }
 
-    async fn watch_with(&self, mut options: WatchOptions) -> Result<WatchStream> {
-        let Some(prefix) = options.name.take_if(|_| self.distorter.mistake.watches_by_prefix)
-        else {
-            return self.right.watch_with(options).await;
+    async fn watch_with(&self, options: WatchOptions) -> Result<WatchStream> {
+        let by_prefix = self.distorter.mistake.watches_by_prefix;
+        let fits = move |event: &Event| {
+            ready(event.name().zip(options.name.as_deref()).is_none_or(|(name, wanted)| {
+                name == wanted || by_prefix && name.starts_with(wanted)
+            }))
         };
-        let fits = move |event: &Event| ready(event.name().is_none_or(|n| n.starts_with(&prefix)));
         Ok(self.watch().await?.filter(fits).map(Ok).boxed())
     }
 
