@@ -1,9 +1,12 @@
-//! The processes of a task that containerd has forgotten.
+//! The processes and files of a task that containerd has forgotten.
 //!
 //! containerd gives up a request when its client dies. If that is between the start of a shim and
 //! the end of the task's creation, the shim and its log helper may live on with no task on record.
 //! The next create then finds that shim by its socket, and starts a second log helper, which waits
 //! for ever for the first one's lock. The live test `a_killed_caller_leaves_nothing` plays this.
+//!
+//! `runc init` may live on too. It then makes its mount points in a bundle that containerd has
+//! removed, and each later create fails on that folder. See `a_late_runc_init_leaves_nothing`.
 //!
 //! The file `shim` in a container's folder exists from before a task is created until it is known
 //! to be deleted, so `/proc` is searched only after something has gone wrong.
@@ -15,10 +18,11 @@ use std::time::Duration;
 
 use sandbox_driver_api::{ContainerId, Error, Result};
 use sandbox_driver_core::backend::socket;
+use sandbox_driver_helper::segments;
 use sha2::{Digest, Sha256};
 
-use crate::ContainerdBackend;
 use crate::data::{file_error, share};
+use crate::{ContainerdBackend, oci};
 
 /// A log helper ends by itself once it has stored what a dead task wrote last.
 const LAST_OUTPUT: Duration = Duration::from_secs(2);
@@ -47,46 +51,66 @@ impl ContainerdBackend {
     pub(crate) async fn end_orphans(&self, id: &ContainerId) -> Result<()> {
         let log = self.data().await?.log(id);
         // Release 0.1 made no mark, and its orphans show by the log's lock.
-        if sandbox_driver_helper::segments::is_written(&log).unwrap_or(false) {
+        if segments::is_written(&log).unwrap_or(false) {
             self.expect_shim(id).await?;
         }
         let Ok(mark) = File::open(self.shim_mark(id).await?) else { return Ok(()) };
         if mark.try_lock().is_err() || self.task(id).await?.is_some() {
             return Ok(());
         }
-        let owned = id.clone();
+        let (owned, log_folder) = (id.clone(), log.clone());
+        let cgroup = oci::cgroup(&self.options.namespace, id.as_str());
         let ended = tokio::task::spawn_blocking(move || {
-            end_all(|arguments| is_shim(arguments, &owned), Duration::ZERO)?;
-            end_all(|arguments| is_log_helper(arguments, &log), LAST_OUTPUT)
+            end_all(|process| is_shim(&arguments(process), &owned), Duration::ZERO)?;
+            end_all(|process| lives_in(process, &cgroup), Duration::ZERO)?;
+            end_all(|process| is_log_helper(&arguments(process), &log_folder), LAST_OUTPUT)
         })
         .await;
         ended.map_err(io::Error::other).flatten().map_err(|error| {
             Error::runtime(format!("cannot end what is left of the task of {id}: {error}"))
         })?;
-        if let Some(socket) = self.shim_socket(id).await {
-            let _ = fs::remove_file(socket);
-        }
+        self.remove_orphaned_files(id, &log).await;
         Ok(())
     }
 
-    /// The socket that a shim removes only if it ends by itself, as the daemon sees it.
-    async fn shim_socket(&self, id: &ContainerId) -> Option<String> {
+    /// The files are in the daemon's mount namespace, which only a driver that sees its pid can reach.
+    async fn remove_orphaned_files(&self, id: &ContainerId, log: &Path) -> Option<()> {
         let daemon = socket::connect(&self.options.socket).await.ok()?;
         let (pid, address) = (daemon.peer_cred().ok()?.pid()?, daemon.peer_addr().ok()?);
+        // A shim removes its socket only if it ends by itself.
         let task = address.as_pathname()?.join(&self.options.namespace).join(id.as_str());
         let name = hex::encode(Sha256::digest(task.as_os_str().as_encoded_bytes()));
-        Some(format!("/proc/{pid}/root/run/containerd/s/{name}"))
+        let _ = fs::remove_file(format!("/proc/{pid}/root/run/containerd/s/{name}"));
+
+        let bundle = fs::read_to_string(log.join(segments::BUNDLE)).ok()?;
+        let bundle = PathBuf::from(format!("/proc/{pid}/root{bundle}"));
+        bundle.ends_with(id.as_str()).then(|| remove_if_stray(&bundle))?.ok()
     }
 }
 
-/// Ends each process that `is_orphan` picks by its arguments, after `grace` to end by itself. It
-/// searches again after each round, since an orphan may have started another meanwhile.
-fn end_all(is_orphan: impl Fn(&[String]) -> bool, grace: Duration) -> io::Result<()> {
+/// Removes a bundle that has no `config.json`. containerd writes that before the container's files
+/// are mounted, so `rootfs` is read first: what it held by then cannot be those files.
+fn remove_if_stray(bundle: &Path) -> io::Result<()> {
+    let rootfs = bundle.join("rootfs");
+    let has_mount_points = fs::read_dir(&rootfs).is_ok_and(|mut entries| entries.next().is_some());
+    if bundle.join("config.json").try_exists()? {
+        Ok(())
+    } else if has_mount_points {
+        fs::remove_dir_all(bundle)
+    } else {
+        let _ = fs::remove_dir(rootfs);
+        fs::remove_dir(bundle)
+    }
+}
+
+/// Ends each process that `is_orphan` picks by its folder in `/proc`, after `grace` to end by itself.
+/// It searches again after each round, since an orphan may have started another meanwhile.
+fn end_all(is_orphan: impl Fn(&Path) -> bool, grace: Duration) -> io::Result<()> {
     let mut found = true;
     while std::mem::take(&mut found) {
         for entry in fs::read_dir("/proc")?.flatten() {
             let Ok(pid) = entry.file_name().to_string_lossy().parse() else { continue };
-            let is_orphan = || is_orphan(&arguments(&entry.path()));
+            let is_orphan = || is_orphan(&entry.path());
             if is_orphan() {
                 tracing::debug!(pid, "a process has outlived its task");
                 end(pid, is_orphan, grace)?;
@@ -116,6 +140,12 @@ fn is_shim(arguments: &[String], id: &ContainerId) -> bool {
     program(arguments).starts_with("containerd-shim")
         && option(arguments, "-id") == Some(id.as_str())
         && !clears_up
+}
+
+fn lives_in(process: &Path, cgroup: &str) -> bool {
+    let cgroups = fs::read_to_string(process.join("cgroup")).unwrap_or_default();
+    // A zombie keeps its cgroup, and has no arguments.
+    cgroups.lines().any(|line| line.ends_with(cgroup)) && !arguments(process).is_empty()
 }
 
 fn is_log_helper(arguments: &[String], log: &Path) -> bool {
@@ -177,5 +207,35 @@ mod tests {
         ] {
             assert!(!picked(other), "{other}");
         }
+    }
+
+    #[test]
+    fn only_a_live_process_in_the_containers_own_cgroup_is_picked() {
+        let process = tempfile::tempdir().unwrap();
+        let picked = |cgroups: &str, line: &str| {
+            fs::write(process.path().join("cgroup"), cgroups).unwrap();
+            fs::write(process.path().join("cmdline"), line).unwrap();
+            lives_in(process.path(), &oci::cgroup("default", "c1"))
+        };
+        assert!(picked("0::/default/c1\n", "runc\0init\0"));
+        assert!(picked("4:memory:/default/c1\n0::/\n", "runc\0init\0"));
+        assert!(!picked("0::/default/c1\n", ""));
+        assert!(!picked("0::/default/c12\n", "sh\0"));
+        assert!(!picked("0::/not-default/c1\n", "sh\0"));
+    }
+
+    #[test]
+    fn a_bundle_is_removed_only_if_containerd_did_not_make_it() {
+        let root = tempfile::tempdir().unwrap();
+        let bundle = root.path().join("c1");
+        for made in ["", "rootfs", "rootfs/dev/pts"] {
+            fs::create_dir_all(bundle.join(made)).unwrap();
+            remove_if_stray(&bundle).unwrap();
+            assert!(!bundle.exists(), "{made}");
+        }
+        fs::create_dir_all(bundle.join("rootfs/home")).unwrap();
+        fs::write(bundle.join("config.json"), "{}").unwrap();
+        remove_if_stray(&bundle).unwrap();
+        assert!(bundle.join("rootfs/home").exists());
     }
 }

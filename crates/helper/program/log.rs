@@ -32,6 +32,8 @@ pub(crate) fn keep(size_and_folder: &str) -> io::Result<()> {
     let _shared = task::SharedMemory::mount(home);
     // Only a driver in another pid namespace needs it, and a log matters more.
     let _ = task::serve_root(folder, home.file_name().unwrap_or_default().to_string_lossy().into());
+    // Only a start that is cut short needs it.
+    let _ = task::note_bundle(folder);
     drop(ready);
 
     // The FIFO is polled first, so that output from before a flush shows in the same round.

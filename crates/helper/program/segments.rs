@@ -16,6 +16,8 @@ pub const LOCK: &str = "lock";
 pub const FLUSH: &str = "flush";
 /// A socket on which the helper hands out the task's root.
 pub const ROOT: &str = "root";
+/// The file in which the helper notes the path of the task's bundle, as containerd sees it.
+pub const BUNDLE: &str = "bundle";
 /// The file that conmon writes.
 pub const CONMON_LOG: &str = "ctr.log";
 /// The folder of segments beside that file.

@@ -30,6 +30,11 @@ impl Drop for SharedMemory {
     }
 }
 
+/// A shim runs in its task's bundle, and containerd's API does not say where that is.
+pub(crate) fn note_bundle(log: &Path) -> io::Result<()> {
+    fs::write(log.join(segments::BUNDLE), std::env::current_dir()?.as_os_str().as_encoded_bytes())
+}
+
 /// Hands the task's root to a driver that cannot see its process, since it is in another pid
 /// namespace. The driver sends the pid. Only root may enter the log's folder.
 pub(crate) fn serve_root(log: &Path, container: String) -> io::Result<()> {

@@ -64,7 +64,7 @@ impl Draft<'_> {
             "process": self.process(&capabilities)?,
             "mounts": self.mounts()?,
             "linux": {
-                "cgroupsPath": format!("/{}/{}", self.options.namespace, self.id),
+                "cgroupsPath": cgroup(&self.options.namespace, self.id.as_str()),
                 "namespaces": self.namespaces(),
                 "sysctl": config.networking.iter().flat_map(|own| own.sysctls()).collect::<Value>(),
                 "devices": nodes,
@@ -195,6 +195,11 @@ fn bounding_set() -> Option<u64> {
 pub(crate) fn typed<T: DeserializeOwned>(json: Value) -> Result<T> {
     serde_json::from_value(json)
         .map_err(|error| Error::invalid(format!("cannot write an OCI spec: {error}")))
+}
+
+/// The path of a container's cgroup.
+pub(crate) fn cgroup(namespace: &str, id: &str) -> String {
+    format!("/{namespace}/{id}")
 }
 
 /// runc refuses a swap limit on a cgroup v1 host that does not count swap.

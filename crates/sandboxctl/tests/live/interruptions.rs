@@ -146,7 +146,10 @@ pub(crate) async fn clear(testbed: &Testbed, ctl: &Ctl, before: &BTreeSet<String
         if left.is_empty() {
             return Ok(());
         }
-        ensure!(began.elapsed() < DEADLINE / 3, "this is left: {left:#?}");
+        if began.elapsed() >= DEADLINE / 3 {
+            let log = testbed.daemon_log().await.unwrap_or_default();
+            anyhow::bail!("this is left: {left:#?}\nThe daemon's log ends:\n{log}");
+        }
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
 }

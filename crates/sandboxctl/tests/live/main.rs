@@ -8,6 +8,7 @@ mod doctor;
 mod existing;
 mod images;
 mod interruptions;
+mod late_init;
 mod memory;
 mod obstacles;
 mod remaking;
@@ -89,6 +90,9 @@ fn main() -> std::process::ExitCode {
         ("a_whole_call_leaves_nothing", |testbed| Box::pin(interruptions::whole_calls(testbed))),
         ("a_killed_caller_leaves_nothing", |testbed| {
             Box::pin(interruptions::killed_callers(testbed))
+        }),
+        ("containerd::a_late_runc_init_leaves_nothing", |testbed| {
+            Box::pin(late_init::leaves_nothing(testbed))
         }),
         ("a_killed_exec_blocks_no_later_call", |testbed| {
             Box::pin(interruptions::killed_execs(testbed))
