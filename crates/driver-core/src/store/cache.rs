@@ -91,7 +91,7 @@ impl Cache {
             self.remove(&id);
             self.foreign.as_mut().map(|foreign| foreign.insert(id));
         }
-        for read in changes.written {
+        for (read, is_plain) in changes.written {
             let (record, unreadable) = match read {
                 Ok(record) => (Arc::new(record), None),
                 Err(mut row) => {
@@ -101,7 +101,7 @@ impl Cache {
                 }
             };
             self.foreign.as_mut().map(|foreign| foreign.insert(record.id.clone()));
-            self.insert(Row { record, saved: true, is_plain: false }, unreadable);
+            self.insert(Row { record, saved: true, is_plain }, unreadable);
         }
         self.seq = changes.seq;
     }

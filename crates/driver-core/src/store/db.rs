@@ -57,7 +57,8 @@ pub(crate) struct Db {
 pub(super) struct Changes {
     pub seq: i64,
     pub deleted: Vec<SandboxId>,
-    pub written: Vec<Result<Record, Unreadable>>,
+    /// Each record, and whether its row is known to be [plain](Rewritten::is_plain).
+    pub written: Vec<(Result<Record, Unreadable>, bool)>,
 }
 
 impl Db {
@@ -202,8 +203,15 @@ impl Db {
         let deleted =
             self.rows::<i64>("SELECT seq, id FROM deleted WHERE ?1 > 0 AND seq > ?1", [since])?;
         let sql = "SELECT id, name, record FROM sandboxes WHERE seq > ? ORDER BY seq";
-        let written =
-            self.sql(|c| c.prepare_cached(sql)?.query_map([since], read_record)?.collect())?;
+        // The next write may be of a death, so it is spared the search for unknown keys. The first
+        // reading leaves that to it, since most processes write few of the records.
+        let read = |row: &rusqlite::Row<'_>| {
+            let (record, stored) =
+                (read_record(row)?, row.get_ref(2)?.as_str().unwrap_or_default());
+            let is_plain = since > 0 && record.as_ref().is_ok_and(|r| json::is_plain(stored, r));
+            Ok((record, is_plain))
+        };
+        let written = self.sql(|c| c.prepare_cached(sql)?.query_map([since], read)?.collect())?;
         Ok(Some(Changes {
             seq,
             deleted: deleted.into_iter().map(|(_, id)| SandboxId::new(id)).collect(),

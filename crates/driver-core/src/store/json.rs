@@ -31,6 +31,11 @@ pub(crate) struct Rewritten {
     pub is_plain: bool,
 }
 
+/// Whether a text is just what this release writes for the value that it read from it.
+pub(crate) fn is_plain(stored: &str, known: &impl Serialize) -> bool {
+    serde_json::to_string(known).is_ok_and(|own| own == stored)
+}
+
 /// The text for `new` in the place of `stored`. Nothing is kept of a text that cannot be read.
 pub(crate) fn rewrite<T: Serialize + DeserializeOwned>(
     stored: Option<&str>,
@@ -38,7 +43,7 @@ pub(crate) fn rewrite<T: Serialize + DeserializeOwned>(
 ) -> serde_json::Result<Rewritten> {
     let known = stored.and_then(|text| Some((text, serde_json::from_str::<T>(text).ok()?)));
     if let Some((stored, known)) = known
-        && serde_json::to_string(&known)? != stored
+        && !is_plain(stored, &known)
     {
         let (known, stored) = (serde_json::to_value(known)?, serde_json::from_str(stored)?);
         let plain = serde_json::to_value(new)?;

@@ -114,6 +114,29 @@ async fn a_corrupt_newer_or_foreign_database_is_refused_and_left_as_it_is() {
 }
 
 #[tokio::test]
+async fn an_open_store_keeps_a_key_that_a_later_release_has_just_written() {
+    let (folder, id) = (tempfile::tempdir().unwrap(), SandboxId::new("id-web"));
+    let store = Store::open(folder.path(), None).await.unwrap();
+    store.insert(record("other")).await.unwrap();
+    Store::open(folder.path(), None).await.unwrap().insert(record("web")).await.unwrap();
+    store.sync().await.unwrap();
+    assert!(lock(&store.0.cache).row(&id).unwrap().is_plain);
+
+    let later = rusqlite::Connection::open(folder.path().join(db::FILE)).unwrap();
+    let write = "UPDATE meta SET seq = seq + 1;
+        UPDATE sandboxes SET seq = (SELECT seq FROM meta), record = json_set(record, '$.later', 7)";
+    later.execute_batch(write).unwrap();
+    let next_run = |record: &mut Record| {
+        record.run += 1;
+        Ok(())
+    };
+    let (_, changed) = store.update(&id, Durability::Intent, next_run).await.unwrap();
+    let read = "SELECT record ->> 'run', record ->> 'later' FROM sandboxes WHERE name = 'web'";
+    let stored = later.query_row(read, [], |row| <(i64, i64)>::try_from(row)).unwrap();
+    assert_eq!(stored, (changed.run.cast_signed(), 7));
+}
+
+#[tokio::test]
 async fn a_damaged_record_keeps_no_other_out_and_is_left_as_it_is() {
     let cut_short = r#"'{"id": "hunter2'"#;
     let anothers = "(SELECT record FROM sandboxes WHERE name = 'other')";
