@@ -12,7 +12,7 @@ BASELINE = bb14fa0
 # ARGS="--backend podman --filter oom".
 ARGS ?=
 
-.PHONY: conformance test setup build lint features semver install-test upgrade-test unit live suite old-kernel histories trees release matrix vm-test soak bench
+.PHONY: conformance test setup build lint features semver install-test upgrade-test unit live suite old-kernel histories trees fuzz release matrix vm-test soak bench
 .NOTPARALLEL:
 
 ## The Lifecycle scenarios on Docker, Podman and containerd.
@@ -83,6 +83,10 @@ trees: setup
 	$(CARGO) test --locked --workspace --all-features --test live \
 		--config "target.'cfg(all())'.runner = '$(CURDIR)/$(AS_ROOT) env TREES=500'" \
 		-- --ignored --nocapture generated_trees
+
+## The guest's frame decoder under cargo-fuzz, which it installs if need be. It needs nightly Rust.
+fuzz:
+	CARGO="$(CARGO)" scripts/fuzz-guest $(TARGET)/fuzz $(or $(ARGS),-max_total_time=300)
 
 release:
 	$(CARGO) build --locked --release --workspace --all-features

@@ -3,15 +3,16 @@
 use std::path::Path;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use futures::{StreamExt, future, stream};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Backoff, ContainerId, CopyOptions, DeleteOptions, Deleted, DriverInfo, Error, Event,
-    EventStream, Exec, ExecRequest, Exit, GcOptions, ImageInfo, KillOptions, LogOptions,
-    OutputStream, PauseOptions, PullOptions, Reader, RecoverOptions, ReplaceOptions, Result,
-    SandboxId, SandboxSpec, StartOptions, Status, StopOptions, SupervisorOptions, WatchOptions,
-    WatchStream,
+    Backoff, Connection, ContainerId, ContainerOptions, CopyOptions, DeleteOptions, Deleted,
+    DetachedCommand, DriverInfo, Error, Event, EventStream, Exec, ExecRequest, Exit, FileInfo,
+    FileOptions, GcOptions, ImageInfo, KillOptions, LogOptions, OutputStream, PauseOptions,
+    PullOptions, Reader, RecoverOptions, ReplaceOptions, Result, SandboxId, SandboxSpec,
+    StartOptions, Status, StopOptions, SupervisorOptions, WatchOptions, WatchStream,
 };
 
 /// Runs sandboxes on one container runtime, and tells the truth about them.
@@ -118,7 +119,8 @@ pub trait SandboxDriver: Send + Sync + std::fmt::Debug {
 
     /// Starts a command in a live container. Works while `degraded`.
     ///
-    /// A command that cannot start gives `StartFailed`, or the code 126 or 127.
+    /// A command that cannot start gives `StartFailed` with a [subject](Error::subject), or without
+    /// the [guest](crate::Capability::Guest) perhaps the code 126 or 127.
     /// [`exec`](crate::SandboxDriverExt::exec) captures the output.
     async fn spawn(&self, name: &str, request: ExecRequest) -> Result<Exec> {
         let _ = (name, request);
@@ -248,6 +250,106 @@ pub trait SandboxDriver: Send + Sync + std::fmt::Debug {
     ) -> Result<Status> {
         check_id(self, name, options.if_id).await?;
         self.set_backoff(name, revision, backoff).await
+    }
+
+    /// Starts a command that goes on apart from this driver, with no input. Any driver can then
+    /// find it by its id, until it is removed or its container ends. After its own end it is
+    /// remembered for an hour, unless too many others end meanwhile.
+    ///
+    /// This call and all below need the [guest](crate::Capability::Guest), and a container that runs.
+    async fn spawn_detached(&self, name: &str, request: ExecRequest) -> Result<DetachedCommand> {
+        let _ = (name, request);
+        Err(Error::unsupported("detached commands"))
+    }
+
+    /// A container's detached commands, of every user, oldest first.
+    async fn list_commands(
+        &self,
+        name: &str,
+        options: ContainerOptions,
+    ) -> Result<Vec<DetachedCommand>> {
+        let _ = (name, options);
+        Err(Error::unsupported("detached commands"))
+    }
+
+    /// Finds a detached command, to wait for it, signal it or follow it. Each stream of its output
+    /// begins with the last 1 MiB that it wrote before. Fails with `CommandNotFound`.
+    async fn attach_command(
+        &self,
+        name: &str,
+        id: &str,
+        options: ContainerOptions,
+    ) -> Result<(DetachedCommand, Exec)> {
+        let _ = (name, id, options);
+        Err(Error::unsupported("detached commands"))
+    }
+
+    /// Kills a detached command with its children, and forgets it. Fails with `CommandNotFound`.
+    async fn remove_command(&self, name: &str, id: &str, options: ContainerOptions) -> Result<()> {
+        let _ = (name, id, options);
+        Err(Error::unsupported("detached commands"))
+    }
+
+    /// The content of a regular file, or of the one that a link leads to.
+    ///
+    /// The calls about files take absolute paths. They fail with `PathNotFound`, `PermissionDenied`,
+    /// `IsADirectory` or `InvalidInput`, and the error's [reason](Error::reason) says more.
+    async fn read_file(&self, name: &str, path: &str, options: FileOptions) -> Result<Bytes> {
+        let _ = (name, path, options);
+        Err(Error::unsupported("read_file"))
+    }
+
+    /// Gives a file this content in one step, and makes the folders above it. A file that is there
+    /// keeps its mode, and a link stays a link. The user must be able to write in the file's folder.
+    async fn write_file(
+        &self,
+        name: &str,
+        path: &str,
+        content: Bytes,
+        options: FileOptions,
+    ) -> Result<()> {
+        let _ = (name, path, content, options);
+        Err(Error::unsupported("write_file"))
+    }
+
+    /// Describes what is at a path.
+    async fn stat(&self, name: &str, path: &str, options: FileOptions) -> Result<FileInfo> {
+        let _ = (name, path, options);
+        Err(Error::unsupported("stat"))
+    }
+
+    /// Describes what is in a folder, by name. A link in it is described as a link.
+    async fn list_dir(
+        &self,
+        name: &str,
+        path: &str,
+        options: FileOptions,
+    ) -> Result<Vec<FileInfo>> {
+        let _ = (name, path, options);
+        Err(Error::unsupported("list_dir"))
+    }
+
+    /// Removes a file, a link or a folder. It never follows a link at the path's end, or below it.
+    async fn remove(&self, name: &str, path: &str, options: FileOptions) -> Result<()> {
+        let _ = (name, path, options);
+        Err(Error::unsupported("removing files"))
+    }
+
+    /// Connects to a TCP port on the sandbox's loopback, whatever its network. Fails with
+    /// `ConnectionRefused` if nothing listens there.
+    async fn dial(&self, name: &str, port: u16) -> Result<Connection> {
+        self.dial_with(name, port, ContainerOptions::default()).await
+    }
+
+    /// [`dial`](Self::dial), with options.
+    async fn dial_with(
+        &self,
+        name: &str,
+        port: u16,
+        options: ContainerOptions,
+    ) -> Result<Connection> {
+        let _ = (name, port, options);
+        Err(Error::unsupported("dial"))
     }
 }
 

@@ -34,7 +34,8 @@ words! {
         Conflict = "conflict",
         /// The runtime cannot be asked. This says nothing about any sandbox.
         Unreachable = "unreachable",
-        /// The runtime's socket is closed to this user.
+        /// The runtime's socket is closed to this user, or a [path](Subject::Path) in a container
+        /// to the one who was named.
         PermissionDenied = "permission_denied",
         /// The deadline passed.
         Timeout = "timeout",
@@ -43,6 +44,62 @@ words! {
         /// The runtime answered with an error, or with something that makes no sense.
         Runtime = "runtime",
         /// One from a later release.
+        Other = "other",
+        /// A path in a container is a folder, where a file is needed.
+        IsADirectory = "is_a_directory",
+        /// Nothing in the sandbox listens on that port.
+        ConnectionRefused = "connection_refused",
+        /// The container has no detached command with that id.
+        CommandNotFound = "command_not_found",
+    }
+}
+
+words! {
+    /// The thing inside a sandbox that an error is about.
+    Subject("a subject") else Other {
+        /// A command's program.
+        Program = "program",
+        /// A command's working directory.
+        Workdir = "workdir",
+        /// The user or group to act as.
+        User = "user",
+        /// A file or folder.
+        Path = "path",
+        /// The guest, which the workload may have killed, frozen or imitated.
+        Guest = "guest",
+        /// One from a later release.
+        Other = "other",
+    }
+}
+
+words! {
+    /// What is the matter with an error's [`Subject`].
+    Reason("a reason") else Other {
+        /// It does not exist.
+        NotFound = "not_found",
+        /// The user lacks the right.
+        PermissionDenied = "permission_denied",
+        /// It is a folder.
+        IsADirectory = "is_a_directory",
+        /// It, or something on the way to it, is not a folder.
+        NotADirectory = "not_a_directory",
+        /// It is a device, a FIFO or a socket.
+        NotAFile = "not_a_file",
+        /// It is a folder with something in it.
+        NotEmpty = "not_empty",
+        /// The kernel cannot run it.
+        NotExecutable = "not_executable",
+        /// It is past a limit on size.
+        TooLarge = "too_large",
+        /// It is on a read-only file system.
+        ReadOnly = "read_only",
+        /// Its file system is full.
+        NoSpace = "no_space",
+        /// The sandbox has reached its limit on processes, memory or open files.
+        Exhausted = "exhausted",
+        /// It has died, fallen silent, or stopped making sense.
+        Lost = "lost",
+        /// Something else, which the message says.
         Other = "other",
     }
 }
@@ -58,6 +115,10 @@ pub struct Error {
     /// Set where the kind alone would invite a retry that cannot succeed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     permanent: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    subject: Option<Subject>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    reason: Option<Reason>,
     #[serde(skip)]
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
@@ -70,6 +131,8 @@ impl Error {
             message: message.into(),
             outcome_unknown: false,
             permanent: false,
+            subject: None,
+            reason: None,
             source: None,
         }
     }
@@ -117,6 +180,13 @@ impl Error {
         self
     }
 
+    /// Says what inside the sandbox the error is about, and what is the matter with it.
+    #[must_use]
+    pub fn about(mut self, subject: Subject, reason: Reason) -> Self {
+        (self.subject, self.reason) = (Some(subject), Some(reason));
+        self
+    }
+
     /// Keeps the underlying error, for [`std::error::Error::source`].
     #[must_use]
     pub fn with_source(mut self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
@@ -134,6 +204,17 @@ impl Error {
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// What inside the sandbox it is about. A driver with the
+    /// [guest](crate::Capability::Guest) says so for commands and files.
+    pub fn subject(&self) -> Option<Subject> {
+        self.subject
+    }
+
+    /// What is the matter with the [`subject`](Self::subject).
+    pub fn reason(&self) -> Option<Reason> {
+        self.reason
     }
 
     /// The cause, in words.

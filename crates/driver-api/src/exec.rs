@@ -13,7 +13,9 @@ use tokio::io::AsyncWriteExt;
 
 use crate::spec::{process, words};
 use crate::written::{is_default, span};
-use crate::{Env, OutputStream, Result, SandboxId, StreamKind, Writer, limits};
+use crate::{
+    Env, Error, ErrorKind, OutputStream, Result, SandboxId, Signal, StreamKind, Writer, limits,
+};
 
 /// A command to run inside a live container.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -124,7 +126,7 @@ impl Default for TerminalSize {
 
 /// A command that is running. Its parts can go to different tasks. Dropping them does not end it.
 ///
-/// Nothing is buffered, so a command whose output nobody reads is blocked.
+/// Little is buffered, so a command whose output nobody reads is blocked.
 #[non_exhaustive]
 pub struct Exec {
     /// Its input, if the request asked for one. Shut it down to end the input.
@@ -146,6 +148,52 @@ pub trait ExecProcess: Send + Sync {
 
     /// Kills it and its children. Succeeds if it has ended.
     async fn kill(&self) -> Result<()>;
+
+    /// Waits for its end, and says how that came. Here a timeout is a result, and no error.
+    async fn result(&self) -> Result<ExecResult> {
+        match self.wait().await {
+            Err(error) if error.kind() == ErrorKind::Timeout => {
+                Ok(ExecResult::default().timed_out(true))
+            }
+            code => code.map(|code| ExecResult { code, ..ExecResult::default() }),
+        }
+    }
+
+    /// Sends a signal to its process group, as a terminal does. Succeeds if it has ended.
+    async fn signal(&self, signal: Signal) -> Result<()> {
+        Err(Error::unsupported(format_args!("sending {signal} to a command without the guest")))
+    }
+
+    /// Sends a signal, gives it `grace` to end, and then kills what is left of it and its children.
+    /// Where no signal can be sent, it kills at once.
+    async fn interrupt(&self, signal: Signal, grace: Duration) -> Result<()> {
+        let gently = async {
+            self.signal(signal).await?;
+            self.result().await
+        };
+        // Whatever went wrong with that, the kill tells whether the command is gone.
+        let _ = tokio::time::timeout(grace, gently).await;
+        self.kill().await
+    }
+}
+
+/// How a command ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ExecResult {
+    /// The exit code, which after a signal is 128 more than its number. `None` if it is not known.
+    pub code: Option<i32>,
+    /// The signal that ended it. Without the guest that is never known.
+    pub signal: Option<Signal>,
+    /// Whether it was killed for taking too long.
+    pub timed_out: bool,
+}
+
+impl ExecResult {
+    setter!(code: Option<i32>);
+    setter!(signal: Option<Signal>);
+    setter!(timed_out: bool);
 }
 
 impl Exec {
@@ -174,7 +222,12 @@ impl Exec {
                 kept.extend_from_slice(&piece.bytes[..piece.bytes.len().min(room)]);
             }
             let code = process.wait().await?;
-            Ok(ExecOutput { code, stdout: stdout.freeze(), stderr: stderr.freeze(), truncated })
+            let (stdout, stderr) = (stdout.freeze(), stderr.freeze());
+            let signal = match code {
+                Some(129..) => process.result().await.ok().and_then(|result| result.signal),
+                _ => None,
+            };
+            Ok(ExecOutput { code, signal, stdout, stderr, truncated })
         };
         tokio::select! {
             collected = collect => collected,
@@ -195,6 +248,8 @@ impl fmt::Debug for Exec {
 pub struct ExecOutput {
     /// The exit code. `None` if the runtime does not know it.
     pub code: Option<i32>,
+    /// The signal that ended it, if the guest saw one. The code is then 128 more.
+    pub signal: Option<Signal>,
     /// Standard output, up to [`limits::EXEC_OUTPUT_BYTES`].
     pub stdout: Bytes,
     /// Standard error, up to the same limit.

@@ -111,6 +111,9 @@ words! {
         Supervision = "supervision",
         /// `if_id` is honoured on every call that has it.
         IfId = "if_id",
+        /// The guest, a program inside each workload: signals, true wait statuses and typed errors
+        /// for commands, detached commands, `read_file` and its like, copies as a user, and `dial`.
+        Guest = "guest",
     }
 }
 

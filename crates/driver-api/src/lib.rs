@@ -10,11 +10,13 @@ mod macros;
 mod words;
 
 mod condition;
+mod detached;
 mod driver;
 mod error;
 mod exec;
 mod exit;
 mod ext;
+mod files;
 mod id;
 mod image;
 mod info;
@@ -30,20 +32,23 @@ mod watch;
 mod written;
 
 pub use async_trait::async_trait;
+pub use bytes::Bytes;
 pub use condition::{Condition, ConditionKind};
+pub use detached::DetachedCommand;
 pub use driver::{Leftover, SandboxDriver};
-pub use error::{Error, ErrorKind, Result, excerpt};
-pub use exec::{Exec, ExecOutput, ExecProcess, ExecRequest, TerminalSize};
+pub use error::{Error, ErrorKind, Reason, Result, Subject, excerpt};
+pub use exec::{Exec, ExecOutput, ExecProcess, ExecRequest, ExecResult, TerminalSize};
 pub use exit::{Cause, Evidence, Exit, Operation, Request, Sender, Source};
 pub use ext::SandboxDriverExt;
+pub use files::{FileInfo, FileKind, FileOptions};
 pub use id::{ContainerId, OwnerId, SandboxId};
 pub use image::{Credentials, ImageInfo, PullOptions, PullProgress};
 pub use info::{Capabilities, Capability, DriverInfo, WitnessSource};
 pub use jiff::Timestamp;
 pub use kubernetes::{KubeCondition, KubeStatus};
 pub use options::{
-    CopyOptions, DeleteOptions, GcOptions, KillOptions, LogOptions, PauseOptions, RecoverOptions,
-    ReplaceOptions, StartOptions, StopOptions, SupervisorOptions, WatchOptions,
+    ContainerOptions, CopyOptions, DeleteOptions, GcOptions, KillOptions, LogOptions, PauseOptions,
+    RecoverOptions, ReplaceOptions, StartOptions, StopOptions, SupervisorOptions, WatchOptions,
 };
 pub use signal::Signal;
 pub use spec::{
@@ -55,5 +60,5 @@ pub use status::{
     Backoff, ContainerStatus, Desired, InFlight, LastKnown, Phase, Presence, Remedy, Role,
     Rollback, Status, TaskState,
 };
-pub use streams::{Output, OutputStream, Reader, StreamKind, Writer};
+pub use streams::{Connection, Duplex, Output, OutputStream, Reader, StreamKind, Writer};
 pub use watch::{Deleted, Event, EventStream, WatchStream};

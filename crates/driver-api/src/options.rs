@@ -253,6 +253,10 @@ pub struct CopyOptions {
     /// lands on a link where that leads.
     #[serde(skip_serializing_if = "is_default")]
     pub follow_link: bool,
+    /// Copy with the rights of this `USER[:GROUP]`, who then owns what is copied in. It needs the
+    /// [guest](crate::Capability::Guest), and a container that runs.
+    #[serde(skip_serializing_if = "is_default")]
+    pub user: Option<String>,
     /// Act only on the sandbox with this id. Another of the same name gives `Conflict`.
     #[serde(skip_serializing_if = "is_default")]
     pub if_id: Option<SandboxId>,
@@ -261,5 +265,24 @@ pub struct CopyOptions {
 impl CopyOptions {
     setter!(container: Option<impl Into<String>>);
     setter!(follow_link: bool);
+    setter!(user: Option<impl Into<String>>);
+    setter!(if_id: Option<SandboxId>);
+}
+
+/// Options of `dial_with`, and of the calls about detached commands.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ContainerOptions {
+    /// The container. The default is the first workload.
+    #[serde(skip_serializing_if = "is_default")]
+    pub container: Option<String>,
+    /// Act only on the sandbox with this id. Another of the same name gives `Conflict`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub if_id: Option<SandboxId>,
+}
+
+impl ContainerOptions {
+    setter!(container: Option<impl Into<String>>);
     setter!(if_id: Option<SandboxId>);
 }

@@ -14,6 +14,14 @@ pub type Reader = Pin<Box<dyn AsyncRead + Send>>;
 /// A place to write bytes.
 pub type Writer = Pin<Box<dyn AsyncWrite + Send>>;
 
+/// A byte stream to a port inside a sandbox. Shutting it down ends only what is written.
+pub type Connection = Pin<Box<dyn Duplex>>;
+
+/// What can be both read and written.
+pub trait Duplex: AsyncRead + AsyncWrite + Send {}
+
+impl<T: AsyncRead + AsyncWrite + Send> Duplex for T {}
+
 /// The output of a command or a container, in the order in which the runtime got it.
 pub type OutputStream = BoxStream<'static, Result<Output>>;
 

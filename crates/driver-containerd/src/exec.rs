@@ -1,6 +1,6 @@
 //! A command that runs inside a container, with its streams through FIFOs.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -61,8 +61,10 @@ impl ContainerdBackend {
         };
         let spec = oci::exec_process(oci::decode(&container)?, request, user)?;
         let home = self.data().await?.container(id);
-        let folder = tempfile::Builder::new().prefix(fifos::PREFIX).tempdir_in(&home);
-        let folder = folder.map_err(|error| file_error(&home, &error))?;
+        let exec_id = uuid::Uuid::new_v4().simple().to_string();
+        let folder =
+            fifos::Folder::new(&home, &exec_id).map_err(|error| file_error(&home, &error))?;
+        tokio::spawn(clear_abandoned(client.clone(), id.clone(), home.clone()));
         let fifo = |name: &str, wanted: bool| {
             let path = wanted.then(|| folder.path().join(name));
             let made = path.iter().try_for_each(|path| make_fifo(path));
@@ -79,7 +81,6 @@ impl ContainerdBackend {
         // The shim opens its ends while the command starts, and waits for these.
         let opening = stdin.as_deref().map(Opening::new).transpose()?;
 
-        let exec_id = uuid::Uuid::new_v4().simple().to_string();
         let handle = Handle { client: client.clone(), container_id: id.to_string(), exec_id };
         let Handle { container_id, exec_id, .. } = handle.clone();
         let [stdin, stdout, stderr] =
@@ -99,6 +100,7 @@ impl ContainerdBackend {
             Ok(started) => started.pid,
             Err(error) => {
                 handle.delete().await?;
+                folder.remove();
                 return Err(start_failed(error));
             }
         };
@@ -111,7 +113,7 @@ impl ContainerdBackend {
             // A command may end at once, and `release_input` fails if its process goes meanwhile.
             let _ = released.await;
             reaped.delete().await?;
-            drop(folder);
+            folder.remove();
             Ok(code)
         });
         let broke =
@@ -123,6 +125,17 @@ impl ContainerdBackend {
         drop(releasing);
         let stdin = opening.map(|opening| Box::pin(Input(Some(opening.sender))) as Writer);
         Ok(Spawned::new(stdin, output, Process { handle, pid, exit }))
+    }
+}
+
+/// Deletes the commands that have ended after their callers went, as the guest of each short-lived
+/// driver does. The shim refuses to delete one that still runs.
+async fn clear_abandoned(client: Client, id: ContainerId, home: PathBuf) {
+    for (exec_id, folder) in fifos::Folder::abandoned(&home) {
+        let handle = Handle { client: client.clone(), container_id: id.to_string(), exec_id };
+        if handle.delete().await.is_ok() {
+            folder.remove();
+        }
     }
 }
 

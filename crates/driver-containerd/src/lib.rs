@@ -62,6 +62,10 @@ impl Backend for ContainerdBackend {
         backend::FIELDS
     }
 
+    fn takes_guest(&self) -> bool {
+        true
+    }
+
     async fn info(&self) -> Result<RuntimeInfo> {
         let client = &self.client;
         let version = client.answer(client.api.version().version(()).await)?.version;
@@ -197,6 +201,10 @@ impl Backend for ContainerdBackend {
 
     async fn clear_volume(&self, name: &str) -> Result<()> {
         self.data().await?.clear_volume(name).await
+    }
+
+    async fn local_volume_folder(&self, name: &str) -> Result<Option<std::path::PathBuf>> {
+        Ok(Some(self.data().await?.volume(name)))
     }
 
     async fn remove_volume(&self, name: &str) -> Result<()> {

@@ -53,6 +53,10 @@ impl Backend for DockerBackend {
         backend::FIELDS
     }
 
+    fn takes_guest(&self) -> bool {
+        true
+    }
+
     async fn info(&self) -> Result<RuntimeInfo> {
         let system = self.client().await?.info().await.map_err(|e| self.error(e))?;
         // Daemons on one host may share an id, and daemons on different hosts a root.

@@ -49,6 +49,10 @@ impl Backend for PodmanBackend {
         backend::FIELDS
     }
 
+    fn takes_guest(&self) -> bool {
+        true
+    }
+
     async fn info(&self) -> Result<RuntimeInfo> {
         let system = direct::info(&self.api).await?;
         let mut info = RuntimeInfo::new(

@@ -61,7 +61,10 @@ fn add(
         }
         let usual = Some(below.join("mod.rs")).filter(|file| file.exists());
         let source = path_attribute(&child.attrs).map(|given| folder.join(given)).or(usual);
-        add(modules, &path, &path, &below, &parse(&source.unwrap_or(below.with_extension("rs")))?)?;
+        // The children of a `mod.rs`, or of a file that is named by a path, lie beside it.
+        let beside = source.as_deref().and_then(Path::parent).unwrap_or(&below).to_owned();
+        let source = source.unwrap_or(below.with_extension("rs"));
+        add(modules, &path, &path, &beside, &parse(&source)?)?;
     }
     Ok(())
 }

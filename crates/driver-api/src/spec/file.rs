@@ -51,6 +51,9 @@ macro_rules! define {
             /// Whether to pull its images. The default is only those that are missing.
             #[serde(default)]
             pub pull: PullPolicy,
+            /// Whether its workloads get the guest. The default is yes, where the driver has one.
+            #[serde(default)]
+            pub guest: Option<bool>,
             /// When a supervisor brings it back.
             #[serde(default)]
             pub restart: RestartPolicy,

@@ -35,6 +35,12 @@ pub const LONGEST_WAIT: Duration = Duration::from_secs(7 * 24 * 3600);
 /// How much of each output stream `exec` captures.
 pub const EXEC_OUTPUT_BYTES: usize = 16 << 20;
 
+/// The size of a file that `read_file` reads, unless its options say otherwise.
+pub const READ_FILE_BYTES: u64 = 16 << 20;
+
+/// The entries in a folder that `list_dir` lists.
+pub const FOLDER_ENTRIES: usize = 100_000;
+
 /// Label keys that start with this belong to the driver.
 pub const RESERVED_LABEL_PREFIX: &str = "sandbox-driver.";
 

@@ -52,6 +52,9 @@ pub struct SandboxSpec {
     /// Whether to pull its images. The default is only those that are missing.
     #[serde(skip_serializing_if = "is_default")]
     pub pull: PullPolicy,
+    /// Whether its workloads get the guest. The default is yes, where the driver has one.
+    #[serde(skip_serializing_if = "is_default")]
+    pub guest: Option<bool>,
     /// When a supervisor brings it back.
     pub restart: RestartPolicy,
     /// Settings for the anchor. A sandbox with several containers has one even without them.
@@ -74,6 +77,7 @@ impl SandboxSpec {
             dns_search: Vec::new(),
             runtime: None,
             pull: PullPolicy::default(),
+            guest: None,
             restart: RestartPolicy::default(),
             anchor: None,
             containers: vec![container],
@@ -102,6 +106,7 @@ impl SandboxSpec {
     adder!(dns_search => dns_search: impl Into<String>);
     setter!(runtime: Option<impl Into<String>>);
     setter!(pull: PullPolicy);
+    setter!(guest: Option<bool>);
     setter!(restart: RestartPolicy);
     setter!(anchor: Option<AnchorSpec>);
 
@@ -121,6 +126,7 @@ impl SandboxSpec {
             ("dns_search", self.dns_search.is_empty()),
             ("runtime", self.runtime.is_none()),
             ("pull", is_default(&self.pull)),
+            ("guest", self.guest.is_none()),
             ("restart", is_default(&self.restart)),
             ("anchor", self.effective_anchor().is_none()),
         ];
@@ -150,6 +156,7 @@ impl TryFrom<SpecFile> for SandboxSpec {
             dns_search: file.dns_search,
             runtime: file.runtime,
             pull: file.pull,
+            guest: file.guest,
             restart: file.restart,
             anchor: file.anchor,
         })

@@ -4,13 +4,13 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use sandbox_driver_api::{CopyOptions, Error, ErrorKind, Result, SandboxDriver};
+use sandbox_driver_api::{Capability, CopyOptions, Error, ErrorKind, Result, SandboxDriver};
 
 use super::{Owners, Side, Tree, consume, pack, produce, unpack};
 
 /// Copies a file or folder of the host into a sandbox, as `docker cp` does: into `to` if that is a
 /// folder, and else under that name. A `from` that ends in `/.` means a folder's content. The
-/// copies belong to root, and links stay links. A link at `to` is followed, and one at `from`
+/// copies belong to root or to the options' user, and links stay links. A link at `to` is followed, and one at `from`
 /// with [`follow_link`](field@CopyOptions::follow_link).
 pub async fn upload(
     driver: &dyn SandboxDriver,
@@ -19,6 +19,7 @@ pub async fn upload(
     to: &str,
     options: CopyOptions,
 ) -> Result<()> {
+    require_guest_for_user(driver, &options).await?;
     let unreadable = |error| host_error("read", from, &error);
     tokio::fs::symlink_metadata(from).await.map_err(unreadable)?;
     let source = match options.follow_link {
@@ -56,14 +57,27 @@ pub async fn download(
     to: &Path,
     options: CopyOptions,
 ) -> Result<()> {
+    require_guest_for_user(driver, &options).await?;
     let archive = driver.copy_out(name, from, options).await?;
     let top = match top_name(Path::new(from)) {
         Some(top) if to.symlink_metadata().is_ok_and(|found| found.is_dir()) => to.join(top),
         _ => to.to_owned(),
     };
     let (tree, to) = (Tree::new(None, top), to.to_owned());
-    let failed = move |error| host_error("copy to", &to, &error);
+    let failed = move |error: io::Error| {
+        let own = error.get_ref().and_then(|inner| inner.downcast_ref::<Error>());
+        let inside = own.filter(|own| own.subject().is_some()).cloned();
+        inside.unwrap_or_else(|| host_error("copy to", &to, &error))
+    };
     consume(archive, |archive| unpack(archive, tree, Side::Host).map_err(failed)).await
+}
+
+/// A driver that is older than the option would copy as root.
+async fn require_guest_for_user(driver: &dyn SandboxDriver, options: &CopyOptions) -> Result<()> {
+    if options.user.is_some() && !driver.info().await?.capabilities.has(Capability::Guest) {
+        return Err(Error::unsupported("copying as a user"));
+    }
+    Ok(())
 }
 
 /// The name that a copy of `path` has. `None` if only its content is meant.

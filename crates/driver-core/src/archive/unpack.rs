@@ -10,6 +10,7 @@ use rustix::fs::{
     self, AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid, XattrFlags,
 };
 use rustix::io::Errno;
+use sandbox_driver_api::Error;
 
 use super::entry::{Entry, Kind};
 use super::folder::{self, Tree};
@@ -36,6 +37,7 @@ pub(crate) fn unpack(archive: impl Read, tree: Tree, side: Side) -> io::Result<(
         let name = entry.name.clone();
         unpacker.add(entry, &mut entries).map_err(|error| match Errno::from_io_error(&error) {
             Some(Errno::LOOP | Errno::NOTDIR | Errno::ISDIR) => super::clash(&name),
+            _ if error.get_ref().is_some_and(|inner| inner.is::<Error>()) => error,
             _ => io::Error::new(error.kind(), format!("{name:?}: {error}")),
         })?;
         if unpacker.folders.len() > WAITING_FOLDERS {

@@ -12,6 +12,10 @@ use super::labels::{self, Labels};
 
 /// Where a container has the volume that holds its mounted files.
 pub(crate) const FILE_VOLUME: &str = "/dev/.sandbox-files";
+/// Where a container has the volume that holds the guest.
+pub(crate) const GUEST_VOLUME: &str = "/dev/.sandbox-guest";
+/// The guest's name in that volume.
+pub(crate) const GUEST_FILE: &str = "sandbox-guest";
 const DEFAULT_LOG_SIZE: ByteSize = ByteSize::mib(100);
 
 /// Every field that release 0.1 asks a backend to honour. The list never grows.
@@ -149,7 +153,8 @@ impl ContainerConfig {
 
     /// The named volumes that the image is to fill if they are empty: each name and its target.
     pub fn volumes_to_fill(&self) -> impl Iterator<Item = (&str, &str)> {
-        let mounts = self.spec.volumes.iter().filter(|m| !self.is_draft && m.target != FILE_VOLUME);
+        let is_own = |target: &str| [FILE_VOLUME, GUEST_VOLUME].contains(&target);
+        let mounts = self.spec.volumes.iter().filter(move |m| !self.is_draft && !is_own(&m.target));
         mounts.filter_map(|mount| Some((mount.volume_name()?, mount.target.as_str())))
     }
 

@@ -1,6 +1,6 @@
 //! The errors that every backend gives, so that all word them alike.
 
-use sandbox_driver_api::{ContainerId, Error, ErrorKind};
+use sandbox_driver_api::{ContainerId, Error, ErrorKind, Reason, Subject};
 
 /// The error for an image that the runtime does not have.
 pub fn image_not_found(image: &str) -> Error {
@@ -23,6 +23,7 @@ pub fn not_on_this_host(field: &str) -> Error {
 /// The error for a path that a container does not have.
 pub fn path_not_found(path: &str) -> Error {
     Error::new(ErrorKind::PathNotFound, format!("the container has no {path:?}"))
+        .about(Subject::Path, Reason::NotFound)
 }
 
 /// The error for a container that was there a moment ago.

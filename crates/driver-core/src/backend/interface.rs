@@ -34,6 +34,13 @@ pub trait Backend: Send + Sync + 'static {
     /// `anchor` stands for joining another container's namespaces.
     fn fields(&self) -> &[&str];
 
+    /// Whether the driver is to put its guest in each workload. That takes named volumes,
+    /// [`files`](Self::files), and an exec with input. [`spawn`](Self::spawn) then starts guests, and
+    /// sees no command that goes through one.
+    fn takes_guest(&self) -> bool {
+        false
+    }
+
     /// Describes the runtime. It may be slow: the driver asks once for each daemon instance.
     async fn info(&self) -> Result<RuntimeInfo>;
 
@@ -190,6 +197,12 @@ pub trait Backend: Send + Sync + 'static {
     async fn volume_folder(&self, name: &str) -> Result<Option<PathBuf>> {
         let _ = name;
         Err(Error::unsupported("a volume's folder"))
+    }
+
+    /// Where this process might write a new volume's files itself, which saves a draft. The path must
+    /// have the volume's name in it. The default is the [`volume_folder`](Self::volume_folder).
+    async fn local_volume_folder(&self, name: &str) -> Result<Option<PathBuf>> {
+        self.volume_folder(name).await
     }
 
     /// Empties a named volume. Needed if the runtime makes no volume for an image's `VOLUME` by

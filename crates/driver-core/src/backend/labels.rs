@@ -37,6 +37,9 @@ pub(crate) struct OwnVolumes {
     pub image: Option<ImageVolumes>,
     /// The one that holds its mounted files.
     pub files: Option<String>,
+    /// The one that holds the guest, which other containers share.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub guest: Option<String>,
 }
 
 /// Whose a container is, and nothing else.

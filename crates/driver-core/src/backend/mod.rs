@@ -24,8 +24,8 @@ mod seccomp;
 pub mod socket;
 
 pub(crate) use by_path::ByPath;
-pub(crate) use config::FILE_VOLUME;
 pub use config::{ContainerConfig, FIELDS, FIELDS_0_1, Join, Launch, Networking};
+pub(crate) use config::{FILE_VOLUME, GUEST_FILE, GUEST_VOLUME};
 pub use errors::{
     container_gone, image_not_found, network_not_found, not_on_this_host, path_not_found,
     start_failed,

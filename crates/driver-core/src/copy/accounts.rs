@@ -1,6 +1,6 @@
 //! The ids of a user. A kernel takes numbers, and a spec or an image may give names.
 
-use sandbox_driver_api::{Error, ErrorKind, Result};
+use sandbox_driver_api::{Error, ErrorKind, Reason, Result, Subject};
 
 use super::Copier;
 
@@ -44,7 +44,7 @@ impl User {
         resolve(named, &texts[0], &texts[1]).ok_or_else(|| {
             let message =
                 format!("the container has no `user` {named:?} in its passwd and group files");
-            Error::new(ErrorKind::StartFailed, message)
+            Error::new(ErrorKind::StartFailed, message).about(Subject::User, Reason::NotFound)
         })
     }
 }

@@ -10,11 +10,12 @@ use tokio::runtime::Handle;
 use super::view::View;
 use super::{inward, outward};
 use crate::archive::{self, Entries, Kind};
-use crate::backend::{Files, Node};
+use crate::backend::{Files, Node, Visibility};
 
 /// One use of a container's files.
 pub struct Copier {
     files: Arc<dyn Files>,
+    in_memory: Option<Arc<dyn Files>>,
     spec: ContainerSpec,
     timeout: Duration,
     runtime: Handle,
@@ -32,7 +33,14 @@ impl Copier {
     /// a minute. It must be made inside a Tokio runtime.
     pub fn new(files: Arc<dyn Files>, spec: ContainerSpec, timeout: Option<Duration>) -> Self {
         let timeout = timeout.unwrap_or(Duration::from_secs(60));
-        Self { files, spec, timeout, runtime: Handle::current(), takes_devices: false }
+        Self {
+            files,
+            in_memory: None,
+            spec,
+            timeout,
+            runtime: Handle::current(),
+            takes_devices: false,
+        }
     }
 
     /// Lets a copy in make devices, for data that a container of the sandbox had already.
@@ -40,9 +48,15 @@ impl Copier {
         Self { takes_devices: true, ..self }
     }
 
+    /// Gives it another way to each tmpfs, for where the runtime has none.
+    pub(crate) fn with_tmpfs_through(self, files: Arc<dyn Files>) -> Self {
+        let is_blind = self.files.visibility() != Visibility::Everything;
+        Self { in_memory: is_blind.then_some(files), ..self }
+    }
+
     fn view(self) -> Result<View> {
-        let Self { files, spec, timeout, runtime, takes_devices } = self;
-        View::open(files, &spec, timeout, runtime, takes_devices)
+        let Self { files, in_memory, spec, timeout, runtime, takes_devices } = self;
+        View::open((files, in_memory), &spec, timeout, runtime, takes_devices)
     }
 
     /// Whether a path is a folder, or a link to one.

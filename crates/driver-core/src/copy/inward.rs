@@ -108,7 +108,7 @@ struct Upload {
 
 impl Upload {
     fn begin(view: &View, folder: Place) -> Self {
-        let ((writer, reader), files) = (archive::pipe(), view.files.clone());
+        let ((writer, reader), files) = (archive::pipe(), view.files_at(&folder.path).clone());
         let (place, timeout) = (folder.clone(), view.timeout);
         let unpack = async move {
             unless_stalled(timeout, reader, |archive| files.unpack(&place, archive)).await
@@ -333,6 +333,7 @@ impl<'a> Transfer<'a> {
         let first = if let Kind::HardLink(first) = &entry.kind { first } else { path };
         let holds = |path: &Path| path.parent().is_some_and(|up| up.starts_with(self.folder));
         match path.parent() {
+            _ if view.is_apart(mount) => view.place(top),
             _ if view.files.unpacks_at_root() => view.place("/".as_ref()),
             Some(parent) if path == top && view.files.visibility() != Visibility::OneMount => {
                 view.place(parent)

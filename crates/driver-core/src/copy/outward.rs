@@ -29,7 +29,8 @@ pub(super) fn copy(mut view: View, given: &str, follow: bool) -> Result<Reader> 
     for mount in inner.iter().filter(|_| view.files.is_running()) {
         view.require_reach(&view.mounts[*mount].at)?;
     }
-    let sees = |n: &usize| view.files.visibility() != Visibility::OneMount && view.reaches(*n);
+    let sees =
+        |n: &usize| view.files.visibility() != Visibility::OneMount && view.runtime_reaches(*n);
     let apart = inner.iter().filter(|n| !sees(n) || hidden_above(&view, **n)).copied().collect();
     let mut joiner = Joiner { path, name: name.into(), apart, done: Vec::new(), view };
     let (path, is_folder) = (joiner.path.clone(), node == Node::Folder);
@@ -43,7 +44,8 @@ pub(super) fn copy(mut view: View, given: &str, follow: bool) -> Result<Reader> 
 
 /// Whether a mount is inside one that the runtime does not reach.
 fn hidden_above(view: &View, mount: usize) -> bool {
-    (0..mount).any(|n| view.mounts[mount].at.starts_with(&view.mounts[n].at) && !view.reaches(n))
+    (0..mount)
+        .any(|n| view.mounts[mount].at.starts_with(&view.mounts[n].at) && !view.runtime_reaches(n))
 }
 
 struct Joiner {
@@ -66,7 +68,7 @@ impl Joiner {
         if !view.reaches(view.mount_of(path)) {
             return Ok(None);
         }
-        match view.call(view.files.pack(&view.place(path))) {
+        match view.call(view.files_at(path).pack(&view.place(path))) {
             Err(error) if error.kind() == ErrorKind::PathNotFound && may_be_implied => {
                 let leads_to_mount =
                     self.apart.iter().any(|n| view.mounts[*n].at.starts_with(path));

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandbox_driver_api::{ContainerSpec, Error, MountSource, Result};
+use sandbox_driver_api::{ContainerSpec, Error, MountSource, Reason, Result};
 use tokio::runtime::Handle;
 
 use crate::backend::{Files, Node, Place, Visibility, path_not_found};
@@ -41,6 +41,8 @@ pub(super) struct Mount {
 
 pub(super) struct View {
     pub files: Arc<dyn Files>,
+    /// The way to each tmpfs, if `files` has none.
+    in_memory: Option<Arc<dyn Files>>,
     pub runtime: Handle,
     pub timeout: Duration,
     pub takes_devices: bool,
@@ -68,7 +70,7 @@ impl StatCache for () {}
 
 impl View {
     pub(super) fn open(
-        files: Arc<dyn Files>,
+        (files, in_memory): (Arc<dyn Files>, Option<Arc<dyn Files>>),
         spec: &ContainerSpec,
         timeout: Duration,
         runtime: Handle,
@@ -86,8 +88,15 @@ impl View {
             mount("/proc", Storage::Kernel, true),
             mount("/sys", Storage::Kernel, true),
         ];
-        let mut view =
-            Self { files, runtime, timeout, takes_devices, mounts, seen: HashMap::new() };
+        let mut view = Self {
+            files,
+            in_memory: None,
+            runtime,
+            timeout,
+            takes_devices,
+            mounts,
+            seen: HashMap::new(),
+        };
 
         let volumes = spec.volumes.iter().map(|volume| {
             let is_bind = matches!(volume.source, MountSource::Bind(_));
@@ -109,7 +118,11 @@ impl View {
         };
         for mut mount in own {
             if matters {
-                mount.at = view.resolve(&mount.at, true)?.0;
+                match view.resolve(&mount.at, true) {
+                    // A user who may not look there cannot copy there either.
+                    Err(error) if error.reason() == Some(Reason::PermissionDenied) => {}
+                    resolved => mount.at = resolved?.0,
+                }
             }
             // What was seen at and below it may be what it hides.
             view.seen.retain(|path, _| !path.starts_with(&mount.at));
@@ -118,6 +131,11 @@ impl View {
             });
             view.mounts.push(mount);
         }
+        // Only now, so that a copy which touches no tmpfs does not depend on it.
+        view.in_memory = in_memory;
+        let mut seen = std::mem::take(&mut view.seen);
+        seen.retain(|path, _| !view.is_apart(view.mount_of(path)));
+        view.seen = seen;
         Ok(view)
     }
 
@@ -142,7 +160,24 @@ impl View {
         Place { path: path.to_owned(), mount: is_own.then(|| (declared.clone(), below)) }
     }
 
+    /// Whether a mount is reached in that other way.
+    pub(super) fn is_apart(&self, mount: usize) -> bool {
+        self.in_memory.is_some() && matches!(self.mounts[mount].storage, Storage::Memory(_))
+    }
+
+    /// The files to ask about a path.
+    pub(super) fn files_at(&self, path: &Path) -> &Arc<dyn Files> {
+        self.in_memory
+            .as_ref()
+            .filter(|_| self.is_apart(self.mount_of(path)))
+            .unwrap_or(&self.files)
+    }
+
     pub(super) fn reaches(&self, mount: usize) -> bool {
+        self.is_apart(mount) || self.runtime_reaches(mount)
+    }
+
+    pub(super) fn runtime_reaches(&self, mount: usize) -> bool {
         match self.mounts[mount].storage {
             Storage::Memory(None) | Storage::Kernel
                 if self.files.visibility() == Visibility::Unknown =>
@@ -154,13 +189,15 @@ impl View {
         }
     }
 
-    /// Fails unless the runtime can get at this path.
+    /// Fails unless there is a way to this path.
     pub(super) fn require_reach(&self, path: &Path) -> Result<()> {
         let mount = self.mount_of(path);
         let why = match self.mounts[mount].storage {
             _ if self.reaches(mount) => return Ok(()),
             Storage::Kernel => "is made up by the kernel: run cat through exec",
-            _ if self.files.is_running() => "is in a tmpfs: run tar through exec",
+            _ if self.files.is_running() => {
+                "is in a tmpfs, and no guest runs there: run tar through exec"
+            }
             _ => "is in the tmpfs of a container that does not run",
         };
         Err(Error::unsupported(format_args!("copying {path:?}, which {why}")))
@@ -219,7 +256,7 @@ impl View {
         let mut node = None;
         if self.reaches(self.mount_of(path)) {
             cache.before_stat()?;
-            node = self.call(self.files.stat(&self.place(path)))?;
+            node = self.call(self.files_at(path).stat(&self.place(path)))?;
         }
         // The runtime makes the way to a mount only as it starts the container.
         let leads_to_mount = self.mounts.iter().any(|mount| mount.at.starts_with(path));

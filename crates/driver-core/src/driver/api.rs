@@ -8,8 +8,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::{StreamExt, future};
 use sandbox_driver_api::{
-    Backoff, CopyOptions, DeleteOptions, Deleted, DriverInfo, Error, Event, EventStream, Exec,
-    ExecRequest, Exit, GcOptions, ImageInfo, KillOptions, Leftover, LogOptions, OutputStream,
+    Backoff, Bytes, Connection, ContainerOptions, CopyOptions, DeleteOptions, Deleted,
+    DetachedCommand, DriverInfo, Error, Event, EventStream, Exec, ExecRequest, Exit, FileInfo,
+    FileOptions, GcOptions, ImageInfo, KillOptions, Leftover, LogOptions, OutputStream,
     PauseOptions, PullOptions, Reader, RecoverOptions, ReplaceOptions, Result, SandboxDriver,
     SandboxSpec, StartOptions, Status, StopOptions, SupervisorOptions, WatchOptions, WatchStream,
 };
@@ -21,7 +22,7 @@ use super::probes::Prober;
 use super::records::Records;
 use super::spawner::Spawner;
 use super::statuses::Statuses;
-use super::transfer::{Commands, Copies, Images, Logs};
+use super::transfer::{Commands, Copies, GuestCalls, Guests, Images, Logs};
 use super::watch::Watcher;
 use crate::backend::Backend;
 use crate::clock::{Clock, SystemClock};
@@ -51,6 +52,7 @@ pub struct Driver<B: Backend> {
     statuses: Statuses,
     operations: Operations,
     commands: Commands,
+    guest_calls: GuestCalls,
     logs: Logs,
     copies: Copies,
     images: Images,
@@ -83,10 +85,12 @@ impl<B: Backend> Driver<B> {
             Link::open(backend.clone(), host.kernel, records.clone(), config.clone()).await?,
         );
         let observer = Observer::new(link.clone(), records.clone(), spawner.clone());
+        let guests = Guests::new(link.clone(), records.clone(), observer.clone(), config.clone());
         let commands = Commands::new(
             link.clone(),
             records.clone(),
             observer.clone(),
+            guests.clone(),
             spawner.clone(),
             config.clone(),
         );
@@ -95,6 +99,7 @@ impl<B: Backend> Driver<B> {
             records.clone(),
             observer.clone(),
             commands.clone(),
+            guests.clone(),
             spawner.clone(),
         );
         let parts = Parts::new(
@@ -103,6 +108,7 @@ impl<B: Backend> Driver<B> {
             records.clone(),
             observer.clone(),
             prober.clone(),
+            guests.clone(),
             spawner.clone(),
         );
         let driver = Self {
@@ -115,6 +121,7 @@ impl<B: Backend> Driver<B> {
                 config.relist_interval,
             ),
             logs: Logs::new(link.clone(), observer.clone(), config.clone()),
+            guest_calls: GuestCalls::new(observer.clone(), guests, config.operation_timeout),
             statuses: parts.statuses.clone(),
             copies: parts.copies.clone(),
             images: parts.images.clone(),
@@ -278,6 +285,71 @@ impl<B: Backend> SandboxDriver for Driver<B> {
 
     async fn spawn(&self, name: &str, request: ExecRequest) -> Result<Exec> {
         self.commands.exec(name, request).await
+    }
+
+    async fn spawn_detached(&self, name: &str, request: ExecRequest) -> Result<DetachedCommand> {
+        self.guest_calls.spawn_detached(name, request).await
+    }
+
+    async fn list_commands(
+        &self,
+        name: &str,
+        options: ContainerOptions,
+    ) -> Result<Vec<DetachedCommand>> {
+        self.guest_calls.list_commands(name, options).await
+    }
+
+    async fn attach_command(
+        &self,
+        name: &str,
+        id: &str,
+        options: ContainerOptions,
+    ) -> Result<(DetachedCommand, Exec)> {
+        self.guest_calls.attach_command(name, id, options).await
+    }
+
+    async fn remove_command(&self, name: &str, id: &str, options: ContainerOptions) -> Result<()> {
+        self.guest_calls.remove_command(name, id, options).await
+    }
+
+    async fn read_file(&self, name: &str, path: &str, options: FileOptions) -> Result<Bytes> {
+        self.guest_calls.read_file(name, path, options).await
+    }
+
+    async fn write_file(
+        &self,
+        name: &str,
+        path: &str,
+        content: Bytes,
+        options: FileOptions,
+    ) -> Result<()> {
+        self.guest_calls.write_file(name, path, content, options).await
+    }
+
+    async fn stat(&self, name: &str, path: &str, options: FileOptions) -> Result<FileInfo> {
+        self.guest_calls.stat(name, path, options).await
+    }
+
+    async fn list_dir(
+        &self,
+        name: &str,
+        path: &str,
+        options: FileOptions,
+    ) -> Result<Vec<FileInfo>> {
+        self.guest_calls.list_dir(name, path, options).await
+    }
+
+    async fn remove(&self, name: &str, path: &str, options: FileOptions) -> Result<()> {
+        self.guest_calls.remove(name, path, options).await
+    }
+
+    async fn dial_with(
+        &self,
+        name: &str,
+        port: u16,
+        options: ContainerOptions,
+    ) -> Result<Connection> {
+        self.guest_calls.dial(name, port, options).await
     }
 
     async fn logs(&self, name: &str, options: LogOptions) -> Result<OutputStream> {

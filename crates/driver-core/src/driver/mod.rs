@@ -7,7 +7,7 @@
 //! | `spawner`, `records` | Background work, and changes to records | |
 //! | `link` | The backend, and what the driver can do there | The runtime's identity |
 //! | `observe` | Bringing records up to date | Task handles, and the reconcile queue |
-//! | `transfer` | Commands, logs, files and images | |
+//! | `transfer` | Commands, logs, files and images | The connections to guests |
 //! | `probes` | Readiness and liveness | Which sandboxes have a worker |
 //! | `watch`, `statuses` | What prompts an observation: events, relists and callers | The event stream |
 //! | `operations` | Changing a sandbox | Its lease |

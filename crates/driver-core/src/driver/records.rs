@@ -141,3 +141,20 @@ pub(super) fn existing_member<'a>(
     }
     Ok(member)
 }
+
+/// The member that a call names, whose task must be alive and not paused. `doing` is for the error.
+pub(super) fn running_member<'a>(
+    record: &'a Record,
+    container: Option<&str>,
+    doing: &str,
+) -> Result<&'a Member> {
+    require_answer(record)?;
+    let member = member_named(record, container)?;
+    if member.alive().is_none_or(|task| task.paused) {
+        let (name, phase) = (record.name(), published(record)?.phase);
+        let message =
+            format!("cannot {doing} in {name}: it is {phase}, and {} is not running", member.name);
+        return Err(Error::new(ErrorKind::WrongPhase, message));
+    }
+    Ok(member)
+}

@@ -67,6 +67,9 @@ pub(crate) struct Member {
     /// `None` until its first container is made, and for a container of release 0.1.
     #[serde(default)]
     pub image_volumes: Option<ImageVolumes>,
+    /// The volume from which its container has the guest, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub guest: Option<String>,
     /// The parts of its spec that `adopt` could not bring back.
     #[serde(default)]
     pub lost: Vec<String>,
@@ -184,6 +187,7 @@ impl Member {
             fallback: None,
             file_source: FileSource::Own,
             image_volumes: None,
+            guest: None,
             lost: Vec::new(),
             image_id: None,
             on_host: None,

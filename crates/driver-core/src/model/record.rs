@@ -223,11 +223,15 @@ impl Record {
         if self.members().iter().any(|m| m.container.is_none() && m.preserved.is_some()) {
             return true;
         }
+        self.needed_members().any(|m| m.container.as_ref() == Some(container))
+    }
+
+    /// Its members, and those that it may go back to.
+    pub(crate) fn needed_members(&self) -> impl Iterator<Item = &Member> {
         let fallback = self.swap().filter(|swap| swap.stage == Stage::Trial);
         let fallback = fallback.into_iter().flat_map(|swap| &swap.other.members);
         let members = self.members().iter().chain(fallback);
-        let mut members = members.flat_map(|m| [Some(m), m.fallback.as_deref()]).flatten();
-        members.any(|m| m.container.as_ref() == Some(container))
+        members.flat_map(|m| [Some(m), m.fallback.as_deref()]).flatten()
     }
 
     /// The drivers that are waiting for a signal to be confirmed.

@@ -20,6 +20,7 @@ pub(super) fn describe(
     owner: &OwnerId,
     witness: Result<&dyn Kernel, String>,
     can_dial: bool,
+    has_guest: bool,
     Doubts { distrust, unwitnessed }: Doubts,
 ) -> DriverInfo {
     let RuntimeInfo { version, capabilities, traits, simulated, kernel, .. } = runtime.info.clone();
@@ -36,7 +37,8 @@ pub(super) fn describe(
     info.witness_sources.extend(traces.then_some(WitnessSource::SignalTrace));
     let able = [
         (Capability::KernelSender, traces),
-        (Capability::NetworkProbes, can_dial),
+        (Capability::NetworkProbes, can_dial || has_guest),
+        (Capability::Guest, has_guest),
         (Capability::KillRecords, traits.records_kills),
         (Capability::StopRecords, traits.records_stops),
         (Capability::RuntimeOom, traits.reports_oom),

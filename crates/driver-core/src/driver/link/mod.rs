@@ -4,15 +4,18 @@ mod identity;
 mod info;
 mod promises;
 
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use identity::Runtime;
 pub(super) use info::Doubts;
-use sandbox_driver_api::{Capability, DriverInfo, Error, ErrorKind, OwnerId, Result, SandboxSpec};
+use sandbox_driver_api::{
+    Capability, ContainerSpec, DriverInfo, Error, ErrorKind, OwnerId, Result, SandboxSpec,
+};
 
 use super::records::Records;
-use crate::backend::{Backend, Label, RuntimeTraits};
+use crate::backend::{Backend, GUEST_VOLUME, Label, RuntimeTraits};
 use crate::clock::Moment;
 use crate::model::{Answer, Generation, Member, Ping, Record};
 use crate::timeout::in_time;
@@ -167,9 +170,21 @@ impl Link {
         Some(Candidate { container, pid, is_init })
     }
 
-    /// Why TCP and HTTP probes cannot work, if they cannot.
+    /// Why TCP and HTTP probes need the guest, if they do.
     pub(super) fn cannot_dial(&self) -> Option<String> {
         self.local_kernel().map_or_else(Some, |kernel| kernel.abilities().no_dial.clone())
+    }
+
+    /// Whether new containers can be given the guest.
+    pub(super) fn has_guest(&self) -> bool {
+        self.backend.takes_guest() && !sandbox_driver_guest::PROGRAM.is_empty()
+    }
+
+    /// Whether a workload's new container gets it. A volume over `/dev` leaves it no place.
+    pub(super) fn gives_guest(&self, sandbox: &SandboxSpec, workload: &ContainerSpec) -> bool {
+        let mut targets = workload.volumes.iter().map(|mount| &mount.target);
+        let is_covered = targets.any(|target| Path::new(GUEST_VOLUME).starts_with(target));
+        self.has_guest() && sandbox.guest != Some(false) && !is_covered
     }
 
     pub(super) fn can(&self, capability: Capability) -> bool {
@@ -183,6 +198,13 @@ impl Link {
     pub(super) async fn info(&self, doubts: impl FnOnce() -> Doubts) -> Result<DriverInfo> {
         let runtime = self.identify().await?;
         let can_dial = self.cannot_dial().is_none();
-        Ok(info::describe(&runtime, self.owner(), self.witness(), can_dial, doubts()))
+        Ok(info::describe(
+            &runtime,
+            self.owner(),
+            self.witness(),
+            can_dial,
+            self.has_guest(),
+            doubts(),
+        ))
     }
 }

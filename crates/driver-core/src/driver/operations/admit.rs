@@ -6,15 +6,21 @@ use sandbox_driver_api::{Capability, Check, Env, Error, PullPolicy, Result, Sand
 use tokio::io::AsyncReadExt;
 
 use super::parts::Parts;
+use super::resources::{is_guest_volume, volumes_of};
 
 /// The fields that the driver honours by itself, on any backend.
-const OWN_FIELDS: [&str; 7] =
-    ["env_files", "labels", "liveness", "pull", "readiness", "restart", "stop_grace"];
+const OWN_FIELDS: [&str; 8] =
+    ["env_files", "guest", "labels", "liveness", "pull", "readiness", "restart", "stop_grace"];
 
 /// The spec as it is stored: valid, and with no reference left to a file of the driver's.
 pub(super) async fn admit(parts: &Parts, mut spec: SandboxSpec) -> Result<SandboxSpec> {
     spec.validate()?;
     refuse_unsupported(parts, &spec)?;
+    if let Some(name) = volumes_of(&spec).into_iter().find(|name| is_guest_volume(name)) {
+        return Err(Error::invalid(format!(
+            "the volume {name} holds the guest, and is the driver's"
+        )));
+    }
     let mut room = limits::SPEC_BYTES;
     for container in &mut spec.containers {
         for path in std::mem::take(&mut container.env_files).iter().rev() {
@@ -61,6 +67,10 @@ fn refuse_unsupported(parts: &Parts, spec: &SandboxSpec) -> Result<()> {
         })
     };
     for container in &spec.containers {
+        let has_guest = parts.link.gives_guest(spec, container);
+        if spec.guest == Some(true) && !has_guest {
+            return Err(Error::unsupported(format_args!("`guest` for {} here", container.name)));
+        }
         for (field, probe) in
             [("readiness", &container.readiness), ("liveness", &container.liveness)]
         {
@@ -71,9 +81,9 @@ fn refuse_unsupported(parts: &Parts, spec: &SandboxSpec) -> Result<()> {
                 (Some(Check::Exec(_)), _) => {
                     parts.link.require(Capability::Exec, &format!("`{field}.exec`"))?
                 }
-                (Some(_), Some(why)) => {
+                (Some(_), Some(why)) if !has_guest => {
                     return Err(Error::unsupported(format_args!(
-                        "a TCP or HTTP `{field}` probe here: {why}"
+                        "a TCP or HTTP `{field}` probe here without the guest: {why}"
                     )));
                 }
                 _ => {}

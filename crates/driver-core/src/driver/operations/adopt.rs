@@ -52,6 +52,9 @@ async fn adopt_one(parts: &Parts, id: &SandboxId, containers: &[Listed]) -> Resu
     let Some(generation) = rebuild(parts, id, containers).await? else { return Ok(None) };
     let record = record_of(parts, id, generation, containers);
     parts.files.restore(id, &record.current).await?;
+    for volume in containers.iter().flat_map(|container| labels::volumes(&container.labels).guest) {
+        parts.guest_volumes.adopt(&volume)?;
+    }
     parts.records.store().insert(record).await?;
     parts.observer.observe(id).await?;
     // A list does not count a paused container as running.
@@ -158,7 +161,8 @@ async fn rebuild(
         if let Some(found) = kept.iter().find(|container| member(container) == planned.name) {
             planned.tag = found.labels.get(labels::TAG).cloned().unwrap_or_default();
             planned.image = found.labels.get(labels::IMAGE).cloned();
-            planned.image_volumes = labels::volumes(&found.labels).image;
+            let own = labels::volumes(&found.labels);
+            (planned.image_volumes, planned.guest) = (own.image, own.guest);
             (planned.file_source, planned.lost) =
                 findings.remove(&planned.name).unwrap_or_default();
             (planned.container, planned.absent) = (Some(found.id.clone()), false);

@@ -91,6 +91,7 @@ impl Op {
                     (member.image, member.image_id) = (Some(image.clone()), image_id.clone());
                     member.image_volumes.clone_from(&made.image_volumes);
                     (member.on_host, member.file_source) = (on_host, made.file_source.clone());
+                    member.guest.clone_from(&made.guest);
                     member.epoch += 1;
                 }
             })
@@ -98,7 +99,7 @@ impl Op {
         }
     }
 
-    /// Makes a member's container, and notes in the member where its mounted files are.
+    /// Makes a member's container, and notes in the member where its mounted files and its guest are.
     async fn create_container(
         &self,
         plan: &Generation,
@@ -142,7 +143,11 @@ impl Op {
         if in_volume.is_some() {
             member.file_source = FileSource::Volume;
         }
-        let volumes = OwnVolumes { image: member.image_volumes.clone(), files: in_volume };
+        // Until the container has it, only this keeps the volume from being removed.
+        let held = self.stage_guest(plan, member, &mut spec).await?;
+        member.guest = held.as_ref().map(|held| held.name().to_owned());
+        let (image, guest) = (member.image_volumes.clone(), member.guest.clone());
+        let volumes = OwnVolumes { image, files: in_volume, guest };
         labels::add_volumes(&mut labels, &volumes);
         let config = ContainerConfig {
             name: member.tag.clone(),

@@ -56,6 +56,7 @@ pub(super) async fn gc(parts: &Arc<Parts>, dry_run: bool) -> Result<Vec<Leftover
     }
     if !dry_run {
         in_time(parts.config.operation_timeout, parts.link.backend().clear_drafts()).await?;
+        in_time(parts.config.operation_timeout, parts.guest_volumes.remove_unused()).await?;
     }
     Ok(leftovers)
 }

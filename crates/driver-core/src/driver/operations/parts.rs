@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::resources::{Containers, PlacedFiles, Signals, Volumes};
+use super::resources::{Containers, GuestVolumes, PlacedFiles, Signals, Volumes};
 use crate::DriverConfig;
 use crate::driver::link::Link;
 use crate::driver::observe::Observer;
@@ -10,7 +10,7 @@ use crate::driver::probes::Prober;
 use crate::driver::records::Records;
 use crate::driver::spawner::Spawner;
 use crate::driver::statuses::Statuses;
-use crate::driver::transfer::{Copies, Images};
+use crate::driver::transfer::{Copies, Guests, Images};
 
 pub(in crate::driver) struct Parts {
     pub config: Arc<DriverConfig>,
@@ -24,6 +24,7 @@ pub(in crate::driver) struct Parts {
     pub images: Images,
     pub(super) containers: Containers,
     pub(super) files: PlacedFiles,
+    pub(super) guest_volumes: GuestVolumes,
     pub(super) signals: Signals,
     pub(super) volumes: Volumes,
 }
@@ -35,9 +36,10 @@ impl Parts {
         records: Records,
         observer: Arc<Observer>,
         prober: Arc<Prober>,
+        guests: Guests,
         spawner: Spawner,
     ) -> Self {
-        let copies = Copies::new(link.clone(), observer.clone(), config.clone());
+        let copies = Copies::new(link.clone(), observer.clone(), guests, config.clone());
         let files = PlacedFiles::new(link.clone(), copies.clone(), config.clone());
         Self {
             statuses: Statuses::new(records.clone(), observer.clone(), prober.clone()),
@@ -48,6 +50,7 @@ impl Parts {
                 files.clone(),
                 config.clone(),
             ),
+            guest_volumes: GuestVolumes::new(link.clone(), records.clone(), &config),
             signals: Signals::new(link.clone(), records.clone(), observer.clone()),
             volumes: Volumes::new(link.clone(), records.clone()),
             config,

@@ -77,7 +77,15 @@ impl Op {
         self.parts.volumes.remove(&volumes, &self.id, false).await?;
         self.remove_file_volumes(true).await?;
         self.parts.files.remove(&self.id, None).await?;
-        self.remove_record(record.name()).await
+        self.remove_record(record.name()).await?;
+        // Of two last sandboxes that go together, the later one must find no record that has it.
+        self.release_guest_volumes().await;
+        Ok(())
+    }
+
+    /// One that cannot be removed now is left for `gc`.
+    pub(super) async fn release_guest_volumes(&self) {
+        log_failure(&self.id, self.parts.guest_volumes.remove_unused().await);
     }
 
     /// Sweeps, and removes these volumes. What the runtime refuses to remove is left for `gc`,
@@ -85,6 +93,7 @@ impl Op {
     pub(super) async fn tidy(&self, volumes: &[String]) -> Result<()> {
         let tidied = async {
             self.sweep().await?;
+            self.release_guest_volumes().await;
             self.parts.volumes.remove(volumes, &self.id, true).await?;
             if !self.check().await?.image_volumes.is_empty() && !volumes.is_empty() {
                 let forget =

@@ -52,6 +52,7 @@ impl Op {
             Ok(()) => {
                 self.commit().await?;
                 let swept = self.sweep().await;
+                self.release_guest_volumes().await;
                 swept.map_err(|error| {
                     error.context("the replace is committed, but the old container remains")
                 })

@@ -3,14 +3,16 @@
 use std::io;
 use std::sync::Arc;
 
-use sandbox_driver_api::{Check, ErrorKind, ExecRequest, Probe, Result};
+use sandbox_driver_api::{
+    Check, Duplex, Error, ErrorKind, ExecRequest, Probe, Reason, Result, Subject,
+};
+use sandbox_driver_guest::Guest;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::driver::link::Link;
-use crate::driver::transfer::{Commands, Excerpt};
+use crate::driver::transfer::{Commands, Excerpt, Guests};
 use crate::model::deadlines::FOLLOW_UP_TIMEOUT;
-use crate::model::{Answer, Member, Record, TaskRecord};
-use crate::witness::Connection;
+use crate::model::{Answer, Member, ProbeKind, Record, TaskRecord};
 
 /// Room for an HTTP status line.
 const STATUS_LINE_BYTES: u64 = 1024;
@@ -20,11 +22,12 @@ const ANSWER_BYTES: usize = 512;
 pub(super) struct Checker {
     link: Arc<Link>,
     commands: Commands,
+    guests: Guests,
 }
 
 impl Checker {
-    pub(super) fn new(link: Arc<Link>, commands: Commands) -> Self {
-        Self { link, commands }
+    pub(super) fn new(link: Arc<Link>, commands: Commands, guests: Guests) -> Self {
+        Self { link, commands, guests }
     }
 
     /// Whether it passed, or else why not. `None` if it could not be run.
@@ -33,7 +36,7 @@ impl Checker {
         record: &Record,
         member: &Member,
         task: &TaskRecord,
-        probe: &Probe,
+        (kind, probe): (ProbeKind, &Probe),
     ) -> Option<Result<(), String>> {
         let late = || Err(format!("no answer within {:?}", probe.timeout));
         let (port, path) = match &probe.check {
@@ -44,6 +47,14 @@ impl Checker {
             }
             _ => return None,
         };
+        // From outside is best where that can be had, since it runs nothing in the sandbox.
+        let is_in_reach = self.link.cannot_dial().is_none() && self.link.is_on_host(record, member);
+        if !is_in_reach && member.guest.is_some() {
+            let is_harmless = kind == ProbeKind::Readiness && !task.probe(kind).passed;
+            return self
+                .dial_through_guest(record, member, (port, path), (probe, is_harmless))
+                .await;
+        }
         let (kernel, task) =
             (self.link.local_kernel().ok()?, self.link.candidate(record, member, task.pid?)?);
         let exchange = async {
@@ -54,6 +65,39 @@ impl Checker {
             Some(answered.map_err(|error| format!("port {port}: {error}")))
         };
         tokio::time::timeout(probe.timeout, exchange).await.unwrap_or_else(|_| Some(late()))
+    }
+
+    /// A guest that is lost, silent or cannot run says nothing of the workload. The last is still given
+    /// as the answer where a failure `is_harmless`, so that the status says why it is not ready.
+    async fn dial_through_guest(
+        &self,
+        record: &Record,
+        member: &Member,
+        (port, path): (u16, Option<&String>),
+        (probe, is_harmless): (&Probe, bool),
+    ) -> Option<Result<(), String>> {
+        let check = |guest: Guest| async move {
+            let exchange = async {
+                let connection = guest.dial(port).await?;
+                let Some(path) = path else { return Ok(()) };
+                get(connection, port, path).await.map_err(|error| {
+                    let own = |error| Error::runtime(format!("port {port}: {error}"));
+                    error.downcast().unwrap_or_else(own)
+                })
+            };
+            match tokio::time::timeout(probe.timeout, exchange).await {
+                Ok(Err(error)) if error.subject() == Some(Subject::Guest) => Err(error),
+                Ok(answered) => Ok(Some(answered.map_err(|error| error.to_string()))),
+                Err(_) => Ok(guest
+                    .answers()
+                    .await
+                    .then(|| Err(format!("no answer within {:?}", probe.timeout)))),
+            }
+        };
+        self.guests.call(record, member, None, check).await.unwrap_or_else(|error| {
+            let cannot_run = error.kind() == ErrorKind::Unsupported;
+            (cannot_run && is_harmless).then(|| Err(error.to_string()))
+        })
     }
 
     async fn run_command(
@@ -74,6 +118,7 @@ impl Checker {
         let end = match ran {
             Ok(Some(0)) => return Some(Ok(())),
             Ok(code) => format!("the command exited {}", code?),
+            Err(error) if error.reason() == Some(Reason::Lost) => return None,
             Err(error) if error.kind() == ErrorKind::StartFailed => error.to_string(),
             Err(error) if error.kind() == ErrorKind::Timeout => {
                 let serving =
@@ -87,7 +132,7 @@ impl Checker {
     }
 }
 
-async fn get(mut connection: Connection, port: u16, path: &str) -> io::Result<()> {
+async fn get(mut connection: impl Duplex + Unpin, port: u16, path: &str) -> io::Result<()> {
     let request = format!(
         "GET {path} HTTP/1.1\r\nHost: localhost:{port}\r\nUser-Agent: sandbox-driver\r\nConnection: close\r\n\r\n"
     );

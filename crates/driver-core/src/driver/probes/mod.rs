@@ -16,7 +16,7 @@ use super::link::Link;
 use super::observe::Observer;
 use super::records::{Records, log_failure};
 use super::spawner::Spawner;
-use super::transfer::Commands;
+use super::transfer::{Commands, Guests};
 use crate::lock;
 use crate::model::{DueProbe, EAGER_PERIOD, Record};
 use crate::store::Durability;
@@ -36,9 +36,10 @@ impl Prober {
         records: Records,
         observer: Arc<Observer>,
         commands: Commands,
+        guests: Guests,
         spawner: Spawner,
     ) -> Arc<Self> {
-        let (checker, workers) = (Checker::new(link, commands), Mutex::default());
+        let (checker, workers) = (Checker::new(link, commands, guests), Mutex::default());
         Arc::new(Self { checker, records, observer, spawner, workers })
     }
 
@@ -107,7 +108,7 @@ impl Prober {
         let DueProbe { member, kind, probe, .. } = due;
         let member = &record.members()[member];
         let Some(task) = member.alive() else { return Ok(false) };
-        let Some(result) = self.checker.run(record, member, task, &probe).await else {
+        let Some(result) = self.checker.run(record, member, task, (kind, &probe)).await else {
             return Ok(false);
         };
         if result.is_err() {

@@ -4,16 +4,19 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use sandbox_driver_api::{
-    Capability, ContainerId, ContainerSpec, CopyOptions, Error, ErrorKind, Reader, Result,
+    Capability, ContainerId, ContainerSpec, CopyOptions, Error, ErrorKind, FileOptions, Reader,
+    Result,
 };
 
+use super::guest_files::GuestFiles;
+use super::guests::Guests;
 use crate::DriverConfig;
 use crate::backend::ByPath;
 use crate::copy::Copier;
 use crate::driver::link::Link;
 use crate::driver::mounts::{member_spec, with_image_volumes, with_mounted_files};
 use crate::driver::observe::Observer;
-use crate::driver::records::existing_member;
+use crate::driver::records::{existing_member, running_member};
 use crate::model::{Generation, ImageVolumes, Member};
 use crate::timeout::in_time;
 
@@ -30,12 +33,18 @@ fn inside(path: &str) -> Result<String> {
 pub(crate) struct Copies {
     link: Arc<Link>,
     observer: Arc<Observer>,
+    guests: Guests,
     config: Arc<DriverConfig>,
 }
 
 impl Copies {
-    pub(crate) fn new(link: Arc<Link>, observer: Arc<Observer>, config: Arc<DriverConfig>) -> Self {
-        Self { link, observer, config }
+    pub(crate) fn new(
+        link: Arc<Link>,
+        observer: Arc<Observer>,
+        guests: Guests,
+        config: Arc<DriverConfig>,
+    ) -> Self {
+        Self { link, observer, guests, config }
     }
 
     /// The volumes that the runtime made by itself for a container of release 0.1.
@@ -67,24 +76,31 @@ impl Copies {
         Ok(Copier::new(files, spec, Some(timeout)))
     }
 
-    async fn copier_of(&self, plan: &Generation, member: &Member, writes: bool) -> Result<Copier> {
+    /// A member's spec, with every mount that its container has.
+    async fn mounts_of(&self, plan: &Generation, member: &Member) -> Result<ContainerSpec> {
         let (container, own) = (member.existing()?, plan.container_spec(member));
-        let mut spec = with_mounted_files(member_spec(&self.config, plan, member), own);
-        if member.image_volumes.is_none() {
-            spec = with_image_volumes(spec, Some(&self.nameless_volumes_of(container).await?));
-        }
-        self.copier(container, spec, member.alive().is_some(), writes).await
+        let spec = with_mounted_files(member_spec(&self.config, plan, member), own);
+        Ok(match member.image_volumes {
+            None => with_image_volumes(spec, Some(&self.nameless_volumes_of(container).await?)),
+            Some(_) => spec,
+        })
     }
 
     async fn copier_for(&self, name: &str, options: &CopyOptions, writes: bool) -> Result<Copier> {
         self.link.require(Capability::Copy, "copying files")?;
         let record = self.observer.current(name, options.if_id.as_ref()).await?;
-        self.copier_of(
-            &record.current,
-            existing_member(&record, options.container.as_deref())?,
-            writes,
-        )
-        .await
+        let member = existing_member(&record, options.container.as_deref())?;
+        let spec = self.mounts_of(&record.current, member).await?;
+        let inside = |user| Arc::new(GuestFiles::new(&self.guests, &record, member, user));
+        if let Some(user) = &options.user {
+            FileOptions::default().user(user).validate("/")?;
+            running_member(&record, options.container.as_deref(), "copy as a user")?;
+            return Ok(Copier::new(inside(Some(user)), spec, Some(self.config.operation_timeout)));
+        }
+        let task = member.alive();
+        let copier = self.copier(member.existing()?, spec, task.is_some(), writes).await?;
+        let has_guest = member.guest.is_some() && task.is_some_and(|task| !task.paused);
+        Ok(if has_guest { copier.with_tmpfs_through(inside(None)) } else { copier })
     }
 
     pub(crate) async fn copy_in(

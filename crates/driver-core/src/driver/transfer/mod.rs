@@ -3,12 +3,19 @@
 mod excerpt;
 mod exec;
 mod files;
+mod guest_calls;
+mod guest_files;
+mod guest_start;
+mod guests;
 mod images;
 mod logins;
 mod logs;
+mod runtime_exec;
 
 pub(super) use excerpt::Excerpt;
 pub(super) use exec::Commands;
 pub(super) use files::Copies;
+pub(super) use guest_calls::GuestCalls;
+pub(super) use guests::Guests;
 pub(super) use images::Images;
 pub(super) use logs::Logs;

@@ -69,6 +69,7 @@ stored! {
         dns: Vec<IpAddr>,
         dns_search: Vec<String>,
         runtime: Option<String>,
+        guest: Option<bool>,
     }
     nested {
         ports: Vec<Port>,

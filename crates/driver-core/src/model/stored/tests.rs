@@ -33,7 +33,7 @@ fn full() -> Value {
         "name": "web", "labels": { "team": "a" }, "network": "mine",
         "ports": [{ "port": 53, "host_ip": "::1", "host_port": 5353, "protocol": "udp" }],
         "hostname": "host", "extra_hosts": { "db": "10.0.0.1" }, "dns": ["10.0.0.2"],
-        "dns_search": ["example.com"], "runtime": "runsc", "pull": "never", "restart": "always",
+        "dns_search": ["example.com"], "runtime": "runsc", "guest": false, "pull": "never", "restart": "always",
         "anchor": { "image": "pause", "share": [] },
         "containers": [main, { "image": "sidecar", "readiness": probe("tcp", json!(81)) }],
     })
