@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
-use sandbox_driver::{Capability, PullPolicy, SandboxId, Signal, Timestamp};
+use sandbox_driver::{Capability, ContainerOptions, PullPolicy, SandboxId, Signal, Timestamp};
 
 #[cfg(not(feature = "testbed"))]
 use crate::features::{Unread as Conformance, Unread as Soak};
@@ -14,7 +14,7 @@ use crate::flags::{self, SpecFlags};
 #[cfg(feature = "testbed")]
 use crate::suite::{Conformance, Soak};
 use crate::target::{GLOBAL, Target};
-use crate::values::{Place, Tail, duration, moment, sandbox_id};
+use crate::values::{Place, Tail, duration, moment, port_pair, sandbox_id};
 
 /// Runs sandboxes on Docker, Podman or containerd, and says truly whether each is alive, why it
 /// ended, and what brings it back.
@@ -94,6 +94,11 @@ pub(crate) enum Command {
     Rm(Remove),
     /// Run a command in a sandbox, and exit with its code
     Exec(Exec),
+    /// List, wait for, follow, signal or remove the commands of `exec --detach`
+    #[command(subcommand, name = "command")]
+    Detached(Detached),
+    /// Serve a port inside a sandbox on this host's loopback, whatever its network
+    Forward(Forward),
     /// Print what a container has written, in all its runs
     Logs(Logs),
     /// Copy files into or out of a sandbox
@@ -271,9 +276,18 @@ pub(crate) struct Exec {
     /// The container [default: the first workload]
     #[arg(short, long)]
     pub container: Option<String>,
-    /// Kill the command after this long
+    /// Kill the command and every descendant after this long
     #[arg(long, value_parser = duration, value_name = "TIME")]
     pub timeout: Option<Duration>,
+    /// How long the command gets between Ctrl-C and SIGKILL
+    #[arg(long, value_parser = duration, default_value = "5s", value_name = "TIME")]
+    pub grace: Duration,
+    /// Start it in the background, and print its id
+    #[arg(short, long, conflicts_with_all = ["interactive", "grace"])]
+    pub detach: bool,
+    /// Write how it ended to this file, as JSON
+    #[arg(long, value_name = "FILE", conflicts_with = "detach")]
+    pub result: Option<PathBuf>,
     #[command(flatten)]
     pub guard: IfId,
     /// The sandbox
@@ -281,6 +295,73 @@ pub(crate) struct Exec {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     pub command: Vec<String>,
+}
+
+// A workload of a sandbox.
+#[derive(Args)]
+pub(crate) struct Workload {
+    /// The container [default: the first workload]
+    #[arg(short, long)]
+    pub container: Option<String>,
+    #[command(flatten)]
+    pub guard: IfId,
+    /// The sandbox
+    pub name: String,
+}
+
+impl Workload {
+    pub(crate) fn options(&self) -> ContainerOptions {
+        let mut options = ContainerOptions::default();
+        (options.container, options.if_id) = (self.container.clone(), self.guard.if_id.clone());
+        options
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct CommandId {
+    #[command(flatten)]
+    pub workload: Workload,
+    /// The command's id
+    pub id: String,
+}
+
+#[derive(Args)]
+pub(crate) struct Await {
+    #[command(flatten)]
+    pub command: CommandId,
+    /// Write how it ended to this file, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub result: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Detached {
+    /// Print a container's detached commands
+    #[command(visible_alias = "ls")]
+    List(Workload),
+    /// Wait for one, and exit with its code
+    Wait(Await),
+    /// Print its output up to its end, and exit with its code
+    Follow(Await),
+    /// Kill it with every descendant, or send it a signal
+    Kill {
+        #[command(flatten)]
+        command: CommandId,
+        /// Only send this to its process group
+        #[arg(short, long, value_name = "SIG")]
+        signal: Option<Signal>,
+    },
+    /// Kill it, and forget it
+    Rm(CommandId),
+}
+
+#[derive(Args)]
+pub(crate) struct Forward {
+    #[command(flatten)]
+    pub workload: Workload,
+    /// The TCP port inside, after the host's if that is not to be a free one
+    #[arg(value_parser = port_pair, value_name = "[HOST_PORT:]PORT")]
+    pub ports: (u16, u16),
 }
 
 #[derive(Args)]
@@ -312,6 +393,9 @@ pub(crate) struct Cp {
     /// If SRC is a link, copy what it leads to
     #[arg(short = 'L', long)]
     pub follow_link: bool,
+    /// Copy with this user's rights, and give them what is copied in
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    pub user: Option<String>,
     #[command(flatten)]
     pub guard: IfId,
     /// NAME:PATH, a path of this host, or - for a tar archive on standard input

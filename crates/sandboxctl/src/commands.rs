@@ -10,7 +10,10 @@ use sandbox_driver::{
 use crate::args::{Cli, Command, Image, Remove, Replace, Stop};
 use crate::output::{Output, Result};
 use crate::target::Target;
-use crate::{copy, describe, doctor, exec, explain, images, metrics, spec, streams, tables, watch};
+use crate::{
+    copy, describe, detached, doctor, exec, explain, forward, images, metrics, spec, streams,
+    tables, watch,
+};
 
 pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
     let Cli { target, command, .. } = cli;
@@ -63,6 +66,8 @@ pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
         }
         Command::Replace(replace) => self::replace(&target, replace, output).await?,
         Command::Exec(arguments) => return exec::run(&target, arguments, output).await,
+        Command::Detached(command) => return detached::run(&target, command, output).await,
+        Command::Forward(arguments) => return done(forward::run(&target, arguments, output).await),
         Command::Logs(arguments) => {
             return done(streams::logs(&*target.open_for(&arguments.name).await?, arguments).await);
         }

@@ -13,7 +13,7 @@ use crate::values::Place;
 
 pub(crate) async fn run(target: &Target, cp: Cp) -> Result<()> {
     let mut options = CopyOptions::default();
-    options.container = cp.container;
+    (options.container, options.user) = (cp.container, cp.user);
     (options.follow_link, options.if_id) = (cp.follow_link, cp.guard.if_id);
     match (cp.from, cp.to) {
         (Place::Host(from), Place::Sandbox { name, path }) => {
@@ -41,8 +41,13 @@ pub(crate) async fn run(target: &Target, cp: Cp) -> Result<()> {
             let mut stdout = streams::writer(io::stdout())?;
             loop {
                 // A broken pipe on this side is the runtime's, and must not pass for a quiet end.
-                let broke =
-                    |error| Error::runtime(format!("the archive of {path} broke off: {error}"));
+                let broke = |error: io::Error| {
+                    let words = format!("the archive of {path} broke off");
+                    match error.get_ref().and_then(|inner| inner.downcast_ref::<Error>()) {
+                        Some(inside) if inside.subject().is_some() => inside.clone().context(words),
+                        _ => Error::runtime(format!("{words}: {error}")),
+                    }
+                };
                 let bytes = archive.fill_buf().await.map_err(broke)?;
                 let read = bytes.len();
                 if read == 0 {

@@ -3,84 +3,77 @@
 use std::convert::Infallible;
 use std::future::pending;
 use std::io;
+use std::pin::pin;
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use futures::StreamExt;
-use futures::future::select_all;
-use sandbox_driver::{
-    Error, ErrorKind, Exec, ExecProcess, ExecRequest, OutputStream, Signal, Writer,
-};
+use futures::{Stream, StreamExt, stream};
+use sandbox_driver::{Exec, ExecProcess, ExecRequest, OutputStream, Signal, Writer};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::args;
+use crate::outcome::Outcome;
 use crate::output::{Failure, Output, Result};
 use crate::target::Target;
 use crate::terminal::{self, RawMode};
-use crate::{flags, spec, streams};
+use crate::{detached, flags, spec, streams};
 
-/// A shell's codes for a command that cannot run, for one that is not there, and for SIGPIPE.
-const CANNOT_RUN: u8 = 126;
-const NOT_FOUND: u8 = 127;
-const PIPE_CLOSED: u8 = 141;
+/// A shell's code for SIGPIPE.
+const PIPE_CLOSED: i32 = 141;
 /// Ctrl-D.
 const END_OF_INPUT: u8 = 4;
 /// How long the runtime gets to tell the code of a command that has been killed.
 const LAST_WORD: Duration = Duration::from_secs(5);
-
-/// How the attachment to a command ended.
-enum End {
-    Exited(Option<i32>),
-    /// This process got the signal with this number.
-    Signalled(i32),
-}
 
 pub(crate) async fn run(
     target: &Target,
     arguments: args::Exec,
     output: Output,
 ) -> Result<ExitCode> {
-    let request = request(&arguments)?;
-    let driver = target.open_for(&arguments.name).await?;
-    let mut exec = match driver.spawn(&arguments.name, request).await {
-        Err(error) if error.kind() == ErrorKind::StartFailed => {
-            output.report(&error);
-            return Ok(code_for_failed_start(&error).into());
-        }
-        started => started?,
+    if arguments.detach {
+        return detached::start(target, &arguments.name, request(&arguments)?, output).await;
+    }
+    let mut outcome = Outcome::new(arguments.result.as_deref())?;
+    let code = async {
+        let request = request(&arguments)?;
+        let driver = target.open_for(&arguments.name).await?;
+        outcome.deadline = request.timeout.map(|limit| Instant::now() + limit);
+        follow(driver.spawn(&arguments.name, request).await?, &arguments, &mut outcome, output)
+            .await
     };
+    let code = code.await;
+    outcome.finish(code, output)
+}
+
+/// Sees a command to its end, and gives the code to exit with.
+async fn follow(
+    mut exec: Exec,
+    arguments: &args::Exec,
+    outcome: &mut Outcome,
+    output: Output,
+) -> Result<Option<i32>> {
     // It may be read again after its end.
     exec.output = exec.output.fuse().boxed();
-    // Nobody would read the command's output or enforce its timeout once this process is gone.
-    let kill = async |exec: &mut Exec| {
-        if let Err(error) = draining(&mut exec.output, exec.process.kill()).await {
-            output.report(&error.context("the command may still run"));
-        }
-    };
-    let code = match attach(&mut exec, arguments.tty).await {
-        Ok(End::Exited(code)) => code,
-        Ok(End::Signalled(number)) => {
-            kill(&mut exec).await;
-            Some(128 + number)
-        }
+    let attached = attach(&mut exec, arguments).await;
+    let is_over = matches!(attached, Ok(None) | Err(Failure::Driver(_)));
+    // Nobody would read the command's output once this process is gone.
+    if !is_over && let Err(error) = draining(&mut exec.output, exec.process.kill()).await {
+        output.report(&error.context("the command may still run"));
+    }
+    let result = tokio::time::timeout(LAST_WORD, exec.process.result());
+    outcome.result = draining(&mut exec.output, result).await.ok().and_then(Result::ok);
+    let code = outcome.result.and_then(|result| result.code);
+    // A command that ended by itself keeps its own code.
+    let own = code.filter(|code| *code != Signal::KILL.exit_code());
+    match attached {
+        Ok(None) => Ok(code),
+        Ok(Some(signal)) => Ok(own.or(Some(signal.exit_code()))),
         Err(Failure::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => {
-            kill(&mut exec).await;
-            // A command that had ended by then keeps its own code.
-            let waited = tokio::time::timeout(LAST_WORD, exec.process.wait());
-            let code = draining(&mut exec.output, waited).await.ok().and_then(|code| code.ok()?);
-            code.filter(|code| *code != Signal::KILL.exit_code()).or(Some(PIPE_CLOSED.into()))
+            Ok(own.or(Some(PIPE_CLOSED)))
         }
-        Err(failure @ Failure::Io(_)) => {
-            kill(&mut exec).await;
-            return Err(failure);
-        }
-        Err(failure) => return Err(failure),
-    };
-    let code = code.and_then(|code| u8::try_from(code).ok());
-    Ok(code
-        .ok_or_else(|| Error::runtime("the runtime does not know the command's exit code"))?
-        .into())
+        Err(failure) => Err(failure),
+    }
 }
 
 fn request(arguments: &args::Exec) -> Result<ExecRequest> {
@@ -97,31 +90,33 @@ fn request(arguments: &args::Exec) -> Result<ExecRequest> {
     Ok(request)
 }
 
-/// No runtime has a type for a missing program, so its words decide.
-fn code_for_failed_start(error: &Error) -> u8 {
-    let said = error.message().to_lowercase();
-    let missing = said.contains("executable file") && said.contains("not found")
-        || said.contains("no such file") && !said.contains("chdir");
-    if missing { NOT_FOUND } else { CANNOT_RUN }
-}
-
-/// Relays the streams until the command ends or a signal comes. The terminal is as before then.
-async fn attach(exec: &mut Exec, tty: bool) -> Result<End> {
-    let Exec { stdin, output, process, .. } = exec;
+/// Relays the streams until the command ends. The terminal is as before then.
+///
+/// A signal to this process is passed on, and returned. The command then has until its grace period
+/// is over or a second signal comes.
+async fn attach(exec: &mut Exec, arguments: &args::Exec) -> Result<Option<Signal>> {
+    let (Exec { stdin, output, process, .. }, tty) = (exec, arguments.tty);
     // The signals are caught first, so that none finds the terminal raw and ends this process.
-    let signalled = signalled(tty)?;
+    let mut signals = signals(tty)?;
     let resized = follow_size(&**process, tty)?;
     let _raw = if tty && stdin.is_some() { RawMode::enter()? } else { None };
-    let exited = async {
+    let mut exited = pin!(async {
         streams::relay(output).await?;
-        Ok(End::Exited(process.wait().await?))
+        Ok(process.wait().await.map(drop)?)
+    });
+    let signal = tokio::select! {
+        end = &mut exited => return end.map(|()| None),
+        Some(signal) = signals.next() => signal,
+        Err(error) = feed(stdin.as_mut(), tty) => return Err(error.into()),
+        never = resized => match never {},
     };
     tokio::select! {
-        end = exited => end,
-        number = signalled => Ok(End::Signalled(number)),
-        Err(error) = feed(stdin.as_mut(), tty) => Err(error.into()),
-        never = resized => match never {},
+        _ = exited => {}
+        _ = signals.next() => {}
+        () = tokio::time::sleep(arguments.grace) => {}
+        Err(_) = process.signal(signal) => {}
     }
+    Ok(Some(signal))
 }
 
 /// Passes standard input on, and then its end. Only a failure to read it is an error: a command
@@ -154,19 +149,15 @@ async fn send(command: &mut Writer, bytes: &[u8]) -> io::Result<()> {
     command.flush().await
 }
 
-/// Catches the signals that end a program from now on, and gives the number of the first.
-/// Without a terminal SIGHUP is left alone, so that `nohup` works.
-fn signalled(tty: bool) -> io::Result<impl Future<Output = i32>> {
+/// Catches the signals that end a program from now on. Without a terminal SIGHUP is left alone, so
+/// that `nohup` works.
+fn signals(tty: bool) -> io::Result<impl Stream<Item = Signal> + Unpin> {
     let always = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::quit()];
     let caught = always.into_iter().chain(tty.then(SignalKind::hangup)).map(|kind| {
-        let mut signal = signal(kind)?;
-        Ok(Box::pin(async move {
-            signal.recv().await;
-            kind.as_raw_value()
-        }))
+        let (mut caught, which) = (signal(kind)?, Signal::try_from(kind.as_raw_value()).ok());
+        Ok(stream::poll_fn(move |cx| caught.poll_recv(cx).map(|got| got.and(which))))
     });
-    let first = select_all(caught.collect::<io::Result<Vec<_>>>()?);
-    Ok(async { first.await.0 })
+    Ok(stream::select_all(caught.collect::<io::Result<Vec<_>>>()?))
 }
 
 /// Keeps the command's terminal, if it has one, as large as this one.

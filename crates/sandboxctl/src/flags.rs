@@ -295,6 +295,9 @@ struct Sandbox {
     /// Another OCI runtime, such as runsc, by the name that the daemon knows
     #[arg(long, value_name = "NAME")]
     oci_runtime: Option<String>,
+    /// Put no guest in it, so that commands go through the runtime's own exec
+    #[arg(long)]
+    no_guest: bool,
     /// Give the sandbox an anchor with this image
     #[arg(long, value_name = "IMAGE")]
     anchor_image: Option<String>,
@@ -310,6 +313,7 @@ impl Sandbox {
             spec.labels.insert(key.to_owned(), value.to_owned());
         }
         (spec.restart, spec.runtime) = (self.restart.unwrap_or_default(), self.oci_runtime);
+        spec.guest = self.no_guest.then_some(false);
         if self.anchor_image.is_some() || !self.share.is_empty() {
             let mut anchor = AnchorSpec::default();
             anchor.image = self.anchor_image;

@@ -69,7 +69,9 @@ impl Output {
             Failure::Driver(error) => error,
         };
         self.report(error);
-        ExitCode::from(exit_status(error.kind()))
+        // A right that is lacking inside the sandbox is no trouble with the runtime.
+        let is_inside = error.kind() == ErrorKind::PermissionDenied && error.subject().is_some();
+        ExitCode::from(if is_inside { 1 } else { exit_status(error.kind()) })
     }
 
     /// Prints an error on standard error.

@@ -84,7 +84,7 @@ mod tests {
     #[test]
     fn every_field_of_a_spec_has_a_flag_that_sets_it() {
         let confined = from_flags(
-            "--name web -d --pull never -l a=b --network bridge -p 8080:80 -p 53/udp -h box
+            "--name web -d --no-guest --pull never -l a=b --network bridge -p 8080:80 -p 53/udp -h box
              --add-host db:10.0.0.2 --add-host six=[::1] --dns 10.0.0.1 --dns-search lan
              --oci-runtime runsc --restart unless-stopped --anchor-image pause --share net
              --entrypoint sh -e A=b=c -e NEVER_SET --env-file vars -u app:100
@@ -101,6 +101,7 @@ mod tests {
             r#"
             name = "web"
             pull = "never"
+            guest = false
             labels = {{ a = "b" }}
             network = "bridge"
             ports = ["8080:80", "53/udp"]

@@ -1,7 +1,10 @@
 //! Statuses and exits as text for people.
 
 use comfy_table::{Table, presets};
-use sandbox_driver::{DriverInfo, Event, Exit, ImageInfo, Leftover, Phase, Status, Timestamp};
+use sandbox_driver::{
+    DetachedCommand, DriverInfo, Event, ExecResult, Exit, ImageInfo, Leftover, Phase, Status,
+    Timestamp, excerpt,
+};
 
 /// Aligned columns with no rules.
 pub(crate) fn table<R: Into<comfy_table::Row>>(rows: impl IntoIterator<Item = R>) -> String {
@@ -175,6 +178,21 @@ pub(crate) fn leftovers(leftovers: &[Leftover]) -> String {
         ]
     };
     headed(["CONTAINER", "SANDBOX", "ACTION"], leftovers.iter().map(row))
+}
+
+pub(crate) fn commands(commands: &[DetachedCommand]) -> String {
+    let row = |command: &DetachedCommand| {
+        let state = match command.result {
+            None => "running".to_owned(),
+            Some(result) if result.timed_out => "timed out".to_owned(),
+            Some(ExecResult { signal: Some(signal), .. }) => signal.to_string(),
+            Some(result) => format!("exited {}", or_dash(result.code)),
+        };
+        let words = command.command.join(" ").replace('\n', " ");
+        let (pid, uid) = (command.pid.to_string(), command.uid.to_string());
+        [command.id.clone(), pid, uid, time(command.started_at), state, excerpt(&words).to_owned()]
+    };
+    headed(["ID", "PID", "USER", "STARTED", "STATE", "COMMAND"], commands.iter().map(row))
 }
 
 pub(crate) fn info(info: &DriverInfo) -> String {

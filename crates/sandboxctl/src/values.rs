@@ -186,6 +186,13 @@ impl Place {
     }
 }
 
+/// `[HOST_PORT:]PORT`. The host's is 0 if any will do.
+pub(crate) fn port_pair(text: &str) -> Result<(u16, u16), String> {
+    let (host, inside) = text.split_once(':').unwrap_or(("0", text));
+    let pair = host.parse().ok().zip(inside.parse().ok().filter(|port| *port > 0));
+    pair.ok_or_else(|| "write a port from 1 to 65535, like 80 or 8080:80".to_owned())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -167,6 +167,10 @@ fn gap(runtime: &Detected, capability: Capability) -> Option<(&'static str, &'st
             "TCP and HTTP probes are refused",
             "run on the runtime's host with CAP_SYS_ADMIN, or use probes that run a command",
         ),
+        (Capability::Guest, "docker" | "podman" | "containerd") => (
+            "this build has no guest, so commands are slower, and files and ports are out of reach",
+            "build on 64-bit Linux, with the static C library (Fedora: glibc-static)",
+        ),
         (Capability::Networks, "containerd") => (
             NO_NETWORKS,
             "run as root on containerd's host, with the CNI plugins (Debian: containernetworking-plugins)",

@@ -6,6 +6,7 @@ mod ctl;
 mod descriptors;
 mod doctor;
 mod existing;
+mod guest;
 mod images;
 mod interruptions;
 mod late_init;
@@ -47,6 +48,20 @@ fn main() -> std::process::ExitCode {
         ("exec_passes_bytes_and_codes_unchanged", |testbed| Box::pin(streams::exec(testbed))),
         ("exec_takes_its_command_along_when_it_ends", |testbed| {
             Box::pin(streams::exec_ends(testbed))
+        }),
+        ("exec_writes_how_a_command_ended", |testbed| Box::pin(guest::results(testbed))),
+        ("exec_passes_a_signal_on_and_its_timeout_outlives_it", |testbed| {
+            Box::pin(guest::signals(testbed))
+        }),
+        ("detached_commands_are_found_by_later_calls", |testbed| {
+            Box::pin(guest::detached(testbed))
+        }),
+        ("forward_serves_a_port_and_cp_acts_as_a_user", |testbed| {
+            Box::pin(guest::ports_and_copies(testbed))
+        }),
+        ("ten_thousand_commands_leave_nothing", |testbed| Box::pin(guest::ten_thousand(testbed))),
+        ("the_guests_volume_goes_with_the_last_sandbox", |testbed| {
+            Box::pin(guest::volume(testbed))
         }),
         ("a_terminal_is_raw_resized_and_restored", |testbed| Box::pin(terminal::exec(testbed))),
         ("logs_keep_the_streams_apart", |testbed| Box::pin(streams::logs(testbed))),

@@ -42,7 +42,8 @@ async fn changes_its_default(testbed: &Testbed) -> Result<()> {
     let old = ctl.status("run --name old --network bridge IMAGE").await?;
     ctl.text("run --name probed --readiness tcp:80 IMAGE").await?;
     testbed.restart_with_other_default_runtime().await?;
-    ctl.refused("run --name refused --readiness tcp:80 IMAGE", 2, "default `runtime`").await?;
+    let refused = "run --name refused --no-guest --readiness tcp:80 IMAGE";
+    ctl.refused(refused, 2, "default `runtime`").await?;
 
     // Only the witness could tell this SIGKILL from an own `exit 137`.
     let mut watch = ctl.follow("watch").await?;
@@ -95,6 +96,19 @@ pub(crate) async fn without_root(testbed: &Testbed) -> Result<()> {
             as_user(&Vec::from_iter(secret.split(' ').chain([IMAGE, "sleep", "999"]))).await?;
         let read = as_user(&["exec", "own", "cat", "/run/key"]).await?;
         ensure!(read.stdout == b"hunter2", "{run:?} {read:?}");
+        // It cannot enter the sandbox's network either.
+        let probed = "run --name probed --readiness tcp:80 --liveness tcp:80";
+        let run = as_user(&Vec::from_iter(probed.split(' ').chain([IMAGE, "httpd", "-f"]))).await?;
+        let is_ready = async {
+            while run.status.success() {
+                let status = as_user(&["status", "probed"]).await?.stdout;
+                if serde_json::from_slice::<Status>(&status)?.ready {
+                    return Ok(());
+                }
+            }
+            anyhow::bail!("{run:?}")
+        };
+        tokio::time::timeout(crate::ctl::DEADLINE, is_ready).await??;
         let unseen = "mkdir own; unshare --mount sh -ec 'mount -t tmpfs none own; cd own; printf hunter2 >key
             export SANDBOX_STATE=$PWD/state
             sandboxctl run --name inside --read-only --secret key $IMAGE >/dev/null; sandboxctl exec inside cat /run/secrets/key'";
