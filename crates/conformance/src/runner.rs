@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use futures::FutureExt;
+use sandbox_driver_api::Capability;
 use tokio::time::Instant;
 
 use crate::fixture::{Fixture, Unsupported};
@@ -78,6 +79,10 @@ async fn run_body(fixture: &mut Fixture, scenario: &Scenario) -> Result<()> {
         Variant::Usual => {}
         Variant::Realistic => fixture.image = Some(fixture.harness.realistic_image().await?.name),
         Variant::Proxied => fixture.setup.faulty_link = true,
+        Variant::Plain => {
+            fixture.assume(Capability::Guest).await?;
+            fixture.guest = Some(false);
+        }
     }
     let result = AssertUnwindSafe((scenario.body)(fixture)).catch_unwind().await;
     let result = result.unwrap_or_else(|_| Err(anyhow!("the driver or the harness panicked")));

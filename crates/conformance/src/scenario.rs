@@ -32,6 +32,8 @@ pub(crate) enum Variant {
     Realistic,
     /// A driver behind the link, which cannot tell that it shares the runtime's host.
     Proxied,
+    /// Sandboxes with `guest = false`.
+    Plain,
 }
 
 /// What a scenario is about.

@@ -34,7 +34,7 @@ pub(super) fn entries<const N: usize>(list: [(&str, Entry); N]) -> Entries {
 }
 
 /// Packs the names as they stand, which a builder would refuse for some.
-fn pack(entries: &Entries) -> std::io::Result<Vec<u8>> {
+pub(super) fn pack(entries: &Entries) -> std::io::Result<Vec<u8>> {
     let mut archive = tar::Builder::new(Vec::new());
     for (name, entry) in entries {
         let mut header = Header::new_gnu();

@@ -1,12 +1,17 @@
 //! The list of scenarios.
 
+mod commands;
 mod common;
 mod conditions;
 mod confinement;
+mod connections;
 mod copy;
+mod detached;
 mod evidence;
 mod exec;
 mod failures;
+mod files;
+mod guest;
 mod identity;
 mod images;
 mod lifecycle;
@@ -64,7 +69,10 @@ pub fn scenarios() -> &'static [Scenario] {
                 && scenario.name != "logs-rotated"
         };
         let proxied = once().iter().filter(streams).map(|s| again(s, Variant::Proxied, "proxied"));
-        once().iter().copied().chain(realistic).chain(proxied).collect()
+        let commands = once().iter().filter(|scenario| scenario.name.starts_with("exec-"));
+        let plain =
+            commands.map(|s| Scenario { reach: s.reach, ..again(s, Variant::Plain, "no-guest") });
+        once().iter().copied().chain(realistic).chain(proxied).chain(plain).collect()
     });
     &ALL
 }
@@ -185,6 +193,17 @@ fn once() -> &'static [Scenario] {
             "exec-options" => exec::options: "User, env and working directory, and commands that cannot start",
             "exec-timeout" => exec::timeout: "A timeout or a kill ends the command and its children, and nothing else",
             "exec-cut-short" reaches Daemon => exec::cut_short: "The container, monitor or daemon dies under a command: never code 0",
+            "guest-results" => commands::results: "The true code or signal, a signal to a command, a gentle interrupt, and no wait for a child",
+            "guest-refusals" => commands::refusals: "A program, folder or user that is missing or forbidden: typed errors, and changes count at once",
+            "guest-timeouts" => commands::timeouts: "A timeout kills and reaps every descendant, and outlives its driver",
+            "guest-many" => commands::many: "Hundreds of commands beside one that nobody reads: none stalls, and nothing is left",
+            "guest-detached" => detached::commands: "A detached command is listed, followed, waited for and killed by another driver",
+            "guest-files" => files::calls: "Files are read, written whole, described, listed and removed as a user, with typed errors",
+            "guest-copies" => files::copies: "Copies with a user's rights, and into and out of a tmpfs",
+            "guest-dial" => connections::dial: "Byte streams to a port with no network: large, half closed, many at once, and refused",
+            "guest-probes" => connections::probes: "TCP and HTTP probes from a driver that cannot enter the network",
+            "guest-anywhere" => guest::anywhere: "No shell, a read-only root, no capabilities, any user; and calls are refused without a guest",
+            "guest-attacked" => guest::attacked: "The workload kills, freezes or imitates the guest: an error, no second run, and the next call works",
             "logs" => logs::history: "Two streams across runs and drivers, with tail and since",
             "logs-follow" => logs::follow: "Following a log up to the end of the task",
             "logs-bytes" => logs::bytes: "Binary, long and unfinished lines, a terminal, and a second workload",
