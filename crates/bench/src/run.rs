@@ -5,7 +5,7 @@ use clap::{Parser, ValueEnum};
 use sandbox_driver_testbed::Runtime;
 
 use crate::fixture::Fixture;
-use crate::{calls, copy, death, figures, fleet, scale};
+use crate::{calls, copy, death, exec, figures, fleet, scale};
 
 /// Measures the driver beside its baselines. It needs root, and `sandboxctl` in its own folder.
 #[derive(Parser)]
@@ -14,9 +14,9 @@ struct Cli {
     #[arg(long, value_delimiter = ',', default_value = "docker,podman,containerd")]
     backend: Vec<String>,
     /// The figures to measure
-    #[arg(long, value_delimiter = ',', default_value = "death,calls,copy,fleet,scale")]
+    #[arg(long, value_delimiter = ',', default_value = "death,calls,exec,copy,fleet,scale")]
     only: Vec<Part>,
-    /// How many samples each figure of `death` and `calls` gets at least
+    /// How many samples each figure of `death`, `calls` and `exec` gets at least
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
     /// How many real sandboxes `fleet` runs
@@ -34,6 +34,7 @@ struct Cli {
 enum Part {
     Death,
     Calls,
+    Exec,
     Copy,
     Fleet,
     Scale,
@@ -56,6 +57,7 @@ pub(crate) fn main() -> Result<()> {
                 match part {
                     Part::Death => death::measure(&fixture, cli.rounds.into()).await,
                     Part::Calls => calls::measure(&fixture, cli.rounds.into()).await,
+                    Part::Exec => exec::measure(&fixture, cli.rounds.into()).await,
                     Part::Copy => copy::measure(&fixture).await,
                     _ => fleet::measure(&fixture, cli.sandboxes.into(), cli.idle).await,
                 }
