@@ -7,7 +7,6 @@ use std::io::{ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use crate::control::Control;
-use crate::descendants;
 use crate::dial::Dial;
 use crate::protocol::{Failure, Message, OUTPUT_WINDOW, PIECE_COST, Subject, encode_data, errno};
 use crate::sys::{self, POLLIN, POLLOUT};
@@ -26,10 +25,10 @@ impl Outbox<'_> {
 
 /// What is behind a channel.
 pub(crate) enum Peer {
-    /// A command, with its keeper's pid and its own once that is known.
+    /// A command, with its keeper's pid.
     Command {
         keeper: u32,
-        leader: Option<u32>,
+        has_started: bool,
         terminal: Option<File>,
     },
     Worker(u32),
@@ -74,6 +73,7 @@ pub(crate) struct Channel {
     /// How many signals and kills have not been answered.
     unanswered: usize,
     has_outcome: bool,
+    is_lost: bool,
     output_has_ended: bool,
     /// Whether the driver still listens.
     is_wanted: bool,
@@ -97,6 +97,7 @@ impl Channel {
             window: OUTPUT_WINDOW,
             unanswered: 0,
             has_outcome: false,
+            is_lost: false,
             output_has_ended: false,
             is_wanted: true,
         }
@@ -137,7 +138,7 @@ impl Channel {
             add(input.as_fd(), POLLOUT, Part::Input);
         }
         // A command's output must not overtake the word that it has started.
-        let is_announced = !matches!(self.peer, Peer::Command { leader: None, .. });
+        let is_announced = !matches!(self.peer, Peer::Command { has_started: false, .. });
         for number in [self.next_output, 1 - self.next_output] {
             let Some(output) = &self.outputs[number] else { continue };
             if has_room && (output.left == Some(0) || is_announced && self.window > PIECE_COST) {
@@ -173,6 +174,11 @@ impl Channel {
             }
             _ => self.outputs = [None, None],
         }
+    }
+
+    /// The child that was forked for it, if that has just gone without an outcome.
+    pub(crate) fn take_lost_child(&mut self) -> Option<u32> {
+        self.child().filter(|_| std::mem::take(&mut self.is_lost))
     }
 
     /// Acts on a descriptor that is ready.
@@ -211,13 +217,7 @@ impl Channel {
             self.control = None;
             if !self.has_outcome || matches!(self.peer, Peer::Job(Ending::Unasked | Ending::Asked))
             {
-                // With its keeper gone, nothing else would end the command or tell of its end.
-                if let Peer::Command { leader: Some(leader), .. } = self.peer {
-                    // Stopped, it keeps its children to be found, and does not go on when they die.
-                    let _ = sys::kill_group(leader, sys::SIGSTOP);
-                    descendants::kill_all(leader);
-                    let _ = sys::kill_group(leader, sys::SIGKILL);
-                }
+                self.is_lost = true;
                 self.fail(Failure::new(Subject::Lost, errno::ESRCH, b""), outbox);
             }
             return;
@@ -225,7 +225,7 @@ impl Channel {
         for message in messages {
             match (message.clone(), &mut self.peer) {
                 (Message::Failed { failure }, _) => return self.fail(failure, outbox),
-                (Message::Started { pid }, Peer::Command { leader, .. }) => *leader = Some(pid),
+                (Message::Started { .. }, Peer::Command { has_started, .. }) => *has_started = true,
                 (Message::Exited { .. }, Peer::Command { terminal, .. }) => {
                     self.has_outcome = true;
                     for Output { file, left } in self.outputs.iter_mut().flatten() {

@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
+use crate::leaders::Notes;
 use crate::sys;
 
 /// When each account file last changed, and which file it is.
@@ -19,6 +20,7 @@ pub(crate) struct Context {
     pub is_in_workdir: bool,
     /// The container's limit on open files. The guest's own is higher.
     pub file_limit: sys::Limit,
+    pub notes: Notes,
     accounts: Accounts,
 }
 
@@ -40,6 +42,7 @@ impl Context {
             workdir,
             is_in_workdir,
             file_limit,
+            notes: Notes::new()?,
             accounts: accounts(),
         })
     }

@@ -11,6 +11,7 @@ use crate::control::Control;
 use crate::descendants;
 use crate::job::{self, Detached};
 use crate::launch::{Streams, launch};
+use crate::leaders::Notes;
 use crate::protocol::{Exit, Failure, KEPT_SECONDS, Message, Run, Subject};
 use crate::sys::{self, POLLIN, Poll, Reaped};
 
@@ -23,7 +24,8 @@ enum Ready {
     Job(job::Part),
 }
 
-struct Keeper {
+struct Keeper<'a> {
+    notes: &'a Notes,
     leader: u32,
     children: File,
     /// Those who listen. A detached command may have any number.
@@ -56,8 +58,12 @@ pub(crate) fn keep(
     }
 }
 
-impl Keeper {
-    fn start(context: &Context, run: &Run, stdio: Option<[OwnedFd; 3]>) -> Result<Self, Failure> {
+impl<'a> Keeper<'a> {
+    fn start(
+        context: &'a Context,
+        run: &Run,
+        stdio: Option<[OwnedFd; 3]>,
+    ) -> Result<Self, Failure> {
         let prepare = || {
             let children = sys::become_subreaper()?;
             if let Some(stdio) = stdio {
@@ -69,6 +75,7 @@ impl Keeper {
         let (children, stdio, job) =
             prepare().map_err(|error: io::Error| Failure::of(Subject::Guest, &error, b""))?;
         Ok(Self {
+            notes: &context.notes,
             leader: launch(context, run, stdio)?,
             children,
             controls: Vec::new(),
@@ -128,6 +135,7 @@ impl Keeper {
             match sys::reap() {
                 Reaped::Ended { pid, status } if pid == self.leader => {
                     self.status.get_or_insert(status);
+                    self.notes.send(std::process::id(), None);
                 }
                 Reaped::Ended { .. } | Reaped::Stopped { .. } => {}
                 Reaped::Nothing => return false,

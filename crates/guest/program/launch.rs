@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::parent_id;
 use std::path::{Path, PathBuf};
 
 use crate::context::{self, Context};
@@ -63,6 +64,12 @@ pub(crate) fn launch(context: &Context, run: &Run, stdio: [OwnedFd; 3]) -> Resul
     }
     env.extend(run.env.iter().map(|(key, value)| (key.into(), value.into())));
     let name = run.command.first().map_or("", String::as_str);
+    let keeper = std::process::id();
+    // The server reads the note when it reaps the keeper, so one that comes after that is too late.
+    let announce = || {
+        context.notes.send(keeper, Some(std::process::id()));
+        parent_id() == keeper
+    };
     let start = || {
         let path = find(name, env.get(&OsString::from("PATH")))?;
         let pair = |(key, value): (&OsString, &OsString)| {
@@ -76,10 +83,14 @@ pub(crate) fn launch(context: &Context, run: &Run, stdio: [OwnedFd; 3]) -> Resul
             stdio: &stdio,
             has_terminal: run.terminal.is_some(),
             file_limit: context.file_limit,
+            before_exec: &announce,
         };
         spawn.start()
     };
     let started = start().map_err(|error| Failure::of(Subject::Program, &error, name.as_bytes()));
+    if started.is_err() {
+        context.notes.send(keeper, None);
+    }
     let _ = std::env::set_current_dir("/");
     started
 }

@@ -18,6 +18,7 @@ mod files;
 mod job;
 mod keeper;
 mod launch;
+mod leaders;
 mod open;
 #[allow(dead_code, unreachable_pub, unused_imports, reason = "the library shares it")]
 mod protocol;

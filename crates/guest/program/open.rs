@@ -69,7 +69,7 @@ fn command(run: Run) -> io::Result<Opened> {
     };
     Ok(Opened::Channel(match streams {
         Some(Streams { input, outputs, terminal, .. }) => Channel::new(
-            Peer::Command { keeper, leader: None, terminal },
+            Peer::Command { keeper, has_started: false, terminal },
             Some(own),
             input,
             outputs,

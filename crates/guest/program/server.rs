@@ -1,6 +1,6 @@
 //! The server: one loop that moves bytes between the driver and the channels.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsFd;
@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use crate::channel::{Channel, Outbox, Part};
 use crate::context::{self, Context};
+use crate::leaders::Leaders;
 use crate::open::{self, Forked, Opened};
 use crate::protocol::{CHUNK_BYTES, Decoder, Frame, Message, REQUEST_BYTES, VERSION};
 use crate::sys::{self, POLLIN, POLLOUT, Poll, Reaped};
@@ -46,8 +47,7 @@ pub(crate) struct Server {
     /// The channel whose output was read last, so that each has its turn.
     last_read: u32,
     children: File,
-    /// The keepers and workers that have not ended.
-    forked: BTreeSet<u32>,
+    leaders: Leaders,
     has_children: bool,
     last_active: Instant,
     last_heard: Instant,
@@ -70,7 +70,7 @@ impl Server {
             channels: BTreeMap::new(),
             last_read: 0,
             children,
-            forked: BTreeSet::new(),
+            leaders: Leaders::default(),
             has_children: false,
             last_active: Instant::now(),
             last_heard: Instant::now(),
@@ -110,8 +110,8 @@ impl Server {
                         }
                     }
                     Ready::Reply => {}
-                    Ready::Child => self.reap(),
-                    Ready::Channel(number, part) => self.serve(number, part),
+                    Ready::Child => self.reap(context),
+                    Ready::Channel(number, part) => self.serve(context, number, part),
                 }
             }
             if !is_idle {
@@ -145,7 +145,7 @@ impl Server {
         self.outbox.len() < CHUNK_BYTES
     }
 
-    fn serve(&mut self, number: u32, part: Part) {
+    fn serve(&mut self, context: &Context, number: u32, part: Part) {
         if matches!(part, Part::Output(_)) {
             if !self.has_room() {
                 return;
@@ -154,6 +154,10 @@ impl Server {
         }
         if let Some(channel) = self.channels.get_mut(&number) {
             channel.serve(part, &mut self.chunk, &mut Outbox(number, &mut self.outbox));
+            // Once its input ends, the command might leave its children behind.
+            if let Some(child) = channel.take_lost_child() {
+                self.leaders.remove(child, &context.notes);
+            }
         }
     }
 
@@ -211,8 +215,10 @@ impl Server {
                 Message::Open { request, .. } => match open::open(context, request) {
                     Ok(Opened::Child(forked)) => return Some(forked),
                     Ok(Opened::Channel(channel)) => {
-                        self.has_children |= channel.child().is_some();
-                        self.forked.extend(channel.child());
+                        if let Some(child) = channel.child() {
+                            self.has_children = true;
+                            self.leaders.add(child, &context.notes);
+                        }
                         self.channels.insert(number, channel);
                     }
                     Err(failure) => {
@@ -230,14 +236,14 @@ impl Server {
         }
     }
 
-    fn reap(&mut self) {
+    fn reap(&mut self, context: &Context) {
         let _ = self.children.read(&mut [0; 128]);
         self.has_children = loop {
             match sys::reap() {
-                Reaped::Ended { pid, .. } => _ = self.forked.remove(&pid),
+                Reaped::Ended { pid, .. } => self.leaders.remove(pid, &context.notes),
                 // A keeper that its command has stopped would never enforce the timeout.
                 Reaped::Stopped { pid } => {
-                    if self.forked.contains(&pid) {
+                    if self.leaders.has(pid) {
                         let _ = sys::kill(pid, sys::SIGCONT);
                     }
                 }

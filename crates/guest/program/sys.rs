@@ -221,6 +221,8 @@ pub(crate) struct Spawn<'a> {
     /// Whether its input is to be its controlling terminal.
     pub has_terminal: bool,
     pub file_limit: Limit,
+    /// Runs in the new process, in the parent's memory, and says whether to go on. It must not allocate.
+    pub before_exec: &'a dyn Fn() -> bool,
 }
 
 impl Spawn<'_> {
@@ -235,6 +237,9 @@ impl Spawn<'_> {
             // SAFETY: the parent, which owns it, is suspended until this process runs its program or ends.
             let (spawn, [args, env], error) = unsafe { &mut *shared.cast::<Shared<'_>>() };
             setsid();
+            if !(spawn.before_exec)() {
+                return 127;
+            }
             setrlimit(RLIMIT_NOFILE, &spawn.file_limit);
             // SAFETY: the descriptors are this process's own, and both lists end with a null pointer.
             unsafe {

@@ -69,7 +69,7 @@ impl Guest {
     }
 
     /// Keeps new calls from it. Those in flight go on.
-    pub fn retire(&self) {
+    pub(crate) fn retire(&self) {
         self.shared.lock().is_suspect = true;
     }
 

@@ -298,6 +298,13 @@ async fn a_command_that_has_started_cannot_be_refused() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_command_cannot_have_the_pid_of_a_connection() {
+    let ((guest, imitation), request) = (connect(()).await.unwrap(), command());
+    let answer = async { imitation.say(1, Message::Started { pid: 0 }) };
+    assert_lost(tokio::join!(biased; guest.spawn(&request), answer).0, ErrorKind::Runtime, "pid 0");
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_idle_guest_is_let_go() {
     let (guest, _imitation) = connect(()).await.unwrap();
     sleep(Duration::from_secs(29)).await;
