@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixDatagram;
 
 use crate::{descendants, sys};
@@ -38,15 +39,19 @@ impl Notes {
     }
 }
 
+impl AsFd for Notes {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.receiver.as_fd()
+    }
+}
+
 /// The server's keepers and workers that have not ended, each with the leader of its command.
 #[derive(Default)]
 pub(crate) struct Leaders(BTreeMap<u32, Option<u32>>);
 
 impl Leaders {
-    /// Adds a new child. It reads the notes too, so that they never fill the socket.
-    pub(crate) fn add(&mut self, child: u32, notes: &Notes) {
+    pub(crate) fn add(&mut self, child: u32) {
         self.0.insert(child, None);
-        self.read(notes);
     }
 
     pub(crate) fn has(&self, child: u32) -> bool {
@@ -65,7 +70,7 @@ impl Leaders {
         }
     }
 
-    fn read(&mut self, notes: &Notes) {
+    pub(crate) fn read(&mut self, notes: &Notes) {
         while let Some((keeper, leader)) = notes.receive() {
             self.0.entry(keeper).and_modify(|known| *known = leader);
         }

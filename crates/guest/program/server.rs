@@ -27,6 +27,7 @@ enum Ready {
     Request,
     Reply,
     Child,
+    Note,
     Channel(u32, Part),
 }
 
@@ -101,7 +102,7 @@ impl Server {
                 return Ok(None);
             }
             let mut is_idle = true;
-            for ready in self.poll().wait(Some(patience).filter(|left| !left.is_zero())) {
+            for ready in self.poll(context).wait(Some(patience).filter(|left| !left.is_zero())) {
                 is_idle = false;
                 match ready {
                     Ready::Request => {
@@ -111,6 +112,7 @@ impl Server {
                     }
                     Ready::Reply => {}
                     Ready::Child => self.reap(context),
+                    Ready::Note => self.leaders.read(&context.notes),
                     Ready::Channel(number, part) => self.serve(context, number, part),
                 }
             }
@@ -122,7 +124,7 @@ impl Server {
         }
     }
 
-    fn poll(&self) -> Poll<Ready> {
+    fn poll(&self, context: &Context) -> Poll<Ready> {
         let mut poll = Poll::new();
         if let Some(Streams { input, output, .. }) = &self.driver {
             poll.add(input, POLLIN, Ready::Request);
@@ -131,6 +133,7 @@ impl Server {
             }
         }
         poll.add(&self.children, POLLIN, Ready::Child);
+        poll.add(&context.notes, POLLIN, Ready::Note);
         let has_room = self.has_room();
         let (earlier, later) = (..=self.last_read, self.last_read.saturating_add(1)..);
         for (number, channel) in self.channels.range(later).chain(self.channels.range(earlier)) {
@@ -217,7 +220,7 @@ impl Server {
                     Ok(Opened::Channel(channel)) => {
                         if let Some(child) = channel.child() {
                             self.has_children = true;
-                            self.leaders.add(child, &context.notes);
+                            self.leaders.add(child);
                         }
                         self.channels.insert(number, channel);
                     }

@@ -17,9 +17,10 @@ use tokio_util::io::ReaderStream;
 /// Written before any test forks, since a file that a child has open for writing cannot be run.
 static PATH: LazyLock<PathBuf> = LazyLock::new(|| {
     let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("guest");
-    let _ = fs::remove_file(&path);
-    fs::write(&path, PROGRAM).expect("cannot write the guest");
-    fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).expect("cannot set its mode");
+    let new = path.with_extension(std::process::id().to_string());
+    fs::write(&new, PROGRAM).expect("cannot write the guest");
+    fs::set_permissions(&new, fs::Permissions::from_mode(0o755)).expect("cannot set its mode");
+    fs::rename(new, &path).expect("cannot rename it");
     path
 });
 
@@ -77,7 +78,8 @@ async fn so_is_one_whose_caller_has_gone() {
 #[tokio::test]
 async fn so_is_a_detached_one_and_its_follower_gets_an_error() {
     let (guest, child) = start().await;
-    let script = "trap 'kill -KILL $PPID' HUP; setsid sleep 60 & echo up; wait; exec sleep 60";
+    let script = "trap 'kill -KILL $PPID' HUP; \
+                  setsid sh -c 'echo up; exec sleep 60' & wait; exec sleep 60";
     let id = guest.spawn_detached(&shell(script), None).await.unwrap().id;
     let (_, mut exec) = guest.attach_command(&id).await.unwrap();
     assert_eq!(exec.output.next().await.unwrap().unwrap().bytes, "up\n");
