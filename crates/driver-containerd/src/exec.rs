@@ -79,7 +79,10 @@ impl ContainerdBackend {
         let room = Arc::new(Semaphore::new(4 * PIECE_BYTES));
         let output = read_ahead(output, room.clone());
         // The shim opens its ends while the command starts, and waits for these.
-        let opening = stdin.as_deref().map(Opening::new).transpose()?;
+        let opening = stdin
+            .as_deref()
+            .map(|path| fifos::Opening::new(path).map_err(|error| file_error(path, &error)));
+        let opening = opening.transpose()?;
 
         let handle = Handle { client: client.clone(), container_id: id.to_string(), exec_id };
         let Handle { container_id, exec_id, .. } = handle.clone();
@@ -123,7 +126,11 @@ impl ContainerdBackend {
             handle.release_input().await?;
         }
         drop(releasing);
-        let stdin = opening.map(|opening| Box::pin(Input(Some(opening.sender))) as Writer);
+        let stdin = match opening {
+            Some(opening) => Some(opening.finish(exit.clone()).await),
+            None => None,
+        };
+        let stdin = stdin.map(|sender| Box::pin(Input(Some(sender))) as Writer);
         Ok(Spawned::new(stdin, output, Process { handle, pid, exit }))
     }
 }
@@ -167,22 +174,6 @@ fn read_ahead(mut output: OutputStream, room: Arc<Semaphore>) -> OutputStream {
         .map(|(piece, _)| piece)
         .fuse()
         .boxed()
-}
-
-/// A FIFO's writing end, which can only be opened while it has a reader.
-struct Opening {
-    sender: pipe::Sender,
-    _reader: pipe::Receiver,
-}
-
-impl Opening {
-    fn new(path: &Path) -> Result<Self> {
-        let options = pipe::OpenOptions::new();
-        let opened = options
-            .open_receiver(path)
-            .and_then(|_reader| Ok(Self { sender: options.open_sender(path)?, _reader }));
-        opened.map_err(|error| file_error(path, &error))
-    }
 }
 
 impl AsyncWrite for Input {

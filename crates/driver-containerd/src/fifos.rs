@@ -1,4 +1,5 @@
-//! The folders of commands' FIFOs, and freeing a shim that waits on the FIFOs of a caller that was killed.
+//! Commands' FIFOs: their folders, opening the input, and freeing a shim that waits on the FIFOs of a
+//! caller that was killed.
 //!
 //! While a command starts, its shim waits up to 30 s for a reader of each output. It starts nothing
 //! else meanwhile, and once that command has ended it answers no call at all.
@@ -10,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::time::Duration;
 
+use rustix::io::Errno;
 use sandbox_driver_api::ContainerId;
 use tokio::net::unix::pipe;
 
@@ -19,6 +21,8 @@ use crate::ContainerdBackend;
 const PREFIX: &str = "exec-";
 /// Well within the 2 s after which containerd gives a task's state as unknown.
 const SLOW: Duration = Duration::from_millis(100);
+/// Nothing tells a FIFO's writer that it has got a reader.
+const READER_POLL: Duration = Duration::from_millis(1);
 
 /// One command's folder, which its caller keeps locked. It stays until the command is deleted.
 pub(crate) struct Folder {
@@ -57,6 +61,37 @@ impl Folder {
     }
 }
 
+/// The writing end of a command's input, which can only be opened while it has a reader.
+pub(crate) struct Opening {
+    path: PathBuf,
+    sender: pipe::Sender,
+    reader: pipe::Receiver,
+}
+
+impl Opening {
+    pub(crate) fn new(path: &Path) -> io::Result<Self> {
+        let options = pipe::OpenOptions::new();
+        let reader = options.open_receiver(path)?;
+        Ok(Self { path: path.to_owned(), sender: options.open_sender(path)?, reader })
+    }
+
+    /// Gives it out once the shim reads it, or the command has `ended`.
+    ///
+    /// The shim opens its end in the background, and may answer the start first. A write before that
+    /// open would fail, and a close would lose the input. `input_waits_for_a_late_shim` plays this.
+    pub(crate) async fn finish(self, ended: impl Future) -> pipe::Sender {
+        let Self { path, sender, reader } = self;
+        drop(reader);
+        let is_unread = || {
+            let opened = pipe::OpenOptions::new().open_sender(&path);
+            opened.is_err_and(|error| Errno::from_io_error(&error) == Some(Errno::NXIO))
+        };
+        let mut ended = pin!(ended);
+        while is_unread() && tokio::time::timeout(READER_POLL, &mut ended).await.is_err() {}
+        sender
+    }
+}
+
 impl ContainerdBackend {
     /// Awaits a call to a container's shim. While that is slow, each command's outputs have a
     /// reader. It reads nothing, so a live caller loses nothing.
@@ -78,5 +113,37 @@ impl ContainerdBackend {
             .flat_map(|folder| ["stdout", "stderr"].map(|name| folder.path().join(name)))
             .filter_map(|path| pipe::OpenOptions::new().open_receiver(path).ok())
             .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+    use crate::data::make_fifo;
+
+    #[tokio::test]
+    async fn input_waits_for_a_late_shim() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("stdin");
+        make_fifo(&path).unwrap();
+        let mut opening = pin!(Opening::new(&path).unwrap().finish(std::future::pending::<()>()));
+        assert!(opening.as_mut().now_or_never().is_none());
+        let mut shim = pipe::OpenOptions::new().open_receiver(&path).unwrap();
+        opening.await.write_all(b"all").await.unwrap();
+        let mut read = String::new();
+        shim.read_to_string(&mut read).await.unwrap();
+        assert_eq!(read, "all");
+    }
+
+    #[tokio::test]
+    async fn input_does_not_wait_for_a_command_that_has_ended() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("stdin");
+        make_fifo(&path).unwrap();
+        let mut sender = Opening::new(&path).unwrap().finish(async {}).await;
+        assert_eq!(sender.write(b"x").await.unwrap_err().kind(), io::ErrorKind::BrokenPipe);
     }
 }
