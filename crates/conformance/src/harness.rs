@@ -12,7 +12,7 @@ use futures::future::BoxFuture;
 use sandbox_driver_api::{ContainerId, Credentials, ImageInfo, OwnerId, SandboxDriver};
 
 use crate::puppet::Act;
-use crate::{Access, Host, PushedImage, Reach, RealisticImage};
+use crate::{Access, Host, Outside, PushedImage, Reach, RealisticImage};
 
 /// One runtime under test. Everything but [`open`](Self::open) goes behind the driver's back.
 #[async_trait]
@@ -91,6 +91,11 @@ pub trait Harness: Send + Sync {
     /// that include the container's address.
     async fn network_holdings(&self) -> Result<Vec<String>> {
         Err(NotApplicable("the harness cannot list addresses and ports".to_owned()).into())
+    }
+
+    /// Sets up hosts for a sandbox to reach, or to be kept from.
+    async fn outside(&self) -> Result<Outside> {
+        Err(NotApplicable("the harness has no hosts beyond the runtime's".to_owned()).into())
     }
 
     /// The bytes that the runtime and its containers take up on disk.

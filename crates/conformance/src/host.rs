@@ -1,5 +1,6 @@
 //! What a harness sets up around a runtime that runs real containers.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use sandbox_driver_api::Credentials;
@@ -18,6 +19,8 @@ pub struct Host {
     pub oci_runtime: Option<String>,
     /// A character device that is harmless to open, and that containers may not open by default.
     pub device: Option<PathBuf>,
+    /// What a spec names gVisor, if the runtime has it.
+    pub gvisor: Option<String>,
     /// Whether the kernel enforces AppArmor.
     pub apparmor: bool,
 }
@@ -33,9 +36,34 @@ impl Host {
             network: None,
             oci_runtime: None,
             device: None,
+            gvisor: None,
             apparmor: false,
         }
     }
+}
+
+/// Hosts beyond the runtime's own, which the harness has made and which have no route out.
+///
+/// Each address serves [`TEXT`](Self::TEXT) over HTTP on both [`PORTS`](Self::PORTS). The name server
+/// that containers get by default has a private address, and gives the first public one for any name.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Outside {
+    /// Addresses that stand for the internet, an IPv4 one first.
+    pub public: Vec<IpAddr>,
+    /// Addresses in private ranges, an IPv4 one first. None may be link-local.
+    pub private: Vec<IpAddr>,
+    /// The addresses by which the runtime's host reaches them, which are not in a private range.
+    pub host: Vec<IpAddr>,
+    /// A bridged network with IPv4 and IPv6, neither in a private range.
+    pub dual_stack_network: Option<String>,
+}
+
+impl Outside {
+    /// What each address serves.
+    pub const TEXT: &'static str = "outside";
+    /// The ports that it does so on.
+    pub const PORTS: [u16; 2] = [20_050, 20_051];
 }
 
 /// Who may pull from a registry.

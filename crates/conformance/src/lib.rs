@@ -23,7 +23,7 @@ mod suite;
 mod time;
 
 pub use harness::{Behaviour, Fault, FoundContainer, Harness, LinkFault, NotApplicable, Setup};
-pub use host::{Access, Host, PushedImage, RealisticImage};
+pub use host::{Access, Host, Outside, PushedImage, RealisticImage};
 pub use reach::Reach;
 pub use report::{Outcome, Report, ScenarioResult, Subject};
 pub use runner::{run, subject};

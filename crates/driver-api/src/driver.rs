@@ -1,6 +1,7 @@
 //! The trait that a gateway programs against.
 
 use std::path::Path;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -10,9 +11,10 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Backoff, Connection, ContainerId, ContainerOptions, CopyOptions, DeleteOptions, Deleted,
     DetachedCommand, DriverInfo, Error, Event, EventStream, Exec, ExecRequest, Exit, FileInfo,
-    FileOptions, GcOptions, ImageInfo, KillOptions, LogOptions, OutputStream, PauseOptions,
-    PullOptions, Reader, RecoverOptions, ReplaceOptions, Result, SandboxId, SandboxSpec,
-    StartOptions, Status, StopOptions, SupervisorOptions, WatchOptions, WatchStream,
+    FileOptions, GcOptions, ImageInfo, ImageSummary, KillOptions, LabelOptions, ListOptions,
+    LogOptions, OutputStream, PauseOptions, PullOptions, Reader, RecoverOptions, RenewOptions,
+    ReplaceOptions, Result, SandboxId, SandboxSpec, StartOptions, Stats, Status, StopOptions,
+    SupervisorOptions, WatchOptions, WatchStream,
 };
 
 /// Runs sandboxes on one container runtime, and tells the truth about them.
@@ -203,17 +205,25 @@ pub trait SandboxDriver: Send + Sync + std::fmt::Debug {
         Err(Error::unsupported("storing a backoff"))
     }
 
-    /// [`watch`](Self::watch), of every sandbox or of one, with its own failures.
+    /// [`watch`](Self::watch), of every sandbox or of some, with its own failures.
     ///
     /// An error means that changes may go unseen. If the stream goes on, it catches up once it
     /// can, and gives [`Event::Synced`] again. It never ends but with an error.
     async fn watch_with(&self, options: WatchOptions) -> Result<WatchStream> {
+        let WatchOptions { name, selector, .. } = options;
         let wanted = move |event: &Event| {
-            let names = options.name.as_deref().zip(event.name());
+            let names = name.as_deref().zip(event.name());
             future::ready(names.is_none_or(|(wanted, found)| wanted == found))
         };
         let ended = stream::iter([Err(Error::watch_ended())]);
-        Ok(self.watch().await?.filter(wanted).map(Ok).chain(ended).boxed())
+        Ok(selector.narrow(self.watch().await?.filter(wanted).map(Ok).chain(ended).boxed()))
+    }
+
+    /// [`list`](Self::list), with options.
+    async fn list_with(&self, options: ListOptions) -> Result<Vec<Status>> {
+        let mut statuses = self.list().await?;
+        statuses.retain(|status| options.selector.selects(status));
+        Ok(statuses)
     }
 
     /// [`start`](Self::start), with options.
@@ -250,6 +260,59 @@ pub trait SandboxDriver: Send + Sync + std::fmt::Debug {
     ) -> Result<Status> {
         check_id(self, name, options.if_id).await?;
         self.set_backoff(name, revision, backoff).await
+    }
+
+    /// Sets and removes labels in one step, in any phase. Its containers keep those that they have.
+    async fn label(&self, name: &str, options: LabelOptions) -> Result<Status> {
+        let _ = (name, options);
+        Err(Error::unsupported("changing labels"))
+    }
+
+    /// Sets the sandbox's deadline to a `ttl` from now, earlier or later, and counts as use of it.
+    /// It starts nothing. Fails with `WrongPhase` once an expiry is being carried out.
+    async fn renew(&self, name: &str, options: RenewOptions) -> Result<Status> {
+        let _ = (name, options);
+        Err(Error::unsupported("expiry"))
+    }
+
+    /// Carries out the sandbox's expiry if that is due by the driver's clock. Otherwise it says how
+    /// long is left, or gives `None` if there is no deadline. For supervisors.
+    async fn expire(&self, name: &str, options: SupervisorOptions) -> Result<Option<Duration>> {
+        let _ = (name, options);
+        Err(Error::unsupported("expiry"))
+    }
+
+    /// What the live workloads use, or one container. Fails with `WrongPhase` if none is alive.
+    async fn stats(&self, name: &str, options: ContainerOptions) -> Result<Stats> {
+        let _ = (name, options);
+        Err(Error::unsupported("stats"))
+    }
+
+    /// Makes an image of a container's root file system, whether it runs or not, and moves the name
+    /// `image` to it. A live container is frozen for as long as its changes are read.
+    ///
+    /// The image has the config of the one that the container was made from. It has nothing of the
+    /// spec, not its `files` either, and nothing that is in a volume or a tmpfs.
+    async fn snapshot(
+        &self,
+        name: &str,
+        image: &str,
+        options: ContainerOptions,
+    ) -> Result<ImageInfo> {
+        let _ = (name, image, options);
+        Err(Error::unsupported("snapshots"))
+    }
+
+    /// The images that the runtime has, whoever brought them, by their first name.
+    async fn list_images(&self) -> Result<Vec<ImageSummary>> {
+        Err(Error::unsupported("listing images"))
+    }
+
+    /// Removes an image's name, and with its last name the image. Fails with `ImageNotFound`, or with
+    /// `Conflict` if a sandbox would lose its image.
+    async fn remove_image(&self, image: &str) -> Result<()> {
+        let _ = image;
+        Err(Error::unsupported("removing images"))
     }
 
     /// Starts a command that goes on apart from this driver, with no input. Any driver can then

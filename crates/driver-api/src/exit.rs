@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::written::Time;
-use crate::{ConditionKind, Signal};
+use crate::{ConditionKind, Signal, Usage};
 
 /// The end of a run, or of one container in it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -39,6 +39,9 @@ pub struct Exit {
     /// Whether runs may have come and gone unseen between the run before and this one.
     #[serde(default)]
     pub gap_before: bool,
+    /// What it had used. For a run, that is the sum over its workloads. `None` if nobody read it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
     /// What the verdict rests on.
     pub evidence: Vec<Evidence>,
 }
@@ -57,6 +60,7 @@ impl Exit {
             at,
             started_at: None,
             gap_before: false,
+            usage: None,
             evidence: Vec::new(),
         }
     }
@@ -183,6 +187,9 @@ pub struct Request {
 }
 
 impl Request {
+    /// The reason of the `stop` or `delete` that carries out an expiry.
+    pub const EXPIRED: &'static str = "expired";
+
     /// A request with no reason.
     pub const fn new(operation: Operation) -> Self {
         Self { operation, reason: None, condition: None }
@@ -221,6 +228,8 @@ words! {
         Delete = "delete",
         /// One from a later release.
         Other = "other",
+        /// `snapshot`.
+        Snapshot = "snapshot",
     }
 }
 

@@ -6,8 +6,8 @@ use async_trait::async_trait;
 use futures::StreamExt;
 
 use crate::{
-    DeleteOptions, Error, ErrorKind, Event, ExecOutput, ExecRequest, Exit, Phase, Result,
-    SandboxDriver, SandboxSpec, StartOptions, Status, WatchOptions,
+    DeleteOptions, Deleted, Error, ErrorKind, Event, ExecOutput, ExecRequest, Exit, ListOptions,
+    Phase, Result, SandboxDriver, SandboxSpec, Selector, StartOptions, Status, WatchOptions,
 };
 
 /// Methods built from [`SandboxDriver`]. The waits use Tokio's timer.
@@ -27,6 +27,27 @@ pub trait SandboxDriverExt: SandboxDriver {
             }
             result => result,
         }
+    }
+
+    /// Deletes each sandbox that the selector selects now, and never a later one of the same name.
+    /// A failure does not keep it from the others, and the first is returned.
+    async fn delete_selected(
+        &self,
+        selector: Selector,
+        options: DeleteOptions,
+    ) -> Result<Vec<Deleted>> {
+        let (mut deleted, mut outcome) = (Vec::new(), Ok(()));
+        for Status { name, id, .. } in
+            self.list_with(ListOptions::default().selector(selector)).await?
+        {
+            match self.delete(&name, options.clone().if_id(id)).await {
+                Ok(gone) => deleted.extend(gone),
+                // The name is another sandbox's by now, so this one is gone.
+                Err(error) if error.kind() == ErrorKind::Conflict && !error.is_retryable() => {}
+                Err(error) => outcome = outcome.and(Err(error)),
+            }
+        }
+        outcome.map(|()| deleted)
     }
 
     /// Runs a command with no input, and captures its output. To give it input, call
@@ -108,12 +129,18 @@ pub trait SandboxDriverExt: SandboxDriver {
     /// Waits for the end of the current run, or of the first if it has never been started.
     async fn wait_exit(&self, name: &str, timeout: Duration) -> Result<Exit> {
         let mut awaited = None;
-        let run = self
+        let (run, shown) = self
             .wait_for(name, timeout, |status| {
                 let run = *awaited.get_or_insert(status.run.max(1));
-                (status.run > run || status.exit.is_some()).then_some(run)
+                let shown =
+                    status.exit.iter().chain(&status.last_exit).find(|exit| exit.run == run);
+                (status.run > run || status.exit.is_some()).then(|| (run, shown.cloned()))
             })
             .await?;
+        // A sandbox that is being deleted may have no history by now.
+        if let Some(exit) = shown {
+            return Ok(exit);
+        }
         let exit = self.history(name).await?.into_iter().find(|exit| exit.run == run);
         exit.ok_or_else(|| Error::runtime(format!("run {run} of {name} is not in its history")))
     }

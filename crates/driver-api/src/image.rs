@@ -30,6 +30,27 @@ pub struct ImageInfo {
     pub volumes: Vec<String>,
 }
 
+/// One entry of a list of images.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ImageSummary {
+    /// Its [id](ImageInfo::id).
+    pub id: String,
+    /// Its names in full, like `docker.io/library/busybox:latest`. It may have none.
+    pub names: Vec<String>,
+    /// Its bytes as the runtime counts them, the layers that it shares included.
+    pub size: u64,
+    /// When it was built, if it says.
+    pub created_at: Option<crate::Timestamp>,
+}
+
+impl ImageSummary {
+    /// An image that does not say when it was built.
+    pub fn new(id: impl Into<String>, names: Vec<String>, size: u64) -> Self {
+        Self { id: id.into(), names, size, created_at: None }
+    }
+}
+
 /// A login at a registry. `Debug` leaves the secrets out, and its JSON has them.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

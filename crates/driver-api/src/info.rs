@@ -28,6 +28,9 @@ pub struct DriverInfo {
     pub witness_sources: Vec<WitnessSource>,
     /// Why the kernel witness is off or incomplete, and what would give more. `None` if it is whole.
     pub witness_limit: Option<String>,
+    /// Whether a supervisor is at work on this driver's sandboxes. `None` if it cannot tell.
+    #[serde(default)]
+    pub supervised: Option<bool>,
     /// Whether this is a simulation, which runs no real container.
     pub simulated: bool,
 }
@@ -49,6 +52,7 @@ impl DriverInfo {
             capabilities: Capabilities::default(),
             witness_sources: Vec::new(),
             witness_limit: None,
+            supervised: None,
             simulated: false,
         }
     }
@@ -114,6 +118,20 @@ words! {
         /// The guest, a program inside each workload: signals, true wait statuses and typed errors
         /// for commands, detached commands, `read_file` and its like, copies as a user, and `dial`.
         Guest = "guest",
+        /// `egress` and `egress_allow` on a bridged network.
+        Egress = "egress",
+        /// `ttl`, `idle_timeout`, `on_expiry`, `renew`, and for a supervisor `expire`.
+        Expiry = "expiry",
+        /// `stats`.
+        Stats = "stats",
+        /// A watching driver gives each exit its `usage`.
+        ExitUsage = "exit_usage",
+        /// `label`.
+        Relabel = "relabel",
+        /// `snapshot`, `list_images` and `remove_image`.
+        Snapshots = "snapshots",
+        /// A host port that the driver chose stays the same for as long as the sandbox exists.
+        StablePorts = "stable_ports",
     }
 }
 

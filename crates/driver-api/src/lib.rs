@@ -24,10 +24,12 @@ mod kubernetes;
 mod lenient;
 mod options;
 mod restart;
+mod selector;
 mod signal;
 mod spec;
 mod status;
 mod streams;
+mod usage;
 mod watch;
 mod written;
 
@@ -42,23 +44,26 @@ pub use exit::{Cause, Evidence, Exit, Operation, Request, Sender, Source};
 pub use ext::SandboxDriverExt;
 pub use files::{FileInfo, FileKind, FileOptions};
 pub use id::{ContainerId, OwnerId, SandboxId};
-pub use image::{Credentials, ImageInfo, PullOptions, PullProgress};
+pub use image::{Credentials, ImageInfo, ImageSummary, PullOptions, PullProgress};
 pub use info::{Capabilities, Capability, DriverInfo, WitnessSource};
 pub use jiff::Timestamp;
 pub use kubernetes::{KubeCondition, KubeStatus};
 pub use options::{
-    ContainerOptions, CopyOptions, DeleteOptions, GcOptions, KillOptions, LogOptions, PauseOptions,
-    RecoverOptions, ReplaceOptions, StartOptions, StopOptions, SupervisorOptions, WatchOptions,
+    ContainerOptions, CopyOptions, DeleteOptions, GcOptions, KillOptions, LabelOptions,
+    ListOptions, LogOptions, PauseOptions, RecoverOptions, RenewOptions, ReplaceOptions,
+    StartOptions, StopOptions, SupervisorOptions, WatchOptions,
 };
+pub use selector::Selector;
 pub use signal::Signal;
 pub use spec::{
-    AnchorSpec, ByteSize, Check, ContainerSpec, Content, Cpus, Device, Env, File, Mount,
-    MountSource, Namespace, Network, Port, Probe, Protocol, PullPolicy, Relabel, RestartPolicy,
-    SandboxSpec, Seccomp, Tmpfs, limits, validate_image_name,
+    AnchorSpec, ByteSize, Check, ContainerSpec, Content, Cpus, Device, Egress, EgressRule, Env,
+    File, Mount, MountSource, Namespace, Network, OnExpiry, Port, Probe, Profile, Protocol,
+    PullPolicy, Relabel, RestartPolicy, SandboxSpec, Seccomp, Tmpfs, limits, validate_image_name,
 };
 pub use status::{
     Backoff, ContainerStatus, Desired, InFlight, LastKnown, Phase, Presence, Remedy, Role,
     Rollback, Status, TaskState,
 };
 pub use streams::{Connection, Duplex, Output, OutputStream, Reader, StreamKind, Writer};
+pub use usage::{Stats, Usage};
 pub use watch::{Deleted, Event, EventStream, WatchStream};

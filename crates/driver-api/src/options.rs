@@ -3,13 +3,14 @@
 //! In JSON a time is text like `10s`, and what is not set is left out. An unknown key is refused,
 //! since it may be a condition that the caller relies on.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::written::{Time, is_default, span};
-use crate::{SandboxId, Signal, Timestamp};
+use crate::{Result, SandboxId, Selector, Signal, Timestamp};
 
 /// Options of `start_with`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -168,7 +169,7 @@ impl DeleteOptions {
     setter!(if_id: Option<SandboxId>);
 }
 
-/// Options of `finish_with` and `set_backoff_with`.
+/// Options of `finish_with`, `set_backoff_with` and `expire`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -190,10 +191,108 @@ pub struct WatchOptions {
     /// Only the sandbox with this name, whenever there is one. The default is every sandbox.
     #[serde(skip_serializing_if = "is_default")]
     pub name: Option<String>,
+    /// Only the sandboxes whose labels match. The default is every sandbox.
+    #[serde(skip_serializing_if = "is_default")]
+    pub selector: Selector,
+    /// Say that this is a supervisor's watch, for [`supervised`](crate::DriverInfo::supervised).
+    #[serde(skip_serializing_if = "is_default")]
+    pub supervising: bool,
 }
 
 impl WatchOptions {
     setter!(name: Option<impl Into<String>>);
+    setter!(selector: Selector);
+    setter!(supervising: bool);
+}
+
+/// Options of `list_with`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ListOptions {
+    /// Only the sandboxes whose labels match. The default is every sandbox.
+    #[serde(skip_serializing_if = "is_default")]
+    pub selector: Selector,
+}
+
+impl ListOptions {
+    setter!(selector: Selector);
+}
+
+/// Options of `renew`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct RenewOptions {
+    /// How long from now it is to live. The default is its spec's `ttl`.
+    #[serde(skip_serializing_if = "is_default", with = "span")]
+    #[schemars(with = "Option<String>")]
+    pub ttl: Option<Duration>,
+    /// Act only on the sandbox with this id. Another of the same name gives `Conflict`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub if_id: Option<SandboxId>,
+}
+
+impl RenewOptions {
+    setter!(ttl: Option<Duration>);
+    setter!(if_id: Option<SandboxId>);
+
+    /// Checks the options without a runtime.
+    pub fn validate(&self) -> Result<()> {
+        self.ttl.into_iter().try_for_each(|ttl| crate::spec::time_limit("ttl", ttl))
+    }
+}
+
+/// Options of `label`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct LabelOptions {
+    /// The labels to add or change.
+    #[serde(skip_serializing_if = "is_default")]
+    pub set: BTreeMap<String, String>,
+    /// The keys to remove. One that is not there is no error.
+    #[serde(skip_serializing_if = "is_default")]
+    pub remove: BTreeSet<String>,
+    /// Act only on the sandbox with this id. Another of the same name gives `Conflict`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub if_id: Option<SandboxId>,
+}
+
+impl LabelOptions {
+    /// Adds to [`set`](field@Self::set).
+    #[must_use]
+    pub fn set(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.set.insert(key.into(), value.into());
+        self
+    }
+
+    /// Adds to [`remove`](field@Self::remove).
+    #[must_use]
+    pub fn remove(mut self, key: impl Into<String>) -> Self {
+        self.remove.insert(key.into());
+        self
+    }
+
+    setter!(if_id: Option<SandboxId>);
+
+    /// What becomes of these labels. Fails if a spec could not have that. For drivers.
+    pub fn applied_to(
+        &self,
+        labels: &BTreeMap<String, String>,
+    ) -> Result<BTreeMap<String, String>> {
+        for (key, value) in &self.set {
+            crate::spec::label(key, value)?;
+            require!(!self.remove.contains(key), "the label {key:.64} is both set and removed");
+        }
+        let mut labels = labels.clone();
+        labels.retain(|key, _| !self.remove.contains(key));
+        labels.extend(self.set.clone());
+        let (size, most) =
+            (labels.iter().map(|(k, v)| k.len() + v.len()), crate::limits::SPEC_BYTES);
+        require!(size.sum::<usize>() <= most, "the labels would be larger than {most} bytes");
+        Ok(labels)
+    }
 }
 
 /// Options of `gc`.
@@ -269,12 +368,12 @@ impl CopyOptions {
     setter!(if_id: Option<SandboxId>);
 }
 
-/// Options of `dial_with`, and of the calls about detached commands.
+/// Options of `dial_with`, `stats` and `snapshot`, and of the calls about detached commands.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ContainerOptions {
-    /// The container. The default is the first workload.
+    /// The container. The default is the first workload, and for `stats` every one that lives.
     #[serde(skip_serializing_if = "is_default")]
     pub container: Option<String>,
     /// Act only on the sandbox with this id. Another of the same name gives `Conflict`.

@@ -58,7 +58,7 @@ pub struct Status {
     /// A supervisor's count of restarts in a row, and the time of the next.
     #[serde(default)]
     pub backoff: Option<Backoff>,
-    /// The spec's labels.
+    /// The spec's labels, as `label` has left them.
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
     /// Its addresses on a bridged network, while it lives.
@@ -70,6 +70,11 @@ pub struct Status {
     /// The last `replace`, if it failed.
     #[serde(default)]
     pub rollback: Option<Rollback>,
+    /// When it expires, unless it is renewed or used before. A time in the past is overdue, as while
+    /// no supervisor runs. `None` if it has no deadline, or was stopped for the last one.
+    #[serde(default)]
+    #[schemars(with = "Option<Time>")]
+    pub expires_at: Option<Timestamp>,
 }
 
 impl Status {
@@ -97,6 +102,7 @@ impl Status {
             addresses: Vec::new(),
             ports: Vec::new(),
             rollback: None,
+            expires_at: None,
         }
     }
 

@@ -26,6 +26,13 @@ pub enum Event {
     Synced,
     /// A sandbox was deleted.
     Deleted(Deleted),
+    /// In a watch with a selector: a sandbox's labels no longer match. It still exists.
+    Unselected {
+        /// Its name.
+        name: String,
+        /// Its id.
+        id: SandboxId,
+    },
     /// An event from a later release.
     #[serde(other)]
     Other,
@@ -37,6 +44,7 @@ impl Event {
         match self {
             Self::Status { status } => Some(&status.name),
             Self::Deleted(deleted) => Some(&deleted.name),
+            Self::Unselected { name, .. } => Some(name),
             Self::Synced | Self::Other => None,
         }
     }

@@ -19,10 +19,12 @@ pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 pub(crate) struct Span(pub Duration);
 
 impl TryFrom<String> for Span {
-    type Error = humantime::DurationError;
+    type Error = String;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        humantime::parse_duration(&text).map(Self)
+        humantime::parse_duration(&text).map(Self).map_err(|why| {
+            format!("{:?} is not a time like 90s or 1h30m: {why}", crate::excerpt(&text))
+        })
     }
 }
 
@@ -47,6 +49,19 @@ pub(crate) mod span {
         from: D,
     ) -> Result<Option<Duration>, D::Error> {
         Ok(Option::<Span>::deserialize(from)?.map(|span| span.0))
+    }
+}
+
+/// A duration as a number of seconds. It is exact to the microsecond.
+pub(crate) mod seconds {
+    use super::{Deserialize, Deserializer, Duration, Serializer};
+
+    pub(crate) fn serialize<S: Serializer>(value: &Duration, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_f64(value.as_micros() as f64 / 1e6)
+    }
+
+    pub(crate) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+        Ok(Duration::from_micros((f64::deserialize(from)? * 1e6).round() as u64))
     }
 }
 

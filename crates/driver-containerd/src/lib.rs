@@ -13,6 +13,7 @@ mod events;
 mod exec;
 mod fifos;
 mod files;
+mod freezer;
 mod image;
 mod logs;
 mod network;
@@ -22,6 +23,7 @@ mod orphans;
 mod programs;
 mod reservations;
 mod settings;
+mod stats;
 mod task;
 mod task_files;
 
@@ -31,9 +33,10 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 use sandbox_driver_api::{
-    Capability, ContainerId, Error, ErrorKind, ExecRequest, ImageInfo, LogOptions, OutputStream,
-    PullOptions, Reader, Result, Signal,
+    Capability, ContainerId, Error, ErrorKind, ExecRequest, ImageInfo, ImageSummary, LogOptions,
+    OutputStream, PullOptions, Reader, Result, Signal, Stats,
 };
+use sandbox_driver_core::backend::snapshot::SnapshotConfig;
 use sandbox_driver_core::backend::{
     self, Backend, ContainerConfig, Delivery, Files, Label, Labels, Launch, Listed, Pong,
     Reference, Reservation, RuntimeEvent, RuntimeInfo, Snapshot, Spawned, socket,
@@ -83,7 +86,10 @@ impl Backend for ContainerdBackend {
         }
         info.capabilities.extend([Capability::Pause, Capability::Exec, Capability::Volumes]);
         info.capabilities.extend([Capability::Logs, Capability::Copy, Capability::Images]);
-        info.capabilities.extend(network::available(&self.options).then_some(Capability::Networks));
+        info.capabilities.extend([Capability::Stats, Capability::Snapshots]);
+        if network::available(&self.options) {
+            info.capabilities.extend([Capability::Networks, Capability::Egress]);
+        }
         info.traits.kills_orphans = true;
         info.traits.reports_oom = true;
         Ok(info)
@@ -99,6 +105,11 @@ impl Backend for ContainerdBackend {
             return Err(Error::new(ErrorKind::PermissionDenied, message));
         }
         Ok(Pong::new(socket::daemon_instance(peer, "containerd"), peer))
+    }
+
+    async fn daemon_pid(&self) -> Option<u32> {
+        let peer = socket::peer_pid(&self.options.socket).await.ok()?;
+        socket::daemon_instance(peer, "containerd").and(peer)
     }
 
     async fn create(&self, config: &ContainerConfig) -> Result<ContainerId> {
@@ -153,6 +164,10 @@ impl Backend for ContainerdBackend {
         self.pause_task(id, paused).await
     }
 
+    async fn stats(&self, id: &ContainerId) -> Result<Stats> {
+        stats::read(&self.client, id).await
+    }
+
     async fn spawn(&self, id: &ContainerId, request: &ExecRequest) -> Result<Spawned> {
         self.start_command(id, request).await
     }
@@ -189,6 +204,18 @@ impl Backend for ContainerdBackend {
 
     async fn pull_image(&self, image: &Reference, options: &PullOptions) -> Result<()> {
         image::pull(&self.client, &self.options, image, options).await
+    }
+
+    async fn list_images(&self) -> Result<Vec<ImageSummary>> {
+        image::names::list(&self.client).await
+    }
+
+    async fn remove_image(&self, image: &str) -> Result<()> {
+        image::names::remove(&self.client, image).await
+    }
+
+    async fn save_snapshot(&self, id: &ContainerId, config: &SnapshotConfig) -> Result<()> {
+        self.snapshot_image(id, config).await
     }
 
     async fn inspect_volume(&self, name: &str) -> Result<Option<Labels>> {

@@ -38,7 +38,7 @@ impl ContainerdBackend {
         let client = &self.client;
         let leases = self.leases((IMAGE_ID, wanted)).await?;
         let reserved = leases.into_iter().filter_map(|mut lease| lease.labels.remove(MANIFEST));
-        for manifest in reserved.chain(Image::targets(client).await?) {
+        for manifest in reserved.chain(Image::targets(client).await?.into_keys()) {
             // Another image may be for another platform, or half fetched.
             match Image::read(client, name.to_owned(), manifest).await {
                 Ok(image) if image.info().id == wanted => return Ok(Some(image)),

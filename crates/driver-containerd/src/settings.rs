@@ -29,6 +29,8 @@ pub(crate) struct Settings {
     pub extra_hosts: BTreeMap<String, IpAddr>,
     pub dns: Vec<IpAddr>,
     pub dns_search: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mac_address: Option<String>,
 }
 
 /// A published port. The spec's own type refuses a key that it does not know.
@@ -68,7 +70,8 @@ impl Settings {
             settings.network = Some(networking.network);
             settings.ports = networking.ports.iter().map(StoredPort::new).collect();
             (settings.dns, settings.dns_search) = (networking.dns, networking.dns_search);
-            settings.extra_hosts = networking.extra_hosts;
+            (settings.extra_hosts, settings.mac_address) =
+                (networking.extra_hosts, networking.mac_address);
         }
         settings
     }

@@ -3,7 +3,7 @@
 //!
 //! A [`Backend`](backend::Backend) reports facts about single containers. [`Driver`] adds all the
 //! rest: durable intent, anchors, the kernel witness, causes, probes and recovery. [`Supervisor`]
-//! applies restart policies over any driver.
+//! applies restart policies and expiries over any driver.
 
 pub mod archive;
 pub mod backend;
@@ -15,6 +15,7 @@ pub mod memory;
 mod clock;
 mod config;
 mod driver;
+mod firewall;
 mod freezer;
 mod labels;
 mod model;

@@ -1,8 +1,9 @@
-//! What `/proc` says of a process.
+//! What `/proc` says of a process, and of its network.
 
 use std::io;
 
-use procfs_core::{FromRead, process};
+use procfs_core::net::{TcpNetEntries, TcpNetEntry, TcpState};
+use procfs_core::{ExplicitSystemInfo, FromBufReadSI, FromRead, process};
 
 /// The kernel's flag for a process that has entered `do_exit`.
 const PF_EXITING: u32 = 0x4;
@@ -49,6 +50,38 @@ pub(crate) fn is_pending(pid: u32, signal: sandbox_driver_api::Signal) -> bool {
     // A process chooses its own name, and the parser takes only UTF-8.
     let status = process::Status::from_read(String::from_utf8_lossy(&bytes).as_bytes());
     status.is_ok_and(|status| (status.shdpnd | status.sigpnd) >> (signal.number() - 1) & 1 == 1)
+}
+
+/// One line of `net/tcp`, `net/udp` or their twins for IPv6.
+pub(crate) struct Socket {
+    pub port: u16,
+    /// Whether it is connected to another address than a loopback one.
+    pub has_outside_peer: bool,
+}
+
+pub(crate) fn sockets(table: &[u8]) -> Vec<Socket> {
+    let system = ExplicitSystemInfo {
+        boot_time_secs: 0,
+        ticks_per_second: 0,
+        page_size: 0,
+        is_little_endian: cfg!(target_endian = "little"),
+    };
+    // UDP's tables have TCP's columns and states.
+    let entries = TcpNetEntries::from_buf_read(table, &system).map(|all| all.0).unwrap_or_default();
+    let socket = |entry: TcpNetEntry| Socket {
+        port: entry.local_address.port(),
+        has_outside_peer: entry.state == TcpState::Established
+            && !entry.remote_address.ip().to_canonical().is_loopback(),
+    };
+    entries.into_iter().map(socket).collect()
+}
+
+/// How many TCP connections a network namespace has accepted, from its `net/snmp`.
+pub(crate) fn accepted_connections(snmp: &[u8]) -> Option<u64> {
+    let text = String::from_utf8_lossy(snmp);
+    let mut rows = text.lines().filter(|line| line.starts_with("Tcp:")).map(str::split_whitespace);
+    let mut columns = rows.next()?.zip(rows.next()?);
+    columns.find(|(name, _)| *name == "PassiveOpens")?.1.parse().ok()
 }
 
 #[cfg(test)]

@@ -1,10 +1,11 @@
-//! Restart policies, applied over any driver.
+//! Restart policies and expiries, applied over any driver.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
+use futures::future::join;
 use sandbox_driver_api::{
     Backoff, Error, ErrorKind, Event, RecoverOptions, Result, SandboxDriver, Status,
     SupervisorOptions, Timestamp, WatchOptions, limits,
@@ -16,9 +17,11 @@ use crate::telemetry;
 
 /// How long to wait before trying again after the driver itself failed.
 const RETRY: Duration = Duration::from_secs(1);
+/// How often a deadline is asked about again, since a timer does not follow a step of the clock.
+const RECHECK: Duration = Duration::from_secs(60);
 
-/// Recovers sandboxes as their [`RestartPolicy`](sandbox_driver_api::RestartPolicy) asks, and
-/// finishes operations that a dead driver abandoned.
+/// Recovers sandboxes as their [`RestartPolicy`](sandbox_driver_api::RestartPolicy) asks, ends those
+/// that have expired, and finishes operations that a dead driver abandoned.
 ///
 /// It keeps no state of its own: the backoff is in each status, and every step names the id and
 /// the revision that it was decided on. So it can be restarted at any time, and several can
@@ -72,15 +75,16 @@ impl Supervisor {
     /// reason, and logs that as an error for a caller who spawned it and does not look.
     pub async fn run(self) -> Result<()> {
         let error = self.supervise().await.context("the supervisor has stopped");
-        tracing::error!(%error, "no restart policy is applied any more");
+        tracing::error!(%error, "no restart policy or expiry is applied any more");
         Err(error)
     }
 
     async fn supervise(&self) -> Error {
-        let mut events = match self.driver.watch_with(WatchOptions::default()).await {
-            Ok(events) => events,
-            Err(error) => return error,
-        };
+        let mut events =
+            match self.driver.watch_with(WatchOptions::default().supervising(true)).await {
+                Ok(events) => events,
+                Err(error) => return error,
+            };
         let mut failure = None;
         let mut tasks = JoinSet::new();
         let mut plans: HashMap<String, (AbortHandle, tokio::sync::watch::Sender<Status>)> =
@@ -103,7 +107,11 @@ impl Supervisor {
                     None => {
                         let name = status.name.clone();
                         let (latest, statuses) = tokio::sync::watch::channel(*status);
-                        plans.insert(name, (tasks.spawn(self.clone().follow(statuses)), latest));
+                        let work = join(
+                            self.clone().expire(statuses.clone()),
+                            self.clone().follow(statuses),
+                        );
+                        plans.insert(name, (tasks.spawn(work), latest));
                     }
                 },
                 Ok(Event::Deleted(deleted)) => {
@@ -140,6 +148,33 @@ impl Supervisor {
                 }
                 Ok(()) if statuses.changed().await.is_err() => return,
                 Ok(()) => {}
+            }
+        }
+    }
+
+    /// Carries out one sandbox's expiry. The driver says how long is left, since its clock decides.
+    async fn expire(self, mut statuses: tokio::sync::watch::Receiver<Status>) {
+        loop {
+            let Ok(status) = statuses
+                .wait_for(|status| status.expires_at.is_some())
+                .await
+                .map(|own| own.clone())
+            else {
+                return;
+            };
+            let options = SupervisorOptions::default().if_id(status.id.clone());
+            let pause = match self.driver.expire(&status.name, options).await {
+                Ok(left) => left.map_or(RECHECK, |left| left.min(RECHECK)),
+                Err(error) => {
+                    tracing::warn!(sandbox = status.name, %error, "the supervisor could not end it");
+                    RETRY
+                }
+            };
+            let moved = statuses.wait_for(|now| {
+                (&now.id, now.expires_at, now.run) != (&status.id, status.expires_at, status.run)
+            });
+            if tokio::time::timeout(pause, moved).await.is_ok_and(|seen| seen.is_err()) {
+                return;
             }
         }
     }

@@ -2,15 +2,18 @@
 
 use std::collections::HashMap;
 
+use bollard::errors::Error as Failure;
 use bollard::models::{
-    ContainerCreateBody, DeviceMapping, HealthConfig, HostConfig, HostConfigLogConfig, Mount,
-    MountType, MountVolumeOptions, MountVolumeOptionsDriverConfig, PortBinding, RestartPolicy,
-    RestartPolicyNameEnum,
+    ContainerCreateBody, ContainerCreateResponse, DeviceMapping, HealthConfig, HostConfig,
+    HostConfigLogConfig, Mount, MountType, MountVolumeOptions, MountVolumeOptionsDriverConfig,
+    PortBinding, RestartPolicy, RestartPolicyNameEnum,
 };
 use sandbox_driver_api::{
-    ContainerSpec, Error, MountSource, Namespace, Network, Relabel, Result, Seccomp,
+    ContainerId, ContainerSpec, Error, MountSource, Namespace, Network, Relabel, Result, Seccomp,
 };
+use sandbox_driver_core::backend::http::Refusal;
 use sandbox_driver_core::backend::{self, ContainerConfig, Networking};
+use serde_json::{Value, json};
 
 use crate::DockerBackend;
 use crate::log_files::FILES as LOG_FILES;
@@ -197,6 +200,46 @@ fn bind(mount: &sandbox_driver_api::Mount) -> Result<String> {
 }
 
 impl DockerBackend {
+    /// Sends the request itself, since bollard has no place for the MAC address of Docker before 25.
+    /// The inner error is the daemon's refusal.
+    pub(crate) async fn send_create(
+        &self,
+        config: &ContainerConfig,
+        body: ContainerCreateBody,
+    ) -> Result<Result<ContainerCreateResponse, Failure>> {
+        let (api, mut body) = (self.api(), json!(body));
+        if let Some((mac, own)) = config.mac_address().zip(config.networking.as_ref()) {
+            body["MacAddress"] = json!(mac);
+            body["NetworkingConfig"] =
+                json!({"EndpointsConfig": {own.network.to_string(): {"MacAddress": mac}}});
+        }
+        let reply =
+            api.post("/containers/create").query("name", &config.name).json(&body).send().await?;
+        Ok(match reply.status() {
+            ..300 => Ok(reply.json().await?),
+            status_code => Err(Failure::DockerResponseServerError {
+                status_code,
+                message: reply.json::<Refusal>().await?.message,
+            }),
+        })
+    }
+
+    /// Whether a new container is going to start with the MAC address that it was asked to have.
+    pub(crate) async fn keeps_mac_address(
+        &self,
+        id: &ContainerId,
+        config: &ContainerConfig,
+    ) -> Result<bool> {
+        let Some(mac) = config.mac_address() else { return Ok(true) };
+        let made: Value =
+            self.api().get(&format!("/containers/{id}/json")).accepted().await?.json().await?;
+        let networks = made["NetworkSettings"]["Networks"]
+            .as_object()
+            .into_iter()
+            .flat_map(|all| all.values());
+        Ok(networks.chain([&made["Config"]]).any(|place| place["MacAddress"] == mac))
+    }
+
     /// What the request for this container needs to know of the daemon's host.
     pub(crate) async fn host(&self, config: &ContainerConfig) -> Result<Host> {
         let (spec, mut host) = (&config.spec, Host::default());

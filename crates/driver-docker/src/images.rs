@@ -1,10 +1,13 @@
-//! Describing an image, also one whose config Docker 28 does not show.
+//! Loading and committing images, and describing one, also if its config is one that Docker 28 does not show.
 //!
 //! With containerd's image store, a pull skips a layer that is already unpacked from a blob with
 //! another compression. Docker then holds the image for incomplete, and describes it as empty,
 //! though it runs. Its config shows only in a container, so one is made, read and removed.
 
-use sandbox_driver_api::{ContainerId, ImageInfo, Result};
+use bollard::models::ContainerConfig as CommitConfig;
+use bollard::query_parameters::CommitContainerOptions;
+use futures::TryStreamExt;
+use sandbox_driver_api::{ContainerId, ImageInfo, Reader, Result};
 use sandbox_driver_core::backend::{self, Backend, Label};
 use serde_json::{Value, json};
 
@@ -15,16 +18,52 @@ const DRAFT: Label<'_> = ("sandbox-driver.draft", "image-config");
 
 impl DockerBackend {
     pub(crate) async fn describe_image(&self, image: &str) -> Result<Option<ImageInfo>> {
-        let reply = self.api().get(&format!("/images/{image}/json")).send().await?;
-        if reply.status() == 404 {
-            return Ok(None);
+        let describe = |found: Value| {
+            backend::image_info_with_volumes(
+                found["Id"].as_str().unwrap_or_default(),
+                &found["Config"],
+            )
+        };
+        Ok(self.whole_image(image).await?.map(describe))
+    }
+
+    /// All that Docker says of an image, with its config.
+    pub(crate) async fn whole_image(&self, image: &str) -> Result<Option<Value>> {
+        let Some(mut found) = self.api().describe_image(image).await? else { return Ok(None) };
+        if found["Descriptor"].is_object() && found["Architecture"] == "" {
+            found["Config"] = self.config_in_use(found["Id"].as_str().unwrap_or_default()).await?;
         }
-        let mut found: Value = reply.accepted().await?.json().await?;
-        let id = found["Id"].as_str().unwrap_or_default().to_owned();
-        let is_hidden = found["Descriptor"].is_object() && found["Architecture"] == "";
-        let config =
-            if is_hidden { self.config_in_use(&id).await? } else { found["Config"].take() };
-        Ok(Some(backend::image_info_with_volumes(&id, &config)))
+        Ok(Some(found))
+    }
+
+    /// Loads a `docker save` archive, and returns the names of its images.
+    pub(crate) async fn load(&self, archive: Reader) -> Result<Vec<String>> {
+        let api = self.api();
+        let reply =
+            api.post("/images/load").query("quiet", true).archive(archive).accepted().await?;
+        let lines: Vec<_> = reply.reports().try_collect().await?;
+        let names =
+            lines.iter().filter_map(|line| line["stream"].as_str()?.strip_prefix("Loaded image"));
+        Ok(names.filter_map(|rest| Some(rest.split_once(": ")?.1.trim().to_owned())).collect())
+    }
+
+    /// Saves a container as an image. The daemon undoes its own `pause`, even if this caller is gone.
+    pub(crate) async fn commit(
+        &self,
+        id: &ContainerId,
+        (repository, tag): (&str, &str),
+        pause: bool,
+    ) -> Result<()> {
+        let options = CommitContainerOptions {
+            container: Some(id.to_string()),
+            repo: Some(repository.to_owned()),
+            tag: Some(tag.to_owned()),
+            pause,
+            ..Default::default()
+        };
+        let committed =
+            self.client().await?.commit_container(options, CommitConfig::default()).await;
+        committed.map(drop).map_err(|e| self.error(e))
     }
 
     async fn config_in_use(&self, image: &str) -> Result<Value> {

@@ -9,6 +9,7 @@ mod files;
 mod images;
 mod log_files;
 mod logs;
+mod stats;
 mod volumes;
 
 use std::collections::HashMap;
@@ -16,19 +17,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use bollard::models::{
-    ContainerConfig as CommitConfig, ContainerSummaryStateEnum, VolumeCreateRequest,
-};
+use bollard::models::{ContainerSummaryStateEnum, VolumeCreateRequest};
 use bollard::query_parameters::{
-    CommitContainerOptions, CreateContainerOptions, KillContainerOptions, ListContainersOptions,
-    RemoveContainerOptions, RemoveImageOptions, RemoveVolumeOptions,
+    KillContainerOptions, ListContainersOptions, RemoveContainerOptions, RemoveImageOptions,
+    RemoveVolumeOptions,
 };
-use futures::TryStreamExt;
 use futures::stream::BoxStream;
 use sandbox_driver_api::{
-    Capability, ContainerId, Error, ErrorKind, ExecRequest, ImageInfo, LogOptions, OutputStream,
-    PullOptions, Reader, Result, Signal,
+    Capability, ContainerId, Error, ErrorKind, ExecRequest, ImageInfo, ImageSummary, LogOptions,
+    OutputStream, PullOptions, Reader, Result, Signal, Stats,
 };
+use sandbox_driver_core::backend::snapshot::{DRAFT_IMAGES, SnapshotConfig};
 use sandbox_driver_core::backend::{
     self, Backend, ContainerConfig, Delivery, Files, Label, Labels, Launch, Listed, Pong,
     Reference, RuntimeEvent, RuntimeInfo, Snapshot, Spawned, socket,
@@ -71,7 +70,13 @@ impl Backend for DockerBackend {
             Capability::Copy,
             Capability::Images,
             Capability::Networks,
+            Capability::Stats,
+            Capability::Snapshots,
         ]);
+        // Without root its bridges lead to a program that connects for it, where no rule sees the host.
+        let is_rootless =
+            system.security_options.iter().flatten().any(|own| own == "name=rootless");
+        info.capabilities.extend((!is_rootless).then_some(Capability::Egress));
         info.traits.restart_ends_tasks = system.live_restore_enabled != Some(true);
         info.traits.kills_orphans = true;
         info.traits.records_kills = true;
@@ -98,18 +103,23 @@ impl Backend for DockerBackend {
         socket::serving_process(&self.socket, DAEMON).await
     }
 
+    async fn daemon_pid(&self) -> Option<u32> {
+        socket::serving_pid(&self.socket, DAEMON).await
+    }
+
     async fn create(&self, config: &ContainerConfig) -> Result<ContainerId> {
         let client = self.client().await?;
         // Docker would look for the network only at the start.
         if let Some(name) = config.named_network() {
             let found = self.unless(&[404], client.inspect_network(name, None).await)?;
-            found.ok_or_else(|| backend::network_not_found(name))?;
+            let found = found.ok_or_else(|| backend::network_not_found(name))?;
+            if config.mac_address().is_some() && found.driver.as_deref() != Some("bridge") {
+                return Err(backend::not_a_bridge(name));
+            }
         }
         let body = create::body(config, self.host(config).await?).await?;
         self.fill_volumes(config).await?;
-        let options =
-            CreateContainerOptions { name: Some(config.name.clone()), ..Default::default() };
-        let created = client.create_container(Some(options), body).await;
+        let created = self.send_create(config, body).await?;
         let created = created.map_err(|failure| match status(&failure) {
             Some(404) => backend::image_not_found(config.image()),
             Some(400)
@@ -126,6 +136,12 @@ impl Backend for DockerBackend {
         if let Some(field) = config.dropped_limit(&created.warnings) {
             self.remove(&id).await?;
             return Err(backend::not_on_this_host(field));
+        }
+        if !self.keeps_mac_address(&id, config).await? {
+            self.remove(&id).await?;
+            return Err(Error::unsupported(
+                "`egress` on a Docker that drops a container's MAC address",
+            ));
         }
         Ok(id)
     }
@@ -209,6 +225,15 @@ impl Backend for DockerBackend {
         changed.map_err(|e| self.error(e))
     }
 
+    async fn stats(&self, id: &ContainerId) -> Result<Stats> {
+        let api = self.api();
+        let call = api
+            .get(&format!("/containers/{id}/stats"))
+            .query("stream", false)
+            .query("one-shot", true);
+        stats::read(&call.accepted().await?.json().await?)
+    }
+
     async fn spawn(&self, id: &ContainerId, request: &ExecRequest) -> Result<Spawned> {
         self.api().exec(id, request).await
     }
@@ -243,6 +268,21 @@ impl Backend for DockerBackend {
         api.post("/images/create").query("fromImage", image).pull(options, facts::progress).await
     }
 
+    async fn list_images(&self) -> Result<Vec<ImageSummary>> {
+        self.api().list_images().await
+    }
+
+    async fn remove_image(&self, image: &str) -> Result<()> {
+        self.api().remove_image(image).await
+    }
+
+    async fn save_snapshot(&self, id: &ContainerId, config: &SnapshotConfig) -> Result<()> {
+        let base = self.whole_image(&config.base).await?;
+        let base = base.ok_or_else(|| backend::image_not_found(&config.base))?;
+        self.commit(id, (DRAFT_IMAGES, &config.draft_tag), true).await?;
+        self.load(self.api().snapshot_archive(config, base).await?).await.map(drop)
+    }
+
     async fn inspect_volume(&self, name: &str) -> Result<Option<Labels>> {
         let volume = self.unless(&[404], self.client().await?.inspect_volume(name).await)?;
         Ok(volume.map(|volume| volume.labels.into_iter().collect()))
@@ -274,26 +314,11 @@ impl Backend for DockerBackend {
     }
 
     async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {
-        let (api, archive) = (self.api(), Box::pin(backend::open_archive(archive).await?));
-        let reply =
-            api.post("/images/load").query("quiet", true).archive(archive).accepted().await?;
-        let lines: Vec<_> = reply.reports().try_collect().await?;
-        let names =
-            lines.iter().filter_map(|line| line["stream"].as_str()?.strip_prefix("Loaded image"));
-        Ok(names.filter_map(|rest| Some(rest.split_once(": ")?.1.trim().to_owned())).collect())
+        self.load(Box::pin(backend::open_archive(archive).await?)).await
     }
 
     async fn preserve(&self, id: &ContainerId) -> Result<Option<String>> {
-        let options = CommitContainerOptions {
-            container: Some(id.to_string()),
-            repo: Some(backend::PRESERVED_IMAGES.to_owned()),
-            tag: Some(id.to_string()),
-            pause: false,
-            ..Default::default()
-        };
-        let committed =
-            self.client().await?.commit_container(options, CommitConfig::default()).await;
-        committed.map_err(|e| self.error(e))?;
+        self.commit(id, (backend::PRESERVED_IMAGES, id.as_str()), false).await?;
         Ok(Some(backend::preserved_image(id)))
     }
 

@@ -132,8 +132,10 @@ fn networking(networking: &Networking) -> Value {
         })
     });
     let hosts = networking.extra_hosts.iter().map(|(name, address)| format!("{name}:{address}"));
+    let own = networking.mac_address.as_ref().map_or(json!({}), |mac| json!({"static_mac": mac}));
     let named = match &networking.network {
-        Network::Named(name) => Some(json!({name: {}})),
+        Network::Named(name) => Some(json!({name: own})),
+        _ if networking.mac_address.is_some() => Some(json!({"default": own})),
         _ => None,
     };
     json!({

@@ -4,13 +4,15 @@
 //! computed, its events cannot be replayed, its ping hides the socket, its commit cannot squash, and
 //! its info decodes every field, though their types change between Podman's releases.
 
+use std::time::Duration;
+
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
-use sandbox_driver_api::{ContainerId, Error, Result};
+use sandbox_driver_api::{ContainerId, Error, Result, Stats};
+use sandbox_driver_core::backend::RuntimeEvent;
 use sandbox_driver_core::backend::http::{Api, Refusal};
-use sandbox_driver_core::backend::{PRESERVED_IMAGES, RuntimeEvent};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::facts;
 
@@ -74,9 +76,39 @@ pub(crate) async fn events(
     Ok(lines.try_filter_map(|line| std::future::ready(Ok(facts::event(&line)))).boxed())
 }
 
-/// Saves a container's files as its preserved image. `squash` copies them all into one layer.
-pub(crate) async fn commit(api: &Api, id: &ContainerId, squash: bool) -> Result<()> {
-    let call = api.post("/commit").query("container", id).query("pause", false);
-    let call = call.query("repo", PRESERVED_IMAGES).query("tag", id).query("squash", squash);
-    call.accepted().await?.json::<serde::de::IgnoredAny>().await.map(drop)
+/// Saves a container as an image. The service undoes its own `pause`, even if this caller is gone.
+pub(crate) async fn commit(
+    api: &Api,
+    id: &ContainerId,
+    (repository, tag): (&str, &str),
+    pause: bool,
+) -> Result<()> {
+    let commit = async |squash: bool| {
+        let call = api.post("/commit").query("container", id).query("pause", pause);
+        let call = call.query("repo", repository).query("tag", tag).query("squash", squash);
+        call.accepted().await?.json::<serde::de::IgnoredAny>().await.map(drop)
+    };
+    match commit(false).await {
+        // Podman gives the commit of an image without history one entry for all its layers,
+        // and then refuses to commit on top of that. A squashed image starts a new history.
+        Err(error) if error.message().contains("history lists") => commit(true).await,
+        committed => committed,
+    }
+}
+
+/// Podman tells no peak.
+pub(crate) async fn stats(api: &Api, id: &ContainerId) -> Result<Stats> {
+    let call = api.get("/containers/stats").query("containers", id).query("stream", false);
+    let reply: Value = call.accepted().await?.json().await?;
+    let figure = |key: &str| {
+        reply["Stats"][0][key].as_u64().ok_or_else(|| Error::runtime("Podman has no stats of it"))
+    };
+    let cpu_time = Duration::from_micros(figure("CPUNano")? / 1000);
+    Ok(Stats::default().memory(figure("MemUsage")?).cpu_time(cpu_time).pids(figure("PIDs")?))
+}
+
+pub(crate) async fn is_bridge(api: &Api, network: &str) -> Result<bool> {
+    let found: Value =
+        api.get(&format!("/networks/{network}/json")).accepted().await?.json().await?;
+    Ok(found["driver"] == "bridge")
 }

@@ -61,14 +61,42 @@ impl PodmanBackend {
         filled.and(self.remove(&draft).await)
     }
 
+    /// A file without a name, and its path for Podman, if that means the same there as here.
+    #[cfg(target_os = "linux")]
+    async fn in_own_memory(&self, profile: &Value) -> Option<(std::fs::File, String)> {
+        use std::os::fd::AsRawFd;
+
+        let theirs =
+            std::fs::read_link(format!("/proc/{}/ns/pid", self.daemon_pid().await?)).ok()?;
+        std::fs::read_link("/proc/self/ns/pid").ok().filter(|own| *own == theirs)?;
+        let file =
+            rustix::fs::memfd_create("seccomp.json", rustix::fs::MemfdFlags::CLOEXEC).ok()?;
+        let mut file = std::fs::File::from(file);
+        std::io::Write::write_all(&mut file, profile.to_string().as_bytes()).ok()?;
+        let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
+        Some((file, path))
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    async fn in_own_memory(&self, _: &Value) -> Option<(std::fs::File, String)> {
+        None
+    }
+
     /// Makes a container with a seccomp profile. Podman takes only a path, and reads the file as it
-    /// makes the container. So the profile is put on its host in a draft's volume meanwhile.
+    /// makes the container. So the profile is put on its host meanwhile: in this process's memory if
+    /// Podman can open that, and else in a draft's volume.
     pub(crate) async fn create_with_profile(
         &self,
         config: &ContainerConfig,
         profile: Value,
     ) -> Result<Created> {
         const FOLDER: &str = "/.sandbox-profile";
+        if let Some((_open, path)) = self.in_own_memory(&profile).await {
+            match create::send(&self.api, config, Some(path.clone())).await {
+                Err(error) if error.message().contains(&path) => {}
+                created => return created,
+            }
+        }
         let own = json!({"volumes": [{"Name": "", "Dest": FOLDER}]});
         let draft = self.create_draft(config.image(), &config.labels, own).await;
         let draft = draft.map_err(|error| create::explain(config, error))?;

@@ -32,6 +32,8 @@ pub(crate) struct OciRuntime {
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Security {
     pub apparmor_enabled: bool,
+    #[serde(default)]
+    pub rootless: bool,
 }
 
 #[derive(Deserialize)]
@@ -96,6 +98,11 @@ struct Config {
 impl Container {
     pub(crate) fn pid(&self) -> Option<u32> {
         (self.state.pid > 0).then_some(self.state.pid)
+    }
+
+    /// The names of its networks.
+    pub(crate) fn networks(&self) -> impl Iterator<Item = &String> {
+        self.network_settings["Networks"].as_object().into_iter().flat_map(|all| all.keys())
     }
 
     pub(crate) fn conmon_pid(&self) -> u32 {

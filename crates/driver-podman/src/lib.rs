@@ -19,9 +19,10 @@ use futures::TryStreamExt;
 use futures::stream::BoxStream;
 use podman_api::opts::{ContainerListFilter, ContainerListOpts, VolumeCreateOpts};
 use sandbox_driver_api::{
-    Capability, ContainerId, Error, ErrorKind, ExecRequest, ImageInfo, LogOptions, OutputStream,
-    PullOptions, Reader, Result, Signal,
+    Capability, ContainerId, Error, ErrorKind, ExecRequest, ImageInfo, ImageSummary, LogOptions,
+    OutputStream, PullOptions, Reader, Result, Signal, Stats,
 };
+use sandbox_driver_core::backend::snapshot::{DRAFT_IMAGES, SnapshotConfig};
 use sandbox_driver_core::backend::{
     self, Backend, ContainerConfig, Delivery, Files, Label, Labels, Launch, Listed, Pong,
     Reference, RuntimeEvent, RuntimeInfo, Snapshot, Spawned, socket,
@@ -67,7 +68,11 @@ impl Backend for PodmanBackend {
             Capability::Copy,
             Capability::Images,
             Capability::Networks,
+            Capability::Stats,
+            Capability::Snapshots,
         ]);
+        // Without root its bridges are in another network namespace than the service.
+        info.capabilities.extend((!system.host.security.rootless).then_some(Capability::Egress));
         info.traits.records_kills = system.host.event_logger != "none";
         Ok(info)
     }
@@ -79,6 +84,10 @@ impl Backend for PodmanBackend {
 
     async fn serving_process(&self) -> Option<String> {
         socket::serving_process(&self.socket, "podman").await
+    }
+
+    async fn daemon_pid(&self) -> Option<u32> {
+        socket::serving_pid(&self.socket, "podman").await
     }
 
     async fn create(&self, config: &ContainerConfig) -> Result<ContainerId> {
@@ -103,6 +112,15 @@ impl Backend for PodmanBackend {
             return Err(Error::unsupported(format_args!(
                 "the `runtime` {wanted:?} here: this Podman uses only its default one"
             )));
+        }
+        if config.mac_address().is_some() {
+            // Only now is it known which network is the default one.
+            let made = self.describe(&id).await?.ok_or_else(|| backend::container_gone(&id))?;
+            let network = made.networks().next().map_or("bridge", String::as_str);
+            if made.networks().count() != 1 || !direct::is_bridge(&self.api, network).await? {
+                self.remove(&id).await?;
+                return Err(backend::not_a_bridge(network));
+            }
         }
         Ok(id)
     }
@@ -197,6 +215,10 @@ impl Backend for PodmanBackend {
         changed.map_err(|e| self.error(e))
     }
 
+    async fn stats(&self, id: &ContainerId) -> Result<Stats> {
+        direct::stats(&self.api, id).await
+    }
+
     async fn spawn(&self, id: &ContainerId, request: &ExecRequest) -> Result<Spawned> {
         self.api.exec(id, request).await
     }
@@ -242,6 +264,21 @@ impl Backend for PodmanBackend {
         call.pull(options, facts::progress).await
     }
 
+    async fn list_images(&self) -> Result<Vec<ImageSummary>> {
+        self.api.list_images().await
+    }
+
+    async fn remove_image(&self, image: &str) -> Result<()> {
+        self.api.remove_image(image).await
+    }
+
+    async fn save_snapshot(&self, id: &ContainerId, config: &SnapshotConfig) -> Result<()> {
+        let base = self.api.describe_image(&config.base).await?;
+        let base = base.ok_or_else(|| backend::image_not_found(&config.base))?;
+        direct::commit(&self.api, id, (DRAFT_IMAGES, &config.draft_tag), true).await?;
+        load::load(&self.api, self.api.snapshot_archive(config, base).await?).await.map(drop)
+    }
+
     async fn inspect_volume(&self, name: &str) -> Result<Option<Labels>> {
         Ok(self.volume(name).await?.map(|volume| volume.labels.unwrap_or_default()))
     }
@@ -279,14 +316,7 @@ impl Backend for PodmanBackend {
     }
 
     async fn preserve(&self, id: &ContainerId) -> Result<Option<String>> {
-        match direct::commit(&self.api, id, false).await {
-            // Podman gives the commit of an image without history one entry for all its layers,
-            // and then refuses to commit on top of that. A squashed image starts a new history.
-            Err(error) if error.message().contains("history lists") => {
-                direct::commit(&self.api, id, true).await?;
-            }
-            committed => committed?,
-        }
+        direct::commit(&self.api, id, (backend::PRESERVED_IMAGES, id.as_str()), false).await?;
         Ok(Some(backend::preserved_image(id)))
     }
 

@@ -1,10 +1,13 @@
 //! What must go on beside a task while no driver runs. On containerd that is keeping its log and its
-//! place on a network, and the shim and the OCI runtime start it. On Podman it is rotating its log.
+//! place on a network, and the shim and the OCI runtime start it. It also thaws a task after a
+//! snapshot. On Podman it is rotating its log.
 //!
 //! It uses the standard library alone, so that the build script can compile it.
 
 #[cfg(target_os = "linux")]
 mod conmon;
+#[cfg(target_os = "linux")]
+mod freeze;
 #[cfg(target_os = "linux")]
 mod log;
 #[cfg(target_os = "linux")]
@@ -29,6 +32,8 @@ fn main() -> ExitCode {
         ["detach", conmon, size, folder] => conmon::detach(conmon, size, folder),
         #[cfg(target_os = "linux")]
         ["rotate", size, folder] => conmon::rotate(size, folder.as_ref()),
+        #[cfg(target_os = "linux")]
+        ["freeze", cgroup] => freeze::hold(cgroup.as_ref()),
         #[cfg(target_os = "linux")]
         [verb, folder] => network::run(verb, folder.as_ref()),
         _ => Err(io::Error::other("only sandbox-driver runs this program")),

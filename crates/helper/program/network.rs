@@ -5,6 +5,7 @@
 //! ```text
 //! env     KEY  VALUE                               for the plugins
 //! lock    PATH                                     held while they attach
+//! expect  MAC                                      which their answer must have
 //! port    PROTOCOL  HOST_IP  HOST_PORT  PORT
 //! plugin  PROGRAM  TAKES_PORTS  JSON
 //! ```
@@ -140,7 +141,14 @@ impl Plan {
         let result = self.items("plugin").try_fold(None, |result: Option<String>, plugin| {
             self.call(plugin, "ADD", namespace, result.as_deref()).map(Some)
         });
-        result.map(Option::unwrap_or_default)
+        let result = result?.unwrap_or_default();
+        // A plugin passes over an argument that it does not know, and egress rules go by this one.
+        match self.items("expect").find(|mac| !result.contains(&mac[0])) {
+            Some(_) => {
+                Err(io::Error::other("egress rules need the CNI plugin bridge 1.0 or later"))
+            }
+            None => Ok(result),
+        }
     }
 
     fn call(

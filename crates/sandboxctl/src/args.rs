@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
-use sandbox_driver::{Capability, ContainerOptions, PullPolicy, SandboxId, Signal, Timestamp};
+use sandbox_driver::{
+    Capability, ContainerOptions, PullPolicy, SandboxId, Selector, Signal, Timestamp,
+};
 
 #[cfg(not(feature = "testbed"))]
 use crate::features::{Unread as Conformance, Unread as Soak};
@@ -14,7 +16,7 @@ use crate::flags::{self, SpecFlags};
 #[cfg(feature = "testbed")]
 use crate::suite::{Conformance, Soak};
 use crate::target::{GLOBAL, Target};
-use crate::values::{Place, Tail, duration, moment, port_pair, sandbox_id};
+use crate::values::{LabelChange, Place, Tail, duration, moment, port_pair, sandbox_id};
 
 /// Runs sandboxes on Docker, Podman or containerd, and says truly whether each is alive, why it
 /// ended, and what brings it back.
@@ -53,11 +55,31 @@ pub(crate) enum Command {
     Status(Name),
     /// Print every sandbox's status
     #[command(visible_aliases = ["ls", "ps"])]
-    List,
+    List(Selection),
     /// Print every status, and then each change
     Watch {
         /// Only this sandbox
         name: Option<String>,
+        #[command(flatten)]
+        only: Selection,
+    },
+    /// Wait until a sandbox is ready, or until its run has ended
+    Wait(Wait),
+    /// Print a sandbox's spec, with what its profile has added
+    Spec {
+        /// The sandbox
+        name: String,
+        /// Also print the content of its files
+        #[arg(long)]
+        secrets: bool,
+    },
+    /// Print the memory, CPU time and processes that a sandbox uses
+    Stats {
+        /// Only this container [default: every workload]
+        #[arg(short, long)]
+        container: Option<String>,
+        #[command(flatten)]
+        sandbox: Subject,
     },
     /// Print how each of a sandbox's runs ended
     History(Name),
@@ -89,6 +111,29 @@ pub(crate) enum Command {
     Recover(Stop),
     /// Move a sandbox to new containers, and roll back unless they work
     Replace(Replace),
+    /// Set or remove a sandbox's labels
+    Label {
+        #[command(flatten)]
+        sandbox: Subject,
+        /// K=V sets one, and K- removes one
+        #[arg(required = true, value_name = "K=V|K-")]
+        changes: Vec<LabelChange>,
+    },
+    /// Give a sandbox more time to live, or less
+    Renew {
+        #[command(flatten)]
+        sandbox: Subject,
+        /// How long from now [default: its spec's]
+        #[arg(long, value_parser = duration, value_name = "TIME")]
+        ttl: Option<Duration>,
+    },
+    /// Make an image of a sandbox's root file system, without its spec's files and environment
+    Snapshot {
+        #[command(flatten)]
+        workload: Workload,
+        /// The new image's name
+        image: String,
+    },
     /// End a sandbox and remove its containers
     #[command(visible_alias = "delete")]
     Rm(Remove),
@@ -115,7 +160,7 @@ pub(crate) enum Command {
         #[arg(long, value_name = "ID")]
         owner: String,
     },
-    /// Apply restart policies and run probes, printing changes as watch does
+    /// Apply restart policies and expiries, and run probes, printing changes as watch does
     Supervise {
         /// Serve Prometheus metrics here, such as 127.0.0.1:9464
         #[arg(long, value_name = "ADDR")]
@@ -125,7 +170,7 @@ pub(crate) enum Command {
     Pull(Pull),
     /// Load the images of a `docker save` archive or an OCI layout
     Load(Load),
-    /// Inspect, pull or load images
+    /// List, inspect, pull, load or remove images
     #[command(subcommand)]
     Image(Image),
     /// Print the runtime's version, the owner, and what the driver can do and know
@@ -159,6 +204,33 @@ pub(crate) enum Command {
 pub(crate) struct Name {
     /// The sandbox
     pub name: String,
+}
+
+#[derive(Args)]
+pub(crate) struct Selection {
+    /// Only the sandboxes whose labels match, such as 'tenant=acme,tier in (free,trial),!pinned'
+    #[arg(short = 'l', long, value_name = "SELECTOR")]
+    pub selector: Option<Selector>,
+}
+
+#[derive(Args)]
+pub(crate) struct Wait {
+    /// The sandbox
+    pub name: String,
+    /// What to wait for
+    #[arg(long = "for", default_value = "exit", value_name = "WHAT")]
+    pub until: Awaited,
+    /// Fail after this long [default: never]
+    #[arg(long, value_parser = duration, value_name = "TIME")]
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum Awaited {
+    /// Until it is ready. It prints the status
+    Ready,
+    /// Until its present run has ended. It prints the exit
+    Exit,
 }
 
 #[derive(Args)]
@@ -235,11 +307,14 @@ pub(crate) struct Replace {
 #[derive(Args)]
 pub(crate) struct Remove {
     /// The sandboxes
-    #[arg(required_unless_present = "all", conflicts_with = "all", value_name = "NAME")]
+    #[arg(required_unless_present_any = ["all", "selector"], conflicts_with_all = ["all", "selector"], value_name = "NAME")]
     pub names: Vec<String>,
     /// Every sandbox of this state folder
     #[arg(long, conflicts_with = "if_id")]
     pub all: bool,
+    /// Every sandbox whose labels match
+    #[arg(short = 'l', long, conflicts_with_all = ["all", "if_id"], value_name = "SELECTOR")]
+    pub selector: Option<Selector>,
     #[command(flatten)]
     pub guard: IfId,
     /// Also remove its named volumes, unless another container uses them
@@ -408,6 +483,16 @@ pub(crate) struct Cp {
 
 #[derive(Subcommand)]
 pub(crate) enum Image {
+    /// Print the runtime's images
+    #[command(visible_alias = "list")]
+    Ls,
+    /// Remove the names of images, and each image with its last name
+    #[command(visible_alias = "remove")]
+    Rm {
+        /// Names or ids
+        #[arg(required = true, value_name = "IMAGE")]
+        images: Vec<String>,
+    },
     /// Print an image's id, user, command, environment and labels
     Inspect {
         /// An image that the runtime has

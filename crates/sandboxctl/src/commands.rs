@@ -1,15 +1,19 @@
 //! What each command asks of the driver.
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use sandbox_driver::{
-    DeleteOptions, Error, Event, GcOptions, KillOptions, OwnerId, PauseOptions, RecoverOptions,
-    ReplaceOptions, RestartPolicy, SandboxDriverExt, StartOptions, Status, StopOptions, Supervisor,
+    ContainerOptions, DeleteOptions, Error, ErrorKind, Event, GcOptions, KillOptions, LabelOptions,
+    ListOptions, OwnerId, PauseOptions, RecoverOptions, RenewOptions, ReplaceOptions,
+    RestartPolicy, SandboxDriver, SandboxDriverExt, StartOptions, Status, StopOptions, Supervisor,
+    WatchOptions,
 };
 
-use crate::args::{Cli, Command, Image, Remove, Replace, Stop};
+use crate::args::{Awaited, Cli, Command, Image, Remove, Replace, Stop};
 use crate::output::{Output, Result};
 use crate::target::Target;
+use crate::values::LabelChange;
 use crate::{
     copy, describe, detached, doctor, exec, explain, forward, images, metrics, spec, streams,
     tables, watch,
@@ -24,9 +28,7 @@ pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
             let driver = driver().await?;
             images::pull_ahead(&*driver, &target.config()?, &spec, output).await?;
             let status = driver.status(&driver.run(spec).await?.name).await?;
-            if status.restart != RestartPolicy::Never {
-                output.hint("a restart policy acts only while `sandboxctl supervise` or a gateway's supervisor runs");
-            }
+            warn_if_unsupervised(&*driver, &status, output).await;
             status
         }
         Command::Status(sandbox) => {
@@ -63,6 +65,54 @@ pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
             (options.grace, options.reason) = (stop.grace, stop.reason);
             options.if_id = stop.guard.if_id;
             target.open_for(&stop.name).await?.recover(&stop.name, options).await?
+        }
+        Command::Label { sandbox, changes } => {
+            let mut options =
+                changes.into_iter().fold(LabelOptions::default(), |options, change| match change {
+                    LabelChange(key, Some(value)) => options.set(key, value),
+                    LabelChange(key, None) => options.remove(key),
+                });
+            options.if_id = sandbox.guard.if_id;
+            target.open_for(&sandbox.name).await?.label(&sandbox.name, options).await?
+        }
+        Command::Renew { sandbox, ttl } => {
+            let mut options = RenewOptions::default();
+            (options.ttl, options.if_id) = (ttl, sandbox.guard.if_id);
+            let driver = target.open_for(&sandbox.name).await?;
+            let status = driver.renew(&sandbox.name, options).await?;
+            warn_if_unsupervised(&*driver, &status, output).await;
+            status
+        }
+        Command::Wait(wait) => {
+            let (driver, timeout) =
+                (target.open_for(&wait.name).await?, wait.timeout.unwrap_or(Duration::MAX));
+            match wait.until {
+                Awaited::Ready => driver.wait_ready(&wait.name, timeout).await?,
+                Awaited::Exit => {
+                    let exit = driver.wait_exit(&wait.name, timeout).await?;
+                    return done(
+                        output.print(&exit, |exit| tables::history(std::slice::from_ref(exit))),
+                    );
+                }
+            }
+        }
+        Command::Spec { name, secrets } => {
+            return done(spec::print(
+                target.open_for(&name).await?.spec(&name).await?,
+                secrets,
+                output,
+            ));
+        }
+        Command::Stats { container, sandbox } => {
+            let mut options = ContainerOptions::default();
+            (options.container, options.if_id) = (container, sandbox.guard.if_id);
+            let stats = target.open_for(&sandbox.name).await?.stats(&sandbox.name, options).await?;
+            return done(output.print(&stats, tables::stats));
+        }
+        Command::Snapshot { workload, image } => {
+            let driver = target.open_for(&workload.name).await?;
+            let image = driver.snapshot(&workload.name, &image, workload.options()).await?;
+            return done(output.print(&image, |image| image.id.clone()));
         }
         Command::Replace(replace) => self::replace(&target, replace, output).await?,
         Command::Exec(arguments) => return exec::run(&target, arguments, output).await,
@@ -101,18 +151,21 @@ pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
             let supervisor = tokio::spawn(Supervisor::new(driver.clone()).run());
             return tokio::select! {
                 supervised = supervisor => done(Ok(supervised.map_err(std::io::Error::from)??)),
-                watched = watch::run(&*driver, None, output) => watched,
+                watched = watch::run(&*driver, WatchOptions::default(), output) => watched,
             };
         }
-        Command::Watch { name } => {
+        Command::Watch { name, only } => {
+            let mut options = WatchOptions::default().selector(only.selector.unwrap_or_default());
+            options.name = name;
             is_unused(&target, output).await?;
-            return watch::run(&*driver().await?, name, output).await;
+            return watch::run(&*driver().await?, options, output).await;
         }
-        Command::List => {
+        Command::List(only) => {
+            let options = ListOptions::default().selector(only.selector.unwrap_or_default());
             let statuses = if is_unused(&target, output).await? {
                 Vec::new()
             } else {
-                driver().await?.list().await?
+                driver().await?.list_with(options).await?
             };
             return done(output.print(&statuses[..], tables::list));
         }
@@ -150,6 +203,20 @@ fn done(result: Result<()>) -> Result<ExitCode> {
 /// Whether the state folder was never used, in which case it says so.
 async fn is_unused(target: &Target, output: Output) -> Result<bool> {
     Ok(target.unused().await?.inspect(|hint| output.hint(hint)).is_some())
+}
+
+/// Says so if a sandbox counts on a supervisor, and none is known to be at work.
+async fn warn_if_unsupervised(driver: &dyn SandboxDriver, status: &Status, output: Output) {
+    let (what, effect) = match (status.expires_at, status.restart) {
+        (Some(_), _) => ("an expiry", ", so it will not expire"),
+        (None, RestartPolicy::Never) => return,
+        (None, _) => ("a restart policy", ""),
+    };
+    if !driver.info().await.is_ok_and(|info| info.supervised == Some(true)) {
+        output.hint(&format!(
+            "no supervisor is running{effect}: {what} acts only while `sandboxctl supervise` or a gateway's supervisor runs"
+        ));
+    }
 }
 
 fn stop_options(stop: &Stop) -> StopOptions {
@@ -202,6 +269,12 @@ async fn remove(target: &Target, remove: Remove, output: Output) -> Result<()> {
     if remove.guard.if_id.is_some() && remove.names.len() > 1 {
         return Err(Error::invalid("--if-id goes with one NAME").into());
     }
+    // An empty one is what a script passes when its variable is not set.
+    if remove.selector.as_ref().is_some_and(|selector| selector.is_empty()) {
+        return Err(
+            Error::invalid("the selector is empty: use --all to remove every sandbox").into()
+        );
+    }
     let driver = match remove.names.first().filter(|_| !remove.force && !remove.all) {
         Some(name) => target.open_for(name).await?,
         None if is_unused(target, output).await? => return Ok(()),
@@ -209,13 +282,16 @@ async fn remove(target: &Target, remove: Remove, output: Output) -> Result<()> {
     };
     let mut options = DeleteOptions::default().volumes(remove.volumes);
     (options.grace, options.if_id) = (remove.grace, remove.guard.if_id);
-    let mut names = remove.names;
-    if remove.all {
-        names.extend(driver.list().await?.into_iter().map(|status| status.name));
+    let mut chosen: Vec<_> = remove.names.into_iter().map(|name| (name, options.clone())).collect();
+    let selector = remove.selector.or(remove.all.then(Default::default));
+    let is_listed = selector.is_some();
+    if let Some(selector) = selector {
+        let listed = driver.list_with(ListOptions::default().selector(selector)).await?;
+        chosen.extend(listed.into_iter().map(|own| (own.name, options.clone().if_id(own.id))));
     }
     let mut outcome = Ok(());
-    for name in names {
-        outcome = outcome.and(match driver.delete(&name, options.clone()).await {
+    for (name, options) in chosen {
+        outcome = outcome.and(match driver.delete(&name, options).await {
             Ok(Some(deleted)) => {
                 for volume in &deleted.kept_volumes {
                     output.hint(&format!(
@@ -224,7 +300,13 @@ async fn remove(target: &Target, remove: Remove, output: Output) -> Result<()> {
                 }
                 output.print(&Event::Deleted(deleted), |_| name)
             }
-            Ok(None) if remove.force || remove.all => Ok(()),
+            Ok(None) if remove.force || is_listed => Ok(()),
+            // The name has passed to a sandbox that was not listed.
+            Err(error)
+                if is_listed && error.kind() == ErrorKind::Conflict && !error.is_retryable() =>
+            {
+                Ok(())
+            }
             Ok(None) => Err(Error::no_such_sandbox(&name).into()),
             Err(error) => Err(error.into()),
         });

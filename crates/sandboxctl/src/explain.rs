@@ -5,7 +5,7 @@ use sandbox_driver::{
 };
 use serde::Serialize;
 
-use crate::tables::{between, time, unsupervised};
+use crate::tables::{between, bytes, time, unsupervised};
 
 /// How many runs are told. `history` lists them all.
 const RUNS_TOLD: usize = 10;
@@ -83,6 +83,14 @@ fn run(exit: &Exit, name_container: bool) -> String {
     for evidence in &exit.evidence {
         let who = if evidence.source == Source::Intent { Source::Driver } else { evidence.source };
         text += &line("seen", &format!("{who}: {}", evidence.fact));
+    }
+    if let Some(usage) = exit.usage {
+        let least = if usage.partial { "at least " } else { "" };
+        let peak = usage.memory_peak.map(|peak| format!(", and {} at its peak", bytes(peak)));
+        text += &line(
+            "used",
+            &format!("{least}{:.2?} of CPU time{}", usage.cpu_time, peak.unwrap_or_default()),
+        );
     }
     text + &line("verdict", &format!("{}: {}", exit.cause, meaning(exit)))
 }

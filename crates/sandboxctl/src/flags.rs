@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use clap::Args;
 use sandbox_driver::{
-    AnchorSpec, ByteSize, ContainerSpec, Cpus, Device, Env, Error, File, Mount, Namespace, Network,
-    Port, Probe, RestartPolicy, Result, SandboxSpec, Signal, Tmpfs,
+    AnchorSpec, ByteSize, ContainerSpec, Cpus, Device, Egress, EgressRule, Env, Error, File, Mount,
+    Namespace, Network, OnExpiry, Port, Probe, Profile, RestartPolicy, Result, SandboxSpec, Signal,
+    Tmpfs,
 };
 
 use crate::values::{self, SecurityOption, duration};
@@ -37,10 +38,8 @@ pub(crate) struct SpecFlags {
 impl SpecFlags {
     /// The spec, with no name yet, and with its paths as they were written.
     pub(crate) fn into_spec(self) -> Result<SandboxSpec> {
-        let mut main = self.process.into_container()?;
-        self.storage.apply(&mut main);
+        let mut main = self.security.apply(self.storage.apply(self.process.into_container()?));
         self.resources.apply(&mut main);
-        self.security.apply(&mut main);
         self.probes.apply(&mut main);
         let mut spec = SandboxSpec::new("", main);
         self.networking.apply(&mut spec);
@@ -96,8 +95,8 @@ struct Process {
     #[arg(short, long)]
     tty: bool,
     /// Run the command under an init process
-    #[arg(long)]
-    init: bool,
+    #[arg(long, require_equals = true, num_args = 0..=1, default_missing_value = "true", hide_possible_values = true, value_name = "BOOL")]
+    init: Option<bool>,
     /// The signal that asks it to end [default: the image's, or TERM]
     #[arg(long, value_name = "SIG")]
     stop_signal: Option<Signal>,
@@ -120,7 +119,7 @@ impl Process {
         add_variables(&mut main.env, &self.env)?;
         (main.env_files, main.user, main.workdir) = (self.env_file, self.user, self.workdir);
         (main.stop_signal, main.stop_grace) = (self.stop_signal, self.stop_timeout);
-        Ok(main.tty(self.tty).init(self.init))
+        Ok(self.init.into_iter().fold(main.tty(self.tty), ContainerSpec::init))
     }
 }
 
@@ -140,14 +139,15 @@ struct Storage {
     #[arg(long, value_parser = values::secret, value_name = "SRC[:DST][:OPTIONS]")]
     secret: Vec<File>,
     /// Make the root file system read-only
-    #[arg(long)]
-    read_only: bool,
+    #[arg(long, require_equals = true, num_args = 0..=1, default_missing_value = "true", hide_possible_values = true, value_name = "BOOL")]
+    read_only: Option<bool>,
 }
 
 impl Storage {
-    fn apply(self, main: &mut ContainerSpec) {
-        (main.volumes, main.tmpfs, main.read_only) = (self.volume, self.tmpfs, self.read_only);
+    fn apply(self, mut main: ContainerSpec) -> ContainerSpec {
+        (main.volumes, main.tmpfs) = (self.volume, self.tmpfs);
         main.files = [self.add_file, self.secret].concat();
+        self.read_only.into_iter().fold(main, ContainerSpec::read_only)
     }
 }
 
@@ -184,7 +184,7 @@ struct Security {
     /// Drop Linux capabilities, or ALL
     #[arg(long, value_delimiter = ',', value_name = "LIST")]
     cap_drop: Vec<String>,
-    /// no-new-privileges, seccomp=FILE, seccomp=unconfined or apparmor=PROFILE
+    /// no-new-privileges, no-user-namespaces, seccomp=FILE, seccomp=unconfined or apparmor=PROFILE
     #[arg(long, value_name = "OPTION")]
     security_opt: Vec<SecurityOption>,
     /// Give it every capability and device, and no confinement
@@ -196,16 +196,18 @@ struct Security {
 }
 
 impl Security {
-    fn apply(self, main: &mut ContainerSpec) {
+    fn apply(self, mut main: ContainerSpec) -> ContainerSpec {
         (main.cap_add, main.cap_drop) = (self.cap_add, self.cap_drop);
         (main.privileged, main.devices) = (self.privileged, self.device);
         for option in self.security_opt {
             match option {
-                SecurityOption::NoNewPrivileges(on) => main.no_new_privileges = on,
+                SecurityOption::NoNewPrivileges(on) => main = main.no_new_privileges(on),
+                SecurityOption::NoUserNamespaces(on) => main = main.no_user_namespaces(on),
                 SecurityOption::Seccomp(filter) => main.seccomp = Some(filter),
                 SecurityOption::AppArmor(profile) => main.apparmor = Some(profile),
             }
         }
+        main
     }
 }
 
@@ -230,6 +232,12 @@ struct Networking {
     /// A search domain, in place of the host's
     #[arg(long, value_name = "DOMAIN")]
     dns_search: Vec<String>,
+    /// Where it may connect to: none, public or all [default: all, or with --egress-allow none]
+    #[arg(long, value_name = "POLICY")]
+    egress: Option<Egress>,
+    /// Where it may connect to on top of that
+    #[arg(long, value_delimiter = ',', value_name = "CIDR[:PORT]")]
+    egress_allow: Vec<EgressRule>,
 }
 
 impl Networking {
@@ -237,6 +245,7 @@ impl Networking {
         (spec.network, spec.ports) = (self.network.unwrap_or_default(), self.publish);
         (spec.hostname, spec.extra_hosts) = (self.hostname, self.add_host.into_iter().collect());
         (spec.dns, spec.dns_search) = (self.dns, self.dns_search);
+        (spec.egress, spec.egress_allow) = (self.egress, self.egress_allow);
     }
 }
 
@@ -286,6 +295,18 @@ impl Probes {
 #[derive(Args)]
 #[command(next_help_heading = "Sandbox")]
 struct Sandbox {
+    /// untrusted: not root, no privileges, a read-only root, limits, and --egress public. Other flags win
+    #[arg(long, value_name = "NAME")]
+    profile: Option<Profile>,
+    /// Have a supervisor end it this long after its creation
+    #[arg(long, value_parser = duration, value_name = "TIME")]
+    ttl: Option<Duration>,
+    /// Have a supervisor end it after this long without a command, a connection or a copy
+    #[arg(long, value_parser = duration, value_name = "TIME")]
+    idle_timeout: Option<Duration>,
+    /// stop or delete [default: stop]
+    #[arg(long, value_name = "ACTION")]
+    on_expiry: Option<OnExpiry>,
     /// Set a label
     #[arg(short, long, value_name = "K=V")]
     label: Vec<String>,
@@ -313,6 +334,8 @@ impl Sandbox {
             spec.labels.insert(key.to_owned(), value.to_owned());
         }
         (spec.restart, spec.runtime) = (self.restart.unwrap_or_default(), self.oci_runtime);
+        (spec.profile, spec.on_expiry) = (self.profile, self.on_expiry.unwrap_or_default());
+        (spec.ttl, spec.idle_timeout) = (self.ttl, self.idle_timeout);
         spec.guest = self.no_guest.then_some(false);
         if self.anchor_image.is_some() || !self.share.is_empty() {
             let mut anchor = AnchorSpec::default();

@@ -1,4 +1,4 @@
-//! Pulling, loading and inspecting images, with a progress bar for people.
+//! The commands about images, with a progress bar for people.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, IsTerminal, Read};
@@ -26,6 +26,15 @@ const BAR: &str = "{spinner} pulling {prefix}  [{wide_bar}] {bytes}/{total_bytes
 pub(crate) async fn run(target: &Target, command: Image, output: Output) -> Result<()> {
     let driver = async || target.open(None).await;
     match command {
+        Image::Ls => output.print(&driver().await?.list_images().await?[..], tables::images),
+        Image::Rm { images } => {
+            let (driver, mut outcome) = (driver().await?, Ok(()));
+            for image in images {
+                let removed = driver.remove_image(&image).await.map_err(Into::into);
+                outcome = outcome.and(removed.and_then(|()| output.print(&image, String::clone)));
+            }
+            outcome
+        }
         Image::Inspect { image } => {
             output.print(&driver().await?.inspect_image(&image).await?, tables::image)
         }

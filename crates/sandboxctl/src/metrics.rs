@@ -11,11 +11,12 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
-use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use sandbox_driver::{Error, Result};
 use tokio::net::TcpListener;
 
 const LATENCY_BUCKETS: [f64; 10] = [0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0];
+const CPU_BUCKETS: [f64; 7] = [0.1, 1.0, 10.0, 60.0, 600.0, 3600.0, 36_000.0];
 /// How often samples are folded into their buckets. Without a scraper they would pile up.
 const UPKEEP_PERIOD: Duration = Duration::from_secs(5);
 /// The wait after a connection that could not be taken, as when no descriptor is left.
@@ -25,7 +26,11 @@ const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 pub(crate) async fn serve(address: SocketAddr) -> Result<()> {
     let failed = |why: String| Error::runtime(format!("cannot serve metrics on {address}: {why}"));
     let listener = TcpListener::bind(address).await.map_err(|error| failed(error.to_string()))?;
-    let builder = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS);
+    let ending = |end: &str| Matcher::Suffix(end.to_owned());
+    let from_4_mib = [22, 24, 26, 28, 30, 32, 34].map(|power| 2_f64.powi(power));
+    let builder = (PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS))
+        .and_then(|builder| builder.set_buckets_for_metric(ending("_bytes"), &from_4_mib))
+        .and_then(|builder| builder.set_buckets_for_metric(ending("_cpu_seconds"), &CPU_BUCKETS));
     let installed = builder.and_then(PrometheusBuilder::install_recorder);
     tokio::spawn(listen(listener, installed.map_err(|error| failed(error.to_string()))?));
     Ok(())

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use sandbox_driver::{Env, Error, Result, SandboxSpec, limits};
 
 use crate::args::Run;
+use crate::output::Output;
 
 pub(crate) fn for_run(run: Run) -> Result<SandboxSpec> {
     let mut spec = match &run.file {
@@ -33,6 +34,20 @@ pub(crate) fn read(path: &Path) -> Result<SandboxSpec> {
         SandboxSpec::from_toml_in(&text, &absolute(&Path::new(".").join(folder))?)
     };
     parse().map_err(|error| error.context(path.display()))
+}
+
+/// Prints a spec as a file that `run` and `replace` read.
+pub(crate) fn print(
+    mut spec: SandboxSpec,
+    with_secrets: bool,
+    output: Output,
+) -> crate::output::Result<()> {
+    let files = spec.containers.iter_mut().flat_map(|container| &mut container.files);
+    if files.filter(|_| !with_secrets).filter_map(|file| file.content.take()).count() > 0 {
+        output.hint("the content of its files is left out: --secrets prints it");
+    }
+    let text = toml::to_string(&spec).map_err(io::Error::other)?;
+    output.print(&spec, |_| text.trim_end().to_owned())
 }
 
 /// An env file, for a call that takes only variables.
@@ -147,7 +162,30 @@ mod tests {
         assert_eq!(confined, from_toml(&expected));
 
         let privileged = from_flags("--name web --privileged busybox");
-        let set = &confined.fields_in_use() | &privileged.fields_in_use();
+        let tenant = from_flags(
+    "--name web --profile untrusted --ttl 1h --idle-timeout 90 --on-expiry delete --network bridge
+     --egress public --egress-allow 10.0.0.0/8:80,::1 --security-opt no-user-namespaces --read-only=false busybox",
+);
+        let expected = r#"
+            name = "web"
+            image = "busybox"
+            profile = "untrusted"
+            ttl = "1h"
+            idle_timeout = "90s"
+            on_expiry = "delete"
+            network = "bridge"
+            egress = "public"
+            egress_allow = ["10.0.0.0/8:80", "::1"]
+            no_user_namespaces = true
+            read_only = false
+        "#;
+        let applied = tenant.clone().with_profile_applied();
+        assert!(
+            applied == from_toml(expected).with_profile_applied()
+                && !applied.containers[0].read_only
+        );
+        let set =
+            &(&confined.fields_in_use() | &privileged.fields_in_use()) | &tenant.fields_in_use();
         let schema = schemars::schema_for!(SandboxSpec);
         let fields = schema.get("properties").unwrap().as_object().unwrap().keys();
         let unset: Vec<_> = fields.filter(|field| !set.contains(field.as_str())).collect();

@@ -2,8 +2,8 @@
 
 use comfy_table::{Table, presets};
 use sandbox_driver::{
-    DetachedCommand, DriverInfo, Event, ExecResult, Exit, ImageInfo, Leftover, Phase, Status,
-    Timestamp, excerpt,
+    DetachedCommand, DriverInfo, Event, ExecResult, Exit, ImageInfo, ImageSummary, Leftover, Phase,
+    Request, Stats, Status, Timestamp, excerpt,
 };
 
 /// Aligned columns with no rules.
@@ -51,6 +51,10 @@ fn phase(status: &Status) -> String {
 fn exit(exit: &Exit) -> String {
     let details = [
         exit.cause.request().map(|request| request.operation.to_string()),
+        exit.cause
+            .request()
+            .and_then(|request| request.reason.clone())
+            .filter(|why| why == Request::EXPIRED),
         exit.forced.then(|| "forced".to_owned()),
         exit.signal
             .map(|signal| signal.to_string())
@@ -73,7 +77,12 @@ fn detail(status: &Status) -> String {
         Some(format!("restart {} in {}", b.attempt, between(Timestamp::now(), b.next_at?)))
     });
     let conditions = status.conditions.iter().map(|condition| condition.kind.to_string());
-    let parts = status.exit.iter().map(exit).chain(conditions).chain(operation).chain(due);
+    let expiry = status.expires_at.map(|at| match at > Timestamp::now() {
+        true => format!("expires in {}", between(Timestamp::now(), at)),
+        false => "expiry overdue".to_owned(),
+    });
+    let parts =
+        status.exit.iter().map(exit).chain(conditions).chain(operation).chain(due).chain(expiry);
     parts.collect::<Vec<_>>().join("; ")
 }
 
@@ -161,6 +170,7 @@ pub(crate) fn event(event: &Event) -> String {
             )
         }
         Event::Deleted(deleted) => format!("{}  deleted", deleted.name),
+        Event::Unselected { name, .. } => format!("{name}  no longer selected"),
         _ => "watching".to_owned(),
     };
     format!("{}  {}", Timestamp::now().strftime("%H:%M:%S%.3fZ"), line.trim_end())
@@ -193,6 +203,30 @@ pub(crate) fn commands(commands: &[DetachedCommand]) -> String {
         [command.id.clone(), pid, uid, time(command.started_at), state, excerpt(&words).to_owned()]
     };
     headed(["ID", "PID", "USER", "STARTED", "STATE", "COMMAND"], commands.iter().map(row))
+}
+
+pub(crate) fn bytes(count: u64) -> String {
+    indicatif::HumanBytes(count).to_string()
+}
+
+pub(crate) fn stats(stats: &Stats) -> String {
+    let (peak, cpu) = (or_dash(stats.memory_peak.map(bytes)), format!("{:.2?}", stats.cpu_time));
+    headed(
+        ["MEMORY", "PEAK", "CPU TIME", "PIDS"],
+        [[bytes(stats.memory), peak, cpu, stats.pids.to_string()]].into_iter(),
+    )
+}
+
+pub(crate) fn images(images: &[ImageSummary]) -> String {
+    let row = |image: &ImageSummary| {
+        [
+            listed(&image.names),
+            image.id.clone(),
+            bytes(image.size),
+            or_dash(image.created_at.map(time)),
+        ]
+    };
+    headed(["NAMES", "ID", "SIZE", "CREATED"], images.iter().map(row))
 }
 
 pub(crate) fn info(info: &DriverInfo) -> String {

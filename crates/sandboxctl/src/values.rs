@@ -53,6 +53,22 @@ impl FromStr for Tail {
     }
 }
 
+/// `K=V`, or `K-` to remove a label.
+#[derive(Clone)]
+pub(crate) struct LabelChange(pub String, pub Option<String>);
+
+impl FromStr for LabelChange {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match (text.split_once('='), text.strip_suffix('-')) {
+            (Some((key, value)), _) => Ok(Self(key.to_owned(), Some(value.to_owned()))),
+            (None, Some(key)) if !key.is_empty() => Ok(Self(key.to_owned(), None)),
+            _ => Err(Error::invalid("write K=V to set a label, or K- to remove one")),
+        }
+    }
+}
+
 /// Also takes Docker's names. No policy here starts a sandbox that was stopped.
 pub(crate) fn restart_policy(text: &str) -> Result<RestartPolicy> {
     match text {
@@ -74,6 +90,7 @@ pub(crate) fn host_entry(text: &str) -> Result<(String, IpAddr)> {
 #[derive(Clone)]
 pub(crate) enum SecurityOption {
     NoNewPrivileges(bool),
+    NoUserNamespaces(bool),
     Seccomp(Seccomp),
     AppArmor(String),
 }
@@ -85,9 +102,13 @@ impl FromStr for SecurityOption {
         match text.split_once(['=', ':']).unwrap_or((text, "")) {
             ("no-new-privileges", "" | "true") => Ok(Self::NoNewPrivileges(true)),
             ("no-new-privileges", "false") => Ok(Self::NoNewPrivileges(false)),
+            ("no-user-namespaces", "" | "true") => Ok(Self::NoUserNamespaces(true)),
+            ("no-user-namespaces", "false") => Ok(Self::NoUserNamespaces(false)),
             ("seccomp", profile) if !profile.is_empty() => profile.parse().map(Self::Seccomp),
             ("apparmor", profile) if !profile.is_empty() => Ok(Self::AppArmor(profile.to_owned())),
-            _ => Err(Error::invalid("use no-new-privileges, seccomp=PROFILE or apparmor=PROFILE")),
+            _ => Err(Error::invalid(
+                "use no-new-privileges, no-user-namespaces, seccomp=PROFILE or apparmor=PROFILE",
+            )),
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::tables;
 /// Prints events until SIGINT or SIGTERM. It returns only if the watch ends, which is a failure.
 pub(crate) async fn run(
     driver: &dyn SandboxDriver,
-    only: Option<String>,
+    options: WatchOptions,
     output: Output,
 ) -> Result<ExitCode> {
     // Printing may be blocked on a full pipe, so the signal is handled apart from it.
@@ -21,8 +21,7 @@ pub(crate) async fn run(
         interrupted.await;
         std::process::exit(0)
     });
-    let mut options = WatchOptions::default();
-    options.name = only;
+
     let events = driver.watch_with(options).await?;
     let print = |event: &Event| output.print(event, tables::event);
     relay(events, print, |error| output.report(error)).await.map(ExitCode::from)

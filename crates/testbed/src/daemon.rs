@@ -67,21 +67,27 @@ pub(crate) fn other_runtime(host: &Host, runtime: Runtime) -> String {
     }
 }
 
-/// containerd has no networks of its own, so its named one is a file for CNI.
-fn write_cni_network(host: &Host) -> Result<()> {
+/// containerd has no networks of its own, so a named one is a file for CNI.
+pub(crate) fn write_cni_network(
+    host: &Host,
+    (name, bridge): (&str, &str),
+    subnets: &[&str],
+) -> Result<()> {
+    let everywhere =
+        |subnet: &&str| json!({"dst": if subnet.contains(':') { "::/0" } else { "0.0.0.0/0" }});
     let addresses = json!({
         "type": "host-local",
         "dataDir": host.path(CNI_LEASES),
-        "ranges": [[{"subnet": "10.90.0.0/24"}]],
-        "routes": [{"dst": "0.0.0.0/0"}],
+        "ranges": Vec::from_iter(subnets.iter().map(|subnet| json!([{"subnet": subnet}]))),
+        "routes": Vec::from_iter(subnets.iter().map(everywhere)),
     });
     let plugins = json!([
-        {"type": "bridge", "bridge": NETWORK, "isGateway": true, "ipam": addresses},
+        {"type": "bridge", "bridge": bridge, "isGateway": true, "ipam": addresses},
         {"type": "portmap", "capabilities": {"portMappings": true}},
     ]);
-    let list = json!({"cniVersion": "0.4.0", "name": NETWORK, "plugins": plugins});
-    fs::create_dir(host.path(CNI_CONFIG))?;
-    Ok(fs::write(host.path(CNI_CONFIG).join("10-named.conflist"), list.to_string())?)
+    let list = json!({"cniVersion": "0.4.0", "name": name, "plugins": plugins});
+    fs::create_dir_all(host.path(CNI_CONFIG))?;
+    Ok(fs::write(host.path(CNI_CONFIG).join(format!("10-{name}.conflist")), list.to_string())?)
 }
 
 pub(crate) fn configure(host: &Host, runtime: Runtime) -> Result<()> {
@@ -90,7 +96,7 @@ pub(crate) fn configure(host: &Host, runtime: Runtime) -> Result<()> {
     fs::write(host.path(MARKED_RUNC), include_str!("marked-runc.sh"))?;
     fs::set_permissions(host.path(MARKED_RUNC), fs::Permissions::from_mode(0o755))?;
     if runtime == Runtime::Containerd {
-        write_cni_network(host)?;
+        write_cni_network(host, (NETWORK, NETWORK), &["10.90.0.0/24"])?;
     }
     for daemon in daemons(runtime) {
         let (file, config, command) = match *daemon {

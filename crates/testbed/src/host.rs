@@ -62,6 +62,15 @@ pub(crate) fn require(programs: &[&str], first: Option<&Path>) -> Result<()> {
     Ok(())
 }
 
+/// Runs a shell script that ends at its first failure in a network namespace, and gives its output.
+pub(crate) async fn run_in_network(namespace: &Path, script: &str) -> Result<String> {
+    let mut command = tokio::process::Command::new("nsenter");
+    command.arg(format!("--net={}", namespace.display())).args(["sh", "-ec", script]);
+    let output = command.env("PATH", search_path(None)).output().await?;
+    ensure!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
 impl Host {
     pub(crate) async fn start(programs: Option<&Path>) -> Result<Self> {
         let temp = std::env::temp_dir().canonicalize().context("there is no temporary folder")?;

@@ -67,7 +67,7 @@ prepare() {
     mkdir /run/etc /run/etc-work
     mount -t overlay overlay -o lowerdir=/etc,upperdir=/run/etc,workdir=/run/etc-work /etc
     rm -rf /etc/resolv.conf /etc/docker /etc/containers/storage.conf /etc/cni
-    echo 'nameserver 192.0.2.1' >/etc/resolv.conf
+    echo 'nameserver 10.200.0.53' >/etc/resolv.conf
     busybox ip link set lo up
 }
 

@@ -19,6 +19,7 @@ mod faults;
 mod host;
 mod image;
 mod live_tests;
+mod outside;
 mod process;
 mod proxy;
 mod realistic;

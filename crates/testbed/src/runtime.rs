@@ -5,6 +5,10 @@ use std::path::Path;
 
 /// A bridged network that every testbed has, beside its runtime's default one.
 pub(crate) const NETWORK: &str = "testnet";
+/// One more, with IPv4 and IPv6, which is made along with the outside hosts.
+pub(crate) const DUAL_STACK: &str = "dualnet";
+/// Its subnets, which are for documentation and so neither private nor anybody's.
+pub(crate) const DUAL_STACK_SUBNETS: [&str; 2] = ["192.0.2.128/25", "2001:db8:2::/64"];
 /// The namespace that it uses on containerd.
 pub(crate) const NAMESPACE: &str = "testbed";
 /// The folder with containerd's named networks.

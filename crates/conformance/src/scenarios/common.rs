@@ -5,11 +5,21 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use sandbox_driver_api::{Capability, Namespace, StopOptions};
 
-use crate::fixture::Fixture;
+use crate::fixture::{Fixture, provided};
 
 pub(super) const NET_AND_IPC: &[Namespace] = &[Namespace::Net, Namespace::Ipc];
 pub(super) const WAIT_STATUS: &[Capability] = &[Capability::KernelWaitStatus];
 pub(super) const OOM: &[Capability] = &[Capability::KernelOom, Capability::RuntimeOom];
+
+pub(super) const FIRST_DELAY: Duration = Duration::from_millis(100);
+
+/// Has a supervisor work on the fixture's driver for as long as that is up.
+pub(super) async fn supervise(fixture: &mut Fixture) -> Result<()> {
+    let driver = fixture.driver().await?;
+    let supervising = provided(fixture.harness.supervise(driver, FIRST_DELAY), "supervisor")?;
+    fixture.tasks.spawn(async move { drop(supervising.await) });
+    Ok(())
+}
 
 pub(super) fn grace(milliseconds: u64) -> StopOptions {
     StopOptions::default().grace(Duration::from_millis(milliseconds))

@@ -7,8 +7,10 @@ mod confinement;
 mod connections;
 mod copy;
 mod detached;
+mod egress;
 mod evidence;
 mod exec;
+mod expiry;
 mod failures;
 mod files;
 mod guest;
@@ -22,10 +24,14 @@ mod names;
 mod network;
 mod outages;
 mod process;
+mod profile;
 mod realistic;
 mod recovery;
 mod replace;
+mod selectors;
+mod snapshots;
 mod storage;
+mod usage;
 
 use std::sync::LazyLock;
 
@@ -60,6 +66,7 @@ pub fn scenarios() -> &'static [Scenario] {
         let is_feature = |scenario: &&Scenario| {
             matches!(scenario.group, Group::Spec | Group::Streams)
                 && scenario.reach == Reach::Containers
+                && scenario.name != "usage"
         };
         let realistic =
             once().iter().filter(is_feature).map(|s| again(s, Variant::Realistic, "realistic"));
@@ -154,6 +161,12 @@ fn once() -> &'static [Scenario] {
             "policy" => recovery::policy: "Each restart policy against each cause: just what it names",
             "backoff" => recovery::backoff: "A crash loop under two supervisors: one restart each time, ever later",
         }
+        Recovery(witness: false) {
+            "expiry" => expiry::ttl: "A ttl runs out or is renewed: requested and expired, and no policy revives it",
+            "expiry-unattended" => expiry::while_away: "Deadlines pass with no driver up: the next supervisor carries them out",
+            "expiry-idle" => expiry::idle: "An idle timeout: never under another driver's command, and soon after it",
+            "selectors" => selectors::labels: "list, watch and delete by labels, which change on a live sandbox",
+        }
         Spec(witness: false) {
             "process" => process::identity: "User, working directory, host name and terminal, and their defaults",
             "stop-settings" => process::stop_settings: "The container's own stop signal and grace period",
@@ -175,6 +188,8 @@ fn once() -> &'static [Scenario] {
             "seccomp-spelling" => confinement::seccomp_spelling: "A profile with a BOM and capitals is applied, and one with a fault is refused",
             "apparmor" => confinement::apparmor: "An AppArmor profile that cannot be enforced is refused",
             "devices" reaches Host => confinement::devices: "A device with its access and name, and no other",
+            "profile-untrusted" => profile::untrusted: "No root, privileges or user namespaces, a read-only root and limits; its own settings win",
+            "usage" => usage::figures: "stats follows memory, CPU time and processes, and each exit has its run's",
             "oci-runtime" reaches Host => process::oci_runtime: "Another OCI runtime runs every container, and an unknown one is refused",
         }
         Network(witness: false) {
@@ -182,6 +197,11 @@ fn once() -> &'static [Scenario] {
             "network-names" reaches Host => network::names: "Extra hosts, name servers and search domains",
             "ports" reaches Host => network::ports: "Fixed and free ports, TCP and UDP, on loopback unless asked otherwise",
             "ports-taken" reaches Host => network::port_taken: "A port that is taken: start fails, and works once it is free",
+            "ports-stable" reaches Host => network::stable_ports: "A free host port stays the same through restart, recover and replace",
+            "expiry-connections" reaches Host => expiry::connections: "A detached command or an open connection is not idle, and a probe is",
+            "egress-public" reaches Host => egress::public: "No private address, host or neighbour, over IPv4 and IPv6; names and published ports work",
+            "egress-list" reaches Host => egress::listed: "Nothing, or just the listed addresses and ports; refused where it cannot hold",
+            "egress-restarts" reaches Host => egress::restarts: "The first packet is blocked after each kind of restart, with no driver up too",
             "ports-anchored" reaches Host => network::anchored: "Two workloads behind an anchor's address and ports, after recover too",
         }
         Network(witness: true) {
@@ -224,6 +244,7 @@ fn once() -> &'static [Scenario] {
             "image-volume" reaches Host => realistic::filled: "Its volume and a named one are filled as by cp -a, and are writable",
             "image-volume-kept" reaches Host => realistic::kept: "Its volume outlasts restart, recover, replace and a rollback",
             "image-volume-files" reaches Host => realistic::files: "A spec's files in its volume are writable, spare its data, and go with their container",
+            "image-snapshot" reaches Host => snapshots::round_trip: "A snapshot has the changes and deletions and nothing of the spec; list and remove",
             "image-credentials" reaches Host => images::credentials: "A login that is given, in Docker's config, missing or wrong",
         }
     }

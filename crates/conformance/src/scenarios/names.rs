@@ -6,10 +6,10 @@ use anyhow::{Context, Result, ensure};
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt, TryStreamExt};
 use sandbox_driver_api::{
-    Backoff, Capability, CopyOptions, DeleteOptions, ErrorKind, Event, ExecRequest, KillOptions,
-    Operation, PauseOptions, Phase, RecoverOptions, ReplaceOptions, SandboxDriver,
-    SandboxDriverExt, SandboxId, StartOptions, Status, SupervisorOptions, Timestamp, WatchOptions,
-    WatchStream,
+    Backoff, Capability, ContainerOptions, CopyOptions, DeleteOptions, ErrorKind, Event,
+    ExecRequest, KillOptions, LabelOptions, Operation, PauseOptions, Phase, RecoverOptions,
+    RenewOptions, ReplaceOptions, SandboxDriver, SandboxDriverExt, SandboxId, StartOptions, Status,
+    SupervisorOptions, Timestamp, WatchOptions, WatchStream,
 };
 
 use super::common::grace;
@@ -61,6 +61,24 @@ fn changes<'a>(
     if fixture.has(Capability::Replace) {
         let (spec, options) = (fixture.spec("web", "graceful"), ReplaceOptions::default());
         calls.push(("replace", call(driver.replace(spec, options.if_id(id())))));
+    }
+    if fixture.has(Capability::Expiry) {
+        let renewal = RenewOptions::default().ttl(wait_timeout()).if_id(id());
+        calls.push(("renew", call(driver.renew("web", renewal))));
+        calls
+            .push(("expire", call(driver.expire("web", SupervisorOptions::default().if_id(id())))));
+    }
+    if fixture.has(Capability::Relabel) {
+        calls.push((
+            "label",
+            call(driver.label("web", LabelOptions::default().set("a", "b").if_id(id()))),
+        ));
+    }
+    if fixture.has(Capability::Snapshots) {
+        calls.push((
+            "snapshot",
+            call(driver.snapshot("web", "stale", ContainerOptions::default().if_id(id()))),
+        ));
     }
     if fixture.has(Capability::Supervision) {
         let options = SupervisorOptions::default().if_id(id());

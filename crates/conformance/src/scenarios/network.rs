@@ -13,18 +13,18 @@ use crate::puppet::{Act, PORT};
 use crate::time::eventually;
 use crate::{Fault, Host};
 
-const CLIENT: &str = "client";
-const FIXED: u16 = 20_000;
+pub(super) const CLIENT: &str = "client";
+pub(super) const FIXED: u16 = 20_000;
 const INTERFACES: &str = "ip -o link show up | cut -d: -f2 | cut -d@ -f1 | xargs";
 const OWN_ADDRESS: &str = "ip -o -4 address show eth0 | awk '{ print $4 }' | cut -d/ -f1";
-const GATEWAY: &str = "ip route | awk '$1 == \"default\" { print $3 }'";
+pub(super) const GATEWAY: &str = "ip route | awk '$1 == \"default\" { print $3 }'";
 /// The port of busybox's DHCP server, which is its only program that listens for datagrams.
 const UDP_PORT: u16 = 67;
 const UDP_LISTENER: &str = "printf 'start 192.0.2.1\\nend 192.0.2.2\\nlease_file /leases\\n' >/dhcp
     udhcpd -f /dhcp >/dev/null 2>&1 &
     until netstat -lun | grep -q ':67 '; do sleep 0.02; done";
 
-async fn begin(fixture: &mut Fixture) -> Result<Host> {
+pub(super) async fn begin(fixture: &mut Fixture) -> Result<Host> {
     let host = fixture.host().await?;
     fixture.require(Capability::Networks).await?;
     let client =
@@ -37,19 +37,19 @@ async fn begin(fixture: &mut Fixture) -> Result<Host> {
 }
 
 /// A graceful puppet that serves `text` on a port. It listens before it can be told things.
-fn server(fixture: &Fixture, text: &str, port: u16) -> ContainerSpec {
+pub(super) fn server(fixture: &Fixture, text: &str, port: u16) -> ContainerSpec {
     fixture.script(&format!(
         "echo {text} >/www/index.html; httpd -p {port} -h /www && exec puppet graceful"
     ))
 }
 
 /// A sandbox on the default bridge that serves its own name.
-fn bridged(fixture: &Fixture, name: &str) -> SandboxSpec {
+pub(super) fn bridged(fixture: &Fixture, name: &str) -> SandboxSpec {
     SandboxSpec::new(name, server(fixture, name, PORT)).network(Network::Bridge)
 }
 
 /// A check that prints what is served at an address, or nothing.
-fn fetch(address: impl Into<SocketAddr>) -> String {
+pub(super) fn fetch(address: impl Into<SocketAddr>) -> String {
     format!("timeout 10 wget -q -O - http://{}/ 2>&-", address.into())
 }
 
@@ -57,14 +57,14 @@ fn on_loopback(port: u16) -> SocketAddr {
     (Ipv4Addr::LOCALHOST, port).into()
 }
 
-fn address(status: &Status) -> Result<IpAddr> {
+pub(super) fn address(status: &Status) -> Result<IpAddr> {
     match status.addresses[..] {
         [address] => Ok(address),
         _ => bail!("{} has the addresses {:?}", status.name, status.addresses),
     }
 }
 
-fn published(status: &Status, port: u16) -> Result<SocketAddr> {
+pub(super) fn published(status: &Status, port: u16) -> Result<SocketAddr> {
     let found = status.published(port).filter(|at| at.port() != 0);
     found.with_context(|| format!("{} has the ports {:?}", status.name, status.ports))
 }
@@ -306,6 +306,41 @@ pub(super) async fn release(fixture: &mut Fixture) -> Result<()> {
         }
         death.inject(fixture, &web).await.with_context(|| format!("in {death:?}"))?;
         all_released(fixture).await.with_context(|| format!("after {death:?}"))?;
+    }
+    Ok(())
+}
+
+pub(super) async fn stable_ports(fixture: &mut Fixture) -> Result<()> {
+    fixture.assume(Capability::StablePorts).await?;
+    begin(fixture).await?;
+    let udp = Port::new(UDP_PORT).protocol(Protocol::Udp);
+    let spec = bridged(fixture, "web").port(Port::new(PORT)).port(Port::new(PORT)).port(udp);
+    let (first, driver) = (fixture.run(spec.clone()).await?, fixture.driver().await?);
+    ensure!(first.ports.len() == 3, "its ports are {:?}", first.ports);
+    let steps = ["restart", "the runtime's own restart", "recover", "replace"];
+    for (run, step) in (2..).zip(steps) {
+        match step {
+            "restart" => _ = fixture.restart("web", super::common::grace(0)).await?,
+            "recover" => {
+                fixture.inject(Fault::Remove(first.main()?)).await?;
+                fixture.wait_any_exit("web", run - 1).await?;
+                fixture.recover("web").await?;
+            }
+            "replace" => {
+                _ = driver
+                    .replace(spec.clone().port(Port::new(PORT + 1)), Default::default())
+                    .await?
+            }
+            _ => {
+                fixture.allow_any_exit(&first.id, run - 1);
+                fixture.inject(Fault::Restart(first.main()?)).await?;
+            }
+        }
+        let now = fixture.wait_ready("web", run).await?;
+        let kept = first.ports.iter().all(|port| now.ports.contains(port));
+        ensure!(kept, "after {step} it has {:?}, and had {:?}", now.ports, first.ports);
+        let answers = [(&*fetch(published(&first, PORT)?), "web")];
+        fixture.check_inside(CLIENT, &answers).await.with_context(|| format!("after {step}"))?;
     }
     Ok(())
 }

@@ -8,12 +8,12 @@ use sandbox_driver_api::{
     SandboxSpec, Status,
 };
 
+use super::common::{FIRST_DELAY, supervise};
 use super::common::{OOM, WAIT_STATUS, grace};
 use crate::fixture::{Fixture, Live, provided};
 use crate::puppet::{self, Act};
 use crate::{Behaviour, Fault};
 
-const FIRST_DELAY: Duration = Duration::from_millis(100);
 /// Holds a probe's command once `/hold` exists, so that the daemon is killed while none is starting.
 ///
 /// dockerd asks the shim to start a command, and is killed; the shim opens the command's FIFOs, and
@@ -23,13 +23,6 @@ const GATE: &str = r#"[ -e /hold ] || exec "$@"; seq 40000; seq 40000 >&2; exec 
 
 fn frequent(probe: Probe) -> Probe {
     probe.period(Duration::from_millis(200)).timeout(Duration::from_secs(20)).failure_threshold(2)
-}
-
-async fn supervise(fixture: &mut Fixture) -> Result<()> {
-    let driver = fixture.driver().await?;
-    let supervising = provided(fixture.harness.supervise(driver, FIRST_DELAY), "supervisor")?;
-    fixture.tasks.spawn(async move { drop(supervising.await) });
-    Ok(())
 }
 
 pub(super) async fn readiness(fixture: &mut Fixture) -> Result<()> {

@@ -77,6 +77,21 @@ pub(super) fn capabilities_named(name: &str) -> Result<&'static [&'static str]> 
 }
 
 impl ContainerSpec {
+    /// The setting that takes away the filter on which `no_user_namespaces` rests, if one does.
+    pub(super) fn opens_user_namespaces(&self) -> Option<&'static str> {
+        self.seccomp.as_ref().map(|_| "seccomp").or(self.holds_any(&["CAP_SYS_ADMIN"]))
+    }
+
+    /// The first of these capabilities that it has.
+    pub(super) fn holds_any(&self, names: &[&'static str]) -> Option<&'static str> {
+        let held = |name: &&str| self.linux_capabilities().any(|(own, held)| held && own == *name);
+        names
+            .iter()
+            .copied()
+            .find(held)
+            .map(|name| if self.privileged { "privileged" } else { name })
+    }
+
     /// Each Linux capability in the order of their bits, named like `CAP_KILL`, and whether the
     /// container has it. One that is named in `cap_add` or `cap_drop` goes before an `ALL`.
     pub fn linux_capabilities(&self) -> impl Iterator<Item = (String, bool)> + use<> {

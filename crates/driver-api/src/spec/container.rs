@@ -12,9 +12,21 @@ use crate::written::{is_default, span};
 
 /// Hands the optional fields of a container to a macro. A flat spec file has them too, and serde
 /// cannot refuse the unknown keys of a flattened struct, so both types are made from this list.
+///
+/// A profile turns the `switches` on, so for them a `false` that was given differs from none.
 macro_rules! with_container_fields {
     ($define:ident) => {
         $define! {
+            switches {
+                /// Run the command under an init process that forwards signals and reaps children.
+                init,
+                /// Make the root file system read-only.
+                read_only,
+                /// Keep setuid programs and file capabilities from raising privileges.
+                no_new_privileges,
+                /// Keep it from making user namespaces, whatever the runtime's own filter allows.
+                no_user_namespaces,
+            }
             /// Takes the place of the image's entrypoint, and of its command too.
             entrypoint: Option<Vec<String>>,
             /// Takes the place of the image's command.
@@ -29,8 +41,6 @@ macro_rules! with_container_fields {
             workdir: Option<String>,
             /// Give the command a terminal. Its two output streams are then one.
             tty: bool,
-            /// Run the command under an init process that forwards signals and reaps children.
-            init: bool,
             /// The signal that asks it to end. The default is the image's, or SIGTERM.
             stop_signal: Option<Signal>,
             /// How long it gets after that, unless the call says. The default is 10 s.
@@ -43,8 +53,6 @@ macro_rules! with_container_fields {
             tmpfs: Vec<Tmpfs>,
             /// Files and secrets that are in place before the first start.
             files: Vec<File>,
-            /// Make the root file system read-only.
-            read_only: bool,
             /// The memory limit, with no swap on top.
             memory: Option<ByteSize>,
             /// The limit on CPU time.
@@ -57,8 +65,6 @@ macro_rules! with_container_fields {
             cap_add: Vec<String>,
             /// Linux capabilities taken from the default set, or `ALL`.
             cap_drop: Vec<String>,
-            /// Keep setuid programs and file capabilities from raising privileges.
-            no_new_privileges: bool,
             /// Give it every capability and device, and no seccomp or AppArmor confinement.
             privileged: bool,
             /// Takes the place of the default seccomp filter.
@@ -77,38 +83,131 @@ macro_rules! with_container_fields {
 pub(super) use with_container_fields;
 
 macro_rules! define {
-    ($($(#[$meta:meta])* $field:ident: $type:ty,)+) => {
+    (
+        switches { $(#[doc = $doc:literal] $switch:ident,)+ }
+        $(#[doc = $field_doc:literal] $(#[serde($($serde:tt)+)] #[schemars($($schemars:tt)+)])? $field:ident: $type:ty,)+
+    ) => {
         /// One workload container.
-        #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-        #[serde(deny_unknown_fields)]
+        #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        #[serde(from = "Written", into = "Written")]
         #[non_exhaustive]
         pub struct ContainerSpec {
             /// Its name within the sandbox. The default is `main`.
-            #[serde(default = "ContainerSpec::default_name")]
             pub name: String,
             /// Its image.
             pub image: String,
+            $(#[doc = $field_doc] pub $field: $type,)+
+            $(#[doc = $doc] pub $switch: bool,)+
+            pub(super) switched_off: SwitchedOff,
+        }
+
+        /// The switches that were set to `false`, and not merely left so.
+        #[derive(Clone, Copy, Debug, Default, Eq)]
+        pub(super) struct SwitchedOff {
+            $(pub $switch: bool,)+
+        }
+
+        /// One workload container.
+        #[derive(Serialize, Deserialize, JsonSchema)]
+        #[serde(deny_unknown_fields, rename = "ContainerSpec")]
+        struct Written {
+            /// Its name within the sandbox. The default is `main`.
+            #[serde(default = "ContainerSpec::default_name")]
+            name: String,
+            /// Its image.
+            image: String,
             $(
-                $(#[$meta])*
+                #[doc = $field_doc]
+                $(#[serde($($serde)+)] #[schemars($($schemars)+)])?
                 #[serde(default, skip_serializing_if = "is_default")]
-                pub $field: $type,
+                $field: $type,
             )+
+            $(#[doc = $doc] #[serde(skip_serializing_if = "is_default")] $switch: Option<bool>,)+
+        }
+
+        impl From<Written> for ContainerSpec {
+            fn from(Written { name, image, $($field,)+ $($switch,)+ }: Written) -> Self {
+                let mut spec = Self { name, $($field,)+ ..Self::new(image) };
+                $(spec = $switch.into_iter().fold(spec, Self::$switch);)+
+                spec
+            }
+        }
+
+        impl From<ContainerSpec> for Written {
+            fn from(spec: ContainerSpec) -> Self {
+                Self {
+                    name: spec.name,
+                    image: spec.image,
+                    $($field: spec.$field,)+
+                    $($switch: (spec.$switch || spec.switched_off.$switch).then_some(spec.$switch),)+
+                }
+            }
         }
 
         impl ContainerSpec {
             /// A container named `main` that runs the image's own command.
             pub fn new(image: impl Into<String>) -> Self {
-                Self { name: Self::default_name(), image: image.into(), $($field: Default::default(),)+ }
+                Self {
+                    name: Self::default_name(),
+                    image: image.into(),
+                    $($field: Default::default(),)+
+                    $($switch: false,)+
+                    switched_off: SwitchedOff::default(),
+                }
             }
 
             /// The names of the optional fields that are set, for a driver to refuse by name.
             pub fn fields_in_use(&self) -> impl Iterator<Item = &'static str> + use<> {
-                [$((!is_default(&self.$field)).then_some(stringify!($field)),)+].into_iter().flatten()
+                [
+                    $((!is_default(&self.$field)).then_some(stringify!($field)),)+
+                    $(self.$switch.then_some(stringify!($switch)),)+
+                ]
+                .into_iter()
+                .flatten()
             }
+
+            /// The same with each switch set to what it is, so that no profile changes it. For
+            /// drivers that store a spec in a form of their own.
+            #[must_use]
+            pub fn with_switches_set(mut self) -> Self {
+                $(self.switched_off.$switch = !self.$switch;)+
+                self
+            }
+
+            /// A switch that was set to `false`, if any was.
+            pub(super) fn switch_set_off(&self) -> Option<&'static str> {
+                [$(self.switched_off.$switch.then_some(stringify!($switch)),)+].into_iter().flatten().next()
+            }
+
+            $(
+                #[doc = concat!("Sets [`", stringify!($switch), "`](field@Self::", stringify!($switch), "). No profile overrides that.")]
+                #[must_use]
+                pub fn $switch(mut self, $switch: bool) -> Self {
+                    (self.$switch, self.switched_off.$switch) = ($switch, !$switch);
+                    self
+                }
+            )+
         }
     };
 }
 with_container_fields!(define);
+
+/// Two specs with the same values are equal, however they came by them.
+impl PartialEq for SwitchedOff {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl JsonSchema for ContainerSpec {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        Written::schema_name()
+    }
+
+    fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        Written::json_schema(generator)
+    }
+}
 
 impl ContainerSpec {
     fn default_name() -> String {
@@ -141,20 +240,17 @@ impl ContainerSpec {
     setter!(user: Option<impl Into<String>>);
     setter!(workdir: Option<impl Into<String>>);
     setter!(tty: bool);
-    setter!(init: bool);
     setter!(stop_signal: Option<Signal>);
     setter!(stop_grace: Option<Duration>);
     adder!(volume => volumes: Mount);
     adder!(tmpfs => tmpfs: Tmpfs);
     adder!(file => files: File);
-    setter!(read_only: bool);
     setter!(memory: Option<ByteSize>);
     setter!(cpus: Option<Cpus>);
     setter!(pids: Option<u32>);
     setter!(log_size: Option<ByteSize>);
     adder!(cap_add => cap_add: impl Into<String>);
     adder!(cap_drop => cap_drop: impl Into<String>);
-    setter!(no_new_privileges: bool);
     setter!(privileged: bool);
     setter!(seccomp: Option<Seccomp>);
     setter!(apparmor: Option<impl Into<String>>);

@@ -10,14 +10,17 @@ use serde::Deserialize;
 
 use super::container::with_container_fields;
 use super::{
-    AnchorSpec, ByteSize, ContainerSpec, Cpus, Device, Env, File, Mount, Network, Port, Probe,
-    RestartPolicy, Seccomp, Tmpfs,
+    AnchorSpec, ByteSize, ContainerSpec, Cpus, Device, Egress, EgressRule, Env, File, Mount,
+    Network, OnExpiry, Port, Probe, Profile, RestartPolicy, Seccomp, Tmpfs,
 };
 use crate::written::{is_default, span};
 use crate::{Error, PullPolicy, Result, Signal};
 
 macro_rules! define {
-    ($($(#[$meta:meta])* $field:ident: $type:ty,)+) => {
+    (
+        switches { $(#[doc = $doc:literal] $switch:ident,)+ }
+        $($(#[$meta:meta])* $field:ident: $type:ty,)+
+    ) => {
         #[derive(Deserialize, JsonSchema)]
         #[serde(deny_unknown_fields)]
         #[schemars(inline)]
@@ -57,6 +60,26 @@ macro_rules! define {
             /// When a supervisor brings it back.
             #[serde(default)]
             pub restart: RestartPolicy,
+            /// A set of defaults. Whatever the spec itself sets wins.
+            #[serde(default, skip_serializing_if = "is_default")]
+            pub profile: Option<Profile>,
+            /// Where it may connect to. The default is `all`, or with an allow list `none`.
+            #[serde(default, skip_serializing_if = "is_default")]
+            pub egress: Option<Egress>,
+            /// Where it may connect to on top of that.
+            #[serde(default, skip_serializing_if = "is_default")]
+            pub egress_allow: Vec<EgressRule>,
+            /// How long after its creation it expires, unless it is renewed.
+            #[serde(default, skip_serializing_if = "is_default", with = "span")]
+            #[schemars(with = "Option<String>")]
+            pub ttl: Option<Duration>,
+            /// How long it may go without a command, a connection or a copy before it expires.
+            #[serde(default, skip_serializing_if = "is_default", with = "span")]
+            #[schemars(with = "Option<String>")]
+            pub idle_timeout: Option<Duration>,
+            /// What a supervisor does then. The default is to stop it.
+            #[serde(default, skip_serializing_if = "is_default")]
+            pub on_expiry: OnExpiry,
             /// Settings for the anchor.
             pub anchor: Option<AnchorSpec>,
             /// The workloads. A single one may stand here without a list, from `image` on.
@@ -64,16 +87,18 @@ macro_rules! define {
             /// The image of the only workload.
             image: Option<String>,
             $($(#[$meta])* #[serde(default, skip_serializing_if = "is_default")] $field: $type,)+
+            $(#[doc = $doc] $switch: Option<bool>,)+
         }
 
         impl SpecFile {
             /// The workloads: those of the list, or else the one that stands without it.
             pub(super) fn take_containers(&mut self) -> Result<Vec<ContainerSpec>> {
-                let flat = ContainerSpec {
+                let mut flat = ContainerSpec {
                     $($field: std::mem::take(&mut self.$field),)+
                     ..ContainerSpec::new(self.image.take().unwrap_or_default())
                 };
-                containers(flat, self.containers.take())
+                $(flat = self.$switch.into_iter().fold(flat, ContainerSpec::$switch);)+
+                containers(flat, self.containers.take(), self.profile.is_some())
             }
         }
     };
@@ -83,12 +108,14 @@ with_container_fields!(define);
 fn containers(
     flat: ContainerSpec,
     listed: Option<Vec<ContainerSpec>>,
+    has_profile: bool,
 ) -> Result<Vec<ContainerSpec>> {
     let Some(listed) = listed else {
         require!(!flat.image.is_empty(), "the spec needs an image, or [[containers]]");
         return Ok(vec![flat]);
     };
-    match (!flat.image.is_empty()).then_some("image").or(flat.fields_in_use().next()) {
+    let set = flat.fields_in_use().next().or(flat.switch_set_off().filter(|_| has_profile));
+    match (!flat.image.is_empty()).then_some("image").or(set) {
         Some(key) => Err(Error::invalid(format!(
             "with [[containers]], the key {key} belongs inside each container"
         ))),

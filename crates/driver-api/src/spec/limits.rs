@@ -61,3 +61,9 @@ pub const MANIFEST_BYTES: u64 = 16 << 20;
 
 /// The size of a seccomp profile, of Docker's config file, or of a credential helper's answer.
 pub const SETTINGS_BYTES: u64 = 4 << 20;
+/// The shortest `ttl` or `idle_timeout`.
+pub const SHORTEST_LIFETIME: Duration = Duration::from_millis(100);
+/// The longest one.
+pub const LONGEST_LIFETIME: Duration = Duration::from_secs(3650 * 24 * 3600);
+/// The size of a selector.
+pub const SELECTOR_BYTES: usize = 64 << 10;

@@ -1,4 +1,4 @@
-//! When a sandbox is restarted, and when its images are pulled.
+//! When a sandbox is restarted, when its images are pulled, and what its expiry does.
 
 words! {
     /// When a supervisor brings a sandbox back. Each policy includes the one before it.
@@ -27,5 +27,17 @@ words! {
         Always = "always",
         /// Never.
         Never = "never",
+    }
+}
+
+words! {
+    /// What a supervisor does to a sandbox that has expired.
+    #[derive(Default)]
+    OnExpiry("an action on expiry") {
+        /// Stop it. Its files stay, and `start` gives it a new lifetime.
+        #[default]
+        Stop = "stop",
+        /// Delete it, with the volumes of its images. Named volumes stay.
+        Delete = "delete",
     }
 }

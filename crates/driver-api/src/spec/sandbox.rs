@@ -2,13 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::file::SpecFile;
-use super::{AnchorSpec, ContainerSpec, Network, Port, PullPolicy, RestartPolicy};
-use crate::written::is_default;
+use super::{
+    AnchorSpec, ContainerSpec, Egress, EgressRule, Network, OnExpiry, Port, Profile, PullPolicy,
+    RestartPolicy,
+};
+use crate::written::{is_default, span};
 use crate::{Error, Result};
 
 /// One or more workload containers under a name.
@@ -57,6 +61,26 @@ pub struct SandboxSpec {
     pub guest: Option<bool>,
     /// When a supervisor brings it back.
     pub restart: RestartPolicy,
+    /// A set of defaults. Whatever the spec itself sets wins.
+    #[serde(skip_serializing_if = "is_default")]
+    pub profile: Option<Profile>,
+    /// Where it may connect to. The default is `all`, or with an allow list `none`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub egress: Option<Egress>,
+    /// Where it may connect to on top of that.
+    #[serde(skip_serializing_if = "is_default")]
+    pub egress_allow: Vec<EgressRule>,
+    /// How long after its creation it expires, unless it is renewed.
+    #[serde(skip_serializing_if = "is_default", with = "span")]
+    #[schemars(with = "Option<String>")]
+    pub ttl: Option<Duration>,
+    /// How long it may go without a command, a connection or a copy before it expires.
+    #[serde(skip_serializing_if = "is_default", with = "span")]
+    #[schemars(with = "Option<String>")]
+    pub idle_timeout: Option<Duration>,
+    /// What a supervisor does then. The default is to stop it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub on_expiry: OnExpiry,
     /// Settings for the anchor. A sandbox with several containers has one even without them.
     pub anchor: Option<AnchorSpec>,
     /// The workloads, started in this order.
@@ -79,6 +103,12 @@ impl SandboxSpec {
             pull: PullPolicy::default(),
             guest: None,
             restart: RestartPolicy::default(),
+            profile: None,
+            egress: None,
+            egress_allow: Vec::new(),
+            ttl: None,
+            idle_timeout: None,
+            on_expiry: OnExpiry::default(),
             anchor: None,
             containers: vec![container],
         }
@@ -109,6 +139,12 @@ impl SandboxSpec {
     setter!(guest: Option<bool>);
     setter!(restart: RestartPolicy);
     setter!(anchor: Option<AnchorSpec>);
+    setter!(profile: Option<Profile>);
+    setter!(egress: Option<Egress>);
+    adder!(egress_allow => egress_allow: EgressRule);
+    setter!(ttl: Option<Duration>);
+    setter!(idle_timeout: Option<Duration>);
+    setter!(on_expiry: OnExpiry);
 
     /// The names of the optional fields that are set, here or in a container, for a driver to
     /// refuse by name.
@@ -128,10 +164,21 @@ impl SandboxSpec {
             ("pull", is_default(&self.pull)),
             ("guest", self.guest.is_none()),
             ("restart", is_default(&self.restart)),
+            ("profile", self.profile.is_none()),
+            ("egress", self.egress.is_none()),
+            ("egress_allow", self.egress_allow.is_empty()),
+            ("ttl", self.ttl.is_none()),
+            ("idle_timeout", self.idle_timeout.is_none()),
+            ("on_expiry", is_default(&self.on_expiry)),
             ("anchor", self.effective_anchor().is_none()),
         ];
         let own = own.into_iter().filter_map(|(field, unset)| (!unset).then_some(field));
         own.chain(self.containers.iter().flat_map(ContainerSpec::fields_in_use)).collect()
+    }
+
+    /// The policy beneath its allow list, whether it names one or not.
+    pub fn effective_egress(&self) -> Egress {
+        self.egress.unwrap_or(if self.egress_allow.is_empty() { Egress::All } else { Egress::None })
     }
 
     /// The anchor that the sandbox gets, whether it asks for one or only needs one.
@@ -158,6 +205,12 @@ impl TryFrom<SpecFile> for SandboxSpec {
             pull: file.pull,
             guest: file.guest,
             restart: file.restart,
+            profile: file.profile,
+            egress: file.egress,
+            egress_allow: file.egress_allow,
+            ttl: file.ttl,
+            idle_timeout: file.idle_timeout,
+            on_expiry: file.on_expiry,
             anchor: file.anchor,
         })
     }

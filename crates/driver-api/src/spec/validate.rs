@@ -6,14 +6,23 @@ use std::time::Duration;
 use super::capabilities::capabilities_named;
 use super::names::name;
 use super::{
-    AnchorSpec, ByteSize, Check, ContainerSpec, Env, Mount, MountSource, Namespace, Network, Probe,
-    SandboxSpec, Seccomp, limits,
+    AnchorSpec, ByteSize, Check, ContainerSpec, Egress, Env, Mount, MountSource, Namespace,
+    Network, Probe, SandboxSpec, Seccomp, limits,
 };
 use crate::Result;
 
 impl SandboxSpec {
-    /// Checks the spec without a runtime. The error names the field.
+    /// Checks the spec, as its profile leaves it, without a runtime. The error names the field.
     pub fn validate(&self) -> Result<()> {
+        self.check()?;
+        match self.profile {
+            Some(profile) => (self.clone().with_profile_applied().check())
+                .map_err(|error| error.context(format!("with the profile {profile}"))),
+            None => Ok(()),
+        }
+    }
+
+    fn check(&self) -> Result<()> {
         name("sandbox name", &self.name)?;
         let (count, most) = (self.containers.len(), limits::CONTAINERS);
         require!((1..=most).contains(&count), "a sandbox has 1 to {most} containers, not {count}");
@@ -24,6 +33,10 @@ impl SandboxSpec {
         self.labels.iter().try_for_each(|(key, value)| label(key, value))?;
 
         network(self)?;
+        egress(self)?;
+        for (field, time) in [("ttl", self.ttl), ("idle_timeout", self.idle_timeout)] {
+            time.into_iter().try_for_each(|time| time_limit(field, time))?;
+        }
         if let Some(runtime) = &self.runtime {
             word("runtime", runtime, "_.-/")?;
         }
@@ -81,6 +94,40 @@ fn network(spec: &SandboxSpec) -> Result<()> {
     Ok(())
 }
 
+fn egress(spec: &SandboxSpec) -> Result<()> {
+    list("egress_allow", spec.egress_allow.len())?;
+    let (policy, has_list) = (spec.effective_egress(), !spec.egress_allow.is_empty());
+    if policy == Egress::All {
+        require!(!has_list, "egress_allow would allow nothing more than egress all");
+        return Ok(());
+    }
+    if spec.network == Network::None {
+        let opens = has_list || policy == Egress::Public;
+        require!(!opens, "egress opens nothing on the network none: use bridge, or a named one");
+        return Ok(());
+    }
+    require!(
+        spec.network.is_bridged(),
+        "egress cannot be enforced on the network {}",
+        spec.network
+    );
+    // With these a workload can take another's place on the bridge, or leave its namespace.
+    let escapes = ["CAP_NET_ADMIN", "CAP_NET_RAW", "CAP_SYS_ADMIN", "CAP_SYS_MODULE"];
+    match spec.containers.iter().find_map(|c| Some((&c.name, c.holds_any(&escapes)?))) {
+        Some((name, setting)) => Err(crate::Error::invalid(format!(
+            "egress cannot be enforced on the container {name}, which has {setting}"
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// A `ttl` or an `idle_timeout`.
+pub(crate) fn time_limit(field: &str, time: Duration) -> Result<()> {
+    let sane = limits::SHORTEST_LIFETIME..=limits::LONGEST_LIFETIME;
+    require!(sane.contains(&time), "{field} must be from 100ms to 3650 days");
+    Ok(())
+}
+
 fn list(field: &str, count: usize) -> Result<()> {
     require!(count <= limits::LIST_ITEMS, "{field} has more than {} items", limits::LIST_ITEMS);
     Ok(())
@@ -118,7 +165,7 @@ fn text_bytes(spec: &ContainerSpec) -> usize {
     words.chain(env).map(|text| text.len() + 1).chain(files).sum()
 }
 
-fn label(key: &str, value: &str) -> Result<()> {
+pub(crate) fn label(key: &str, value: &str) -> Result<()> {
     let (most, reserved) = (limits::LABEL_BYTES, limits::RESERVED_LABEL_PREFIX);
     require!(!key.is_empty(), "a label has an empty key");
     require!(key.len() + value.len() <= most, "the label {key:.64} is larger than {most} bytes");
@@ -278,6 +325,9 @@ fn security(spec: &ContainerSpec) -> Result<()> {
         }
         let known = !device.access.is_empty() && device.access.chars().all(|c| "rwm".contains(c));
         require!(known, "the access to {} must be any of r, w and m", device.source);
+    }
+    if let Some(setting) = spec.opens_user_namespaces().filter(|_| spec.no_user_namespaces) {
+        return Err(crate::Error::invalid(format!("{setting} would override no_user_namespaces")));
     }
     let confines = !spec.cap_drop.is_empty() || spec.seccomp.is_some() || spec.apparmor.is_some();
     require!(

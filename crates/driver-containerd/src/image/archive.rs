@@ -9,14 +9,10 @@ use sandbox_driver_api::{Error, Result};
 use sandbox_driver_core::archive::Compression;
 use sandbox_driver_core::backend::Reference;
 use sandbox_driver_core::load::Blobs;
-use serde_json::json;
 
-use super::content::{self, digest};
-use super::stored::{Image, MANIFEST, descriptor, name_image};
+use super::content;
+use super::stored::{CONFIG, LAYER, descriptor, publish};
 use crate::client::Client;
-
-const CONFIG: &str = "application/vnd.oci.image.config.v1+json";
-const LAYER: &str = "application/vnd.oci.image.layer.v1.tar";
 
 pub(crate) async fn import(client: &Client, snapshotter: &str, path: &Path) -> Result<Vec<String>> {
     let owned = path.to_owned();
@@ -37,35 +33,16 @@ async fn import_images(client: &Client, snapshotter: &str, archive: &Blobs) -> R
     let mut loaded = Vec::new();
     for saved in &archive.images {
         let config = upload(client, archive, &saved.config, CONFIG).await?;
-        let mut references = HashMap::from([(
-            "containerd.io/gc.ref.content.config".to_owned(),
-            config.digest.clone(),
-        )]);
         let mut layers = Vec::new();
-        for (index, name) in saved.layers.iter().flatten().enumerate() {
-            let layer = upload(client, archive, name, LAYER).await?;
-            references
-                .insert(format!("containerd.io/gc.ref.content.l.{index}"), layer.digest.clone());
-            layers.push(describe(&layer));
+        for name in saved.layers.iter().flatten() {
+            layers.push(upload(client, archive, name, LAYER).await?);
         }
-        let manifest = json!({"schemaVersion": 2, "mediaType": MANIFEST, "config": describe(&config), "layers": layers});
-        let manifest = manifest.to_string().into_bytes();
-        let target = descriptor(MANIFEST.to_owned(), digest(&manifest), manifest.len() as u64);
-        content::write(client, &target, references, io::Cursor::new(manifest)).await?;
-
         let tags = saved.repo_tags.iter().flatten();
         let mut names: Vec<_> = tags.map(|tag| Reference::new(tag).to_string()).collect();
         if names.is_empty() {
-            names.push(config.digest);
+            names.push(config.digest.clone());
         }
-        // An image gets its name only once it is known to unpack.
-        Image::read(client, names[0].clone(), target.digest.clone())
-            .await?
-            .unpack(client, snapshotter)
-            .await?;
-        for name in &names {
-            name_image(client, name, &target).await?;
-        }
+        publish(client, snapshotter, (&config, &layers), &names).await?;
         loaded.extend(names);
     }
     Ok(loaded)
@@ -87,8 +64,4 @@ async fn upload(
     let described = descriptor(format!("{media_type}{suffix}"), blob.digest.clone(), blob.size);
     content::write(client, &described, HashMap::new(), bytes).await?;
     Ok(described)
-}
-
-fn describe(blob: &Descriptor) -> serde_json::Value {
-    json!({"mediaType": blob.media_type, "digest": blob.digest, "size": blob.size})
 }

@@ -9,11 +9,11 @@ use containerd_client::services::v1::{
 use containerd_client::tonic::Code;
 use containerd_client::types::Descriptor;
 use futures::{StreamExt, TryStreamExt};
-use sandbox_driver_api::{Error, Result};
+use sandbox_driver_api::{Error, Reader, Result};
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 use tokio::io::AsyncRead;
-use tokio_util::io::ReaderStream;
+use tokio_util::io::{ReaderStream, StreamReader};
 
 use crate::client::Client;
 
@@ -24,6 +24,18 @@ const JSON_BYTES: i64 = 16 << 20;
 pub(super) async fn has(client: &Client, digest: &str) -> Result<bool> {
     let request = client.request(InfoRequest { digest: digest.to_owned() });
     Ok(client.unless(Code::NotFound, client.api.content().info(request).await)?.is_some())
+}
+
+/// A blob's bytes.
+pub(super) async fn read(client: &Client, digest: &str) -> Result<Reader> {
+    let request =
+        client.request(ReadContentRequest { digest: digest.to_owned(), offset: 0, size: 0 });
+    let (chunks, client) =
+        (client.answer(client.api.content().read(request).await)?, client.clone());
+    let chunks = chunks.map_ok(|chunk| bytes::Bytes::from(chunk.data));
+    Ok(Box::pin(StreamReader::new(
+        chunks.map_err(move |status| std::io::Error::other(client.error(&status))),
+    )))
 }
 
 pub(super) async fn read_json<T: DeserializeOwned>(client: &Client, digest: &str) -> Result<T> {

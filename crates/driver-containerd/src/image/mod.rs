@@ -1,10 +1,12 @@
-//! Images: pulling, importing and using them.
+//! Images: pulling, importing, making and using them.
 
 mod archive;
 mod content;
 mod hosts;
+pub(crate) mod names;
 mod pull;
 mod registry;
+mod snapshot;
 mod stored;
 #[cfg(test)]
 mod tests;

@@ -1,6 +1,7 @@
 //! The images that containerd has: finding one, reading its config, and unpacking its layers.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, HashMap};
+use std::io;
 
 use containerd_client::services::v1::snapshots::{
     CommitSnapshotRequest, PrepareSnapshotRequest, StatSnapshotRequest,
@@ -11,17 +12,20 @@ use containerd_client::services::v1::{
 };
 use containerd_client::tonic::Code;
 use containerd_client::types::Descriptor as Stored;
-use sandbox_driver_api::{Error, ImageInfo, Result};
+use sandbox_driver_api::{Error, ImageInfo, ImageSummary, Result};
 use sandbox_driver_core::backend::{
-    Descriptor, INDEX_DEPTH, Manifest, Platform, Reference, image_info_with_volumes,
+    Descriptor, INDEX_DEPTH, Manifest, Platform, Reference, image_info_with_volumes, parse_time,
 };
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::content::{self, digest};
 use crate::client::Client;
 
 pub(super) const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
+
+pub(super) const CONFIG: &str = "application/vnd.oci.image.config.v1+json";
+pub(super) const LAYER: &str = "application/vnd.oci.image.layer.v1.tar";
 
 /// An image for this host's platform.
 pub(crate) struct Image {
@@ -29,6 +33,7 @@ pub(crate) struct Image {
     pub manifest_digest: String,
     config_digest: String,
     config: Value,
+    created: Value,
     layers: Vec<Descriptor>,
     diff_ids: Vec<String>,
 }
@@ -37,6 +42,8 @@ pub(crate) struct Image {
 struct Configuration {
     #[serde(default)]
     config: Value,
+    #[serde(default)]
+    created: Value,
     rootfs: RootFs,
 }
 
@@ -58,18 +65,26 @@ impl Image {
         Ok(None)
     }
 
-    /// The digest of the manifest or index behind each name. containerd sends no list over 16 MiB
+    /// The names of each manifest or index, by its digest. containerd sends no list over 16 MiB
     /// and has no pages, so a longer one is asked for in parts, by the digests' first digits.
-    pub(crate) async fn targets(client: &Client) -> Result<BTreeSet<String>> {
-        let (mut found, mut prefixes) = (BTreeSet::new(), vec![String::new()]);
+    pub(crate) async fn targets(client: &Client) -> Result<BTreeMap<String, Vec<String>>> {
+        let (mut found, mut prefixes) = (BTreeMap::<_, Vec<_>>::new(), vec![String::new()]);
         let mut images = client.api.images().max_decoding_message_size(usize::MAX);
         while let Some(prefix) = prefixes.pop() {
             let filters = vec![format!("target.digest~=\":{prefix}\"")];
             let listed = images.list(client.request(ListImagesRequest { filters })).await;
             match client.unless(Code::ResourceExhausted, listed)? {
-                Some(part) => found
-                    .extend(part.images.into_iter().filter_map(|image| Some(image.target?.digest))),
-                None if prefix.len() == 64 => _ = found.insert(format!("sha256:{prefix}")),
+                Some(part) => {
+                    for image in part.images {
+                        found
+                            .entry(image.target.unwrap_or_default().digest)
+                            .or_default()
+                            .push(image.name);
+                    }
+                }
+                None if prefix.len() == 64 => {
+                    _ = found.insert(format!("sha256:{prefix}"), Vec::new())
+                }
                 None => prefixes.extend((0..16).map(|digit| format!("{prefix}{digit:x}"))),
             }
         }
@@ -81,7 +96,7 @@ impl Image {
             let manifest: Manifest = content::read_json(client, &digest).await?;
             if let Some(config) = manifest.config {
                 let config_digest = config.digest;
-                let Configuration { config, rootfs } =
+                let Configuration { config, created, rootfs } =
                     content::read_json(client, &config_digest).await?;
                 let layers = manifest.layers.unwrap_or_default();
                 if rootfs.diff_ids.len() != layers.len() {
@@ -90,7 +105,15 @@ impl Image {
                     )));
                 }
                 let (manifest_digest, diff_ids) = (digest, rootfs.diff_ids);
-                return Ok(Self { name, manifest_digest, config_digest, config, layers, diff_ids });
+                return Ok(Self {
+                    name,
+                    manifest_digest,
+                    config_digest,
+                    config,
+                    created,
+                    layers,
+                    diff_ids,
+                });
             }
             // Whoever fetched the image may have chosen another variant.
             let mut fetched = None;
@@ -107,6 +130,30 @@ impl Image {
 
     pub(crate) fn info(&self) -> ImageInfo {
         image_info_with_volumes(&self.config_digest, &self.config)
+    }
+
+    /// It has no names yet. Its size is that of its layers as they were fetched.
+    pub(super) fn summary(&self) -> ImageSummary {
+        let size = self.layers.iter().fold(0, |all: u64, layer| all.saturating_add(layer.size));
+        let mut summary = ImageSummary::new(self.info().id, Vec::new(), size);
+        summary.created_at = self.created.as_str().and_then(|at| parse_time(at).ok()?);
+        summary
+    }
+
+    pub(super) fn layer_descriptors(&self) -> Vec<Stored> {
+        // An OCI manifest takes only the OCI's names for the same formats.
+        let kind = |own: &str| {
+            own.replace("vnd.docker.image.rootfs.diff.tar.", "vnd.oci.image.layer.v1.tar+")
+        };
+        self.layers
+            .iter()
+            .map(|own| descriptor(kind(&own.media_type), own.digest.clone(), own.size))
+            .collect()
+    }
+
+    /// The whole of its configuration.
+    pub(super) async fn config_file(&self, client: &Client) -> Result<Value> {
+        content::read_json(client, &self.config_digest).await
     }
 
     pub(crate) fn stop_signal(&self) -> Option<String> {
@@ -180,6 +227,32 @@ async fn apply(
     client
         .unless(Code::AlreadyExists, client.api.snapshots().commit(client.request(request)).await)
         .map(drop)
+}
+
+/// Writes the manifest of a config and layers that are stored, and names it once it is known to unpack.
+pub(super) async fn publish(
+    client: &Client,
+    snapshotter: &str,
+    (config, layers): (&Stored, &[Stored]),
+    names: &[String],
+) -> Result<()> {
+    let describe = |blob: &Stored| json!({"mediaType": blob.media_type, "digest": blob.digest, "size": blob.size});
+    let parts = layers.iter().enumerate().map(|(index, layer)| (format!("l.{index}"), layer));
+    let parts = parts.chain([("config".to_owned(), config)]);
+    let references: HashMap<_, _> = parts
+        .map(|(part, blob)| (format!("containerd.io/gc.ref.content.{part}"), blob.digest.clone()))
+        .collect();
+    let layers: Vec<_> = layers.iter().map(describe).collect();
+    let manifest = json!({"schemaVersion": 2, "mediaType": MANIFEST, "config": describe(config), "layers": layers});
+    let manifest = manifest.to_string().into_bytes();
+    let target = descriptor(MANIFEST.to_owned(), digest(&manifest), manifest.len() as u64);
+    content::write(client, &target, references, io::Cursor::new(manifest)).await?;
+    let first = names.first().cloned().unwrap_or_default();
+    Image::read(client, first, target.digest.clone()).await?.unpack(client, snapshotter).await?;
+    for name in names {
+        name_image(client, name, &target).await?;
+    }
+    Ok(())
 }
 
 pub(super) async fn name_image(client: &Client, name: &str, target: &Stored) -> Result<()> {

@@ -5,7 +5,7 @@ pub(crate) mod names;
 use std::path::{Path, PathBuf};
 
 use sandbox_driver_api::{ContainerId, Error, Network, Port, Result};
-use sandbox_driver_core::backend::{Endpoints, network_not_found};
+use sandbox_driver_core::backend::{Endpoints, network_not_found, not_a_bridge};
 use serde_json::{Value, json};
 use tokio::fs;
 
@@ -108,12 +108,20 @@ impl Networks<'_> {
             format!("env\tPATH\t{}", programs::USUAL_PATH),
             format!("lock\t{}", self.data.leases().join("lock").display()),
         ];
+        let steps = config["plugins"].as_array().map_or(std::slice::from_ref(&config), |all| all);
+        if let Some(mac) = &settings.mac_address {
+            if steps.first().is_none_or(|first| first["type"] != "bridge") {
+                return Err(not_a_bridge(config["name"].as_str().unwrap_or_default()));
+            }
+            lines.push(format!("env\tCNI_ARGS\tIgnoreUnknown=1;MAC={mac}"));
+            lines.push(format!("expect\t{mac}"));
+        }
         for stored in &settings.ports {
             let Port { protocol, host_ip, host_port, port, .. } = stored.port()?;
             lines.push(format!("port\t{protocol}\t{host_ip}\t{host_port}\t{port}"));
         }
         let mut publishes = false;
-        for step in config["plugins"].as_array().map_or(std::slice::from_ref(&config), |all| all) {
+        for step in steps {
             let kind = step["type"].as_str().unwrap_or_default();
             let program = plugin(self.options, kind).ok_or_else(|| {
                 Error::unsupported(format_args!("this `network` without the CNI plugin {kind:?}"))

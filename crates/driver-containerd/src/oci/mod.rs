@@ -15,7 +15,7 @@ use procfs_core::FromRead;
 use procfs_core::process::{LimitValue, Limits, Status};
 use prost_types::Any;
 use sandbox_driver_api::{Env, Error, ExecRequest, Namespace, Network, Result};
-use sandbox_driver_core::backend::not_on_this_host;
+use sandbox_driver_core::backend::{default_seccomp_profile, not_on_this_host};
 use sandbox_driver_core::copy::User;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -49,7 +49,7 @@ impl Draft<'_> {
         let capabilities = self.capabilities();
         let profile = match config.seccomp_profile().await? {
             None if spec.privileged || spec.seccomp.is_some() => None,
-            own => Some(own.unwrap_or_else(seccomp::default_profile)),
+            own => Some(own.unwrap_or_else(default_seccomp_profile)),
         };
         let memory = spec.memory.map(|limit| {
             json!({"limit": limit.bytes(), "swap": swap_is_accounted().then_some(limit.bytes())})

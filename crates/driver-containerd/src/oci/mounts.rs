@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use sandbox_driver_api::{Error, MountSource, Namespace, Result};
+use sandbox_driver_core::backend::EGRESS_MARKER;
 use serde_json::{Value, json};
 
 use super::draft::Draft;
@@ -61,7 +62,9 @@ impl Draft<'_> {
         for volume in &spec.volumes {
             let source = match &volume.source {
                 MountSource::Volume(name) => self.data.volume(name),
-                MountSource::Bind(path) if path.exists() => path.clone(),
+                MountSource::Bind(path) if path.exists() || volume.target == EGRESS_MARKER => {
+                    path.clone()
+                }
                 MountSource::Bind(path) => {
                     return Err(Error::invalid(format!(
                         "the bind source {} does not exist",

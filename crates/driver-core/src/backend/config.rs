@@ -16,6 +16,9 @@ pub(crate) const FILE_VOLUME: &str = "/dev/.sandbox-files";
 pub(crate) const GUEST_VOLUME: &str = "/dev/.sandbox-guest";
 /// The guest's name in that volume.
 pub(crate) const GUEST_FILE: &str = "sandbox-guest";
+/// Where a container with egress rules mounts the file which says that they are loaded. Its
+/// source is in the daemon's `/run`, which may not be this process's.
+pub const EGRESS_MARKER: &str = "/dev/.sandbox-egress";
 const DEFAULT_LOG_SIZE: ByteSize = ByteSize::mib(100);
 
 /// Every field that release 0.1 asks a backend to honour. The list never grows.
@@ -54,10 +57,10 @@ pub const FIELDS_0_1: &[&str] = &[
 /// Every field that this release's own backends honour. The list grows with each release, so a
 /// backend that is released apart from them names its own.
 pub const FIELDS: &[&str] = &{
-    let mut all = [""; FIELDS_0_1.len() + 2];
+    let mut all = [""; FIELDS_0_1.len() + 3];
     let (first, later) = all.split_at_mut(FIELDS_0_1.len());
     first.copy_from_slice(FIELDS_0_1);
-    later.copy_from_slice(&["tmpfs.gid", "tmpfs.uid"]);
+    later.copy_from_slice(&["no_user_namespaces", "tmpfs.gid", "tmpfs.uid"]);
     all
 };
 
@@ -104,6 +107,11 @@ pub struct Networking {
     pub dns: Vec<IpAddr>,
     /// Search domains in place of the host's.
     pub dns_search: Vec<String>,
+    /// The MAC address, like `02:5c:…`, by which the host's egress rules know it. It is set only for
+    /// a backend that declares [`Egress`](sandbox_driver_api::Capability::Egress). Its one interface
+    /// must have that address at every start, and be a port of a Linux bridge in the daemon's
+    /// network namespace. If it cannot, the container must be refused.
+    pub mac_address: Option<String>,
 }
 
 impl Networking {
@@ -123,6 +131,7 @@ impl ContainerConfig {
             extra_hosts: BTreeMap::new(),
             dns: Vec::new(),
             dns_search: Vec::new(),
+            mac_address: None,
         };
         Self {
             name: name.into(),
@@ -199,8 +208,12 @@ impl ContainerConfig {
         limits.into_iter().find(|(_, words, set)| *set && warned(words)).map(|(field, ..)| field)
     }
 
-    /// Reads the spec's own seccomp profile, if it names one, with each key in its usual spelling.
+    /// The seccomp profile to use in place of the runtime's default: the spec's own, with each key in
+    /// its usual spelling, or the one that `no_user_namespaces` rests on.
     pub async fn seccomp_profile(&self) -> Result<Option<serde_json::Value>> {
+        if self.spec.no_user_namespaces {
+            return Ok(Some(super::default_seccomp_profile()));
+        }
         let Some(Seccomp::Profile(path)) = &self.spec.seccomp else { return Ok(None) };
         let read = crate::settings::read_file(path).await.map_err(|error| error.to_string());
         read.and_then(|profile| super::seccomp::canonical(&profile)).map(Some).map_err(|why| {
@@ -211,6 +224,11 @@ impl ContainerConfig {
     /// The AppArmor profile that it must be confined by, if it names one.
     pub fn apparmor_profile(&self) -> Option<&str> {
         self.spec.apparmor.as_deref().filter(|name| *name != "unconfined")
+    }
+
+    /// The [MAC address](Networking::mac_address) that it must have.
+    pub fn mac_address(&self) -> Option<&str> {
+        self.networking.as_ref()?.mac_address.as_deref()
     }
 
     /// The name of its network, which the runtime must have.

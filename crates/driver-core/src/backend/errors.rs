@@ -38,3 +38,10 @@ pub fn start_failed(error: Error) -> Error {
         _ => error,
     }
 }
+
+/// The error for egress rules on a network whose frames the host's bridge does not see.
+pub fn not_a_bridge(network: &str) -> Error {
+    Error::unsupported(format_args!(
+        "`egress` on the network {network}, which is not a Linux bridge"
+    ))
+}

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 use sandbox_driver_api::{
-    ContainerId, Error, ExecRequest, ImageInfo, LogOptions, OutputStream, PullOptions, Reader,
-    Result, Signal,
+    ContainerId, Error, ExecRequest, ImageInfo, ImageSummary, LogOptions, OutputStream,
+    PullOptions, Reader, Result, Signal, Stats,
 };
 
+use super::snapshot::SnapshotConfig;
 use super::{
     ContainerConfig, Delivery, Files, Label, Labels, Launch, Listed, Pong, Reference, Reservation,
     RuntimeEvent, RuntimeInfo, Snapshot, Spawned,
@@ -54,6 +55,12 @@ pub trait Backend: Send + Sync + 'static {
     /// Names the process that serves requests now, if [`Pong::instance`] may not. The driver asks
     /// for [`info`](Self::info) again when either changes.
     async fn serving_process(&self) -> Option<String> {
+        None
+    }
+
+    /// The daemon's own pid as this process sees it, and never a proxy's. The driver loads egress
+    /// rules in that process's network namespace, and looks there for free ports.
+    async fn daemon_pid(&self) -> Option<u32> {
         None
     }
 
@@ -130,6 +137,12 @@ pub trait Backend: Send + Sync + 'static {
         Err(Error::unsupported("pause"))
     }
 
+    /// What a live task uses. The driver asks only where it cannot read the cgroup itself.
+    async fn stats(&self, id: &ContainerId) -> Result<Stats> {
+        let _ = id;
+        Err(Error::unsupported("stats"))
+    }
+
     /// Starts a command in a live container. Fails with `StartFailed` if it cannot start.
     async fn spawn(&self, id: &ContainerId, request: &ExecRequest) -> Result<Spawned> {
         let _ = (id, request);
@@ -177,6 +190,25 @@ pub trait Backend: Send + Sync + 'static {
     async fn pull_image(&self, image: &Reference, options: &PullOptions) -> Result<()> {
         let _ = (image, options);
         Err(Error::unsupported("pulling images"))
+    }
+
+    /// Every image, in any order.
+    async fn list_images(&self) -> Result<Vec<ImageSummary>> {
+        Err(Error::unsupported("listing images"))
+    }
+
+    /// Removes an image's name, and with its last name the image. Given an id, it removes every name.
+    /// Succeeds if it is absent; fails with `Conflict` if a container is in the way.
+    async fn remove_image(&self, image: &str) -> Result<()> {
+        let _ = image;
+        Err(Error::unsupported("removing images"))
+    }
+
+    /// Makes an image of a container's root file system. A live task is frozen while its changes are
+    /// read, by something that thaws it even if this process is killed.
+    async fn save_snapshot(&self, id: &ContainerId, config: &SnapshotConfig) -> Result<()> {
+        let _ = (id, config);
+        Err(Error::unsupported("snapshots"))
     }
 
     /// The labels of a named volume, or `None` if there is no such volume.

@@ -6,6 +6,7 @@
 
 mod by_path;
 mod config;
+mod default_seccomp;
 pub mod errors;
 mod facts;
 mod files;
@@ -21,14 +22,16 @@ pub mod logs;
 pub mod manifest;
 mod reference;
 mod seccomp;
+pub mod snapshot;
 pub mod socket;
 
 pub(crate) use by_path::ByPath;
-pub use config::{ContainerConfig, FIELDS, FIELDS_0_1, Join, Launch, Networking};
+pub use config::{ContainerConfig, EGRESS_MARKER, FIELDS, FIELDS_0_1, Join, Launch, Networking};
 pub(crate) use config::{FILE_VOLUME, GUEST_FILE, GUEST_VOLUME};
+pub use default_seccomp::default_seccomp_profile;
 pub use errors::{
-    container_gone, image_not_found, network_not_found, not_on_this_host, path_not_found,
-    start_failed,
+    container_gone, image_not_found, network_not_found, not_a_bridge, not_on_this_host,
+    path_not_found, start_failed,
 };
 pub use facts::{
     Delivery, Endpoints, EventKind, Listed, Pong, Reservation, RuntimeEvent, RuntimeInfo,

@@ -41,13 +41,16 @@ pub fn daemon_instance(pid: Option<u32>, program: &str) -> Option<String> {
 /// Under socket activation the peer is systemd, which made the socket. The kernel also tells who
 /// wrote each reply, and that is the daemon.
 pub async fn serving_process(path: &Path, program: &str) -> Option<String> {
+    daemon_instance(serving_pid(path, program).await, program)
+}
+
+/// The pid of that process.
+pub async fn serving_pid(path: &Path, program: &str) -> Option<u32> {
     let mut stream = connect(path).await.ok()?;
     // Across pid namespaces the writer's pid would be 0 too.
     let peer = peer_of(&stream).filter(|pid| *pid > 0)?;
-    match daemon_instance(Some(peer), program) {
-        None => daemon_instance(writer_of_reply(&mut stream).await, program),
-        peer => peer,
-    }
+    let is_daemon = |pid: &u32| daemon_instance(Some(*pid), program).is_some();
+    if is_daemon(&peer) { Some(peer) } else { writer_of_reply(&mut stream).await.filter(is_daemon) }
 }
 
 #[cfg(target_os = "linux")]

@@ -66,6 +66,15 @@ impl Copier {
             .await
     }
 
+    /// Where each of these paths leads, but for a link at its end.
+    pub(crate) async fn resolve(self, paths: Vec<PathBuf>) -> Result<Vec<PathBuf>> {
+        archive::on_thread(move || {
+            let mut view = self.view()?;
+            paths.iter().map(|path| Ok(view.resolve(path, false)?.0)).collect()
+        })
+        .await
+    }
+
     /// Unpacks an archive in an existing folder.
     pub async fn copy_in(self, folder: &str, archive: Reader, follow_link: bool) -> Result<()> {
         let folder = folder.to_owned();

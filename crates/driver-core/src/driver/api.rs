@@ -10,11 +10,13 @@ use futures::{StreamExt, future};
 use sandbox_driver_api::{
     Backoff, Bytes, Connection, ContainerOptions, CopyOptions, DeleteOptions, Deleted,
     DetachedCommand, DriverInfo, Error, Event, EventStream, Exec, ExecRequest, Exit, FileInfo,
-    FileOptions, GcOptions, ImageInfo, KillOptions, Leftover, LogOptions, OutputStream,
-    PauseOptions, PullOptions, Reader, RecoverOptions, ReplaceOptions, Result, SandboxDriver,
-    SandboxSpec, StartOptions, Status, StopOptions, SupervisorOptions, WatchOptions, WatchStream,
+    FileOptions, GcOptions, ImageInfo, ImageSummary, KillOptions, LabelOptions, Leftover,
+    ListOptions, LogOptions, OutputStream, PauseOptions, PullOptions, Reader, RecoverOptions,
+    RenewOptions, ReplaceOptions, Result, SandboxDriver, SandboxSpec, StartOptions, Stats, Status,
+    StopOptions, SupervisorOptions, WatchOptions, WatchStream,
 };
 
+use super::activity::Activity;
 use super::link::Link;
 use super::observe::Observer;
 use super::operations::{Operations, Parts};
@@ -23,10 +25,11 @@ use super::records::Records;
 use super::spawner::Spawner;
 use super::statuses::Statuses;
 use super::transfer::{Commands, Copies, GuestCalls, Guests, Images, Logs};
+use super::usage::Meter;
 use super::watch::Watcher;
 use crate::backend::Backend;
 use crate::clock::{Clock, SystemClock};
-use crate::model::Stage;
+
 use crate::store::Store;
 use crate::witness::{self, Kernel};
 use crate::{DriverConfig, Mode, telemetry};
@@ -50,6 +53,8 @@ pub struct Driver<B: Backend> {
     observer: Arc<Observer>,
     watcher: Arc<Watcher>,
     statuses: Statuses,
+    activity: Activity,
+    meter: Meter,
     operations: Operations,
     commands: Commands,
     guest_calls: GuestCalls,
@@ -108,7 +113,7 @@ impl<B: Backend> Driver<B> {
             records.clone(),
             observer.clone(),
             prober.clone(),
-            guests.clone(),
+            guests,
             spawner.clone(),
         );
         let driver = Self {
@@ -121,7 +126,9 @@ impl<B: Backend> Driver<B> {
                 config.relist_interval,
             ),
             logs: Logs::new(link.clone(), observer.clone(), config.clone()),
-            guest_calls: GuestCalls::new(observer.clone(), guests, config.operation_timeout),
+            guest_calls: parts.guest_calls.clone(),
+            activity: Activity::new(records.clone(), spawner.clone()),
+            meter: Meter::new(link.clone(), observer.clone()),
             statuses: parts.statuses.clone(),
             copies: parts.copies.clone(),
             images: parts.images.clone(),
@@ -251,7 +258,38 @@ impl<B: Backend> SandboxDriver for Driver<B> {
     }
 
     async fn list(&self) -> Result<Vec<Status>> {
-        self.statuses.list().await
+        self.list_with(ListOptions::default()).await
+    }
+
+    async fn list_with(&self, options: ListOptions) -> Result<Vec<Status>> {
+        self.statuses.list(&options.selector).await
+    }
+
+    async fn label(&self, name: &str, options: LabelOptions) -> Result<Status> {
+        self.operations.label(name, options).await
+    }
+
+    async fn renew(&self, name: &str, options: RenewOptions) -> Result<Status> {
+        self.operations.renew(name, options).await
+    }
+
+    async fn expire(&self, name: &str, options: SupervisorOptions) -> Result<Option<Duration>> {
+        self.operations.expire(name, options).await
+    }
+
+    async fn stats(&self, name: &str, options: ContainerOptions) -> Result<Stats> {
+        self.meter.stats(name, options).await
+    }
+
+    async fn snapshot(
+        &self,
+        name: &str,
+        image: &str,
+        options: ContainerOptions,
+    ) -> Result<ImageInfo> {
+        self.activity
+            .during(name, options.if_id.clone(), self.operations.snapshot(name, image, options))
+            .await
     }
 
     async fn watch(&self) -> Result<EventStream> {
@@ -276,18 +314,20 @@ impl<B: Backend> SandboxDriver for Driver<B> {
     }
 
     async fn spec(&self, name: &str) -> Result<SandboxSpec> {
-        let record = self.records.find(name, None).await?;
-        // A spec that is on trial is not the sandbox's until it is committed.
-        let committed =
-            record.swap().filter(|swap| swap.stage == Stage::Trial).map(|swap| &swap.other);
-        Ok(SandboxSpec::clone(&committed.unwrap_or(&record.current).spec))
+        Ok(self.records.find(name, None).await?.committed().labelled_spec())
     }
 
     async fn spawn(&self, name: &str, request: ExecRequest) -> Result<Exec> {
-        self.commands.exec(name, request).await
+        let in_use = self.activity.begin(name, request.if_id.as_ref()).await?;
+        self.commands
+            .exec(name, request)
+            .await
+            .inspect(|exec| self.activity.until_end_of(exec, in_use))
     }
 
     async fn spawn_detached(&self, name: &str, request: ExecRequest) -> Result<DetachedCommand> {
+        let in_use = self.activity.begin(name, request.if_id.as_ref()).await?;
+        self.activity.expect_detached(&in_use).await;
         self.guest_calls.spawn_detached(name, request).await
     }
 
@@ -313,7 +353,9 @@ impl<B: Backend> SandboxDriver for Driver<B> {
     }
 
     async fn read_file(&self, name: &str, path: &str, options: FileOptions) -> Result<Bytes> {
-        self.guest_calls.read_file(name, path, options).await
+        self.activity
+            .during(name, options.if_id.clone(), self.guest_calls.read_file(name, path, options))
+            .await
     }
 
     async fn write_file(
@@ -323,11 +365,19 @@ impl<B: Backend> SandboxDriver for Driver<B> {
         content: Bytes,
         options: FileOptions,
     ) -> Result<()> {
-        self.guest_calls.write_file(name, path, content, options).await
+        self.activity
+            .during(
+                name,
+                options.if_id.clone(),
+                self.guest_calls.write_file(name, path, content, options),
+            )
+            .await
     }
 
     async fn stat(&self, name: &str, path: &str, options: FileOptions) -> Result<FileInfo> {
-        self.guest_calls.stat(name, path, options).await
+        self.activity
+            .during(name, options.if_id.clone(), self.guest_calls.stat(name, path, options))
+            .await
     }
 
     async fn list_dir(
@@ -336,11 +386,15 @@ impl<B: Backend> SandboxDriver for Driver<B> {
         path: &str,
         options: FileOptions,
     ) -> Result<Vec<FileInfo>> {
-        self.guest_calls.list_dir(name, path, options).await
+        self.activity
+            .during(name, options.if_id.clone(), self.guest_calls.list_dir(name, path, options))
+            .await
     }
 
     async fn remove(&self, name: &str, path: &str, options: FileOptions) -> Result<()> {
-        self.guest_calls.remove(name, path, options).await
+        self.activity
+            .during(name, options.if_id.clone(), self.guest_calls.remove(name, path, options))
+            .await
     }
 
     async fn dial_with(
@@ -349,7 +403,8 @@ impl<B: Backend> SandboxDriver for Driver<B> {
         port: u16,
         options: ContainerOptions,
     ) -> Result<Connection> {
-        self.guest_calls.dial(name, port, options).await
+        let in_use = self.activity.begin(name, options.if_id.as_ref()).await?;
+        Ok(Box::pin(in_use.with(self.guest_calls.dial(name, port, options).await?)))
     }
 
     async fn logs(&self, name: &str, options: LogOptions) -> Result<OutputStream> {
@@ -363,11 +418,18 @@ impl<B: Backend> SandboxDriver for Driver<B> {
         archive: Reader,
         options: CopyOptions,
     ) -> Result<()> {
-        self.copies.copy_in(name, folder, archive, options).await
+        self.activity
+            .during(
+                name,
+                options.if_id.clone(),
+                self.copies.copy_in(name, folder, archive, options),
+            )
+            .await
     }
 
     async fn copy_out(&self, name: &str, path: &str, options: CopyOptions) -> Result<Reader> {
-        self.copies.copy_out(name, path, options).await
+        let in_use = self.activity.begin(name, options.if_id.as_ref()).await?;
+        Ok(Box::pin(in_use.with(self.copies.copy_out(name, path, options).await?)))
     }
 
     async fn pull_image(&self, image: &str, options: PullOptions) -> Result<ImageInfo> {
@@ -376,6 +438,14 @@ impl<B: Backend> SandboxDriver for Driver<B> {
 
     async fn inspect_image(&self, image: &str) -> Result<ImageInfo> {
         self.images.inspect(image).await
+    }
+
+    async fn list_images(&self) -> Result<Vec<ImageSummary>> {
+        self.images.list().await
+    }
+
+    async fn remove_image(&self, image: &str) -> Result<()> {
+        self.images.remove(image).await
     }
 
     async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use sandbox_driver_api::{Result, SandboxId, Status};
+use sandbox_driver_api::{Result, SandboxId, Selector, Status};
 
 use super::observe::{Observer, PARALLEL_OBSERVATIONS};
 use super::probes::Prober;
@@ -30,17 +30,27 @@ impl Statuses {
         self.refresh(&self.records.id_of(name)?).await
     }
 
-    pub(super) async fn list(&self) -> Result<Vec<Status>> {
+    pub(super) async fn get_by_id(&self, id: &SandboxId) -> Result<Status> {
+        match self.records.store().get(id) {
+            Ok(record) if self.observer.is_current(&record) => published(&record),
+            _ => self.refresh(id).await,
+        }
+    }
+
+    /// Labels are in the store, so the runtime is asked only about the sandboxes that are selected.
+    pub(super) async fn list(&self, selector: &Selector) -> Result<Vec<Status>> {
         let store = self.records.store();
         store.sync().await?;
-        let status = async |id: SandboxId| match store.get(&id) {
-            Ok(record) if self.observer.is_current(&record) => if_found(published(&record)),
-            _ => if_found(self.refresh(&id).await),
+        let ids = match selector.is_empty() {
+            true => store.ids(),
+            false => store.ids_where(|record| selector.matches(record.current.labels())),
         };
-        let each: Vec<_> = store.ids().into_iter().map(status).collect();
+        let status = async |id: SandboxId| if_found(self.get_by_id(&id).await);
+        let each: Vec<_> = ids.into_iter().map(status).collect();
         let found: Vec<_> =
             stream::iter(each).buffer_unordered(PARALLEL_OBSERVATIONS).try_collect().await?;
-        let mut statuses: Vec<Status> = found.into_iter().flatten().collect();
+        let mut statuses: Vec<Status> =
+            found.into_iter().flatten().filter(|own| selector.selects(own)).collect();
         statuses.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(statuses)
     }

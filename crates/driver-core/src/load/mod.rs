@@ -6,14 +6,18 @@
 //! [`Blobs`] reads that form for a runtime that cannot load it by itself.
 
 mod blobs;
+mod layer;
 mod layout;
 mod prepare;
 mod saved;
 mod scratch;
 mod source;
+mod spooled;
 #[cfg(test)]
 mod tests;
 
 pub use blobs::{Blob, Blobs};
+pub use layer::CleanLayer;
 pub(crate) use prepare::{Prepared, as_it_is, prepare};
 pub use saved::Image;
+pub(crate) use spooled::Spooled;

@@ -53,6 +53,14 @@ impl Read for At {
 }
 
 impl Source {
+    /// Keeps a plain archive that comes as a stream.
+    pub(super) fn spool(stream: &mut dyn Read) -> io::Result<Self> {
+        let mut file = scratch::file()?;
+        io::copy(stream, &mut file)?;
+        let index = index(BufReader::new(At(file.try_clone()?, 0)))?;
+        Ok(Self::Archive { file, is_scratch: true, index, top: PathBuf::new() })
+    }
+
     pub(super) fn open(path: &Path) -> io::Result<Self> {
         // Opening it by name fails if it is a socket, or another user's pipe.
         let is_input = path == Path::new("/dev/stdin");

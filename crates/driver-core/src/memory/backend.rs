@@ -1,6 +1,6 @@
 //! The simulated runtime's API.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -21,6 +21,9 @@ use crate::backend::{
 
 /// How long a request, and then its reply, is on its way.
 const LATENCY: Duration = Duration::from_millis(1);
+/// It takes every field of a profile, so that a gateway's own spec runs here. It enforces none.
+static FIELDS: LazyLock<Vec<&str>> =
+    LazyLock::new(|| [backend::FIELDS_0_1, &["no_user_namespaces"]].concat());
 const STREAM_BUFFER: usize = 1024;
 
 /// The [`Backend`] of a [`Simulation`](super::Simulation).
@@ -98,7 +101,7 @@ impl Backend for MemoryBackend {
     }
 
     fn fields(&self) -> &[&str] {
-        backend::FIELDS_0_1
+        &FIELDS
     }
 
     async fn info(&self) -> Result<RuntimeInfo> {

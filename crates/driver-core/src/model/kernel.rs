@@ -1,7 +1,7 @@
 //! What the kernel has shown of one task.
 
 use jiff::SignedDuration;
-use sandbox_driver_api::{Sender, Signal};
+use sandbox_driver_api::{Sender, Signal, Usage};
 use serde::{Deserialize, Serialize};
 
 use crate::clock::Moment;
@@ -84,6 +84,9 @@ pub(crate) struct KernelDeath {
     pub oom_unclear: bool,
     /// Whether the monitor was still there half a second later.
     pub monitor_lingered: bool,
+    /// What its cgroup had counted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
 }
 
 impl KernelDeath {
@@ -101,6 +104,7 @@ impl KernelDeath {
             oom: None,
             oom_unclear: false,
             monitor_lingered: false,
+            usage: None,
         }
     }
 
@@ -252,6 +256,10 @@ impl KernelState {
                     oom: mine.oom.or(theirs.oom),
                     oom_unclear: mine.oom_unclear || theirs.oom_unclear,
                     monitor_lingered: mine.monitor_lingered || theirs.monitor_lingered,
+                    usage: [mine.usage, theirs.usage]
+                        .into_iter()
+                        .flatten()
+                        .max_by_key(|own| (!own.partial, own.cpu_time)),
                     ..first
                 })
             }

@@ -1,11 +1,12 @@
 //! The containers of a sandbox.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use sandbox_driver_api::{
-    AnchorSpec, ContainerId, ContainerSpec, Error, Namespace, Result, Role, SandboxSpec, excerpt,
+    AnchorSpec, ContainerId, ContainerSpec, Egress, Error, Namespace, Network, Result, Role,
+    SandboxSpec, excerpt,
 };
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +27,10 @@ pub(crate) struct Generation {
     /// The keys of a later release that `adopt` found in the labels, and that `spec` has lost.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub lost_keys: BTreeSet<String>,
+    /// What `label` has made of the spec's labels. The spec itself is never written again, since it
+    /// may hold a later release's keys.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub labels: Option<BTreeMap<String, String>>,
 }
 
 /// Where a container's mounted files are on the host.
@@ -79,6 +84,9 @@ pub(crate) struct Member {
     /// Whether its tasks are processes of the host, by the daemon's default as it was made.
     #[serde(default)]
     pub on_host: Option<bool>,
+    /// Whether they are gVisor's, whose kernel is one process of the host that ends with the workload.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_gvisor: bool,
     /// Where the live task can be reached.
     #[serde(default, with = "super::stored::endpoints")]
     pub endpoints: Endpoints,
@@ -119,7 +127,13 @@ impl Generation {
         let workloads = spec.containers.iter().map(|c| (c.name.as_str(), Role::Workload));
         let members = anchor.into_iter().chain(workloads);
         let members = members.map(|(name, role)| Member::plan(&spec.name, name, role)).collect();
-        Self { number, spec: Arc::new(spec.into()), members, lost_keys: BTreeSet::new() }
+        Self {
+            number,
+            spec: Arc::new(spec.into()),
+            members,
+            lost_keys: BTreeSet::new(),
+            labels: None,
+        }
     }
 
     /// Fails if a container that this release made for it would lack something, such as a guard.
@@ -131,6 +145,21 @@ impl Generation {
             excerpt(key),
             self.spec.name
         )))
+    }
+
+    pub(crate) fn labels(&self) -> &BTreeMap<String, String> {
+        self.labels.as_ref().unwrap_or(&self.spec.labels)
+    }
+
+    /// Its spec, with the labels that it has now.
+    pub(crate) fn labelled_spec(&self) -> SandboxSpec {
+        let mut spec = SandboxSpec::clone(&self.spec);
+        spec.labels.clone_from(self.labels());
+        spec
+    }
+
+    pub(crate) fn needs_egress_rules(spec: &SandboxSpec) -> bool {
+        spec.effective_egress() != Egress::All && spec.network != Network::None
     }
 
     pub(crate) fn member(&self, name: &str) -> Option<&Member> {
@@ -158,13 +187,18 @@ impl Generation {
     }
 
     /// Whether a spec's tasks are processes of the host. Under gVisor or Kata the runtime's pid is
-    /// the sandbox's own kernel, whose end says nothing of how the workload ended.
+    /// the sandbox's own kernel.
     pub(crate) fn is_host_runtime(spec: &SandboxSpec) -> bool {
         // As in `crun`, `/usr/bin/runc` and `io.containerd.runc.v2`, but not `crun-vm`.
         let known = |word: &str| HOST_RUNTIMES.contains(&word);
         spec.runtime
             .as_ref()
             .is_none_or(|name| name.rsplit('/').take(1).flat_map(|file| file.split('.')).any(known))
+    }
+
+    /// Whether the name of an OCI runtime is gVisor's, as in `runsc-kvm` and `io.containerd.runsc.v1`.
+    pub(crate) fn is_gvisor(runtime: &str) -> bool {
+        runtime.rsplit('/').take(1).any(|file| file.contains("runsc") || file.contains("gvisor"))
     }
 
     pub(crate) fn shares(&self, namespace: Namespace) -> bool {
@@ -191,6 +225,7 @@ impl Member {
             lost: Vec::new(),
             image_id: None,
             on_host: None,
+            is_gvisor: false,
             endpoints: Endpoints::default(),
             absent: true,
             task_missing: false,

@@ -9,8 +9,10 @@ mod clock_step;
 mod conditions;
 pub(crate) mod deadlines;
 mod event_log;
+mod host_ports;
 mod intent;
 mod kernel;
+mod lifetime;
 mod member;
 mod observation;
 mod operation;
@@ -33,6 +35,7 @@ pub(crate) use intent::{Outcome, SignalIntent};
 pub(crate) use kernel::{
     KernelDeath, KernelState, MonitorDeath, Order, Origin, Process, Proof, Sent, WaitStatus,
 };
+pub(crate) use lifetime::Unattended;
 pub(crate) use member::{FileSource, Generation, Launched, Member};
 pub(crate) use observation::{Context, MemberObservation, Observation, Reply};
 pub(crate) use operation::{Lease, Pending, Stage, Swap};

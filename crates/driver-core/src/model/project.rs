@@ -20,6 +20,7 @@ impl Record {
             return;
         }
         let mut status = self.project(now);
+        self.keep_host_ports(&status.ports);
         if self.status.as_deref() != Some(&status) {
             status.revision += 1;
             self.status = Some(Arc::new(status));
@@ -56,7 +57,8 @@ impl Record {
         status.restart = spec.restart;
         status.backoff = self.backoff;
         status.rollback.clone_from(&self.rollback);
-        status.labels = spec.labels.clone();
+        status.labels.clone_from(self.current.labels());
+        status.expires_at = self.expires_at();
         if self.any_workload_alive() {
             for member in self.members().iter().filter(|member| member.alive().is_some()) {
                 // Podman shows an anchor's address and ports for each container that joins it.

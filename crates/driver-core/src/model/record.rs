@@ -11,8 +11,11 @@ use sandbox_driver_api::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::lifetime::Lifetime;
 use super::member::Outage;
+use super::stored::is_default;
 use super::{Generation, Lease, Member, Pending, Stage, Swap, TaskRecord};
+use crate::backend::Endpoints;
 use crate::clock::Moment;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -56,6 +59,17 @@ pub(crate) struct Record {
     /// The volumes that hold its containers' mounted files, from before each is made.
     #[serde(default)]
     pub file_volumes: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lifetime: Lifetime,
+    /// The host ports that its containers have had.
+    #[serde(default, skip_serializing_if = "is_default", with = "super::stored::endpoints")]
+    pub host_ports: Endpoints,
+    /// Set before the first egress rules are loaded for it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_egress_rules: bool,
+    /// The token of the lease under which a snapshot was begun, until its draft is removed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub snapshot: Option<u64>,
     /// What was last published. `None` while the sandbox is being created.
     pub status: Option<Arc<Status>>,
 }
@@ -87,6 +101,10 @@ impl Record {
         Self {
             id,
             serial: current.number,
+            lifetime: Lifetime::new(&current.spec, now.wall),
+            host_ports: Endpoints::default(),
+            has_egress_rules: Generation::needs_egress_rules(&current.spec),
+            snapshot: None,
             current,
             desired: Desired::Stopped,
             run: 0,
@@ -183,6 +201,20 @@ impl Record {
         self.pending.as_mut()?.swap.as_mut()
     }
 
+    /// Whether a replace has not been committed yet.
+    pub(crate) fn may_roll_back(&self) -> bool {
+        self.swap().is_some_and(|swap| swap.stage == Stage::Trial)
+    }
+
+    /// The generation whose spec is the sandbox's. One that is on trial is not until it is committed.
+    pub(crate) fn committed(&self) -> &Generation {
+        self.swap().filter(|_| self.may_roll_back()).map_or(&self.current, |swap| &swap.other)
+    }
+
+    pub(crate) fn is_saving_snapshot(&self) -> bool {
+        self.lease.as_ref().is_some_and(|lease| Some(lease.token) == self.snapshot)
+    }
+
     /// Takes away a lease whose holder is dead or frozen, unless it has been renewed since.
     pub(crate) fn revoke(&mut self, lapsed: Option<&Lease>) {
         if lapsed.is_some() && self.lease.as_ref() == lapsed {
@@ -228,7 +260,7 @@ impl Record {
 
     /// Its members, and those that it may go back to.
     pub(crate) fn needed_members(&self) -> impl Iterator<Item = &Member> {
-        let fallback = self.swap().filter(|swap| swap.stage == Stage::Trial);
+        let fallback = self.swap().filter(|_| self.may_roll_back());
         let fallback = fallback.into_iter().flat_map(|swap| &swap.other.members);
         let members = self.members().iter().chain(fallback);
         members.flat_map(|m| [Some(m), m.fallback.as_deref()]).flatten()

@@ -1,7 +1,7 @@
 //! Where runs begin and end: settling each death, and taking on the tasks that follow.
 
 use jiff::SignedDuration;
-use sandbox_driver_api::{Desired, Operation, Role, Signal};
+use sandbox_driver_api::{Desired, Operation, Role, Signal, Usage};
 
 use super::classify::{Verdict, classify};
 use super::intent::Start;
@@ -56,6 +56,7 @@ impl Record {
         };
         let Some(mut exit) = chosen.cloned() else { return };
         exit.gap_before = self.gap_before;
+        exit.usage = total_usage(ends.iter().map(|(_, exit)| exit.usage));
         if self.exit.is_none()
             && operation == Some(Operation::Kill)
             && self.pending.as_ref().is_none_or(|p| p.abandoned)
@@ -116,6 +117,7 @@ impl Record {
         self.run += 1;
         self.last_exit = self.exit.take();
         self.acknowledged = false;
+        self.lifetime.begin_run();
         // What was asked of one run is not done to the next.
         self.pending.take_if(|pending| {
             use Operation::{Recover, Restart, Start, Stop};
@@ -210,4 +212,10 @@ impl Record {
             liveness: ProbeState::default(),
         }
     }
+}
+
+/// The sum over a run's workloads. It is partial if one of them has no figures.
+fn total_usage(each: impl Iterator<Item = Option<Usage>> + Clone) -> Option<Usage> {
+    let known = each.clone().flatten().reduce(|all, one| all + one)?;
+    Some(known.partial(known.partial || each.into_iter().any(|usage| usage.is_none())))
 }

@@ -61,6 +61,14 @@ impl Cache {
         self.names.values()
     }
 
+    /// Every record that can be read.
+    pub(super) fn records(&self) -> impl Iterator<Item = &Record> {
+        self.rows
+            .iter()
+            .filter(|(id, _)| self.unreadable(id).is_none())
+            .map(|(_, row)| &*row.record)
+    }
+
     pub(super) fn with_container(&self, container: &ContainerId) -> Option<SandboxId> {
         self.containers.get(container).cloned()
     }

@@ -103,6 +103,15 @@ impl Store {
         lock(&self.0.cache).ids().cloned().collect()
     }
 
+    /// The sandboxes whose records can be read and fit, in any order.
+    pub(crate) fn ids_where(&self, fits: impl Fn(&Record) -> bool) -> Vec<SandboxId> {
+        lock(&self.0.cache)
+            .records()
+            .filter(|record| fits(record))
+            .map(|record| record.id.clone())
+            .collect()
+    }
+
     /// Every record that can be read, by name.
     pub(crate) fn all(&self) -> Vec<Arc<Record>> {
         let cache = lock(&self.0.cache);
@@ -227,6 +236,15 @@ impl Store {
 
     pub(crate) async fn has_watcher(&self) -> Result<bool> {
         self.run(|shared| shared.peers.has_watcher()).await
+    }
+
+    /// Tells every driver that a supervisor is at work, until the result is dropped.
+    pub(crate) async fn announce_supervisor(&self) -> Result<Box<dyn Send + Sync>> {
+        self.run(|shared| shared.peers.announce_supervisor()).await
+    }
+
+    pub(crate) async fn has_supervisor(&self) -> Result<bool> {
+        self.run(|shared| shared.peers.has_supervisor()).await
     }
 
     /// Gives up every lease and ends every watch.

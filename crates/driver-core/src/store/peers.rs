@@ -17,6 +17,7 @@ use super::notifier::Notifier;
 use crate::lock;
 
 const HOLDER: &str = "holder-";
+const SUPERVISORS: &str = "supervisors.lock";
 const WATCHERS: &str = "watchers.lock";
 
 pub(super) struct Peers {
@@ -42,13 +43,20 @@ pub(crate) struct Volatile {
     /// The drivers that are open, and whether each watches.
     drivers: Mutex<std::collections::HashMap<String, bool>>,
     written: tokio::sync::watch::Sender<()>,
+    /// Each supervisor holds a clone.
+    supervisors: Arc<()>,
 }
 
 #[cfg(feature = "memory")]
 impl Volatile {
     pub(crate) fn new(owner: Option<&sandbox_driver_api::OwnerId>) -> Result<Self> {
         let db = Arc::new(Mutex::new(super::Db::in_memory(owner)?));
-        Ok(Self { db, drivers: Mutex::default(), written: tokio::sync::watch::Sender::new(()) })
+        Ok(Self {
+            db,
+            drivers: Mutex::default(),
+            supervisors: Arc::default(),
+            written: tokio::sync::watch::Sender::new(()),
+        })
     }
 
     /// Works on the database as another process would.
@@ -150,6 +158,32 @@ impl Peers {
             Place::Memory { state, .. } => {
                 Ok(lock(&state.drivers).values().any(|watches| *watches))
             }
+        }
+    }
+
+    pub(super) fn announce_supervisor(&self) -> Result<Box<dyn Send + Sync>> {
+        match &self.place {
+            Place::Folder { folder, .. } => {
+                let file = private_file(&folder.join(SUPERVISORS));
+                let file = file.and_then(|file| file.lock_shared().map(|()| file));
+                Ok(Box::new(file.map_err(|e| folder_error(folder, &e))?))
+            }
+            #[cfg(feature = "memory")]
+            Place::Memory { state, .. } => Ok(Box::new(state.supervisors.clone())),
+        }
+    }
+
+    pub(super) fn has_supervisor(&self) -> Result<bool> {
+        match &self.place {
+            Place::Folder { folder, .. } => {
+                // Without this, two who ask at once would each take the other's lock for a supervisor's.
+                let turn = private_file(&folder.join("open.lock"))
+                    .and_then(|file| file.lock().map(|()| file));
+                turn.and_then(|_turn| is_locked(&folder.join(SUPERVISORS), File::try_lock))
+                    .map_err(|e| folder_error(folder, &e))
+            }
+            #[cfg(feature = "memory")]
+            Place::Memory { state, .. } => Ok(Arc::strong_count(&state.supervisors) > 1),
         }
     }
 

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use sandbox_driver_api::{ContainerId, Signal, WitnessSource};
+use sandbox_driver_api::{ContainerId, Signal, Stats, WitnessSource};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::model::{KernelState, Proof};
@@ -55,7 +55,7 @@ pub(crate) struct Candidate<'a> {
     pub is_init: bool,
 }
 
-/// What a kernel can show. Each field says why it cannot, or is `None`.
+/// What a kernel can show. Each `no_` field says why it cannot, or is `None`.
 #[derive(Debug, Default)]
 pub(crate) struct Abilities {
     /// Its release, to compare with the runtime's.
@@ -68,6 +68,8 @@ pub(crate) struct Abilities {
     pub no_victims: Option<String>,
     pub no_oom: Option<String>,
     pub no_dial: Option<String>,
+    /// Whether the cgroups that count usage are mounted.
+    pub reads_usage: bool,
 }
 
 /// Why a pid was not accepted.
@@ -95,6 +97,11 @@ pub(crate) trait TaskHandle: Send + Sync {
     fn is_sound(&self) -> bool {
         let seen = self.read();
         seen.death.is_none() && seen.monitor_death.is_none()
+    }
+
+    /// What its cgroups have counted. The last answer stands in for one that comes too late at its death.
+    fn stats(&self) -> Option<Stats> {
+        None
     }
 
     /// Waits until `read` may have more to say. Returns false once it never will.

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use jiff::SignedDuration;
-use sandbox_driver_api::Signal;
+use sandbox_driver_api::{Signal, Usage};
 
 use crate::clock::{Moment, ms, signed};
 use crate::model::{
@@ -82,6 +82,10 @@ pub(crate) trait Gauges {
     /// The present place in the kernel's log.
     fn log_mark(&self) -> usize;
     fn victim_since(&self, mark: usize) -> Victim;
+    /// What a dead task has used.
+    fn usage(&self) -> Option<Usage> {
+        None
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -216,6 +220,7 @@ impl Tracker {
             Some(kills) => Some(Some(kills) != self.seen.survived_ooms),
             None => self.suspect.map(|_| true),
         };
+        let usage = kernel.usage();
         // For a task that was found dying, the count covers its whole life.
         let is_young = |forked| now.since(forked) <= signed(UNNOTICED_GAP);
         let fresh =
@@ -238,6 +243,7 @@ impl Tracker {
             traced_since: kernel.traced_since(),
             oom,
             oom_unclear,
+            usage,
             ..KernelDeath::unwatched(now)
         }
     }

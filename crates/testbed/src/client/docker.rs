@@ -90,8 +90,14 @@ impl ExternalClient for Docker {
         Ok(serde_json::to_string(&self.client()?.inspect_container(id.as_str(), None).await?)?)
     }
 
-    async fn create_network(&self, name: &str) -> Result<()> {
-        let request = NetworkCreateRequest { name: name.to_owned(), ..Default::default() };
+    async fn create_network(&self, name: &str, subnets: &[&str]) -> Result<()> {
+        let mut request = NetworkCreateRequest { name: name.to_owned(), ..Default::default() };
+        if !subnets.is_empty() {
+            let subnets =
+                Vec::from_iter(subnets.iter().map(|subnet| serde_json::json!({"Subnet": subnet})));
+            request.ipam = Some(serde_json::from_value(serde_json::json!({"Config": subnets}))?);
+            request.enable_ipv6 = Some(true);
+        }
         Ok(self.client()?.create_network(request).await.map(drop)?)
     }
 

@@ -52,7 +52,7 @@ pub(crate) trait ExternalClient: Send + Sync {
     async fn stored(&self) -> Result<Vec<String>>;
 
     /// Makes a bridged network, if the daemon keeps networks.
-    async fn create_network(&self, _name: &str) -> Result<()> {
+    async fn create_network(&self, _name: &str, _subnets: &[&str]) -> Result<()> {
         Ok(())
     }
 

@@ -80,8 +80,8 @@ impl ExternalClient for Podman {
         Ok(serde_json::to_string(&self.client.containers().get(id.as_str()).inspect().await?)?)
     }
 
-    async fn create_network(&self, name: &str) -> Result<()> {
-        self.compatible.create_network(name).await
+    async fn create_network(&self, name: &str, subnets: &[&str]) -> Result<()> {
+        self.compatible.create_network(name, subnets).await
     }
 
     async fn stored(&self) -> Result<Vec<String>> {

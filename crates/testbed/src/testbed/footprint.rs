@@ -5,11 +5,10 @@ use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 
 use super::Testbed;
 use crate::daemon;
-use crate::host::find_program;
 
 /// Every file below a folder. One that goes away meanwhile is left out.
 fn files(folder: &Path) -> Vec<(PathBuf, Metadata)> {
@@ -32,12 +31,7 @@ impl Testbed {
         let mut held: Vec<_> =
             addresses.map(|address: IpAddr| format!("the address {address}")).collect();
 
-        let program = |name| find_program(name).with_context(|| format!("{name} is not installed"));
-        let mut save = tokio::process::Command::new(program("nsenter")?);
-        save.arg(format!("--net={}", self.network_namespace().display()));
-        let saved = save.arg(program("iptables-save")?).args(["-t", "nat"]).output().await?;
-        ensure!(saved.status.success(), "{}", String::from_utf8_lossy(&saved.stderr));
-        let rules = String::from_utf8_lossy(&saved.stdout);
+        let rules = self.on_its_network("iptables-save -t nat").await?;
         held.extend(rules.lines().filter(|rule| rule.contains("-j DNAT")).map(String::from));
         Ok(held)
     }

@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use rustix::process::Signal as HostSignal;
 use sandbox_driver::{ContainerId, DriverConfig, ImageInfo, SandboxDriver};
 use sandbox_driver_conformance::{
-    Access, Behaviour, Fault, FoundContainer, Harness, Host, LinkFault, PushedImage,
+    Access, Behaviour, Fault, FoundContainer, Harness, Host, LinkFault, Outside, PushedImage,
     RealisticImage, Setup,
 };
 
@@ -18,8 +18,8 @@ use super::Testbed;
 use crate::drivers::{Supervising, configure, host, supervise};
 use crate::faults::FaultInjector;
 use crate::registry::Registry;
-use crate::runtime::NETWORK;
-use crate::{IMAGE, REALISTIC_IMAGE, Runtime, daemon, realistic};
+use crate::runtime::{DUAL_STACK, DUAL_STACK_SUBNETS, NETWORK};
+use crate::{IMAGE, REALISTIC_IMAGE, Runtime, daemon, outside, realistic};
 
 impl Testbed {
     fn injector(&self) -> FaultInjector<'_> {
@@ -136,6 +136,23 @@ impl Harness for Testbed {
 
     async fn network_holdings(&self) -> Result<Vec<String>> {
         self.network_allocations().await
+    }
+
+    async fn outside(&self) -> Result<Outside> {
+        let start = async || {
+            let mut hosts = outside::Hosts::start(&self.host).await?;
+            match self.runtime {
+                Runtime::Containerd => daemon::write_cni_network(
+                    &self.host,
+                    (DUAL_STACK, "cni-dual"),
+                    &DUAL_STACK_SUBNETS,
+                )?,
+                _ => self.client.create_network(DUAL_STACK, &DUAL_STACK_SUBNETS).await?,
+            }
+            hosts.description.dual_stack_network = Some(DUAL_STACK.to_owned());
+            anyhow::Ok(hosts)
+        };
+        Ok(self.outside.get_or_try_init(start).await?.description.clone())
     }
 
     async fn disk_usage(&self) -> Result<u64> {

@@ -17,6 +17,7 @@ use crate::bystander::Bystander;
 use crate::client::{self, ExternalClient};
 use crate::drivers::Drivers;
 use crate::host::{self, Host};
+use crate::outside;
 use crate::proxy::Proxy;
 use crate::registry::Registry;
 use crate::runtime::{NETWORK, Runtime};
@@ -36,6 +37,7 @@ pub struct Testbed {
     registries: [OnceCell<Registry>; 2],
     /// Set once the realistic image is loaded, which takes seconds.
     realistic: OnceCell<()>,
+    outside: OnceCell<outside::Hosts>,
     host: Host,
 }
 
@@ -85,6 +87,7 @@ impl Testbed {
             resets: AtomicU32::new(0),
             registries: Default::default(),
             realistic: OnceCell::new(),
+            outside: OnceCell::new(),
             host,
         };
         testbed.start_daemons().await?;
@@ -95,7 +98,7 @@ impl Testbed {
             let store = testbed.host.path("containerd/io.containerd.content.v1.content/blobs");
             ensure!(store.exists(), "this Docker has no containerd image store");
         }
-        testbed.client.create_network(NETWORK).await?;
+        testbed.client.create_network(NETWORK, &[]).await?;
         if runtime != Runtime::Containerd {
             testbed.bystander.start(&testbed.host, &testbed.socket()).await?;
         }
@@ -145,6 +148,16 @@ impl Testbed {
     /// The testbed's network namespace, which is the "host" network of its containers.
     pub fn network_namespace(&self) -> PathBuf {
         self.host.network_namespace()
+    }
+
+    /// Runs a shell script of this machine in that namespace, and gives what it prints.
+    pub async fn on_its_network(&self, script: &str) -> Result<String> {
+        host::run_in_network(&self.network_namespace(), script).await
+    }
+
+    /// How this program reaches an absolute path as the daemons see it. They have their own `/run`.
+    pub fn path_inside(&self, path: &str) -> PathBuf {
+        self.host.path_inside(path)
     }
 
     /// Restarts Docker or Podman with a default OCI runtime whose name no driver knows.

@@ -58,6 +58,9 @@ caught! {
     the_runtime_knows_best on Podman: "monitor-then-task-death" says "past the end of run 1", unlike "monitor-death";
     a_shutdown_is_an_operators_stop on Docker: "runtime-restart" says "ExternalRequest", unlike "stop-external";
     revisions_start_over_with_the_driver on Docker: "driver-restart" says "the revision went back", unlike "restart-requested";
+    a_deadline_is_a_timer on Docker: "expiry-unattended" says "past the end of run 1", unlike "expiry";
+    an_expiry_is_a_kill on Podman: "expiry" says "expected one of [\"requested\"]", unlike "stop-graceful";
+    idle_means_old on Containerd: "expiry-idle" says "under a running command", unlike "expiry";
     a_guess_is_shown_until_the_evidence_is_in on Docker: "oom-main" says "cause: Signaled", unlike "stop-graceful";
 }
 

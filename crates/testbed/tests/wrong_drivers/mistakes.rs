@@ -17,6 +17,19 @@ pub(crate) struct Mistake {
     pub watches_by_prefix: bool,
     /// Which of the true capabilities it declares.
     pub declares: fn(&Capability) -> bool,
+    pub expiry: Expiry,
+}
+
+/// How it keeps deadlines.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Expiry {
+    Right,
+    /// Only for the sandboxes that the same driver made.
+    InMemory,
+    /// It has the runtime kill the task, and stores no intent.
+    ByKill,
+    /// The first deadline that it sees stands, whatever the sandbox does since.
+    Unmoved,
 }
 
 /// What a wrong driver knows, beyond the true status.
@@ -30,12 +43,22 @@ pub(crate) struct Memory {
     pub heard_late: HashSet<ContainerId>,
     /// The first revision that the present driver saw.
     pub first_revision: Option<u64>,
+    /// The sandboxes that the present driver made.
+    pub made: HashSet<String>,
+    /// The first deadline that it saw of each sandbox.
+    pub deadlines: HashMap<String, tokio::time::Instant>,
 }
 
 pub(crate) const NONE: Mistake = distorting(|_, _| {});
 
 const fn distorting(distort: fn(&mut Status, &mut Memory)) -> Mistake {
-    Mistake { distort, deletes_by_name: false, watches_by_prefix: false, declares: |_| true }
+    Mistake {
+        distort,
+        deletes_by_name: false,
+        watches_by_prefix: false,
+        declares: |_| true,
+        expiry: Expiry::Right,
+    }
 }
 
 fn show_running(status: &mut Status) {
@@ -196,6 +219,18 @@ pub(crate) fn a_guess_is_shown_until_the_evidence_is_in() -> Mistake {
             status.exit = Some(Exit::new(status.run, "main", Cause::Signaled, Timestamp::MIN));
         }
     })
+}
+
+pub(crate) fn a_deadline_is_a_timer() -> Mistake {
+    Mistake { expiry: Expiry::InMemory, ..NONE }
+}
+
+pub(crate) fn an_expiry_is_a_kill() -> Mistake {
+    Mistake { expiry: Expiry::ByKill, ..NONE }
+}
+
+pub(crate) fn idle_means_old() -> Mistake {
+    Mistake { expiry: Expiry::Unmoved, ..NONE }
 }
 
 /// No mistake in any status, but nothing that it could be held to.

@@ -13,7 +13,7 @@ use sandbox_driver_conformance::{Behaviour, Fault, FoundContainer, Harness, Setu
 use sandbox_driver_testbed::Simulated;
 use tokio::task::JoinSet;
 
-use crate::mistakes::{Memory, Mistake};
+use crate::mistakes::{Expiry, Memory, Mistake};
 
 /// Longer than the simulated runtime takes to send an event.
 const EVENT_LAG: Duration = Duration::from_millis(10);
@@ -79,6 +79,7 @@ impl Harness for WrongHarness {
     async fn open(&self, setup: &Setup) -> anyhow::Result<Arc<dyn SandboxDriver>> {
         let (right, distorter) = (self.right.driver(setup).await?, self.distorter.clone());
         distorter.memory().first_revision = None;
+        distorter.memory().made.clear();
         let (mut listener, hearer) = (JoinSet::new(), distorter.clone());
         if let Ok(mut events) = right.backend().events(("", "")).await {
             listener.spawn(async move {
@@ -90,6 +91,14 @@ impl Harness for WrongHarness {
             });
         }
         Ok(Arc::new(Wrong { right, distorter, runtime: self.right.clone(), _listener: listener }))
+    }
+
+    fn supervise(
+        &self,
+        driver: Arc<dyn SandboxDriver>,
+        delay: Duration,
+    ) -> Option<futures::future::BoxFuture<'static, anyhow::Result<()>>> {
+        self.right.supervise(driver, delay)
     }
 
     async fn inject(&self, fault: Fault) -> anyhow::Result<()> {
@@ -127,6 +136,7 @@ impl std::fmt::Debug for Wrong {
 impl SandboxDriver for Wrong {
     async fn info(&self) -> Result<DriverInfo> {
         let mut info = self.right.info().await?;
+        info.supervised = None;
         let is_forwarded =
             |capability: &_| !matches!(capability, Capability::Adopt | Capability::Supervision);
         let forwarded = info.capabilities.iter().filter(is_forwarded);
@@ -135,6 +145,7 @@ impl SandboxDriver for Wrong {
     }
 
     async fn create(&self, spec: SandboxSpec) -> Result<Status> {
+        self.distorter.memory().made.insert(spec.name.clone());
         Ok(self.distorter.show(self.right.create(spec).await?))
     }
 
@@ -206,13 +217,14 @@ impl SandboxDriver for Wrong {
     }
 
     async fn watch_with(&self, options: WatchOptions) -> Result<WatchStream> {
-        let by_prefix = self.distorter.mistake.watches_by_prefix;
+        let (by_prefix, selector) =
+            (self.distorter.mistake.watches_by_prefix, options.selector.clone());
         let fits = move |event: &Event| {
             ready(event.name().zip(options.name.as_deref()).is_none_or(|(name, wanted)| {
                 name == wanted || by_prefix && name.starts_with(wanted)
             }))
         };
-        Ok(self.watch().await?.filter(fits).map(Ok).boxed())
+        Ok(selector.narrow(self.watch().await?.filter(fits).map(Ok).boxed()))
     }
 
     async fn history(&self, name: &str) -> Result<Vec<Exit>> {
@@ -232,6 +244,40 @@ impl SandboxDriver for Wrong {
 
     async fn spawn(&self, name: &str, request: ExecRequest) -> Result<Exec> {
         self.right.spawn(name, request).await
+    }
+
+    async fn label(&self, name: &str, options: LabelOptions) -> Result<Status> {
+        Ok(self.distorter.show(self.right.label(name, options).await?))
+    }
+
+    async fn renew(&self, name: &str, options: RenewOptions) -> Result<Status> {
+        Ok(self.distorter.show(self.right.renew(name, options).await?))
+    }
+
+    async fn set_backoff(&self, name: &str, revision: u64, backoff: Backoff) -> Result<Status> {
+        Ok(self.distorter.show(self.right.set_backoff(name, revision, backoff).await?))
+    }
+
+    async fn expire(&self, name: &str, options: SupervisorOptions) -> Result<Option<Duration>> {
+        let (mistake, status) = (self.distorter.mistake.expiry, self.right.status(name).await?);
+        if mistake == Expiry::InMemory && !self.distorter.memory().made.contains(name) {
+            return Ok(None);
+        }
+        // A short ttl is the only one that the scenario lets run out.
+        let is_soon = status.expires_at < status.started_at.map(|at| at + Duration::from_secs(60));
+        if let Some(container) =
+            status.containers[0].id.as_ref().filter(|_| mistake == Expiry::ByKill && is_soon)
+        {
+            return self.right.backend().signal(container, Signal::KILL).await.map(|_| None);
+        }
+        let left = self.right.expire(name, options).await?;
+        let (Some(left), Expiry::Unmoved) = (left, mistake) else { return Ok(left) };
+        let now = tokio::time::Instant::now();
+        let first = *self.distorter.memory().deadlines.entry(name.to_owned()).or_insert(now + left);
+        if first > now || self.right.spec(name).await?.idle_timeout.is_none() {
+            return Ok(Some(left));
+        }
+        self.right.stop(name, StopOptions::default().reason(Request::EXPIRED)).await.map(|_| None)
     }
 
     async fn gc(&self, options: GcOptions) -> Result<Vec<Leftover>> {

@@ -14,6 +14,7 @@
 
 mod archives;
 mod exec;
+mod images;
 mod streams;
 
 use std::collections::BTreeMap;
@@ -126,11 +127,7 @@ impl Api {
 
     /// Describes an image, or gives `None` if the daemon does not have it.
     pub async fn inspect_image(&self, image: &str) -> Result<Option<ImageInfo>> {
-        let reply = self.get(&format!("/images/{image}/json")).send().await?;
-        if reply.status() == 404 {
-            return Ok(None);
-        }
-        let found: Value = reply.accepted().await?.json().await?;
+        let Some(found) = self.describe_image(image).await? else { return Ok(None) };
         Ok(Some(super::image_info_with_volumes(
             found["Id"].as_str().unwrap_or_default(),
             &found["Config"],

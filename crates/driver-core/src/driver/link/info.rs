@@ -43,6 +43,7 @@ pub(super) fn describe(
         (Capability::StopRecords, traits.records_stops),
         (Capability::RuntimeOom, traits.reports_oom),
         (Capability::KernelLiveness, witness.is_ok()),
+        (Capability::ExitUsage, witness.as_ref().is_ok_and(|w| w.reads_usage)),
         (Capability::KernelWaitStatus, witness.as_ref().is_ok_and(|w| w.no_wait_status.is_none())),
         (Capability::KernelOom, witness.as_ref().is_ok_and(|w| w.no_oom.is_none())),
     ];

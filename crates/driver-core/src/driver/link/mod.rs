@@ -17,6 +17,7 @@ use sandbox_driver_api::{
 use super::records::Records;
 use crate::backend::{Backend, GUEST_VOLUME, Label, RuntimeTraits};
 use crate::clock::Moment;
+use crate::firewall::DaemonHost;
 use crate::model::{Answer, Generation, Member, Ping, Record};
 use crate::timeout::in_time;
 use crate::witness::{Candidate, Kernel};
@@ -153,12 +154,21 @@ impl Link {
         }
     }
 
-    /// The same for a container that exists. It keeps its OCI runtime when the default changes.
+    /// Whether they run under gVisor.
+    pub(super) fn runs_on_gvisor(&self, spec: &SandboxSpec) -> bool {
+        let runtime = self.runtime();
+        spec.runtime
+            .as_ref()
+            .or(runtime.info.default_runtime.as_ref())
+            .is_some_and(|name| Generation::is_gvisor(name))
+    }
+
+    /// Whether the tasks of a container that exists are processes of the host. It keeps its OCI runtime when the default changes.
     pub(super) fn is_on_host(&self, record: &Record, member: &Member) -> bool {
         member.on_host.unwrap_or_else(|| self.runs_on_host_kernel(&record.current.spec))
     }
 
-    /// A member's pid as the kernel is asked about it. `None` if its tasks are not the host's.
+    /// A member's pid as the kernel is asked about it. `None` if that process may outlive its workload.
     pub(super) fn candidate<'a>(
         &self,
         record: &Record,
@@ -166,7 +176,10 @@ impl Link {
         pid: u32,
     ) -> Option<Candidate<'a>> {
         let is_init = record.current.container_spec(member).is_some_and(|spec| spec.init);
-        let container = member.container.as_ref().filter(|_| self.is_on_host(record, member))?;
+        let container = member
+            .container
+            .as_ref()
+            .filter(|_| member.is_gvisor || self.is_on_host(record, member))?;
         Some(Candidate { container, pid, is_init })
     }
 
@@ -187,6 +200,18 @@ impl Link {
         self.has_guest() && sandbox.guest != Some(false) && !is_covered
     }
 
+    /// Where egress rules are loaded. Fails if they cannot be enforced.
+    pub(super) async fn firewall_host(&self) -> Result<DaemonHost> {
+        self.require(Capability::Egress, "`egress` on this runtime")?;
+        let daemon = match self.query(async { Ok(self.backend.daemon_pid().await) }).await? {
+            // A daemon that is merely down is no reason to refuse.
+            None => self.query(self.backend.ping()).await.map(|_| None)?,
+            daemon => daemon,
+        };
+        DaemonHost::of(daemon)
+            .map_err(|why| Error::unsupported(format_args!("`egress` here: {why}")))
+    }
+
     pub(super) fn can(&self, capability: Capability) -> bool {
         self.runtime().info.capabilities.has(capability)
     }
@@ -198,13 +223,19 @@ impl Link {
     pub(super) async fn info(&self, doubts: impl FnOnce() -> Doubts) -> Result<DriverInfo> {
         let runtime = self.identify().await?;
         let can_dial = self.cannot_dial().is_none();
-        Ok(info::describe(
+        let mut info = info::describe(
             &runtime,
             self.owner(),
             self.witness(),
             can_dial,
             self.has_guest(),
             doubts(),
-        ))
+        );
+        if !info.simulated && self.firewall_host().await.is_err() {
+            info.capabilities =
+                info.capabilities.iter().filter(|own| *own != Capability::Egress).collect();
+        }
+        info.supervised = self.records.store().has_supervisor().await.ok();
+        Ok(info)
     }
 }

@@ -14,4 +14,7 @@ pub(super) const PROMISES: &[Capability] = &[
     Capability::Adopt,
     Capability::Supervision,
     Capability::IfId,
+    Capability::Expiry,
+    Capability::Relabel,
+    Capability::StablePorts,
 ];

@@ -7,15 +7,34 @@ use tokio::io::AsyncReadExt;
 
 use super::parts::Parts;
 use super::resources::{is_guest_volume, volumes_of};
+use crate::model::Generation;
 
 /// The fields that the driver honours by itself, on any backend.
-const OWN_FIELDS: [&str; 8] =
-    ["env_files", "guest", "labels", "liveness", "pull", "readiness", "restart", "stop_grace"];
+const OWN_FIELDS: [&str; 14] = [
+    "egress",
+    "egress_allow",
+    "env_files",
+    "guest",
+    "idle_timeout",
+    "labels",
+    "liveness",
+    "on_expiry",
+    "profile",
+    "pull",
+    "readiness",
+    "restart",
+    "stop_grace",
+    "ttl",
+];
 
-/// The spec as it is stored: valid, and with no reference left to a file of the driver's.
+/// The spec as it is stored: valid, with its profile applied, and with no reference left to a file of the driver's.
 pub(super) async fn admit(parts: &Parts, mut spec: SandboxSpec) -> Result<SandboxSpec> {
     spec.validate()?;
-    refuse_unsupported(parts, &spec)?;
+    let applied = spec.clone().with_profile_applied();
+    refuse_unsupported(parts, &applied)?;
+    if Generation::needs_egress_rules(&applied) && !parts.link.is_simulated() {
+        parts.link.firewall_host().await?;
+    }
     if let Some(name) = volumes_of(&spec).into_iter().find(|name| is_guest_volume(name)) {
         return Err(Error::invalid(format!(
             "the volume {name} holds the guest, and is the driver's"
@@ -39,7 +58,8 @@ pub(super) async fn admit(parts: &Parts, mut spec: SandboxSpec) -> Result<Sandbo
         }
     }
     spec.validate()?;
-    Ok(spec)
+    // Only now, so that a `HOME` from an env file wins.
+    Ok(spec.with_profile_applied())
 }
 
 fn refuse_unsupported(parts: &Parts, spec: &SandboxSpec) -> Result<()> {

@@ -160,6 +160,7 @@ async fn rebuild(
     for planned in &mut generation.members {
         if let Some(found) = kept.iter().find(|container| member(container) == planned.name) {
             planned.tag = found.labels.get(labels::TAG).cloned().unwrap_or_default();
+            planned.is_gvisor = parts.link.runs_on_gvisor(&generation.spec);
             planned.image = found.labels.get(labels::IMAGE).cloned();
             let own = labels::volumes(&found.labels);
             (planned.image_volumes, planned.guest) = (own.image, own.guest);

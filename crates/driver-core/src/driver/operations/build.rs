@@ -1,10 +1,13 @@
 //! Making a sandbox's containers, for the first time or again.
 
-use sandbox_driver_api::{AnchorSpec, Capability, ContainerId, Namespace, Network, Result, Role};
+use sandbox_driver_api::{
+    AnchorSpec, Capability, ContainerId, Mount, Namespace, Network, Result, Role,
+};
 
 use super::lease::Op;
-use crate::backend::{ContainerConfig, Join, Networking};
+use crate::backend::{ContainerConfig, EGRESS_MARKER, Join, Networking};
 use crate::driver::mounts::member_spec;
+use crate::firewall::DaemonHost;
 use crate::labels::{self, Identity};
 use crate::model::{FileSource, Generation, Member, OwnVolumes, Record, TaskRecord};
 use crate::store::Durability;
@@ -13,13 +16,18 @@ impl Op {
     /// Makes a new container for each member whose own is absent, or is stuck in a runtime that
     /// will not admit its death. Nothing may be alive. Files are kept where there are any to keep.
     pub(super) async fn recreate(&self) -> Result<()> {
+        self.recreate_with(false).await
+    }
+
+    /// The same, or with `all` for every member.
+    pub(super) async fn recreate_with(&self, all: bool) -> Result<()> {
         let record = self.check().await?;
         record.current.require_known()?;
         let unfit = |member: &Member| {
             member.absent || member.task.as_ref().is_some_and(TaskRecord::awaits_report)
         };
         // A workload is tied to its anchor's id.
-        let all = record.current.anchor().is_some_and(unfit);
+        let all = all || record.current.anchor().is_some_and(unfit);
         for member in record.members().iter().filter(|member| all || unfit(member)).rev() {
             let mut fresh = successor(&record, member);
             fresh.preserved = match &member.container {
@@ -82,6 +90,7 @@ impl Op {
             let mut made = plan.members[index].clone();
             made.image_volumes = self.plan_image_volumes(plan, &made).await?;
             let (container, image_id) = self.create_container(plan, &mut made).await?;
+            let is_gvisor = self.parts.link.runs_on_gvisor(&plan.spec);
             let on_host = Some(self.parts.link.runs_on_host_kernel(&plan.spec));
             self.change(Durability::Intent, |record| {
                 if let Some(member) =
@@ -92,6 +101,7 @@ impl Op {
                     member.image_volumes.clone_from(&made.image_volumes);
                     (member.on_host, member.file_source) = (on_host, made.file_source.clone());
                     member.guest.clone_from(&made.guest);
+                    member.is_gvisor = is_gvisor;
                     member.epoch += 1;
                 }
             })
@@ -109,7 +119,7 @@ impl Op {
         let anchor = sandbox.effective_anchor();
         let mut spec = member_spec(&parts.config, plan, member);
         let identity = Identity { owner: parts.link.owner(), sandbox: &self.id, tag: &member.tag };
-        let mut labels = identity.labels(sandbox, &member.name, plan.number);
+        let mut labels = identity.labels(&plan.labelled_spec(), &member.name, plan.number);
         if member.role == Role::Anchor {
             labels.insert(labels::IMAGE.to_owned(), spec.image.clone());
         }
@@ -130,11 +140,18 @@ impl Op {
         let joins_network = join.is_some() && plan.shares(Namespace::Net);
         // An anchor that shares no network needs none.
         let idle = member.role == Role::Anchor && !plan.shares(Namespace::Net);
+        let ports = match idle || joins_network {
+            true => Vec::new(),
+            false => self.assign_host_ports(&sandbox.ports).await?,
+        };
+        let guard = parts.firewall.load(&self.id, plan, member).await?;
+        let dns = guard.as_ref().and_then(|guard| guard.dns.as_ref()).unwrap_or(&sandbox.dns);
         let networking = (!joins_network).then(|| Networking {
             network: if idle { Network::None } else { sandbox.network.clone() },
-            ports: if idle { Vec::new() } else { sandbox.ports.clone() },
+            ports,
+            mac_address: guard.as_ref().map(|guard| guard.mac.to_string()),
             extra_hosts: sandbox.extra_hosts.clone(),
-            dns: if idle { Vec::new() } else { sandbox.dns.clone() },
+            dns: if idle { Vec::new() } else { dns.clone() },
             dns_search: if idle { Vec::new() } else { sandbox.dns_search.clone() },
         });
         let named =
@@ -146,6 +163,8 @@ impl Op {
         // Until the container has it, only this keeps the volume from being removed.
         let held = self.stage_guest(plan, member, &mut spec).await?;
         member.guest = held.as_ref().map(|held| held.name().to_owned());
+        let marker = guard.map(|guard| DaemonHost::marker(&self.id, &guard.mac));
+        spec.volumes.extend(marker.map(|file| Mount::bind(file, EGRESS_MARKER).read_only(true)));
         let (image, guest) = (member.image_volumes.clone(), member.guest.clone());
         let volumes = OwnVolumes { image, files: in_volume, guest };
         labels::add_volumes(&mut labels, &volumes);

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandbox_driver_api::{
-    Backoff, DeleteOptions, Deleted, Error, ErrorKind, GcOptions, KillOptions, Leftover, Operation,
-    PauseOptions, RecoverOptions, ReplaceOptions, Request, Result, SandboxId, SandboxSpec, Signal,
+    Backoff, Capability, ContainerOptions, DeleteOptions, Deleted, Error, ErrorKind, GcOptions,
+    ImageInfo, KillOptions, LabelOptions, Leftover, OnExpiry, Operation, PauseOptions,
+    RecoverOptions, RenewOptions, ReplaceOptions, Request, Result, SandboxId, SandboxSpec, Signal,
     StartOptions, Status, StopOptions, SupervisorOptions, limits,
 };
 
@@ -16,6 +17,7 @@ use super::parts::Parts;
 use super::remove::removes_image_volumes;
 use super::run::{measured, operate};
 use super::{adopt, create, gc, kill};
+use crate::backend::Reference;
 use crate::driver::records::{if_found, published};
 use crate::model::Record;
 use crate::model::deadlines::{DEFAULT_READY_TIMEOUT, NO_GRACE, longest_grace};
@@ -185,6 +187,84 @@ impl Operations {
             Ok(())
         });
         published(&changed.await?.1)
+    }
+
+    pub(crate) async fn expire(
+        &self,
+        name: &str,
+        options: SupervisorOptions,
+    ) -> Result<Option<Duration>> {
+        let (record, records) = (self.find(name, options.if_id).await?, &self.parts.records);
+        if record.is_overdue(records.now().wall) {
+            let deletes = record.current.spec.on_expiry == OnExpiry::Delete;
+            let kind = if deletes { Operation::Delete } else { Operation::Stop };
+            let expire = |op: Op| async move { op.expire().await };
+            let grace = longest_grace(&record.current.spec, None);
+            if_found(operate(&self.parts, &record, kind, grace, expire).await)?;
+        }
+        let record = if_found(records.store().get(&record.id))?;
+        Ok(record.and_then(|record| record.time_left(records.now().wall)))
+    }
+
+    /// It takes no lease, so it does not wait for an operation.
+    pub(crate) async fn renew(&self, name: &str, options: RenewOptions) -> Result<Status> {
+        options.validate()?;
+        let (id, records) = (self.find(name, options.if_id).await?.id.clone(), &self.parts.records);
+        let renewed = records.change(&id, Durability::Intent, |record| {
+            let (spec, now) = (record.current.spec.clone(), records.now().wall);
+            match options.ttl.or(spec.ttl) {
+                _ if record.is_expiring() => {
+                    return Err(Error::new(
+                        ErrorKind::WrongPhase,
+                        format!("cannot renew {name}: it has expired, and is ending"),
+                    ));
+                }
+                None if spec.idle_timeout.is_none() => {
+                    return Err(Error::invalid(format!("the spec of {name} has no ttl: give one")));
+                }
+                None => _ = record.touch(now),
+                ttl => record.renew(ttl, now),
+            }
+            Ok(())
+        });
+        renewed.await?;
+        self.parts.statuses.get_by_id(&id).await
+    }
+
+    /// It takes no lease either. During a replace it changes the labels of both generations.
+    pub(crate) async fn label(&self, name: &str, options: LabelOptions) -> Result<Status> {
+        let id = self.find(name, options.if_id.clone()).await?.id.clone();
+        let changed = self.parts.records.change(&id, Durability::Intent, |record| {
+            let other = record.pending.as_mut().and_then(|pending| pending.swap.as_mut());
+            for plan in other.map(|swap| &mut swap.other).into_iter().chain([&mut record.current]) {
+                plan.labels = Some(options.applied_to(plan.labels())?);
+            }
+            Ok(())
+        });
+        changed.await?;
+        self.parts.statuses.get_by_id(&id).await
+    }
+
+    pub(crate) async fn snapshot(
+        &self,
+        name: &str,
+        image: &str,
+        options: ContainerOptions,
+    ) -> Result<ImageInfo> {
+        self.parts.link.require(Capability::Snapshots, "snapshots")?;
+        let image = Reference::for_new_image(image)?;
+        let (record, named) = (self.find(name, options.if_id).await?, image.clone());
+        let snapshot =
+            |op: Op| async move { op.snapshot(options.container.as_deref(), named).await };
+        operate(
+            &self.parts,
+            &record,
+            Operation::Snapshot,
+            self.parts.config.pull_timeout,
+            snapshot,
+        )
+        .await?;
+        self.parts.images.inspect(image.as_str()).await
     }
 
     pub(crate) async fn gc(&self, options: GcOptions) -> Result<Vec<Leftover>> {

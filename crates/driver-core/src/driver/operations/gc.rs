@@ -8,6 +8,7 @@ use sandbox_driver_api::{ContainerId, Leftover, Operation, Result, SandboxId};
 use super::lease::Op;
 use super::parts::Parts;
 use super::run::operate;
+use super::snapshot::remove_abandoned_drafts;
 use crate::driver::records::if_found;
 use crate::labels;
 use crate::model::Record;
@@ -57,6 +58,8 @@ pub(super) async fn gc(parts: &Arc<Parts>, dry_run: bool) -> Result<Vec<Leftover
     if !dry_run {
         in_time(parts.config.operation_timeout, parts.link.backend().clear_drafts()).await?;
         in_time(parts.config.operation_timeout, parts.guest_volumes.remove_unused()).await?;
+        in_time(parts.config.operation_timeout, parts.firewall.unload_deleted()).await?;
+        in_time(parts.config.operation_timeout, remove_abandoned_drafts(parts)).await?;
     }
     Ok(leftovers)
 }

@@ -19,7 +19,13 @@ impl Op {
     /// Starts every member that is not alive, the anchor first. A failure stops the others again.
     pub(super) async fn launch(&self) -> Result<()> {
         let mut culprit = None;
-        let outcome = self.start_all(&mut culprit).await;
+        let mut outcome = self.start_all(&mut culprit).await;
+        if let Err(error) = &outcome
+            && self.drop_taken_port(error).await?
+        {
+            self.recreate_with(true).await?;
+            outcome = self.start_all(&mut culprit).await;
+        }
         let error = match &outcome {
             Err(error) if error.is_retryable() => return outcome,
             other => other.as_ref().err(),
@@ -105,12 +111,14 @@ impl Op {
             }
             self.halt(&undo, NO_GRACE).await?;
         }
-        outcome.and(observed)?;
+        let record = outcome.and(observed)?;
+        self.parts.firewall.announce(&record).await;
         self.parts.observer.settle(&self.id).await.map(drop)
     }
 
     async fn start_member(&self, record: &Record, member: &Member) -> Result<Launched> {
         let container = member.existing()?;
+        self.parts.firewall.load(&self.id, &record.current, member).await?;
         self.check().await?;
         self.effects.started.store(true, Ordering::Relaxed);
         let at = Some(self.parts.records.now());

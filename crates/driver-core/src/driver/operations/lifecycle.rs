@@ -9,7 +9,7 @@ use sandbox_driver_api::{
 };
 
 use super::lease::{Effects, Op};
-use crate::driver::records::published;
+use crate::driver::records::{log_failure, published};
 use crate::model::deadlines::NO_GRACE;
 use crate::model::windows::KILL_WINDOW;
 use crate::model::{Member, Pending, Record};
@@ -32,6 +32,7 @@ impl Op {
             self.finish_abandoned().await?;
         }
         self.parts.observer.settle(&self.id).await?;
+        log_failure(&self.id, self.remove_draft_image().await);
         self.check().await
     }
 
@@ -43,6 +44,9 @@ impl Op {
         desired: Desired,
     ) -> Result<()> {
         self.change(Durability::Intent, |record| {
+            if desired == Desired::Running {
+                record.revive(self.parts.records.now().wall);
+            }
             record.desired = desired;
             record.backoff = None;
             record.pending = Some(Pending::new(request.clone(), grace, record.run));
@@ -107,14 +111,20 @@ impl Op {
     pub(super) async fn start(&self) -> Result<()> {
         let record = self.prepare().await?;
         if record.any_workload_alive() {
-            return self.keep_running().await;
+            return self.keep_running(true).await;
         }
         self.begin(Request::new(Operation::Start), NO_GRACE, Desired::Running).await?;
         self.launch().await
     }
 
-    async fn keep_running(&self) -> Result<()> {
-        self.change(Durability::Intent, |record| record.desired = Desired::Running).await?;
+    async fn keep_running(&self, for_caller: bool) -> Result<()> {
+        self.change(Durability::Intent, |record| {
+            record.desired = Desired::Running;
+            if for_caller {
+                record.revive(self.parts.records.now().wall);
+            }
+        })
+        .await?;
         self.freeze(false).await
     }
 
@@ -146,7 +156,11 @@ impl Op {
     }
 
     /// Ends the run, and leaves the runtime agreeing that it has ended.
-    async fn come_to_rest(&self, request: &Request, grace: Option<Duration>) -> Result<()> {
+    pub(super) async fn come_to_rest(
+        &self,
+        request: &Request,
+        grace: Option<Duration>,
+    ) -> Result<()> {
         self.halt(request, grace).await?;
         self.change(Durability::Intent, |record| record.acknowledged = record.run > 0).await?;
         self.recreate_if_stuck().await
@@ -175,9 +189,12 @@ impl Op {
                 format!("{} has changed since", status.name),
             ));
         }
+        if by != Recovery::Caller && record.is_overdue(self.parts.records.now().wall) {
+            return Err(Error::new(ErrorKind::Conflict, format!("{} has expired", status.name)));
+        }
         request.condition = record.fault();
         if record.any_workload_alive() && request.condition.is_none() {
-            return self.keep_running().await;
+            return self.keep_running(by == Recovery::Caller).await;
         }
         if let Err(error) = self.preflight().await {
             // It counts as a supervisor's attempt, so that the next one waits longer.
@@ -189,6 +206,9 @@ impl Op {
         }
         self.change(Durability::Intent, |record| {
             record.desired = Desired::Running;
+            if by == Recovery::Caller {
+                record.revive(self.parts.records.now().wall);
+            }
             record.backoff = record.backoff.filter(|_| supervised);
             record.backoff.iter_mut().for_each(|backoff| backoff.next_at = None);
             record.pending = Some(Pending::new(request.clone(), grace, record.run));
@@ -228,6 +248,12 @@ impl Op {
                 published(&record)?.phase
             );
             return Err(Error::new(ErrorKind::WrongPhase, message));
+        }
+        if !paused {
+            self.change(Durability::Observation, |record| {
+                record.touch(self.parts.records.now().wall)
+            })
+            .await?;
         }
         self.freeze(paused).await
     }

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use super::resources::{Containers, GuestVolumes, PlacedFiles, Signals, Volumes};
 use crate::DriverConfig;
+use crate::driver::egress::Firewall;
 use crate::driver::link::Link;
 use crate::driver::observe::Observer;
 use crate::driver::probes::Prober;
 use crate::driver::records::Records;
 use crate::driver::spawner::Spawner;
 use crate::driver::statuses::Statuses;
-use crate::driver::transfer::{Copies, Guests, Images};
+use crate::driver::transfer::{Copies, GuestCalls, Guests, Images};
 
 pub(in crate::driver) struct Parts {
     pub config: Arc<DriverConfig>,
@@ -22,6 +23,9 @@ pub(in crate::driver) struct Parts {
     pub statuses: Statuses,
     pub copies: Copies,
     pub images: Images,
+    pub guest_calls: GuestCalls,
+    pub(super) guests: Guests,
+    pub(super) firewall: Firewall,
     pub(super) containers: Containers,
     pub(super) files: PlacedFiles,
     pub(super) guest_volumes: GuestVolumes,
@@ -39,11 +43,25 @@ impl Parts {
         guests: Guests,
         spawner: Spawner,
     ) -> Self {
-        let copies = Copies::new(link.clone(), observer.clone(), guests, config.clone());
+        let firewall = Firewall::new(link.clone(), records.clone());
+        let copies = Copies::new(
+            link.clone(),
+            observer.clone(),
+            guests.clone(),
+            firewall.clone(),
+            config.clone(),
+        );
         let files = PlacedFiles::new(link.clone(), copies.clone(), config.clone());
         Self {
             statuses: Statuses::new(records.clone(), observer.clone(), prober.clone()),
-            images: Images::new(link.clone(), config.clone()),
+            images: Images::new(link.clone(), records.clone(), config.clone()),
+            guest_calls: GuestCalls::new(
+                observer.clone(),
+                guests.clone(),
+                config.operation_timeout,
+            ),
+            guests,
+            firewall,
             containers: Containers::new(
                 link.clone(),
                 records.clone(),

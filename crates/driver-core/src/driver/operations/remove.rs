@@ -57,7 +57,8 @@ impl Op {
     async fn remove_all(&self) -> Result<()> {
         let record = self.check().await?;
         let grace = record.pending.as_ref().map_or(NO_GRACE, |pending| pending.grace);
-        self.halt(&Request::new(Operation::Delete), grace).await?;
+        let reason = record.pending.as_ref().and_then(|pending| pending.request.reason.clone());
+        self.halt(&Request::new(Operation::Delete).with_reason(reason), grace).await?;
         // A removal that fails may have taken some of a container's files.
         self.effects.changed.store(true, Ordering::Relaxed);
         let (workloads, anchor) = (record.current.workloads(), record.current.anchor());
@@ -76,6 +77,8 @@ impl Op {
             self.check().await?.pending.iter().flat_map(|p| p.volumes.clone()).collect();
         self.parts.volumes.remove(&volumes, &self.id, false).await?;
         self.remove_file_volumes(true).await?;
+        self.parts.firewall.unload(&record, true).await;
+        log_failure(&self.id, self.remove_draft_image().await);
         self.parts.files.remove(&self.id, None).await?;
         self.remove_record(record.name()).await?;
         // Of two last sandboxes that go together, the later one must find no record that has it.
@@ -119,6 +122,7 @@ impl Op {
                 self.parts.containers.remove(&self.id, &container.id).await?;
             }
         }
+        self.parts.firewall.unload(&*self.check().await?, false).await;
         self.remove_file_volumes(false).await
     }
 }

@@ -33,6 +33,8 @@ impl Op {
         let volumes = self.parts.volumes.claim(&spec).await?;
         self.change(Durability::Intent, |record| {
             let other = Generation::plan(record.next_serial(), spec.clone());
+            record.has_egress_rules |= Generation::needs_egress_rules(&spec);
+            record.revive(self.parts.records.now().wall);
             let (was_alive, was_desired) = (record.any_workload_alive(), record.desired);
             let mut pending = Pending::new(request.clone(), grace, record.run);
             pending.swap = Some(Swap {
@@ -87,6 +89,7 @@ impl Op {
         self.change(Durability::Intent, |record| {
             (record.desired, record.backoff) = (Desired::Running, None);
             exchange(record, Stage::Trial);
+            record.touch(self.parts.records.now().wall);
         })
         .await?;
         self.launch().await?;
@@ -161,7 +164,7 @@ impl Op {
     /// The end of the log of the workload that failed its trial.
     async fn last_lines(&self) -> Result<Vec<String>> {
         let (record, parts) = (self.check().await?, &self.parts);
-        let on_trial = record.swap().is_some_and(|swap| swap.stage == Stage::Trial);
+        let on_trial = record.may_roll_back();
         let workloads = record.current.workloads().filter(|member| member.task.is_some());
         let culprit = workloads.min_by_key(|m| (m.alive().is_some(), unready_answer(m).is_none()));
         let container = culprit.and_then(|member| member.container.as_ref());
@@ -180,6 +183,11 @@ impl Op {
 
     async fn commit(&self) -> Result<()> {
         self.change(Durability::Intent, |record| {
+            let (now, ttl) = (self.parts.records.now().wall, record.current.spec.ttl);
+            match record.committed().spec.ttl == ttl {
+                true => _ = record.touch(now),
+                false => record.renew(ttl, now),
+            }
             record.rollback = None;
             record.swap_mut().into_iter().for_each(|swap| swap.stage = Stage::Committed);
             record.pending.iter_mut().for_each(|pending| pending.volumes.clear());

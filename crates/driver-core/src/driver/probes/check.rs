@@ -55,8 +55,10 @@ impl Checker {
                 .dial_through_guest(record, member, (port, path), (probe, is_harmless))
                 .await;
         }
-        let (kernel, task) =
-            (self.link.local_kernel().ok()?, self.link.candidate(record, member, task.pid?)?);
+        let (kernel, task) = (
+            self.link.local_kernel().ok()?,
+            self.link.candidate(record, member, task.pid?).filter(|_| !member.is_gvisor)?,
+        );
         let exchange = async {
             let answered = match (kernel.dial(&task, port).await.ok()?, path) {
                 (Ok(connection), Some(path)) => get(connection, port, path).await,

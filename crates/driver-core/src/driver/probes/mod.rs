@@ -10,7 +10,7 @@ use check::Checker;
 use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
-use sandbox_driver_api::{Result, SandboxId};
+use sandbox_driver_api::{Check, Result, SandboxId};
 
 use super::link::Link;
 use super::observe::Observer;
@@ -116,8 +116,16 @@ impl Prober {
             self.observer.observe(&record.id).await?;
         }
         let counted = self.records.change(&record.id, Durability::Observation, |record| {
+            if !matches!(probe.check, Check::Exec(_)) {
+                record.count_probe_connection(&result);
+            }
+            // A snapshot may have frozen it unseen.
+            let counts = result.is_ok() || !record.is_saving_snapshot();
             let current = record.task_mut(&member.tag, task.serial).filter(|now| {
-                now.is_alive() && !now.paused && now.probe(kind).checked == task.probe(kind).checked
+                counts
+                    && now.is_alive()
+                    && !now.paused
+                    && now.probe(kind).checked == task.probe(kind).checked
             });
             current
                 .into_iter()

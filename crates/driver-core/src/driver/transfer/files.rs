@@ -13,6 +13,7 @@ use super::guests::Guests;
 use crate::DriverConfig;
 use crate::backend::ByPath;
 use crate::copy::Copier;
+use crate::driver::egress::Firewall;
 use crate::driver::link::Link;
 use crate::driver::mounts::{member_spec, with_image_volumes, with_mounted_files};
 use crate::driver::observe::Observer;
@@ -34,6 +35,7 @@ pub(crate) struct Copies {
     link: Arc<Link>,
     observer: Arc<Observer>,
     guests: Guests,
+    firewall: Firewall,
     config: Arc<DriverConfig>,
 }
 
@@ -42,9 +44,10 @@ impl Copies {
         link: Arc<Link>,
         observer: Arc<Observer>,
         guests: Guests,
+        firewall: Firewall,
         config: Arc<DriverConfig>,
     ) -> Self {
-        Self { link, observer, guests, config }
+        Self { link, observer, guests, firewall, config }
     }
 
     /// The volumes that the runtime made by itself for a container of release 0.1.
@@ -98,6 +101,10 @@ impl Copies {
             return Ok(Copier::new(inside(Some(user)), spec, Some(self.config.operation_timeout)));
         }
         let task = member.alive();
+        if task.is_none() {
+            // A runtime mounts all that a stopped container has, and a reboot took its rules' marker.
+            self.firewall.restore(std::slice::from_ref(&record)).await;
+        }
         let copier = self.copier(member.existing()?, spec, task.is_some(), writes).await?;
         let has_guest = member.guest.is_some() && task.is_some_and(|task| !task.paused);
         Ok(if has_guest { copier.with_tmpfs_through(inside(None)) } else { copier })

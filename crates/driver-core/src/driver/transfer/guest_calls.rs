@@ -14,6 +14,7 @@ use crate::driver::observe::Observer;
 use crate::driver::records::running_member;
 use crate::timeout::in_time;
 
+#[derive(Clone)]
 pub(crate) struct GuestCalls {
     observer: Arc<Observer>,
     guests: Guests,

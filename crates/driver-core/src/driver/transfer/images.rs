@@ -1,18 +1,21 @@
-//! Pulling and loading images.
+//! Pulling, loading, listing and removing images.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
 use sandbox_driver_api::{
-    Capability, Error, ErrorKind, ImageInfo, PullOptions, PullPolicy, Result, SandboxSpec,
-    validate_image_name,
+    Capability, Error, ErrorKind, ImageInfo, ImageSummary, PullOptions, PullPolicy, Result,
+    SandboxSpec, validate_image_name,
 };
 
 use super::logins::{self, Login};
 use crate::DriverConfig;
-use crate::backend::{Reference, image_not_found};
+use crate::backend::snapshot::DRAFT_IMAGES;
+use crate::backend::{Reference, image_not_found, is_preserved};
 use crate::driver::link::Link;
+use crate::driver::records::Records;
+use crate::model::Member;
 use crate::model::deadlines::load_timeout;
 use crate::timeout::in_time;
 use crate::{archive, load};
@@ -21,12 +24,13 @@ use crate::{archive, load};
 #[derive(Clone)]
 pub(crate) struct Images {
     link: Arc<Link>,
+    records: Records,
     config: Arc<DriverConfig>,
 }
 
 impl Images {
-    pub(crate) fn new(link: Arc<Link>, config: Arc<DriverConfig>) -> Self {
-        Self { link, config }
+    pub(crate) fn new(link: Arc<Link>, records: Records, config: Arc<DriverConfig>) -> Self {
+        Self { link, records, config }
     }
 
     pub(crate) async fn load(&self, given: &Path) -> Result<Vec<String>> {
@@ -71,6 +75,54 @@ impl Images {
             .query(self.link.backend().inspect_image(image))
             .await?
             .ok_or_else(|| image_not_found(image))
+    }
+
+    /// Every image but those that the driver keeps for itself.
+    pub(crate) async fn list(&self) -> Result<Vec<ImageSummary>> {
+        self.link.require(Capability::Snapshots, "listing images")?;
+        let mut images =
+            in_time(self.config.operation_timeout, self.link.backend().list_images()).await?;
+        let is_internal = |name: &String| is_preserved(name) || name.starts_with(DRAFT_IMAGES);
+        images.retain(|image| !image.names.iter().any(is_internal));
+        images.iter_mut().for_each(|image| image.names.sort());
+        images.sort_by_key(|image| {
+            (image.names.is_empty(), image.names.first().cloned(), image.id.clone())
+        });
+        Ok(images)
+    }
+
+    /// Refuses to take a sandbox's image away, even while its container is gone: `recover` needs it.
+    pub(crate) async fn remove(&self, image: &str) -> Result<()> {
+        self.link.require(Capability::Snapshots, "removing images")?;
+        let id = self.inspect(image).await?.id;
+        let names =
+            self.list().await?.into_iter().filter(|own| own.id == id).flat_map(|own| own.names);
+        let (names, full): (Vec<_>, _) = (names.collect(), Reference::new(image).to_string());
+        // Podman also finds `localhost/NAME` for a short name.
+        let name = names.iter().find(|own| **own == full).or(names.iter().find(|own| {
+            own.ends_with(&format!(
+                "/{}",
+                full.trim_start_matches("docker.io/").trim_start_matches("library/")
+            ))
+        }));
+        if name.is_none() || names.len() == 1 {
+            self.records.store().sync().await?;
+            let has_it = |member: &Member| {
+                [&member.image_id, &member.origin].into_iter().flatten().any(|own| *own == id)
+            };
+            if let Some(user) =
+                self.records.store().all().iter().find(|record| record.needed_members().any(has_it))
+            {
+                let message =
+                    format!("cannot remove {image}: the sandbox {} is made from it", user.name());
+                return Err(Error::new(ErrorKind::Conflict, message));
+            }
+        }
+        in_time(
+            self.config.operation_timeout,
+            self.link.backend().remove_image(name.unwrap_or(&id)),
+        )
+        .await
     }
 
     pub(crate) async fn pull(&self, image: &str, mut options: PullOptions) -> Result<ImageInfo> {

@@ -63,10 +63,15 @@ impl Watcher {
     /// The stream of a watch. A task that another process started is attached to before it is
     /// shown, so whatever the reader then does to it is witnessed.
     pub(super) async fn subscribe(self: &Arc<Self>, options: WatchOptions) -> Result<WatchStream> {
+        let supervising = match options.supervising {
+            true => Some(self.records.store().announce_supervisor().await?),
+            false => None,
+        };
         self.start().await?;
         self.records.store().sync().await?;
         let (watcher, tokio) = (Arc::downgrade(self), Handle::current());
         let attach = move |event: &Result<Event>| {
+            let _held_with_the_stream = &supervising;
             if let Ok(Event::Status { status, .. }) = event
                 && let Some(watcher) = watcher.upgrade()
                 && let Ok(record) = watcher.records.store().get(&status.id)
@@ -76,7 +81,11 @@ impl Watcher {
                 watcher.observer.handles().reattach(&record);
             }
         };
-        Ok(self.records.store().subscribe(options.name).inspect(attach).boxed())
+        Ok(options
+            .selector
+            .narrow(self.records.store().subscribe(options.name))
+            .inspect(attach)
+            .boxed())
     }
 
     async fn launch(self: &Arc<Self>) -> Result<()> {

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::stream::{self, StreamExt};
-use sandbox_driver_api::SandboxId;
+use sandbox_driver_api::{SandboxId, Stats};
 use tokio::sync::{Notify, SetOnce};
 
+use crate::driver::egress::Firewall;
 use crate::driver::link::Link;
 use crate::driver::observe::{Observer, PARALLEL_OBSERVATIONS};
 use crate::driver::probes::Prober;
@@ -21,6 +22,7 @@ pub(super) struct Relister {
     records: Records,
     observer: Arc<Observer>,
     prober: Arc<Prober>,
+    firewall: Firewall,
     /// Set once every sandbox has been observed.
     synced: SetOnce<()>,
     /// Told when a relist finds what an event should have announced.
@@ -35,6 +37,7 @@ impl Relister {
         prober: Arc<Prober>,
     ) -> Arc<Self> {
         Arc::new(Self {
+            firewall: Firewall::new(link.clone(), records.clone()),
             link,
             records,
             observer,
@@ -51,6 +54,7 @@ impl Relister {
     /// Catches up behind a new event stream. It returns if that stream then turns out to be stalled.
     pub(super) async fn sync_until_stalled(&self) {
         self.catch_up().await;
+        self.firewall.restore(&self.records.store().all()).await;
         self.observer.set_watch_state(WatchState::Synced);
         self.records.store().all().iter().for_each(|record| self.observer.follow_up(record));
         let _ = self.synced.set(());
@@ -66,9 +70,14 @@ impl Relister {
 
     pub(super) async fn run(self: Arc<Self>, interval: Duration) {
         let vouched = |record: &Record| self.observer.handles().vouch_for(record);
+        let mut usage = telemetry::UsageGauges::default();
         for round in (1..=QUIET_ROUNDS).cycle() {
             tokio::time::sleep(interval).await;
             self.notice_clock_steps().await;
+            self.firewall.restore(&self.records.store().all()).await;
+            if round == 1 {
+                usage.set(self.sample_usage());
+            }
             let calm = self.observer.watch_state().is_continuous()
                 && self.records.store().all().iter().all(|record| vouched(record));
             if calm && round < QUIET_ROUNDS {
@@ -78,6 +87,15 @@ impl Relister {
                 self.stalled.notify_waiters();
             }
         }
+    }
+
+    /// What all the witnessed workloads use.
+    fn sample_usage(&self) -> Stats {
+        let (records, handles) = (self.records.store().all(), self.observer.handles());
+        let workloads = records
+            .iter()
+            .flat_map(|record| record.current.workloads().map(move |member| (&record.id, member)));
+        workloads.filter_map(|(id, member)| handles.live(id, member)?.stats()).sum()
     }
 
     /// A step puts in doubt all that came before it was noticed, so that must not wait for a death.

@@ -52,6 +52,13 @@ impl<'a> Case<'a> {
         let expected = self.task.kernel_death().is_some_and(|death| death.wait_expected);
         match self.death.report {
             _ if self.wait_status().is_some() => None,
+            // gVisor's status has come, and says no more than the runtime's code will.
+            Some(_)
+                if self.member.is_gvisor
+                    && self.task.kernel_death().is_some_and(|d| d.wait.is_some()) =>
+            {
+                None
+            }
             Some(report) if !expected => self
                 .time_left(TRAILING)
                 .filter(|_| report.overwritten && self.died_event().is_none()),
@@ -88,7 +95,10 @@ impl<'a> Case<'a> {
         let overruled = |wait: &_| *wait == WaitStatus::Exited(0) && reported > Some(0);
         let sigkilled = kernel.fatal.is_some_and(|sent| sent.signal == Signal::KILL)
             && reported == Some(Signal::KILL.exit_code());
-        let wait = kernel.wait.filter(|wait| !overruled(wait));
+        // gVisor's process exits with such a code for a signal inside, and for the workload's own exit.
+        let is_ambiguous =
+            |wait: &_| self.member.is_gvisor && matches!(wait, WaitStatus::Exited(129..));
+        let wait = kernel.wait.filter(|wait| !overruled(wait) && !is_ambiguous(wait));
         wait.or(sigkilled.then_some(WaitStatus::Signaled(Signal::KILL)))
     }
 
@@ -297,6 +307,7 @@ impl<'a> Case<'a> {
         let mut exit = Exit::new(self.task.run, &self.member.name, cause, at);
         exit.code = self.code();
         exit.forced = forced;
+        exit.usage = self.task.kernel_death().and_then(|death| death.usage);
         exit.started_at = Some(self.task.started_at.unwrap_or(self.task.born.wall));
         exit.signal = self.wait_status().and_then(WaitStatus::signal);
         exit.sender = self.fatal().and_then(|sent| sent.sender());

@@ -50,7 +50,7 @@ impl Rest {
     }
 }
 
-pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
@@ -150,5 +150,21 @@ impl<T: Clone + Default> Stored<T> for Word<T> {
             Self::Absent => {}
         }
         T::default()
+    }
+}
+
+/// The same for a key that release 0.1 lacks. It is left out unless it is set, so that such a
+/// release still reads every spec that does not use it.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(super) struct Unless<T>(Word<T>);
+
+impl<T: Clone + Default + PartialEq> Stored<T> for Unless<T> {
+    fn of(input: &T) -> Self {
+        Self(if is_default(input) { Word::Absent } else { Word::of(input) })
+    }
+
+    fn read(self, unknown: &mut BTreeSet<String>) -> T {
+        self.0.read(unknown)
     }
 }

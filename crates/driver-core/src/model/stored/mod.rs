@@ -10,6 +10,6 @@ mod spec;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use form::Stored;
+pub(crate) use form::{Stored, is_default};
 pub(crate) use probe::Probe as StoredProbe;
 pub(crate) use spec::{StoredSpec, endpoints};

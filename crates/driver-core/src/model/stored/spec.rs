@@ -7,12 +7,12 @@ use std::path::PathBuf;
 
 use sandbox_driver_api as input;
 use sandbox_driver_api::{
-    ByteSize, Content, Cpus, Env, MountSource, Namespace, Network, Protocol, PullPolicy, Relabel,
-    RestartPolicy, SandboxSpec, Seccomp, Signal,
+    ByteSize, Content, Cpus, Egress, EgressRule, Env, MountSource, Namespace, Network, OnExpiry,
+    Profile, Protocol, PullPolicy, Relabel, RestartPolicy, SandboxSpec, Seccomp, Signal,
 };
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::form::{Rest, Span, Stored, Word, is_default, stored};
+use super::form::{Rest, Span, Stored, Unless, Word, is_default, stored};
 use super::probe::Probe;
 use crate::backend::Endpoints;
 
@@ -52,7 +52,13 @@ impl Serialize for StoredSpec {
 impl<'de> Deserialize<'de> for StoredSpec {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         let mut unknown_keys = BTreeSet::new();
-        Ok(Self { spec: Sandbox::deserialize(from)?.read(&mut unknown_keys), unknown_keys })
+        let mut spec: SandboxSpec = Sandbox::deserialize(from)?.read(&mut unknown_keys);
+        // The profile was applied before the spec was stored, so what is off was meant to be.
+        if spec.profile.is_some() {
+            spec.containers =
+                spec.containers.into_iter().map(input::ContainerSpec::with_switches_set).collect();
+        }
+        Ok(Self { spec, unknown_keys })
     }
 }
 
@@ -70,11 +76,18 @@ stored! {
         dns_search: Vec<String>,
         runtime: Option<String>,
         guest: Option<bool>,
+
+        egress_allow: Vec<EgressRule>,
     }
     nested {
         ports: Vec<Port>,
         pull: Word<PullPolicy>,
         restart: Word<RestartPolicy>,
+        profile: Option<Word<Profile>>,
+        egress: Option<Word<Egress>>,
+        ttl: Option<Span>,
+        idle_timeout: Option<Span>,
+        on_expiry: Unless<OnExpiry>,
         anchor: Option<Anchor>,
         containers: Vec<Container>,
     }
@@ -101,6 +114,7 @@ stored! {
         cap_add: Vec<String>,
         cap_drop: Vec<String>,
         no_new_privileges: bool,
+        no_user_namespaces: bool,
         privileged: bool,
         seccomp: Option<Seccomp>,
         apparmor: Option<String>,

@@ -24,6 +24,7 @@ fn full() -> Value {
         "files": [{ "target": "/f", "content": [255, 0], "source": "/s", "mode": 256, "uid": 1, "gid": 2 }],
         "read_only": true, "memory": "64m", "cpus": 1.5, "pids": 30, "log_size": "1m",
         "cap_add": ["NET_RAW"], "cap_drop": ["ALL"], "no_new_privileges": true, "privileged": true,
+        "no_user_namespaces": true,
         "seccomp": "unconfined", "apparmor": "mine",
         "devices": [{ "source": "/dev/fuse", "target": "/dev/f", "access": "r" }],
         "readiness": probe("http", json!({ "port": 80, "path": "/up" })),
@@ -34,6 +35,8 @@ fn full() -> Value {
         "ports": [{ "port": 53, "host_ip": "::1", "host_port": 5353, "protocol": "udp" }],
         "hostname": "host", "extra_hosts": { "db": "10.0.0.1" }, "dns": ["10.0.0.2"],
         "dns_search": ["example.com"], "runtime": "runsc", "guest": false, "pull": "never", "restart": "always",
+        "profile": "untrusted", "egress": "public", "egress_allow": ["10.0.0.0/8:80/tcp"],
+        "ttl": "1h", "idle_timeout": "5m", "on_expiry": "delete",
         "anchor": { "image": "pause", "share": [] },
         "containers": [main, { "image": "sidecar", "readiness": probe("tcp", json!(81)) }],
     })
@@ -74,10 +77,10 @@ fn an_unknown_key_is_passed_over_and_named_if_it_is_set() {
     {
         for (value, is_set) in [(json!("public"), true), (json!(null), false), (json!([]), false)] {
             let mut stored = json!(spec);
-            stored.pointer_mut(place).unwrap()["egress"] = value;
+            stored.pointer_mut(place).unwrap()["gpus"] = value;
             let read: StoredSpec = serde_json::from_value(stored).unwrap();
             assert_eq!(*read, spec, "{place}");
-            assert!(read.unknown_keys().eq(is_set.then_some("egress")), "{place}");
+            assert!(read.unknown_keys().eq(is_set.then_some("gpus")), "{place}");
         }
     }
 }

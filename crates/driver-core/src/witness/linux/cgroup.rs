@@ -15,32 +15,34 @@ use tokio::io::unix::AsyncFd;
 
 use crate::witness::Candidate;
 
-/// Where the memory controller is mounted.
+/// Where a controller is mounted.
 #[derive(Debug, PartialEq)]
 pub(super) struct Hierarchy {
     mount: PathBuf,
     /// The cgroup that the mount shows at its top.
     root: PathBuf,
     unified: bool,
+    controller: &'static str,
 }
 
 impl Hierarchy {
-    pub(super) fn find() -> Option<Self> {
-        Self::parse(&String::from_utf8_lossy(&fs::read("/proc/self/mountinfo").ok()?))
+    /// That of the memory controller.
+    pub(super) fn parse(mountinfo: &str) -> Option<Self> {
+        Self::with("memory", mountinfo)
     }
 
-    /// A v1 mount wins, since on a hybrid host the unified one has no memory controller.
-    pub(super) fn parse(mountinfo: &str) -> Option<Self> {
+    /// A v1 mount wins, since on a hybrid host the unified one has no such controller.
+    pub(super) fn with(controller: &'static str, mountinfo: &str) -> Option<Self> {
         // A host with many containers has thousands of other mounts, which are not worth parsing.
         let lines = mountinfo.lines().filter(|line| line.contains(" - cgroup"));
         let mounts = lines.filter_map(|line| {
             let found = MountInfo::from_line(line).ok()?;
             let unified = match found.fs_type.as_str() {
                 "cgroup2" => true,
-                "cgroup" if found.super_options.contains_key("memory") => false,
+                "cgroup" if found.super_options.contains_key(controller) => false,
                 _ => return None,
             };
-            Some(Self { root: found.root.into(), mount: found.mount_point, unified })
+            Some(Self { root: found.root.into(), mount: found.mount_point, unified, controller })
         });
         mounts.min_by_key(|hierarchy| hierarchy.unified)
     }
@@ -55,7 +57,7 @@ impl Hierarchy {
         let ProcessCGroups(cgroups) = FromRead::from_read(cgroups.as_bytes()).ok()?;
         let own = cgroups.iter().find(|cgroup| match self.unified {
             true => cgroup.controllers.is_empty(),
-            false => cgroup.controllers.iter().any(|name| name == "memory"),
+            false => cgroup.controllers.iter().any(|name| name == self.controller),
         });
         let path = Path::new(&own?.pathname);
         let named = |path: &&Path| {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::future::OptionFuture;
 use jiff::SignedDuration;
-use sandbox_driver_api::{ContainerId, Signal};
+use sandbox_driver_api::{ContainerId, Signal, Stats, Usage};
 
 use super::cgroup::OomWatch;
 use super::decode::wait_status;
@@ -14,6 +14,7 @@ use super::exits::Subscription;
 use super::pidfd::PidFd;
 use super::signals::Traced;
 use super::sources::Sources;
+use super::usage::Counters;
 use crate::clock::{Moment, ms};
 use crate::lock;
 use crate::model::{KernelState, Process, Proof, Sent, WaitStatus};
@@ -41,6 +42,8 @@ struct Parts {
     /// `None` if there is none, or if the one in the proof is gone.
     monitor: Option<Followed>,
     oom: Option<OomWatch>,
+    counters: Option<Counters>,
+    last_stats: Mutex<Option<Stats>>,
     container: ContainerId,
     /// If the task is an init, the pid of its workload once that has been seen.
     workload: Option<OnceLock<u32>>,
@@ -87,6 +90,8 @@ impl PidHandle {
             task: Followed::new(proof.task, task, &sources),
             monitor: proof.monitor.zip(monitor).map(|(of, fd)| Followed::new(of, fd, &sources)),
             oom: sources.hierarchy.as_ref().and_then(|cgroups| cgroups.watch(candidate).ok()),
+            counters: sources.controllers.as_ref().and_then(|all| all.counters(candidate)),
+            last_stats: Mutex::default(),
             container: candidate.container.clone(),
             workload: candidate.is_init.then(OnceLock::new),
             sources,
@@ -184,6 +189,11 @@ impl Gauges for Parts {
         self.oom.as_ref()?.kills()
     }
 
+    fn usage(&self) -> Option<Usage> {
+        let earlier = || lock(&self.last_stats).map(|stats| Usage::from(stats).partial(true));
+        self.counters.as_ref()?.read().map(Usage::from).or_else(earlier)
+    }
+
     fn log_mark(&self) -> usize {
         self.sources.victims.as_ref().map_or(0, |log| log.mark())
     }
@@ -209,6 +219,11 @@ impl TaskHandle for PidHandle {
 
     fn is_sound(&self) -> bool {
         !self.parts.is_dead(Who::Task) && !self.parts.is_dead(Who::Monitor)
+    }
+
+    fn stats(&self) -> Option<Stats> {
+        let stats = self.parts.counters.as_ref()?.read()?;
+        Some(*lock(&self.parts.last_stats).insert(stats))
     }
 
     async fn changed(&self) -> bool {

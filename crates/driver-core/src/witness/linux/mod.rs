@@ -11,6 +11,7 @@ mod sources;
 mod syscalls;
 #[cfg(test)]
 mod tests;
+mod usage;
 mod victims;
 
 use std::io;

@@ -12,6 +12,7 @@ use super::exits::Exits;
 use super::heartbeat::Heartbeat;
 use super::pidfd::PidFd;
 use super::signals::Tracer;
+use super::usage::Controllers;
 use super::victims::Victims;
 use crate::DriverConfig;
 use crate::clock::Clock;
@@ -26,6 +27,7 @@ pub(super) struct Sources {
     pub heartbeat: Arc<Heartbeat>,
     pub pid_namespace: u64,
     pub hierarchy: Option<Hierarchy>,
+    pub controllers: Option<Controllers>,
     pub pidfd_info: bool,
     pub exits: Option<Arc<Exits>>,
     pub victims: Option<Victims>,
@@ -66,7 +68,9 @@ impl Sources {
         let victims =
             allowed(KernelLog).and_then(|()| Victims::open().map_err(|e| lacks(KernelLog, e)));
         let tracer = allowed(SignalTrace).err().map_or_else(OnceLock::new, |why| Err(why).into());
-        let hierarchy = Hierarchy::find();
+        let mounts = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
+        let mounts = String::from_utf8_lossy(&mounts);
+        let (hierarchy, controllers) = (Hierarchy::parse(&mounts), Controllers::parse(&mounts));
         let may_enter = rustix::thread::capabilities(None)
             .is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN));
 
@@ -87,12 +91,22 @@ impl Sources {
                 hierarchy.as_ref().is_some_and(Hierarchy::can_notify),
                 "the memory cgroup is not mounted here, or is closed to this user",
             ),
+            reads_usage: controllers.is_some(),
             no_dial: unless(may_enter, "entering a sandbox's network needs CAP_SYS_ADMIN"),
         };
         let (heartbeat, exits, victims) =
             (Heartbeat::start(config.freezer.clone()), exits.ok(), victims.ok());
-        let sources =
-            Self { clock, heartbeat, pid_namespace, hierarchy, pidfd_info, exits, victims, tracer };
+        let sources = Self {
+            clock,
+            heartbeat,
+            pid_namespace,
+            hierarchy,
+            controllers,
+            pidfd_info,
+            exits,
+            victims,
+            tracer,
+        };
         (sources, abilities)
     }
 }

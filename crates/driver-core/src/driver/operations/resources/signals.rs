@@ -68,6 +68,8 @@ impl Signals {
         let Target { id, member, serial } = target;
         let Some(container) = &member.container else { return Ok(()) };
         let caller = self.records.store().holder().await?;
+        // Its exit has these figures if the runtime removes its cgroup before the witness gets to it.
+        self.observer.handles().live(id, member).and_then(|handle| handle.stats());
         let seen = self.observer.handles().read(id, member);
         let stored = self.records.change(id, Durability::Intent, |record| {
             guard(record)?;

@@ -1,0 +1,111 @@
+//! What a container's cgroups have counted, on cgroup v1 and v2.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use sandbox_driver_api::Stats;
+
+use super::cgroup::Hierarchy;
+use crate::witness::Candidate;
+
+/// Where the controllers are that count memory, CPU time and processes.
+pub(super) struct Controllers([Hierarchy; 3]);
+
+impl Controllers {
+    pub(super) fn parse(mountinfo: &str) -> Option<Self> {
+        let [memory, cpu, pids] =
+            ["memory", "cpuacct", "pids"].map(|name| Hierarchy::with(name, mountinfo));
+        Some(Self([memory?, cpu?, pids?]))
+    }
+
+    /// The cgroups of a task that is alive.
+    pub(super) fn counters(&self, task: &Candidate<'_>) -> Option<Counters> {
+        let cgroups = fs::read_to_string(format!("/proc/{}/cgroup", task.pid)).ok()?;
+        let [memory, cpu, pids] =
+            self.0.each_ref().map(|own| own.folder(&cgroups, task.container.as_str()));
+        Counters::at(memory?, cpu?, pids?)
+    }
+}
+
+/// One task's cgroups. They are read by path, so that a thousand tasks cost no descriptor.
+pub(super) struct Counters {
+    memory: PathBuf,
+    cpu: PathBuf,
+    pids: PathBuf,
+    /// The container's next task gets new cgroups at the same paths.
+    inodes: [u64; 2],
+}
+
+fn inodes(folders: [&Path; 2]) -> Option<[u64; 2]> {
+    let [one, other] = folders.map(|folder| folder.metadata().ok().map(|found| found.ino()));
+    Some([one?, other?])
+}
+
+fn number(folder: &Path, file: &str) -> Option<u64> {
+    fs::read_to_string(folder.join(file)).ok()?.trim().parse().ok()
+}
+
+fn entry(folder: &Path, file: &str, key: &str) -> Option<u64> {
+    let text = fs::read_to_string(folder.join(file)).ok()?;
+    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+}
+
+impl Counters {
+    fn at(memory: PathBuf, cpu: PathBuf, pids: PathBuf) -> Option<Self> {
+        Some(Self { inodes: inodes([&memory, &cpu])?, memory, cpu, pids })
+    }
+
+    /// `None` once the runtime has removed them.
+    pub(super) fn read(&self) -> Option<Stats> {
+        let Self { memory, cpu, pids, .. } = self;
+        let (used, peak, inactive) = match number(memory, "memory.current") {
+            Some(used) => (used, "memory.peak", "inactive_file"),
+            None => (
+                number(memory, "memory.usage_in_bytes")?,
+                "memory.max_usage_in_bytes",
+                "total_inactive_file",
+            ),
+        };
+        let micros = number(cpu, "cpuacct.usage").map(|nanos| nanos / 1000);
+        let mut stats = Stats::default().cpu_time(Duration::from_micros(
+            micros.or_else(|| entry(cpu, "cpu.stat", "usage_usec"))?,
+        ));
+        // cgroup v2 has a peak from Linux 5.19 on.
+        stats.memory_peak = number(memory, peak);
+        stats.memory = used.saturating_sub(entry(memory, "memory.stat", inactive)?);
+        stats.pids = number(pids, "pids.current")?;
+        (inodes([memory, cpu]) == Some(self.inodes)).then_some(stats)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cgroup_v2_is_read_and_the_next_tasks_cgroup_is_not() {
+        let top = tempfile::tempdir().unwrap();
+        let own = top.path().join("c1");
+        let make = || {
+            fs::create_dir(&own).unwrap();
+            for (file, text) in [
+                ("memory.current", "9000\n"),
+                ("memory.peak", "12000\n"),
+                ("memory.stat", "inactive_anon 5\ninactive_file 1000\n"),
+                ("cpu.stat", "usage_usec 1500000\nuser_usec 7\n"),
+                ("pids.current", "3\n"),
+            ] {
+                fs::write(own.join(file), text).unwrap();
+            }
+        };
+        make();
+        let counters = Counters::at(own.clone(), own.clone(), own.clone()).unwrap();
+        let expected = Stats::default().memory(8000).memory_peak(12000).pids(3);
+        assert_eq!(counters.read(), Some(expected.cpu_time(Duration::from_millis(1500))));
+        fs::rename(&own, top.path().join("removed")).unwrap();
+        make();
+        assert_eq!(counters.read(), None);
+    }
+}
