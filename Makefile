@@ -12,7 +12,7 @@ BASELINE = bb14fa0
 # ARGS="--backend podman --filter oom".
 ARGS ?=
 
-.PHONY: conformance test setup build lint features semver install-test upgrade-test unit live suite old-kernel histories trees fuzz release matrix vm-test soak bench
+.PHONY: conformance test setup build lint features semver install-test upgrade-test unit live suite old-kernel histories trees first-packet fuzz release matrix vm-test soak bench
 .NOTPARALLEL:
 
 ## The Lifecycle scenarios on Docker, Podman and containerd.
@@ -83,6 +83,12 @@ trees: setup
 	$(CARGO) test --locked --workspace --all-features --test live \
 		--config "target.'cfg(all())'.runner = '$(CURDIR)/$(AS_ROOT) env TREES=500'" \
 		-- --ignored --nocapture generated_trees
+
+## 100 workloads on each runtime that connect in their first instant.
+first-packet: setup
+	$(CARGO) test --locked --workspace --all-features --test live \
+		--config "target.'cfg(all())'.runner = '$(CURDIR)/$(AS_ROOT) env STARTS=100'" \
+		-- --ignored --nocapture a_first_packet
 
 ## The guest's frame decoder under cargo-fuzz, which it installs if need be. It needs nightly Rust.
 fuzz:

@@ -46,6 +46,8 @@ pub(crate) enum Target {
     AtMostTimes(f64),
     AtMostMore(f64),
     Faster(f64),
+    /// Whatever the baseline.
+    Under(f64),
 }
 
 pub(crate) fn header() {
@@ -70,6 +72,9 @@ pub(crate) fn row(
             format!("at most +{limit}"),
             own <= base + limit,
         ),
+        Target::Under(limit) => {
+            (format!("{} {}", digits(own), driver.unit), format!("under {limit}"), own < limit)
+        }
         Target::Faster(least) => (
             format!("{:.0} times faster", base / own),
             format!("at least {least}"),

@@ -22,6 +22,8 @@ mod process;
 mod run;
 #[cfg(target_os = "linux")]
 mod scale;
+#[cfg(target_os = "linux")]
+mod tenants;
 
 fn main() -> anyhow::Result<()> {
     #[cfg(target_os = "linux")]

@@ -5,7 +5,7 @@ use clap::{Parser, ValueEnum};
 use sandbox_driver_testbed::Runtime;
 
 use crate::fixture::Fixture;
-use crate::{calls, copy, death, exec, figures, fleet, scale};
+use crate::{calls, copy, death, exec, figures, fleet, scale, tenants};
 
 /// Measures the driver beside its baselines. It needs root, and `sandboxctl` in its own folder.
 #[derive(Parser)]
@@ -14,9 +14,13 @@ struct Cli {
     #[arg(long, value_delimiter = ',', default_value = "docker,podman,containerd")]
     backend: Vec<String>,
     /// The figures to measure
-    #[arg(long, value_delimiter = ',', default_value = "death,calls,exec,copy,fleet,scale")]
+    #[arg(
+        long,
+        value_delimiter = ',',
+        default_value = "death,calls,exec,copy,tenants,fleet,scale"
+    )]
     only: Vec<Part>,
-    /// How many samples each figure of `death`, `calls` and `exec` gets at least
+    /// How many samples each figure of `death`, `calls`, `exec` and `tenants` gets at least
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
     /// How many real sandboxes `fleet` runs
@@ -36,6 +40,7 @@ enum Part {
     Calls,
     Exec,
     Copy,
+    Tenants,
     Fleet,
     Scale,
 }
@@ -59,10 +64,14 @@ pub(crate) fn main() -> Result<()> {
                     Part::Calls => calls::measure(&fixture, cli.rounds.into()).await,
                     Part::Exec => exec::measure(&fixture, cli.rounds.into()).await,
                     Part::Copy => copy::measure(&fixture).await,
+                    Part::Tenants => tenants::measure(&fixture, cli.rounds.into()).await,
                     _ => fleet::measure(&fixture, cli.sandboxes.into(), cli.idle).await,
                 }
             })?;
         }
+    }
+    if cli.only.contains(&Part::Tenants) {
+        tenants::measure_selectors(cli.rounds.into())?;
     }
     if cli.only.contains(&Part::Scale) {
         scale::measure()?;

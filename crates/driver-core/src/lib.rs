@@ -18,6 +18,7 @@ mod driver;
 mod firewall;
 mod freezer;
 mod labels;
+mod manifest;
 mod model;
 mod procfs;
 #[cfg(target_os = "linux")]

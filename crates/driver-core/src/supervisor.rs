@@ -167,7 +167,8 @@ impl Supervisor {
                 Ok(left) => left.map_or(RECHECK, |left| left.min(RECHECK)),
                 Err(error) => {
                     tracing::warn!(sandbox = status.name, %error, "the supervisor could not end it");
-                    RETRY
+                    tokio::time::sleep(RETRY).await;
+                    continue;
                 }
             };
             let moved = statuses.wait_for(|now| {

@@ -69,7 +69,7 @@ pub(crate) enum Command {
     Spec {
         /// The sandbox
         name: String,
-        /// Also print the content of its files
+        /// Also print the values of its variables and the content of its files
         #[arg(long)]
         secrets: bool,
     },

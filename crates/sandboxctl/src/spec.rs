@@ -36,15 +36,21 @@ pub(crate) fn read(path: &Path) -> Result<SandboxSpec> {
     parse().map_err(|error| error.context(path.display()))
 }
 
-/// Prints a spec as a file that `run` and `replace` read.
+/// Prints a spec. With its secrets, that is a file that `run` and `replace` read.
 pub(crate) fn print(
     mut spec: SandboxSpec,
     with_secrets: bool,
     output: Output,
 ) -> crate::output::Result<()> {
-    let files = spec.containers.iter_mut().flat_map(|container| &mut container.files);
-    if files.filter(|_| !with_secrets).filter_map(|file| file.content.take()).count() > 0 {
-        output.hint("the content of its files is left out: --secrets prints it");
+    let mut hidden = 0;
+    for container in spec.containers.iter_mut().filter(|_| !with_secrets) {
+        hidden += container.files.iter_mut().filter_map(|file| file.content.take()).count();
+        hidden += container.env.len();
+        container.env.values_mut().for_each(|value| "(hidden)".clone_into(value));
+    }
+    if hidden > 0 {
+        output
+            .hint("its variables and files are shown without their content: --secrets prints that");
     }
     let text = toml::to_string(&spec).map_err(io::Error::other)?;
     output.print(&spec, |_| text.trim_end().to_owned())

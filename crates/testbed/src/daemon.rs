@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use rustix::process::Signal;
@@ -15,6 +15,8 @@ use crate::sync::until;
 
 /// The name of the other OCI runtime, and of its program in the testbed's folder.
 const MARKED_RUNC: &str = "marked-runc";
+/// The same for gVisor, if the testbed's programs include it.
+const GVISOR: &str = "runsc";
 /// The folder in which scenarios make files for their containers.
 pub(crate) const SHARED: &str = "scratch/shared";
 /// The folder with the leases of containerd's named networks.
@@ -67,6 +69,24 @@ pub(crate) fn other_runtime(host: &Host, runtime: Runtime) -> String {
     }
 }
 
+/// What a spec names gVisor. Podman's API takes no runtime but its default.
+pub(crate) fn gvisor(host: &Host, runtime: Runtime) -> Option<String> {
+    let name = match runtime {
+        Runtime::Podman => return None,
+        Runtime::Containerd => host.path(GVISOR).display().to_string(),
+        _ => GVISOR.to_owned(),
+    };
+    host.path(GVISOR).exists().then_some(name)
+}
+
+/// Its own network stack takes a newer kernel's every namespace for the first, and refuses it. Its
+/// own overlay would keep what a workload writes from the runtime.
+fn install_gvisor(host: &Host, program: &Path) -> Result<()> {
+    let script = format!("#!/bin/sh\nexec {program:?} --network=host --overlay2=none \"$@\"\n");
+    fs::write(host.path(GVISOR), script)?;
+    Ok(fs::set_permissions(host.path(GVISOR), fs::Permissions::from_mode(0o755))?)
+}
+
 /// containerd has no networks of its own, so a named one is a file for CNI.
 pub(crate) fn write_cni_network(
     host: &Host,
@@ -90,7 +110,10 @@ pub(crate) fn write_cni_network(
     Ok(fs::write(host.path(CNI_CONFIG).join(format!("10-{name}.conflist")), list.to_string())?)
 }
 
-pub(crate) fn configure(host: &Host, runtime: Runtime) -> Result<()> {
+pub(crate) fn configure(host: &Host, runtime: Runtime, programs: Option<&Path>) -> Result<()> {
+    if let Some(program) = programs.map(|folder| folder.join(GVISOR)).filter(|file| file.exists()) {
+        install_gvisor(host, &program)?;
+    }
     let path = |name: &str| host.path(name).display().to_string();
     fs::create_dir_all(host.path(SHARED))?;
     fs::write(host.path(MARKED_RUNC), include_str!("marked-runc.sh"))?;
@@ -121,7 +144,7 @@ pub(crate) fn configure(host: &Host, runtime: Runtime) -> Result<()> {
                     "hosts": [format!("unix://{}", path("dockerd.sock"))],
                     "containerd": path("containerd.sock"),
                     "exec-opts": ["native.cgroupdriver=cgroupfs"],
-                    "runtimes": {MARKED_RUNC: {"path": path(MARKED_RUNC)}},
+                    "runtimes": {MARKED_RUNC: {"path": path(MARKED_RUNC)}, GVISOR: {"path": path(GVISOR)}},
                     // The rules go in the testbed's own network namespace.
                     "iptables": true,
                     "ip6tables": false,

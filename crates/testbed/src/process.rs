@@ -59,7 +59,12 @@ impl Processes {
     }
 
     pub(crate) fn task(&self, container: &ContainerId) -> Option<Process> {
-        self.processes(container).into_iter().next()
+        // gVisor's file server is older than its kernel.
+        let is_gofer = |process: &Process| {
+            fs::read(format!("/proc/{}/cmdline", process.pid))
+                .is_ok_and(|line| line.starts_with(b"runsc-gofer"))
+        };
+        self.processes(container).into_iter().find(|process| !is_gofer(process))
     }
 
     pub(crate) fn child_of_task(&self, container: &ContainerId) -> Option<Process> {

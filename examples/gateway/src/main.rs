@@ -1,28 +1,32 @@
-//! A gateway that keeps one HTTP workload answering, whatever happens to its sandbox.
+//! A gateway that gives each user a confined HTTP workload, and keeps it answering.
 //!
-//! A supervisor brings the sandbox back. Meanwhile the gateway holds each new connection until the
-//! sandbox is ready, so a client sees a delay and no error.
+//! `GET /USER/PATH` goes to that user's sandbox, and `GET /` lists the users. A supervisor brings a
+//! sandbox back, and deletes one that is idle. Meanwhile the gateway holds each new connection until
+//! the sandbox is ready, so a client sees a delay and no error.
+//!
+//! It takes the name in the path on trust. A real gateway authenticates its users first.
 
-use std::net::{Ipv4Addr, SocketAddr};
+mod users;
+
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Parser;
-use sandbox_driver::{
-    AnchorSpec, Capability, ContainerSpec, Detector, DriverConfig, ErrorKind, Network, Probe,
-    RestartPolicy, SandboxDriver, SandboxDriverExt, SandboxSpec, Supervisor,
-};
+use sandbox_driver::{Capability, Detector, DriverConfig, Supervisor};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 
-const NAME: &str = "site";
-const PATIENCE: Duration = Duration::from_secs(60);
+use crate::users::Users;
 
-/// Serves a busybox image's /www from a sandbox.
+const LINE_BYTES: u64 = 8192;
+
+/// Serves a busybox image's /www from a sandbox for each user.
 #[derive(Parser)]
 struct Options {
-    /// The runtime's URL [default: the first that answers, and allows HTTP probes]
+    /// The runtime's URL [default: the first that answers, and allows egress rules]
     #[arg(long)]
     runtime: Option<String>,
     /// The state folder
@@ -31,65 +35,62 @@ struct Options {
     /// An image with busybox's httpd and /www/index.html
     #[arg(long)]
     image: String,
-    /// The anchor's image [default: the Kubernetes pause image]
+    /// Give each sandbox an anchor with this image
     #[arg(long)]
     anchor_image: Option<String>,
     /// Where clients connect
     #[arg(long, default_value = "127.0.0.1:8000")]
     listen: SocketAddr,
-    /// The loopback port that the workload listens on
-    #[arg(long, default_value_t = 8001)]
-    workload_port: u16,
-}
-
-fn spec(options: &Options) -> SandboxSpec {
-    let address = format!("127.0.0.1:{}", options.workload_port);
-    let probe = Probe::http(options.workload_port, "/");
-    let httpd = ContainerSpec::new(&options.image)
-        .command(["httpd", "-f", "-h", "/www", "-p", &address])
-        .init(true)
-        .readiness(probe.clone())
-        .liveness(probe.start_period(Duration::from_secs(10)));
-    let mut anchor = AnchorSpec::default();
-    anchor.image.clone_from(&options.anchor_image);
-    SandboxSpec::new(NAME, httpd)
-        .anchor(anchor)
-        .network(Network::Host)
-        .restart(RestartPolicy::OnFailure)
+    /// After how many seconds without use a sandbox is deleted
+    #[arg(long, default_value_t = 600)]
+    idle_seconds: u64,
 }
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let options = Options::parse();
-    let url = match options.runtime.clone() {
+    let Options { runtime, state, image, anchor_image, listen, idle_seconds } = Options::parse();
+    let url = match runtime {
         Some(url) => url,
-        None => Detector::from_env().require([Capability::NetworkProbes]).detect().await?,
+        None => Detector::from_env().require([Capability::Egress]).detect().await?,
     };
-    let driver = sandbox_driver::connect(&url, DriverConfig::new(&options.state)).await?;
-    match driver.create(spec(&options)).await {
-        // The sandbox outlives the gateway, which picks it up again.
-        Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error.into()),
-        _ => driver.start(NAME).await?,
-    };
+    let driver = sandbox_driver::connect(&url, DriverConfig::new(state)).await?;
     tokio::spawn(Supervisor::new(driver.clone()).run());
+    let idle_timeout = Duration::from_secs(idle_seconds);
+    let users = Arc::new(Users { driver, image, anchor_image, idle_timeout });
 
-    let listener = TcpListener::bind(options.listen).await?;
+    let listener = TcpListener::bind(listen).await?;
     println!("listening on {}", listener.local_addr()?);
     loop {
-        let (client, _) = listener.accept().await?;
-        let served = serve(client, driver.clone(), options.workload_port);
+        let served = serve(listener.accept().await?.0, users.clone());
         tokio::spawn(async move {
             served.await.inspect_err(|error| eprintln!("a client was dropped: {error}"))
         });
     }
 }
 
-async fn serve(mut client: TcpStream, driver: Arc<dyn SandboxDriver>, port: u16) -> Result<()> {
-    // `status` asks the kernel, so a death in this very instant is not missed.
-    if !driver.status(NAME).await?.ready {
-        driver.wait_ready(NAME, PATIENCE).await?;
+/// Busybox's httpd answers one request on a connection, so the first line decides where it all goes.
+async fn serve(client: TcpStream, users: Arc<Users>) -> Result<()> {
+    let (mut client, mut line) = (BufReader::new(client), String::new());
+    (&mut client).take(LINE_BYTES).read_line(&mut line).await?;
+    let (method, rest) = line.split_once(" /").context("that is no HTTP request")?;
+    let (user, rest) = rest.split_at(rest.find(['/', ' ']).context("that is no HTTP request")?);
+    if user.is_empty() {
+        return answer(client, "200 OK", &users.table().await?).await;
     }
-    let mut workload = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
+    let mut workload = match users.address(user).await {
+        Ok(address) => TcpStream::connect(address).await?,
+        Err(error) => return answer(client, "502 Bad Gateway", &format!("{error}\n")).await,
+    };
+    workload.write_all(format!("{method} /{}", rest.trim_start_matches('/')).as_bytes()).await?;
     tokio::io::copy_bidirectional(&mut client, &mut workload).await?;
+    Ok(())
+}
+
+async fn answer(mut client: BufReader<TcpStream>, status: &str, text: &str) -> Result<()> {
+    let head = format!("HTTP/1.0 {status}\r\nContent-Type: text/plain\r\n\r\n");
+    client.write_all((head + text).as_bytes()).await?;
+    client.shutdown().await?;
+    // Closing with some of the request unread would reset the connection.
+    tokio::io::copy(&mut client, &mut tokio::io::sink()).await?;
     Ok(())
 }

@@ -1,21 +1,23 @@
 //! The gateway on the three real runtimes, through one fault after another.
 
 use std::process::{ExitCode, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use sandbox_driver::{DriverConfig, SandboxDriverExt, Status};
+use sandbox_driver::{DriverConfig, ExecRequest, SandboxDriver, SandboxDriverExt, Status};
 use sandbox_driver_conformance::{Fault, Harness};
 use sandbox_driver_testbed::{IMAGE, Testbed};
 use tokio::io::{AsyncBufReadExt, BufReader};
-use tokio::process::Command;
+use tokio::process::{Child, Command};
 
 const DEADLINE: Duration = Duration::from_secs(60);
 
 fn main() -> ExitCode {
-    sandbox_driver_testbed::run_live_tests(&[("the_site_answers_through_every_fault", |testbed| {
-        Box::pin(answers(testbed))
-    })])
+    sandbox_driver_testbed::run_live_tests(&[
+        ("the_site_answers_through_every_fault", |testbed| Box::pin(answers(testbed))),
+        ("users_are_listed_and_kept_apart", |testbed| Box::pin(apart(testbed))),
+    ])
 }
 
 /// Runs a program on the testbed's own network.
@@ -29,35 +31,64 @@ fn inside(testbed: &Testbed, program: &str) -> Command {
 }
 
 /// One request, with no retry.
-async fn get(testbed: &Testbed) -> Result<()> {
+async fn fetch(testbed: &Testbed, path: &str) -> Result<String> {
     let output = inside(testbed, "busybox")
-        .args(["wget", "-qO-", "-Y", "off", "http://127.0.0.1:8000/"])
+        .args(["wget", "-qO-", "-Y", "off", &format!("http://127.0.0.1:8000/{path}")])
         .output()
         .await?;
-    ensure!(output.stdout == b"hello\n", "{output:?}");
+    ensure!(output.status.success(), "{output:?}");
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+async fn get(testbed: &Testbed) -> Result<()> {
+    let page = fetch(testbed, "a/index.html").await?;
+    ensure!(page == "hello\n", "{page}");
     Ok(())
 }
 
-async fn answers(testbed: &Testbed) -> Result<()> {
+/// The gateway, and another driver on its state.
+async fn start(testbed: &Testbed, flags: &[&str]) -> Result<(Child, Arc<dyn SandboxDriver>)> {
     let mut gateway = inside(testbed, env!("CARGO_BIN_EXE_example-gateway"));
     gateway
-        .args(["--runtime", &testbed.url(), "--image", IMAGE, "--anchor-image", IMAGE, "--state"])
+        .args(flags)
+        .args(["--runtime", &testbed.url(), "--image", IMAGE, "--state"])
         .arg(testbed.scratch("state"));
     let mut gateway = gateway.stdout(Stdio::piped()).spawn()?;
     let mut output = BufReader::new(gateway.stdout.take().context("no output")?).lines();
     output.next_line().await?.context("the gateway did not start")?;
-    get(testbed).await?;
+    let config = DriverConfig::new(testbed.scratch("state"));
+    Ok((gateway, sandbox_driver::connect(&testbed.url(), config).await?))
+}
 
-    let observer =
-        sandbox_driver::connect(&testbed.url(), DriverConfig::new(testbed.scratch("state")))
-            .await?;
+async fn apart(testbed: &Testbed) -> Result<()> {
+    let (_gateway, observer) = start(testbed, &[]).await?;
+    tokio::try_join!(get(testbed), get(testbed), fetch(testbed, "b"))?;
+    let table = fetch(testbed, "").await?;
+    let users: Vec<_> = table
+        .lines()
+        .filter_map(|line| line.split_once(" running memory="))
+        .map(|(user, _)| user)
+        .collect();
+    ensure!(users == ["a", "b"], "{table}");
+    for (user, is_reached) in [("user-a", true), ("user-b", false)] {
+        let url = format!("http://{}:8080/", observer.status(user).await?.addresses[0]);
+        let request = ExecRequest::new(["timeout", "2", "wget", "-qO-", &url]);
+        let output = observer.exec("user-a", request).await?;
+        ensure!((output.stdout == "hello\n") == is_reached, "{user}: {output:?}");
+    }
+    Ok(())
+}
+
+async fn answers(testbed: &Testbed) -> Result<()> {
+    let (_gateway, observer) = start(testbed, &["--anchor-image", IMAGE]).await?;
+    get(testbed).await?;
     let reaches = |run| {
-        observer.wait_for("site", DEADLINE, move |status: &Status| {
+        observer.wait_for("user-a", DEADLINE, move |status: &Status| {
             (status.ready && status.run == run).then_some(())
         })
     };
     for (run, victim) in [(2, "anchor"), (3, "main")] {
-        let status = observer.status("site").await?;
+        let status = observer.status("user-a").await?;
         let container =
             status.container(victim).and_then(|found| found.id.clone()).context("no container")?;
         testbed.inject(Fault::KillTask(container)).await?;

@@ -35,10 +35,12 @@ async fn reaches(
     these: &[SocketAddr],
     not: &[SocketAddr],
 ) -> Result<()> {
+    // A packet may be dropped and not refused. Waiting too briefly could only let a wrong driver pass.
     let expected =
-        these.iter().map(|at| (at, "reached")).chain(not.iter().map(|at| (at, "blocked")));
-    let check = |(at, word): (&SocketAddr, _)| {
-        (format!("{} | grep -q . && echo reached || echo blocked", fetch(*at)), word)
+        these.iter().map(|at| (at, 30, "reached")).chain(not.iter().map(|at| (at, 1, "blocked")));
+    let check = |(at, seconds, word)| {
+        let fetch = format!("timeout {seconds} wget -q -O - http://{at}/");
+        (format!("exec 2>/dev/null; {fetch} | grep -q . && echo reached || echo blocked"), word)
     };
     let checks: Vec<_> = expected.map(check).collect();
     fixture

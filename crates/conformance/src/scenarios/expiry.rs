@@ -142,7 +142,11 @@ pub(super) async fn idle(fixture: &mut Fixture) -> Result<()> {
     check_still_in_first_run(fixture, &["busy"], "under a running command").await?;
 
     // As when the caller is killed: nobody stores that the use has ended.
-    command.process.kill().await?;
+    match command.process.kill().await {
+        // Closing the driver must then do.
+        Err(error) if error.kind() == ErrorKind::Unsupported => {}
+        killed => killed?,
+    }
     drop((command, other));
     expired(fixture, "busy", 1, Operation::Stop).await.map(drop)
 }

@@ -14,6 +14,7 @@ mod expiry;
 mod failures;
 mod files;
 mod guest;
+mod gvisor;
 mod identity;
 mod images;
 mod lifecycle;
@@ -190,6 +191,8 @@ fn once() -> &'static [Scenario] {
             "devices" reaches Host => confinement::devices: "A device with its access and name, and no other",
             "profile-untrusted" => profile::untrusted: "No root, privileges or user namespaces, a read-only root and limits; its own settings win",
             "usage" => usage::figures: "stats follows memory, CPU time and processes, and each exit has its run's",
+            "gvisor-deaths" reaches Host => gvisor::deaths: "Under gVisor: a signal from the host and an OOM kill are named, and a code above 128 is unknown",
+            "gvisor-guest" reaches Host => gvisor::guest: "Under gVisor: commands, files, connections, probes and stats, with the untrusted profile",
             "oci-runtime" reaches Host => process::oci_runtime: "Another OCI runtime runs every container, and an unknown one is refused",
         }
         Network(witness: false) {

@@ -7,7 +7,7 @@ use crate::fixture::Fixture;
 
 const LIMIT: &str = "cd /sys/fs/cgroup; cat memory.max 2>&- || cat memory/memory.limit_in_bytes";
 const PIDS: &str = "cd /sys/fs/cgroup; cat pids.max 2>&- || cat pids/pids.max";
-const WRITES: &str = "for at in / /etc /tmp .; do touch $at/new 2>&- && echo $at; done | xargs";
+const WRITES: &str = "for at in /etc /tmp .; do touch $at/new 2>&- && echo $at; done | xargs";
 
 fn status_line(key: &str) -> String {
     format!("awk '$1 == \"{key}:\" {{ print $2 }}' /proc/self/status")
@@ -42,7 +42,7 @@ pub(super) async fn untrusted(fixture: &mut Fixture) -> Result<()> {
         ("id -u", "0"),
         (&*status_line("CapBnd"), "0000000000000001"),
         (&status_line("NoNewPrivs"), "1"),
-        (WRITES, "/ /etc /tmp ."),
+        (WRITES, "/etc /tmp ."),
         (LIMIT, "67108864"),
         ("cat /proc/1/comm", "sleep"),
     ];

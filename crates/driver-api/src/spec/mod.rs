@@ -30,9 +30,9 @@ pub use env::Env;
 pub use mount::{Mount, MountSource, Relabel, Tmpfs};
 pub use network::{Network, Port, Protocol};
 pub use placed::{Content, File};
-pub use policy::{OnExpiry, PullPolicy, RestartPolicy};
+pub use policy::{OnExpiry, Profile, PullPolicy, RestartPolicy};
 pub use probe::{Check, Probe};
-pub use profile::Profile;
+
 pub use sandbox::SandboxSpec;
 pub use security::{Device, Seccomp};
 

@@ -1,4 +1,5 @@
-//! When a sandbox is restarted, when its images are pulled, and what its expiry does.
+//! When a sandbox is restarted, when its images are pulled, what its expiry does, and which
+//! defaults it has.
 
 words! {
     /// When a supervisor brings a sandbox back. Each policy includes the one before it.
@@ -39,5 +40,16 @@ words! {
         Stop = "stop",
         /// Delete it, with the volumes of its images. Named volumes stay.
         Delete = "delete",
+    }
+}
+
+words! {
+    /// A set of defaults. Whatever the spec itself sets wins.
+    #[derive(Default)]
+    Profile("a profile") {
+        /// For code that nobody has vouched for: not root, no privileges, a read-only root, limits,
+        /// and no way into private networks.
+        #[default]
+        Untrusted = "untrusted",
     }
 }

@@ -2,18 +2,7 @@
 
 use std::path::Path;
 
-use super::{ByteSize, ContainerSpec, Egress, Namespace, Network, SandboxSpec, Tmpfs};
-
-words! {
-    /// A set of defaults. Whatever the spec itself sets wins.
-    #[derive(Default)]
-    Profile("a profile") {
-        /// For code that nobody has vouched for: not root, no privileges, a read-only root, limits,
-        /// and no way into private networks.
-        #[default]
-        Untrusted = "untrusted",
-    }
-}
+use super::{ByteSize, ContainerSpec, Egress, Namespace, Network, Profile, SandboxSpec, Tmpfs};
 
 const USER: &str = "1000:1000";
 const WORKDIR: &str = "/work";
@@ -36,7 +25,8 @@ impl SandboxSpec {
     #[must_use]
     pub fn with_profile_applied(mut self) -> Self {
         let Some(Profile::Untrusted) = self.profile else { return self };
-        if self.network != Network::None {
+        // An allow list alone is stricter.
+        if self.network != Network::None && self.egress_allow.is_empty() {
             self.egress.get_or_insert(Egress::Public);
         }
         let anchor = self.effective_anchor();
@@ -65,7 +55,9 @@ fn confine(spec: &mut ContainerSpec, shares_pid: bool) {
     if !spec.env.contains_key("HOME") {
         spec.env.insert("HOME".to_owned(), workdir.clone());
     }
-    for folder in ["/tmp", &workdir].map(Path::new) {
+    // A tmpfs hides what the image has there, and a snapshot leaves it out.
+    let needs_own = spec.read_only || workdir == WORKDIR;
+    for folder in ["/tmp"].into_iter().chain(needs_own.then_some(&*workdir)).map(Path::new) {
         let is_mounted = spec.volumes.iter().any(|mount| folder.starts_with(&mount.target))
             || spec.tmpfs.iter().any(|tmpfs| Path::new(&tmpfs.target) == folder);
         if !is_mounted && folder.file_name().is_some() {

@@ -19,12 +19,12 @@ pub mod labels;
 #[cfg(target_os = "linux")]
 mod local;
 pub mod logs;
-pub mod manifest;
-mod reference;
+pub mod reference;
 mod seccomp;
 pub mod snapshot;
 pub mod socket;
 
+pub use crate::manifest::{Descriptor, INDEX_DEPTH, Manifest, Platform};
 pub(crate) use by_path::ByPath;
 pub use config::{ContainerConfig, EGRESS_MARKER, FIELDS, FIELDS_0_1, Join, Launch, Networking};
 pub(crate) use config::{FILE_VOLUME, GUEST_FILE, GUEST_VOLUME};
@@ -50,5 +50,4 @@ pub use io::{Spawned, SpawnedProcess};
 pub use labels::{Label, Labels, draft_labels, has_image_volumes, is_draft};
 #[cfg(target_os = "linux")]
 pub use local::LocalFiles;
-pub use manifest::{Descriptor, INDEX_DEPTH, Manifest, Platform};
 pub use reference::Reference;

@@ -31,8 +31,11 @@ impl Activity {
     /// A sandbox that is not the one meant is left alone, for the call itself to refuse.
     pub(super) async fn begin(&self, name: &str, if_id: Option<&SandboxId>) -> Result<InUse> {
         let store = self.records.store();
-        if store.named(name).is_none() {
-            store.sync().await?;
+        // Another process may have given the name to a new sandbox, or this one a new spec.
+        if let Err(error) = store.sync().await
+            && store.named(name).is_none()
+        {
+            return Err(error);
         }
         let can_idle = |record: &Record| {
             record.current.spec.idle_timeout.is_some() && if_id.is_none_or(|id| *id == record.id)
@@ -80,6 +83,15 @@ impl Activity {
         if in_use.0.is_some() {
             let process = exec.process.clone();
             self.spawner.spawn(async move { drop((process.wait().await, in_use)) });
+        }
+    }
+
+    /// Keeps a first start from making its containers again, for the sake of a host port.
+    pub(super) async fn expect_upload(&self, name: &str) {
+        if let Some(record) =
+            self.records.store().named(name).filter(|record| record.may_change_host_ports())
+        {
+            self.records.note(&record.id, |record| record.has_uploads = true).await;
         }
     }
 

@@ -328,7 +328,10 @@ impl<B: Backend> SandboxDriver for Driver<B> {
     async fn spawn_detached(&self, name: &str, request: ExecRequest) -> Result<DetachedCommand> {
         let in_use = self.activity.begin(name, request.if_id.as_ref()).await?;
         self.activity.expect_detached(&in_use).await;
-        self.guest_calls.spawn_detached(name, request).await
+        let spawned = self.guest_calls.spawn_detached(name, request).await;
+        // The call may have found a new run, which begins with no such note.
+        self.activity.expect_detached(&in_use).await;
+        spawned
     }
 
     async fn list_commands(
@@ -418,13 +421,9 @@ impl<B: Backend> SandboxDriver for Driver<B> {
         archive: Reader,
         options: CopyOptions,
     ) -> Result<()> {
-        self.activity
-            .during(
-                name,
-                options.if_id.clone(),
-                self.copies.copy_in(name, folder, archive, options),
-            )
-            .await
+        let _in_use = self.activity.begin(name, options.if_id.as_ref()).await?;
+        self.activity.expect_upload(name).await;
+        self.copies.copy_in(name, folder, archive, options).await
     }
 
     async fn copy_out(&self, name: &str, path: &str, options: CopyOptions) -> Result<Reader> {

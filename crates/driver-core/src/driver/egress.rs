@@ -74,7 +74,9 @@ impl Firewall {
     pub(super) async fn restore(&self, records: &[Arc<Record>]) {
         let guarded = || {
             records.iter().filter(|record| {
-                record.lease.is_none() && !record.is_leftover() && !self.link.is_simulated()
+                // An operation on one that does not run loads or removes the rules itself.
+                let is_at_rest = record.lease.is_none() && !record.is_leftover();
+                (is_at_rest || record.any_workload_alive()) && !self.link.is_simulated()
             })
         };
         let macs: BTreeSet<_> =

@@ -93,7 +93,7 @@ impl DaemonHost {
     }
 
     pub(crate) fn has_rules_of(&self, macs: &BTreeSet<Mac>) -> bool {
-        self.nft(&ruleset::query(macs)).is_ok()
+        self.nft(&ruleset::query(macs)).is_ok_and(|answer| ruleset::is_hooked(&answer))
     }
 
     /// The sandboxes of any owner that may have rules here.
@@ -181,12 +181,12 @@ impl DaemonHost {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    fn nft(&self, script: &str) -> io::Result<()> {
+    fn nft(&self, script: &str) -> io::Result<String> {
         let mut command = Command::new(&self.nft);
         command
             .args(["-f", "-"])
             .stdin(Stdio::piped())
-            .stdout(Stdio::null())
+            .stdout(Stdio::piped())
             .stderr(Stdio::piped());
         let mut nft = self.in_network(|| command.spawn())?;
         let sent = nft.stdin.take().map_or(Ok(()), |mut input| input.write_all(script.as_bytes()));
@@ -196,6 +196,6 @@ impl DaemonHost {
             let first = words.lines().take(2).collect::<Vec<_>>().join(": ");
             return Err(io::Error::other(format!("nft says: {first}")));
         }
-        sent
+        sent.map(|()| String::from_utf8_lossy(&output.stdout).into_owned())
     }
 }

@@ -19,6 +19,11 @@ const PRIVATE_V4: &str = "0.0.0.0/8, 10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16, 
 const PRIVATE_V6: &str = "fc00::/7, fe80::/10, 2001::/32, 2002::/16";
 /// What runtimes name their bridges, whose subnets may be public.
 const BRIDGES: [&str; 6] = ["docker*", "br-*", "podman*", "cni*", "nerdctl*", "sandbox*"];
+const DISPATCH: &str = "ether saddr vmap @sandboxes";
+/// The chains that the kernel calls, with their priorities. The last comes after br_netfilter, so
+/// that where that is loaded a neighbour is refused at once.
+const HOOKS: [(&str, &str, i8); 3] =
+    [("inet", "input", -10), ("inet", "forward", -10), ("bridge", "forward", 10)];
 const DISCOVERY: &str = "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept";
 
 /// A MAC address, as 12 hex digits. It is also the name of its chain and of its marker's folder.
@@ -181,18 +186,15 @@ fn shared() -> String {
     ];
     let public = not_public.into_iter().chain(BRIDGES.map(|name| format!("oifname {name:?}")));
     let public: Vec<_> = public.map(|test| format!("{test} goto refuse")).collect();
-    let base = |family, hook: &str, priority: i8| {
+    let base = |(family, hook, priority)| {
         let kind = format!("{{ type filter hook {hook} priority {priority}; }}");
-        chain(family, hook, &kind, &owned(&["ether saddr vmap @sandboxes"]))
+        chain(family, hook, &kind, &owned(&[DISPATCH]))
     };
     [
         tables(),
         chain("inet", "refuse", "", &refuse),
         chain("inet", "public", "", &public),
-        base("inet", "input", -10),
-        base("inet", "forward", -10),
-        // After br_netfilter, so that where that is loaded a neighbour is refused at once.
-        base("bridge", "forward", 10),
+        HOOKS.map(base).concat(),
     ]
     .concat()
 }
@@ -207,12 +209,18 @@ pub(super) fn removal(mac: &Mac) -> String {
     tables() + &FAMILIES.map(remove).concat()
 }
 
-/// The script that fails unless these sandboxes' rules are loaded.
+/// The script that fails unless these sandboxes are known. [`is_hooked`] reads what it prints.
 pub(super) fn query(macs: &BTreeSet<Mac>) -> String {
     let keys = macs.iter().map(Mac::to_string).collect::<Vec<_>>().join(", ");
     let elements =
         FAMILIES.map(|family| format!("get element {family} {TABLE} sandboxes {{ {keys} }}\n"));
     elements.concat()
+        + &HOOKS.map(|(family, hook, _)| format!("list chain {family} {TABLE} {hook}\n")).concat()
+}
+
+/// A flush of a table empties its chains, and leaves its map.
+pub(super) fn is_hooked(answer: &str) -> bool {
+    answer.matches(DISPATCH).count() == HOOKS.len()
 }
 
 #[cfg(test)]

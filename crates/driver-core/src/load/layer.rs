@@ -6,12 +6,15 @@ use std::io::{self, BufReader, Read, Seek};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
+use sandbox_driver_api::Error;
 use sha2::{Digest, Sha256};
 
 use super::scratch;
 use crate::archive::{CHUNK_BYTES, clean};
 
 const BLOCK: u64 = 512;
+/// How the file begins in which gVisor keeps a whole overlay.
+const GVISOR_STORES: [&[u8]; 2] = [b".gvisor.filestore.", b".gvisor.overlay.img."];
 
 /// A plain tar archive in a file without a name.
 #[derive(Debug)]
@@ -63,6 +66,11 @@ fn kept_ranges(file: &File, omit: &[PathBuf]) -> io::Result<Vec<(u64, u64)>> {
     for entry in archive.entries_with_seek()? {
         let entry = entry?;
         let (name, kind) = (clean(&entry.path()?), entry.header().entry_type());
+        if GVISOR_STORES.iter().any(|own| name.as_os_str().as_encoded_bytes().starts_with(own)) {
+            return Err(io::Error::other(Error::unsupported(
+                "a snapshot under gVisor's own overlay, which hides the changes: give runsc --overlay2=none",
+            )));
+        }
         let end = entry.raw_file_position() + entry.size().next_multiple_of(BLOCK);
         let original = entry.link_name()?.filter(|_| kind.is_hard_link()).map(|path| clean(&path));
         // The content is under whichever of a file's names came first.

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::saved::Image;
 use super::source::{INDEX, Source};
 use crate::archive::malformed;
-use crate::backend::{Descriptor, INDEX_DEPTH, Manifest, Platform};
+use crate::manifest::{Descriptor, INDEX_DEPTH, Manifest, Platform};
 
 #[derive(Deserialize)]
 struct Index {

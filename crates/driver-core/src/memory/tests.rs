@@ -138,17 +138,14 @@ async fn unknown_keys_and_words_stay_with_their_objects_through_every_rewrite() 
 async fn no_container_is_made_from_a_spec_with_a_key_that_is_not_known() -> Result<()> {
     let fixture = Fixture::new().await?;
     let mut record = fixture.record();
-    record["current"]["spec"]["egress"] = json!("none");
+    record["current"]["spec"]["gpus"] = json!("none");
     fixture.write(record);
     let driver = fixture.open(Mode::Watching).await?;
     assert!(driver.restart("web", StopOptions::default()).await?.ready);
 
     fixture.simulation.remove(&fixture.container);
     let error = driver.recover("web", RecoverOptions::default()).await.unwrap_err();
-    assert!(
-        error.kind() == ErrorKind::Unsupported && error.message().contains("egress"),
-        "{error}"
-    );
+    assert!(error.kind() == ErrorKind::Unsupported && error.message().contains("gpus"), "{error}");
     let status = driver.status("web").await?;
     assert_eq!((status.phase, status.remedy), (Phase::Gone, Remedy::Replace));
     assert!(driver.replace(driver.spec("web").await?, ReplaceOptions::default()).await?.ready);
@@ -294,7 +291,7 @@ async fn a_later_releases_spec_is_stopped_and_replaced_though_its_container_is_s
 {
     let fixture = Fixture::on(Flavor::Podman).await?;
     let mut record = fixture.record();
-    record["current"]["spec"]["egress"] = json!("none");
+    record["current"]["spec"]["gpus"] = json!("none");
     fixture.write(record);
     let driver = fixture.open(Mode::Watching).await?;
     fixture.simulation.kill_monitor(&fixture.container);

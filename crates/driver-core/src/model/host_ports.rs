@@ -19,6 +19,17 @@ impl Record {
         }
     }
 
+    /// Forgets the ports that only a replace which was rolled back has asked for.
+    pub(crate) fn forget_spare_host_ports(&mut self) {
+        let own = &self.current.spec.ports;
+        self.host_ports.ports.retain(|port| own.iter().any(|own| is_alike(own, port)));
+    }
+
+    /// Whether its containers can be made again, with other host ports, and nothing is lost by that.
+    pub(crate) fn may_change_host_ports(&self) -> bool {
+        self.run == 0 && !self.has_uploads && !self.host_ports.ports.is_empty()
+    }
+
     /// A spec's ports, where each that asks for any host port has the one that it has had, or still 0.
     pub(crate) fn with_host_ports(&self, wanted: &[Port]) -> Vec<Port> {
         let mut ports = wanted.to_vec();

@@ -1,44 +1,30 @@
-//! When a sandbox expires. Deadlines are on the wall clock, since they outlast a reboot.
+//! A sandbox's stored deadlines. They are on the wall clock, since they outlast a reboot.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
-use sandbox_driver_api::{OnExpiry, Request, SandboxSpec};
+use sandbox_driver_api::SandboxSpec;
 use serde::{Deserialize, Serialize};
-
-use super::Record;
-
-/// The most by which one write of a sandbox's use reaches ahead.
-const LONGEST_LEAD: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Lifetime {
     /// When its `ttl` runs out.
-    deadline: Option<Timestamp>,
+    pub(super) deadline: Option<Timestamp>,
     /// Until when it counts as used. A use is stored a little ahead, so that many uses cost one
     /// write, and a caller that is killed need not have stored when its use ended.
-    used_until: Option<Timestamp>,
+    pub(super) used_until: Option<Timestamp>,
     /// Whether it has been stopped for its deadline.
-    spent: bool,
+    pub(super) spent: bool,
     /// Whether it was last found in a use that no driver attends, whose end nobody stores.
-    was_busy: bool,
+    pub(super) was_busy: bool,
     /// Whether a detached command was started in this run.
     pub has_detached: bool,
     /// How many of the connections that it has accepted in this run are accounted for.
-    accepted: u64,
+    pub(super) accepted: u64,
 }
 
-/// The use that no driver attends, as found when a sandbox seems idle.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Unattended {
-    /// Whether a detached command runs, or a connection to a published port is open.
-    pub is_busy: bool,
-    /// How many connections it has accepted.
-    pub accepted: Option<u64>,
-}
-
-fn after(now: Timestamp, time: Duration) -> Timestamp {
+pub(super) fn after(now: Timestamp, time: Duration) -> Timestamp {
     now.checked_add(time).unwrap_or(Timestamp::MAX)
 }
 
@@ -52,92 +38,5 @@ impl Lifetime {
     /// Whoever has started the new run, the deadlines hold for it.
     pub(super) fn begin_run(&mut self) {
         *self = Self { deadline: self.deadline, used_until: self.used_until, ..Self::default() };
-    }
-}
-
-impl Record {
-    pub(crate) fn expires_at(&self) -> Option<Timestamp> {
-        let Lifetime { deadline, used_until, spent, .. } = self.lifetime;
-        let idle = used_until.zip(self.current.spec.idle_timeout).map(|(at, idle)| after(at, idle));
-        deadline.into_iter().chain(idle).min().filter(|_| !spent)
-    }
-
-    /// How long until it expires. It is zero once that is due.
-    pub(crate) fn time_left(&self, now: Timestamp) -> Option<Duration> {
-        Some(self.expires_at()?.duration_since(now).try_into().unwrap_or_default())
-    }
-
-    pub(crate) fn is_overdue(&self, now: Timestamp) -> bool {
-        self.time_left(now) == Some(Duration::ZERO)
-    }
-
-    /// Whether no use can save it.
-    pub(crate) fn has_outlived_ttl(&self, now: Timestamp) -> bool {
-        self.lifetime.deadline.is_some_and(|deadline| deadline <= now)
-    }
-
-    /// Whether its expiry is being carried out.
-    pub(crate) fn is_expiring(&self) -> bool {
-        self.lifetime.spent
-            && self
-                .pending
-                .as_ref()
-                .is_some_and(|pending| pending.request.reason.as_deref() == Some(Request::EXPIRED))
-    }
-
-    /// Notes that its expiry has begun. A deletion that fails is taken up as any other.
-    pub(crate) fn spend(&mut self) -> OnExpiry {
-        self.lifetime.spent = true;
-        self.current.spec.on_expiry
-    }
-
-    /// Counts it as used now. Returns how soon a use that goes on must be stored again.
-    pub(crate) fn touch(&mut self, now: Timestamp) -> Option<Duration> {
-        let lead = (self.current.spec.idle_timeout? / 5).min(LONGEST_LEAD);
-        // One that is further ahead is from before the clock was set back.
-        let holds = |until: &Timestamp| *until > now && *until <= after(now, lead);
-        let until = self.lifetime.used_until.filter(holds).unwrap_or(after(now, lead));
-        self.lifetime.used_until = Some(until);
-        Some(until.duration_since(now).unsigned_abs())
-    }
-
-    /// A caller, and no restart policy, wants it running. One that has ended past its `ttl` gets another.
-    pub(crate) fn revive(&mut self, now: Timestamp) {
-        if self.has_outlived_ttl(now) && (self.lifetime.spent || !self.any_workload_alive()) {
-            self.lifetime.deadline = self.current.spec.ttl.map(|ttl| after(now, ttl));
-        }
-        self.lifetime.spent = false;
-        self.touch(now);
-    }
-
-    /// Gives it `ttl` from now, or no deadline.
-    pub(crate) fn renew(&mut self, ttl: Option<Duration>, now: Timestamp) {
-        (self.lifetime.deadline, self.lifetime.spent) = (ttl.map(|ttl| after(now, ttl)), false);
-        self.touch(now);
-    }
-
-    pub(crate) fn note_detached(&mut self) {
-        if self.current.spec.idle_timeout.is_some() {
-            (self.lifetime.has_detached, self.lifetime.was_busy) = (true, true);
-        }
-    }
-
-    /// A probe's connection is no use of the sandbox.
-    pub(crate) fn count_probe_connection(&mut self, answer: &Result<(), String>) {
-        let counts =
-            self.current.spec.idle_timeout.is_some() && !self.current.spec.ports.is_empty();
-        let was_refused = answer.as_ref().is_err_and(|why| why.contains("refused"));
-        self.lifetime.accepted += u64::from(counts && !was_refused);
-    }
-
-    /// Takes in what was found of a sandbox that seemed idle. What was going on at the last look may
-    /// have ended just now, and so may a connection that came since.
-    pub(crate) fn found(&mut self, found: Unattended, now: Timestamp) {
-        let own = &mut self.lifetime;
-        let was_used = found.is_busy || own.was_busy || found.accepted > Some(own.accepted);
-        (own.was_busy, own.accepted) = (found.is_busy, found.accepted.unwrap_or(own.accepted));
-        if was_used {
-            own.used_until = Some(now);
-        }
     }
 }

@@ -9,6 +9,7 @@ mod clock_step;
 mod conditions;
 pub(crate) mod deadlines;
 mod event_log;
+mod expiry;
 mod host_ports;
 mod intent;
 mod kernel;
@@ -31,11 +32,11 @@ mod tests;
 pub(crate) mod windows;
 
 pub(crate) use deadlines::WatchState;
+pub(crate) use expiry::Unattended;
 pub(crate) use intent::{Outcome, SignalIntent};
 pub(crate) use kernel::{
     KernelDeath, KernelState, MonitorDeath, Order, Origin, Process, Proof, Sent, WaitStatus,
 };
-pub(crate) use lifetime::Unattended;
 pub(crate) use member::{FileSource, Generation, Launched, Member};
 pub(crate) use observation::{Context, MemberObservation, Observation, Reply};
 pub(crate) use operation::{Lease, Pending, Stage, Swap};

@@ -64,6 +64,9 @@ pub(crate) struct Record {
     /// The host ports that its containers have had.
     #[serde(default, skip_serializing_if = "is_default", with = "super::stored::endpoints")]
     pub host_ports: Endpoints,
+    /// Whether files were copied in while its host ports could still change.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_uploads: bool,
     /// Set before the first egress rules are loaded for it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_egress_rules: bool,
@@ -103,6 +106,7 @@ impl Record {
             serial: current.number,
             lifetime: Lifetime::new(&current.spec, now.wall),
             host_ports: Endpoints::default(),
+            has_uploads: false,
             has_egress_rules: Generation::needs_egress_rules(&current.spec),
             snapshot: None,
             current,

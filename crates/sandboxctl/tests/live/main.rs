@@ -5,6 +5,7 @@ mod crashes;
 mod ctl;
 mod descriptors;
 mod doctor;
+mod egress;
 mod existing;
 mod guest;
 mod images;
@@ -20,12 +21,14 @@ mod setups;
 mod spec;
 mod stale;
 mod streams;
+mod tenants;
 mod terminal;
 mod traces;
 mod trees;
 mod volumes;
 mod witness;
 mod wrapped;
+mod wrong_egress;
 
 fn main() -> std::process::ExitCode {
     sandbox_driver_testbed::run_live_tests(&[
@@ -62,6 +65,25 @@ fn main() -> std::process::ExitCode {
         ("ten_thousand_commands_leave_nothing", |testbed| Box::pin(guest::ten_thousand(testbed))),
         ("the_guests_volume_goes_with_the_last_sandbox", |testbed| {
             Box::pin(guest::volume(testbed))
+        }),
+        ("a_first_packet_is_blocked", |testbed| Box::pin(egress::first_packet(testbed))),
+        ("egress_rules_come_and_go_with_their_sandbox", |testbed| {
+            Box::pin(egress::rule_set(testbed))
+        }),
+        ("docker::wrong_egress_rules_are_caught", |testbed| {
+            Box::pin(wrong_egress::are_caught(testbed))
+        }),
+        ("tenants_are_labelled_measured_and_expired", |testbed| {
+            Box::pin(tenants::commands(testbed))
+        }),
+        ("the_runtimes_stats_agree_with_the_cgroups", |testbed| {
+            Box::pin(tenants::stats_from_the_runtime(testbed))
+        }),
+        ("a_first_port_that_is_taken_is_chosen_again", |testbed| {
+            Box::pin(tenants::first_port_taken(testbed))
+        }),
+        ("a_killed_snapshot_leaves_it_running_and_no_secret", |testbed| {
+            Box::pin(tenants::killed_snapshots(testbed))
         }),
         ("a_terminal_is_raw_resized_and_restored", |testbed| Box::pin(terminal::exec(testbed))),
         ("logs_keep_the_streams_apart", |testbed| Box::pin(streams::logs(testbed))),

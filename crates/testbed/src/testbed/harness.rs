@@ -126,6 +126,7 @@ impl Harness for Testbed {
         let mut host = host(self.host.path(daemon::SHARED));
         host.network = Some(NETWORK.to_owned());
         host.oci_runtime = Some(daemon::other_runtime(&self.host, self.runtime));
+        host.gvisor = daemon::gvisor(&self.host, self.runtime);
         host.device = Some(PathBuf::from("/dev/fuse")).filter(|device| device.exists());
         Some(host)
     }

@@ -48,7 +48,8 @@ impl Testbed {
     }
 
     /// Starts another version of the runtime, whose programs are sought in this folder first. Its
-    /// name in reports has its version, and that of an OCI runtime in the folder.
+    /// name in reports has its version, and that of an OCI runtime in the folder. If the folder has
+    /// `runsc`, specs can name gVisor.
     pub async fn start_from(runtime: Runtime, programs: &Path) -> Result<Self> {
         let daemon = programs.join(daemon::front(runtime));
         ensure!(daemon.is_file(), "{} does not exist", daemon.display());
@@ -69,7 +70,7 @@ impl Testbed {
     async fn launch(runtime: Runtime, programs: Option<&Path>) -> Result<Self> {
         host::require(daemon::programs(runtime), programs)?;
         let host = Host::start(programs).await?;
-        daemon::configure(&host, runtime)?;
+        daemon::configure(&host, runtime, programs)?;
         let socket = daemon::socket(&host, runtime);
         let testbed = Self {
             // Only the daemon's configuration tells its image store.
@@ -126,6 +127,11 @@ impl Testbed {
     /// Its socket.
     pub fn socket(&self) -> PathBuf {
         daemon::socket(&self.host, self.runtime)
+    }
+
+    /// Its backend, with no driver above it.
+    pub fn backend(&self) -> &dyn sandbox_driver::backend::Backend {
+        self.client.backend()
     }
 
     /// The pids of its daemons that are running.

@@ -53,12 +53,16 @@ async fn not_applicable(profile: Profile) -> Vec<String> {
 
 #[tokio::test(start_paused = true)]
 async fn an_asynchronous_driver_that_loses_its_root_conforms() {
-    let needs_the_same_container = [
+    let expected = [
         "restart-external: persistent_root",
         "restart-while-driver-down: persistent_root",
         "pause-restarted: persistent_root",
+        "expiry: expiry",
+        "expiry-unattended: expiry",
+        "expiry-idle: expiry",
+        "selectors: relabel",
     ];
-    assert_eq!(not_applicable(FULL).await, needs_the_same_container);
+    assert_eq!(not_applicable(FULL).await, expected);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -92,6 +96,10 @@ async fn a_driver_that_promises_nothing_more_than_the_trait_conforms() {
         "replace-contended: replace",
         "policy: supervision",
         "backoff: supervision",
+        "expiry: expiry",
+        "expiry-unattended: expiry",
+        "expiry-idle: expiry",
+        "selectors: relabel",
     ];
     assert_eq!(not_applicable(BARE).await, expected);
 }

@@ -70,7 +70,10 @@ impl Api {
         config: &SnapshotConfig,
         mut base: Value,
     ) -> Result<Reader> {
-        let commit = self.get(&format!("/images/{}/get", config.draft())).accepted().await?;
+        // Podman would give an OCI layout.
+        let save =
+            self.get(&format!("/images/{}/get", config.draft())).query("format", "docker-archive");
+        let commit = save.accepted().await?;
         config
             .rewrite(commit.reader(), base["Config"].take(), list(&base["RootFS"]["Layers"]))
             .await

@@ -104,6 +104,7 @@ fn record_of(
         record.image_volumes.extend(own.image.into_iter().flat_map(|all| all.into_values()));
         record.file_volumes.extend(own.files);
     }
+    record.note_detached();
 
     record
 }

@@ -66,7 +66,7 @@ impl Op {
                     .split(|c: char| !c.is_ascii_alphanumeric())
                     .any(|word| word == number)
         };
-        let may_move = record.run == 0 && error.kind() == ErrorKind::StartFailed;
+        let may_move = record.may_change_host_ports() && error.kind() == ErrorKind::StartFailed;
         if !may_move || !record.host_ports.ports.iter().any(is_taken) {
             return Ok(false);
         }

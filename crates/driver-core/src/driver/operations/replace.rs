@@ -202,7 +202,11 @@ impl Op {
             self.halt(&pending.request, pending.grace).await?;
             self.change(Durability::Intent, |record| exchange(record, Stage::Old)).await?;
         }
-        self.change(Durability::Intent, |record| record.desired = swap.was_desired).await?;
+        self.change(Durability::Intent, |record| {
+            record.desired = swap.was_desired;
+            record.forget_spare_host_ports();
+        })
+        .await?;
         self.tidy(&pending.volumes).await?;
 
         // An old task that was told to stop is going to, so its stop is seen through first.

@@ -42,8 +42,10 @@ impl Op {
     async fn private_paths(&self, record: &Record, member: &Member) -> Result<Vec<PathBuf>> {
         let spec = member_spec(&self.parts.config, &record.current, member);
         let copied = spec.files.iter().filter(|file| !is_mounted(&spec, file));
-        let copied: Vec<PathBuf> = copied.map(|file| (&file.target).into()).collect();
+
         let lost = member.lost.iter().filter_map(|part| part.strip_prefix("the file "));
+        let copied = copied.map(|file| &*file.target).chain(lost.clone());
+        let copied: Vec<PathBuf> = copied.map(Into::into).collect();
         let named = spec.files.iter().map(|file| &*file.target).chain(lost).chain(NAME_FILES);
         let mut paths: Vec<PathBuf> = named.map(Into::into).collect();
         if !copied.is_empty() {
