@@ -16,7 +16,7 @@ use crate::container::ANCHOR;
 use crate::data::file_error;
 use crate::network::names;
 use crate::settings::Settings;
-use crate::{ContainerdBackend, oci, task_files};
+use crate::{ContainerdBackend, oci, programs, task_files};
 
 const CLEARING_POLL: std::time::Duration = std::time::Duration::from_millis(20);
 
@@ -66,7 +66,8 @@ impl ContainerdBackend {
         let (settings, mut spec) = (Settings::of(&container)?, oci::decode(&container)?);
         let data = self.data().await?;
         let hostname = spec.hostname().clone().unwrap_or_default();
-        task_files::write(data, id, &settings, &hostname).await?;
+        let daemon = socket::peer_pid(&self.options.socket).await?;
+        task_files::write(data, id, &settings, &hostname, daemon).await?;
         let terminal = oci::process(&mut spec)?.terminal() == Some(true);
         self.complete_spec(&container, &settings, spec).await?;
         // The shim starts the helper, so the workload never waits for a driver to read its output.
@@ -155,8 +156,9 @@ impl ContainerdBackend {
         if process.apparmor_profile().as_deref() == Some(oci::apparmor::DEFAULT) {
             oci::apparmor::load_default().await?;
         }
-        if settings.is_bridged() {
-            spec.set_hooks(Some(oci::typed(self.networks().await?.hooks(&id, settings).await?)?));
+        let is_runc = programs::is_plain_runc(container);
+        if let Some(hooks) = self.networks().await?.hooks(&id, settings, is_runc).await? {
+            spec.set_hooks(Some(oci::typed(hooks)?));
         }
         if let Some(anchor) = container.labels.get(ANCHOR) {
             let task = self.task(&ContainerId::new(anchor)).await?;

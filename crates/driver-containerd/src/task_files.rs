@@ -17,6 +17,7 @@ pub(crate) async fn write(
     id: &ContainerId,
     settings: &Settings,
     hostname: &str,
+    daemon: Option<u32>,
 ) -> Result<()> {
     let folder = data.container(id);
     let written = async {
@@ -25,7 +26,7 @@ pub(crate) async fn write(
         for (name, text) in [
             ("hostname", format!("{hostname}\n")),
             ("hosts", names::hosts(settings, hostname, &[]).await),
-            ("resolv.conf", names::resolver(settings).await),
+            ("resolv.conf", names::resolver(settings, daemon).await),
         ] {
             fs::write(folder.join(name), text).await?;
             fs::set_permissions(folder.join(name), Permissions::from_mode(0o644)).await?;

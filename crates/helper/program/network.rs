@@ -33,6 +33,8 @@ pub(crate) fn run(verb: &str, folder: &Path) -> io::Result<()> {
         "attach" => attach(folder)
             .inspect_err(|error| _ = fs::write(folder.join("failure"), error.to_string())),
         "hold" => hold(folder).inspect_err(|error| _ = writeln!(io::stdout(), "{error}")),
+        // Only gVisor leaves it down, and a runtime that keeps this hook out has done it already.
+        "loopback" => io::read_to_string(io::stdin()).map(|state| _ = raise_loopback(&state)),
         // crun dies of SIGPIPE if a hook ends before it has been given the state.
         "detach" => io::copy(&mut io::stdin(), &mut io::sink()).and(detach(folder)),
         // For a caller outside the daemon's network, after a reboot: only the addresses are left.
@@ -76,6 +78,11 @@ fn hold(folder: &Path) -> io::Result<()> {
         sys::wait(&[task]).map(drop)
     });
     held.and(undo(folder, &namespace))
+}
+
+fn raise_loopback(state: &str) -> io::Result<()> {
+    let pid = task_pid(state).ok_or(io::ErrorKind::InvalidInput)?;
+    sys::raise_loopback(&File::open(format!("/proc/{pid}/ns/net"))?)
 }
 
 /// The first `pid` key of the OCI state. A quote inside a JSON string would be escaped.

@@ -7,7 +7,7 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::path::Path;
 use std::time::Duration;
 
@@ -15,6 +15,8 @@ const SIGTERM: c_int = 15;
 const SIG_IGN: usize = 1;
 const POLLIN: c_short = 1;
 const CLONE_NEWNET: c_int = 0x4000_0000;
+const SIOCSIFFLAGS: c_ulong = 0x8914;
+const IFF_UP: c_short = 1;
 const SYS_PIDFD_OPEN: c_long = 434;
 const SIGIO: c_int = 29;
 const F_NOTIFY: c_int = 1026;
@@ -34,6 +36,10 @@ struct Message<'a>(usize, u32, &'a IoSlice<'a>, usize, &'a Rights, usize, c_int)
 #[repr(C)]
 struct Rights(usize, c_int, c_int, c_int);
 
+/// `struct ifreq`: a name, and a union that begins with the flags.
+#[repr(C, align(8))]
+struct Interface([u8; 16], c_short, [u8; 22]);
+
 #[repr(C)]
 struct PollFd(c_int, c_short, c_short);
 
@@ -43,6 +49,8 @@ unsafe extern "C" {
     safe fn unshare(flags: c_int) -> c_int;
     fn fcntl(fd: c_int, command: c_int, ...) -> c_int;
     safe fn setsid() -> c_int;
+    safe fn setns(fd: c_int, kind: c_int) -> c_int;
+    fn ioctl(fd: c_int, request: c_ulong, ...) -> c_int;
     fn mount(
         source: *const c_char,
         at: *const c_char,
@@ -92,6 +100,18 @@ pub(crate) fn wait(files: &[impl AsRawFd]) -> io::Result<Vec<bool>> {
 
 pub(crate) fn leave_network() -> io::Result<()> {
     if unshare(CLONE_NEWNET) == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Enters a network namespace, and brings its loopback interface up.
+pub(crate) fn raise_loopback(namespace: &File) -> io::Result<()> {
+    if setns(namespace.as_raw_fd(), CLONE_NEWNET) != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    let (socket, mut request) = (UnixDatagram::unbound()?, Interface([0; 16], IFF_UP, [0; 22]));
+    request.0[..2].copy_from_slice(b"lo");
+    // SAFETY: the pointer is to a whole `struct ifreq` that outlives the call.
+    let raised = unsafe { ioctl(socket.as_raw_fd(), SIOCSIFFLAGS, &raw const request) };
+    if raised == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 /// Keeps a terminal's signals away.

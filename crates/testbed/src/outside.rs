@@ -49,6 +49,10 @@ impl Hosts {
         near += &format!(
             "ip link add name {NAME} type veth peer name eth0 netns {pid}\nip link set dev {NAME} up\n"
         );
+        // Docker 28 drops what comes for a container's own address, answers too.
+        near += &format!(
+            "nft 'table ip {NAME} {{ chain out {{ type nat hook postrouting priority 100; oifname {NAME} masquerade; }}; }}'\n"
+        );
         let mut far = "ip link set dev lo up\nip link set dev eth0 up\n".to_owned();
         for (own, other, length) in LINKS {
             near += &format!("ip address add {own}/{length} dev {NAME}\n");

@@ -77,7 +77,9 @@ pub(super) async fn public(fixture: &mut Fixture) -> Result<()> {
         reaches(fixture, CLIENT, &around, &[]).await?;
         reaches(fixture, &web, &public, &[closed, around].concat()).await?;
 
-        fixture.check_inside(&web, &[(LOOKUP, &outside.public[0].to_string())]).await?;
+        for name in [&open, &web] {
+            fixture.check_inside(name, &[(LOOKUP, &outside.public[0].to_string())]).await?;
+        }
         fixture.check_inside(CLIENT, &[(&fetch(published(&own, PORT)?), &web)]).await?;
         let inward: Vec<_> = own.addresses.iter().map(|at| (*at, PORT).into()).collect();
         reaches(fixture, &open, &inward, &[]).await?;

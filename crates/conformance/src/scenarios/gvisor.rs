@@ -23,7 +23,9 @@ async fn spec(fixture: &mut Fixture, name: &str, main: ContainerSpec) -> Result<
 async fn puppet(fixture: &mut Fixture, name: &str) -> Result<Live> {
     let spec = spec(fixture, name, fixture.puppet("stubborn").memory(ByteSize::mib(128))).await?;
     let live = fixture.launch(spec).await?;
-    let listens = format!("until [ -p {FIFO} ]; do sleep 0.05; done; dmesg | grep -q gVisor");
+    let listens = format!(
+        "until [ -p {FIFO} ]; do sleep 0.05; done; dmesg | grep -q gVisor && ip link show lo | grep -q UP"
+    );
     fixture.sh(name, &listens).await.map(|_| live)
 }
 

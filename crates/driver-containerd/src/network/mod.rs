@@ -141,8 +141,34 @@ impl Networks<'_> {
         Ok(lines.join("\n"))
     }
 
-    /// Writes the plan, and returns the OCI hooks that follow it.
-    pub(crate) async fn hooks(&self, id: &ContainerId, settings: &Settings) -> Result<Value> {
+    /// Writes the plan, and returns the OCI hooks that follow it, if the task needs any. Of the OCI
+    /// runtimes only runc is known to bring the loopback interface up.
+    pub(crate) async fn hooks(
+        &self,
+        id: &ContainerId,
+        settings: &Settings,
+        is_runc: bool,
+    ) -> Result<Option<Value>> {
+        let has_own = settings.network.as_ref().is_some_and(|network| *network != Network::Host);
+        let (loopback, bridged) = (has_own && !is_runc, settings.is_bridged());
+        if !loopback && !bridged {
+            return Ok(None);
+        }
+        let (helper, folder) = (self.data.helper().await?, self.folder(id));
+        let hooks = |verbs: &[(&str, bool)]| -> Value {
+            let wanted = verbs.iter().filter(|(_, is_wanted)| *is_wanted);
+            wanted
+                .map(|(verb, _)| json!({"path": helper, "args": [helper, verb, folder]}))
+                .collect()
+        };
+        if bridged {
+            self.write_plan(id, settings).await?;
+        }
+        let first = hooks(&[("loopback", loopback), ("attach", bridged)]);
+        Ok(Some(json!({"createRuntime": first, "poststop": hooks(&[("detach", bridged)])})))
+    }
+
+    async fn write_plan(&self, id: &ContainerId, settings: &Settings) -> Result<()> {
         let (plan, folder) = (self.plan(id, settings).await?, self.folder(id));
         let written = async {
             private_folder(&self.data.leases()).await?;
@@ -150,10 +176,7 @@ impl Networks<'_> {
             fs::write(folder.join("failure"), "").await?;
             fs::write(folder.join("plan"), plan).await
         };
-        written.await.map_err(|error| file_error(&folder, &error))?;
-        let helper = self.data.helper().await?;
-        let hook = |verb| json!([{"path": helper, "args": [helper, verb, folder]}]);
-        Ok(json!({"createRuntime": hook("attach"), "poststop": hook("detach")}))
+        written.await.map_err(|error| file_error(&folder, &error))
     }
 
     /// Why the hooks failed in this start. It is empty if they did not.

@@ -1,6 +1,7 @@
 //! A container's `/etc/hosts` and `/etc/resolv.conf`.
 
 use std::net::{IpAddr, Ipv4Addr};
+use std::path::Path;
 
 use sandbox_driver_api::Network;
 
@@ -28,11 +29,15 @@ pub(crate) async fn hosts(settings: &Settings, hostname: &str, addresses: &[IpAd
     text
 }
 
-pub(crate) async fn resolver(settings: &Settings) -> String {
-    let mut host = host_file(RESOLVER).await;
+/// It has the daemon's name servers where those are in sight, since egress rules allow just those.
+pub(crate) async fn resolver(settings: &Settings, daemon: Option<u32>) -> String {
+    let root = daemon.map(|pid| format!("/proc/{pid}/root"));
+    let root =
+        root.filter(|root| Path::new(&format!("{root}{RESOLVER}")).exists()).unwrap_or_default();
+    let mut host = host_file(&format!("{root}{RESOLVER}")).await;
     let on_host = settings.network == Some(Network::Host);
     if !on_host && host.lines().filter_map(server).all(|server| server.is_loopback()) {
-        host = tokio::fs::read_to_string(UPSTREAM_RESOLVER).await.unwrap_or(host);
+        host = tokio::fs::read_to_string(root + UPSTREAM_RESOLVER).await.unwrap_or(host);
     }
     rewrite(&host, settings, on_host)
 }
