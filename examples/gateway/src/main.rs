@@ -63,7 +63,7 @@ async fn main() -> Result<()> {
     loop {
         let served = serve(listener.accept().await?.0, users.clone());
         tokio::spawn(async move {
-            served.await.inspect_err(|error| eprintln!("a client was dropped: {error}"))
+            served.await.inspect_err(|error| eprintln!("a request failed: {error}"))
         });
     }
 }
@@ -79,7 +79,9 @@ async fn serve(client: TcpStream, users: Arc<Users>) -> Result<()> {
     }
     let mut workload = match users.address(user).await {
         Ok(address) => TcpStream::connect(address).await?,
-        Err(error) => return answer(client, "502 Bad Gateway", &format!("{error}\n")).await,
+        Err(error) => {
+            return answer(client, "502 Bad Gateway", "no sandbox\n").await.and(Err(error));
+        }
     };
     workload.write_all(format!("{method} /{}", rest.trim_start_matches('/')).as_bytes()).await?;
     tokio::io::copy_bidirectional(&mut client, &mut workload).await?;

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use sandbox_driver::{
-    AnchorSpec, ContainerSpec, ErrorKind, ListOptions, Network, OnExpiry, Phase, Port, Probe,
-    Profile, RenewOptions, RestartPolicy, SandboxDriver, SandboxDriverExt, SandboxSpec, Status,
+    AnchorSpec, ContainerSpec, ErrorKind, ListOptions, Network, OnExpiry, Port, Probe, Profile,
+    RenewOptions, RestartPolicy, SandboxDriver, SandboxDriverExt, SandboxSpec, Status,
 };
 
 const LABEL: &str = "user";
@@ -57,8 +57,12 @@ impl Users {
             Err(error) if error.kind() == ErrorKind::NotFound => self.create(&name, user).await?,
             renewed => renewed?,
         };
-        if status.phase == Phase::Created {
-            status = self.driver.start(&name).await?;
+        if status.run == 0 {
+            match self.driver.start(&name).await {
+                // Another request of the same user is at it.
+                Err(error) if error.kind() == ErrorKind::Conflict => {}
+                started => status = started?,
+            }
         }
         // A status comes from the kernel, so a death in this very instant is not missed.
         if !status.ready {

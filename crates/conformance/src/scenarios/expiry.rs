@@ -152,6 +152,7 @@ pub(super) async fn idle(fixture: &mut Fixture) -> Result<()> {
 }
 
 pub(super) async fn connections(fixture: &mut Fixture) -> Result<()> {
+    fixture.host().await?;
     fixture.assume(Capability::Expiry).await?;
     fixture.require(Capability::Guest).await?;
     begin(fixture).await?;

@@ -62,9 +62,13 @@ impl Firewall {
             return Ok(None);
         };
         let (id, spec) = (id.clone(), plan.spec.clone());
+        let is_new = member.container.is_some() && member.task.is_none();
         self.on_host(move |host| {
             let policy = Policy::new(&spec, host.resolvers());
-            host.load(&id, &mac, &policy)?;
+            // A first start follows its container's making at once.
+            if !(is_new && host.has_just_loaded(&id, &mac)) {
+                host.load(&id, &mac, &policy)?;
+            }
             Ok(Some(Guard { mac, dns: policy.pinned_resolvers().filter(|_| spec.dns.is_empty()) }))
         })
         .await

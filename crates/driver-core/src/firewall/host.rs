@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use sandbox_driver_api::SandboxId;
 
@@ -73,6 +74,13 @@ impl DaemonHost {
             Vec::from_iter(text.lines().filter_map(server).filter(|at: &IpAddr| !at.is_loopback()))
         });
         servers.into_iter().find(|servers| !servers.is_empty()).unwrap_or_default()
+    }
+
+    /// Whether a sandbox's rules were loaded so lately that asking `nft` would add only its own time.
+    pub(crate) fn has_just_loaded(&self, sandbox: &SandboxId, mac: &Mac) -> bool {
+        let marker = self.path(marker_folder(sandbox, Some(mac))).join(LOADED);
+        let written = marker.metadata().and_then(|marker| marker.modified());
+        written.is_ok_and(|at| at.elapsed().is_ok_and(|age| age < Duration::from_secs(1)))
     }
 
     /// Loads a sandbox's rules, unless just these are loaded.

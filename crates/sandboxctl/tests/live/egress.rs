@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use sandbox_driver::{ContainerSpec, Egress, ErrorKind, Network, SandboxDriverExt, SandboxSpec};
 use sandbox_driver_conformance::{Fault, Harness, Outside, Setup};
-use sandbox_driver_testbed::{IMAGE, Testbed};
+use sandbox_driver_testbed::{IMAGE, Runtime, Testbed};
 
 use crate::ctl::{Ctl, id};
 
@@ -83,6 +83,11 @@ pub(crate) async fn rule_set(testbed: &Testbed) -> Result<()> {
         testbed.inject(Fault::Start(id(&web, "main")?)).await.is_err(),
         "it started without its rules"
     );
+    // Podman's service keeps the host ports of a start that has failed.
+    if testbed.runtime() == Runtime::Podman {
+        testbed.inject(Fault::StopDaemon).await?;
+        testbed.inject(Fault::StartDaemon).await?;
+    }
     ctl.text("cp web:/www/index.html -").await?;
     ensure!(ctl.status("start web").await?.published(8080).is_some_and(|at| at.port() == port));
     ensure!(inside("web", outside.private[0]).await? == "blocked\n");
