@@ -173,6 +173,34 @@ async fn a_supervisor_gives_up_no_files() -> Result<()> {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_expiry_that_an_outage_cuts_short_is_carried_out_after_it() -> Result<()> {
+    for action in [OnExpiry::Stop, OnExpiry::Delete] {
+        for spec in [web("any").ttl(MINUTE), web("any").idle_timeout(MINUTE)] {
+            let spec = spec.on_expiry(action).restart(RestartPolicy::Always);
+            let scene = Scene::running(spec).await?;
+            tokio::spawn(Supervisor::new(scene.driver.clone()).run());
+            scene.link.set(LinkState::ChangeHeld { skip: 0, applied: false });
+            while !scene.link.is_holding() {
+                sleep(Duration::from_millis(100)).await;
+            }
+            scene.simulation.crash_daemon();
+            scene.link.set(LinkState::Sound);
+            sleep(MINUTE).await;
+            scene.simulation.start_daemon().await;
+            sleep(MINUTE * 5).await;
+
+            let phase = scene.status().await.map(|status| status.phase).map_err(|e| e.kind());
+            let (expected, containers) = match action {
+                OnExpiry::Delete => (Err(ErrorKind::NotFound), 0),
+                _ => (Ok(Phase::Stopped), 1),
+            };
+            assert_eq!((phase, scene.simulation.containers().len()), (expected, containers));
+        }
+    }
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_backend_that_goes_by_the_name_gets_no_other_image_and_ends_nothing() -> Result<()> {
     let scene =
         Scene::running(web("any").container(ContainerSpec::new("any").name("side"))).await?;
