@@ -201,6 +201,28 @@ async fn an_expiry_that_an_outage_cuts_short_is_carried_out_after_it() -> Result
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_sandbox_that_is_still_being_created_is_not_changed_and_start_waits_for_it() -> Result<()>
+{
+    let Scene { simulation, link, driver, .. } = Scene::running(web("any")).await?;
+    link.set(LinkState::Slow(Duration::from_secs(1)));
+    let (first, spec) = (driver.clone(), SandboxSpec::new("new", ContainerSpec::new("any")));
+    let creating = tokio::spawn(async move { first.create(spec).await });
+    while simulation.containers().len() < 2 {
+        sleep(Duration::from_millis(10)).await;
+    }
+    let labelled = driver.label("new", LabelOptions::default().set("tier", "free")).await;
+    let renewed = driver.renew("new", RenewOptions::default().ttl(MINUTE)).await;
+    for refused in [labelled, renewed] {
+        assert_eq!(refused.unwrap_err().kind(), ErrorKind::NotFound);
+    }
+
+    let status = driver.start("new").await?;
+    assert_eq!((status.phase, status.labels.len(), status.expires_at), (Phase::Running, 0, None));
+    assert_eq!(creating.await.unwrap()?.id, status.id);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_backend_that_goes_by_the_name_gets_no_other_image_and_ends_nothing() -> Result<()> {
     let scene =
         Scene::running(web("any").container(ContainerSpec::new("any").name("side"))).await?;

@@ -54,16 +54,10 @@ impl Users {
         let name = format!("user-{user}");
         // A sandbox outlives the gateway, which picks it up again.
         let mut status = match self.driver.renew(&name, RenewOptions::default()).await {
-            Err(error) if error.kind() == ErrorKind::NotFound => self.create(&name, user).await?,
+            Err(error) if error.kind() == ErrorKind::NotFound => self.run(&name, user).await?,
+            Ok(status) if status.run == 0 => self.driver.start(&name).await?,
             renewed => renewed?,
         };
-        if status.run == 0 {
-            match self.driver.start(&name).await {
-                // Another request of the same user is at it.
-                Err(error) if error.kind() == ErrorKind::Conflict => {}
-                started => status = started?,
-            }
-        }
         // A status comes from the kernel, so a death in this very instant is not missed.
         if !status.ready {
             status = self.driver.wait_ready(&name, PATIENCE).await?;
@@ -71,13 +65,11 @@ impl Users {
         status.published(PORT).context("its port is not published")
     }
 
-    async fn create(&self, name: &str, user: &str) -> sandbox_driver::Result<Status> {
+    async fn run(&self, name: &str, user: &str) -> sandbox_driver::Result<Status> {
         match self.driver.create(self.spec(name, user)).await {
-            // Another request of the same user was first.
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                self.driver.status(name).await
-            }
-            created => created,
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
+            // If another request of the same user is still creating it, this waits for that.
+            _ => self.driver.start(name).await,
         }
     }
 

@@ -211,6 +211,7 @@ impl Operations {
         options.validate()?;
         let (id, records) = (self.find(name, options.if_id).await?.id.clone(), &self.parts.records);
         let renewed = records.change(&id, Durability::Intent, |record| {
+            published(record)?;
             let (spec, now) = (record.current.spec.clone(), records.now().wall);
             match options.ttl.or(spec.ttl) {
                 _ if record.is_expiring() => {
@@ -235,6 +236,7 @@ impl Operations {
     pub(crate) async fn label(&self, name: &str, options: LabelOptions) -> Result<Status> {
         let id = self.find(name, options.if_id.clone()).await?.id.clone();
         let changed = self.parts.records.change(&id, Durability::Intent, |record| {
+            published(record)?;
             let other = record.pending.as_mut().and_then(|pending| pending.swap.as_mut());
             for plan in other.map(|swap| &mut swap.other).into_iter().chain([&mut record.current]) {
                 plan.labels = Some(options.applied_to(plan.labels())?);
