@@ -36,6 +36,12 @@ pub trait Harness: Send + Sync {
     /// Opens a driver that watches. Dropping it must have the effect of its process dying.
     async fn open(&self, setup: &Setup) -> Result<Arc<dyn SandboxDriver>>;
 
+    /// Whether dropping a driver has that effect. If not, as for a client of a server that the
+    /// harness cannot end, the scenarios that are about a driver's death are not applicable.
+    fn can_kill_drivers(&self) -> bool {
+        true
+    }
+
     /// Applies restart policies over `driver` until the future is dropped. The delay before a
     /// restart doubles from `first_delay`, less at most a quarter.
     ///

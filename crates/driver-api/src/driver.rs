@@ -6,6 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::{StreamExt, future, stream};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -14,7 +15,7 @@ use crate::{
     FileOptions, GcOptions, ImageInfo, ImageSummary, KillOptions, LabelOptions, ListOptions,
     LogOptions, OutputStream, PauseOptions, PullOptions, Reader, RecoverOptions, RenewOptions,
     ReplaceOptions, Result, SandboxId, SandboxSpec, StartOptions, Stats, Status, StopOptions,
-    SupervisorOptions, WatchOptions, WatchStream,
+    SupervisorOptions, VolumeInfo, WatchOptions, WatchStream,
 };
 
 /// Runs sandboxes on one container runtime, and tells the truth about them.
@@ -315,6 +316,12 @@ pub trait SandboxDriver: Send + Sync + std::fmt::Debug {
         Err(Error::unsupported("removing images"))
     }
 
+    /// Describes a named volume, whoever made it. `None` if the runtime has none of that name.
+    async fn inspect_volume(&self, volume: &str) -> Result<Option<VolumeInfo>> {
+        let _ = volume;
+        Err(Error::unsupported("inspecting volumes"))
+    }
+
     /// Starts a command that goes on apart from this driver, with no input. Any driver can then
     /// find it by its id, until it is removed or its container ends. After its own end it is
     /// remembered for an hour, unless too many others end meanwhile.
@@ -428,7 +435,7 @@ async fn check_id(
 }
 
 /// A container that an interrupted operation left behind.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Leftover {
     /// The container.

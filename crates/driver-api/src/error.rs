@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::SandboxId;
@@ -105,11 +106,13 @@ words! {
 }
 
 /// A failed call: a [kind](ErrorKind) for programs and a message for people.
-#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
+#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize, JsonSchema)]
+#[schemars(description = "A failed call: a kind for programs and a message for people.")]
 #[error("{message}")]
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    /// Whether the call may have taken effect all the same.
     #[serde(default)]
     outcome_unknown: bool,
     /// Set where the kind alone would invite a retry that cannot succeed.
@@ -168,6 +171,23 @@ impl Error {
         Err(Self { permanent: true, ..Self::new(ErrorKind::Conflict, message) })
     }
 
+    /// The [`ErrorKind::InvalidInput`] error for what serde says of a document. It leaves out the
+    /// value in `invalid type: string "…", expected …`, which may be a secret.
+    pub fn malformed(message: &str) -> Self {
+        let found = message.split_once("invalid type: ");
+        let found = found.and_then(|(at, rest)| Some((at, rest.rsplit_once(", expected ")?)));
+        Self::invalid(found.map_or(message.to_owned(), |(at, (value, expected))| {
+            let kind = value.split(['"', '`']).next().unwrap_or_default().trim_end();
+            format!("{at}found {kind}, expected {expected}")
+        }))
+    }
+
+    /// The error that a driver's [`Reader`](crate::Reader) or [`Connection`](crate::Connection) has
+    /// failed with, or else an [`ErrorKind::Runtime`] one.
+    pub fn from_io(error: std::io::Error) -> Self {
+        error.downcast().unwrap_or_else(|other| Self::runtime(other.to_string()))
+    }
+
     /// The error that ends a watch whose driver gave no reason.
     pub fn watch_ended() -> Self {
         Self::new(ErrorKind::Unreachable, "the watch has ended: its driver is closed or lost")
@@ -198,6 +218,13 @@ impl Error {
     #[must_use]
     pub fn context(mut self, doing: impl std::fmt::Display) -> Self {
         self.message = format!("{doing}: {}", self.message);
+        self
+    }
+
+    /// Says the same in other words.
+    #[must_use]
+    pub fn with_message(mut self, message: impl Into<String>) -> Self {
+        self.message = message.into();
         self
     }
 

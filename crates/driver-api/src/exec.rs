@@ -204,6 +204,16 @@ impl Exec {
 
     /// Writes `input` and ends it, collects the output, and waits for the exit code.
     pub async fn communicate(self, input: &[u8]) -> Result<ExecOutput> {
+        self.collect(input, false).await
+    }
+
+    /// The same, but a timeout is no error: it gives the output so far, and
+    /// [`timed_out`](field@ExecOutput::timed_out).
+    pub async fn capture(self, input: &[u8]) -> Result<ExecOutput> {
+        self.collect(input, true).await
+    }
+
+    async fn collect(self, input: &[u8], may_time_out: bool) -> Result<ExecOutput> {
         let Self { stdin, mut output, process } = self;
         let feed = async {
             if let Some(mut stdin) = stdin {
@@ -214,20 +224,30 @@ impl Exec {
         };
         let collect = async {
             let (mut stdout, mut stderr, mut truncated) = (BytesMut::new(), BytesMut::new(), false);
-            while let Some(piece) = output.try_next().await? {
-                let kept =
-                    if piece.stream == StreamKind::Stderr { &mut stderr } else { &mut stdout };
-                let room = limits::EXEC_OUTPUT_BYTES - kept.len();
-                truncated |= piece.bytes.len() > room;
-                kept.extend_from_slice(&piece.bytes[..piece.bytes.len().min(room)]);
+            let ended: Result<_> = async {
+                while let Some(piece) = output.try_next().await? {
+                    let kept =
+                        if piece.stream == StreamKind::Stderr { &mut stderr } else { &mut stdout };
+                    let room = limits::EXEC_OUTPUT_BYTES - kept.len();
+                    truncated |= piece.bytes.len() > room;
+                    kept.extend_from_slice(&piece.bytes[..piece.bytes.len().min(room)]);
+                }
+                process.wait().await
             }
-            let code = process.wait().await?;
-            let (stdout, stderr) = (stdout.freeze(), stderr.freeze());
-            let signal = match code {
-                Some(129..) => process.result().await.ok().and_then(|result| result.signal),
-                _ => None,
+            .await;
+            let ExecResult { code, signal, timed_out } = match ended {
+                Ok(code @ Some(129..)) => {
+                    let signal = process.result().await.ok().and_then(|result| result.signal);
+                    ExecResult { code, signal, timed_out: false }
+                }
+                Ok(code) => ExecResult { code, ..ExecResult::default() },
+                Err(error) if may_time_out && error.kind() == ErrorKind::Timeout => {
+                    process.result().await.ok().filter(|result| result.timed_out).ok_or(error)?
+                }
+                Err(error) => return Err(error),
             };
-            Ok(ExecOutput { code, signal, stdout, stderr, truncated })
+            let (stdout, stderr) = (stdout.freeze(), stderr.freeze());
+            Ok(ExecOutput { code, signal, stdout, stderr, truncated, timed_out })
         };
         tokio::select! {
             collected = collect => collected,
@@ -256,6 +276,8 @@ pub struct ExecOutput {
     pub stderr: Bytes,
     /// Whether either stream went past the limit and was cut there.
     pub truncated: bool,
+    /// Whether it was killed for taking too long. Only [`Exec::capture`] gives that as a result.
+    pub timed_out: bool,
 }
 
 impl ExecOutput {

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// An image that the runtime has.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct ImageInfo {
     /// The digest of its config, like `sha256:…`.
@@ -31,7 +31,7 @@ pub struct ImageInfo {
 }
 
 /// One entry of a list of images.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct ImageSummary {
     /// Its [id](ImageInfo::id).
@@ -41,6 +41,7 @@ pub struct ImageSummary {
     /// Its bytes as the runtime counts them, the layers that it shares included.
     pub size: u64,
     /// When it was built, if it says.
+    #[schemars(with = "Option<crate::written::Time>")]
     pub created_at: Option<crate::Timestamp>,
 }
 
@@ -86,7 +87,7 @@ impl fmt::Debug for Credentials {
 }
 
 /// How far one layer of a pull has come.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct PullProgress {
     /// The layer's digest, or the start of it.
@@ -124,6 +125,11 @@ impl PullOptions {
     pub fn on_progress(mut self, listener: impl Fn(PullProgress) + Send + Sync + 'static) -> Self {
         self.progress = Some(Arc::new(listener));
         self
+    }
+
+    /// Whether anybody listens. For drivers.
+    pub fn has_listener(&self) -> bool {
+        self.progress.is_some()
     }
 
     /// Tells the listener, if there is one. For drivers.

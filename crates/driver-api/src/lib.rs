@@ -30,6 +30,7 @@ mod spec;
 mod status;
 mod streams;
 mod usage;
+mod volume;
 mod watch;
 mod written;
 
@@ -66,4 +67,5 @@ pub use status::{
 };
 pub use streams::{Connection, Duplex, Output, OutputStream, Reader, StreamKind, Writer};
 pub use usage::{Stats, Usage};
+pub use volume::VolumeInfo;
 pub use watch::{Deleted, Event, EventStream, WatchStream};

@@ -1,6 +1,7 @@
 //! What a watch yields.
 
 use futures::stream::BoxStream;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Result, SandboxId, Status};
@@ -12,7 +13,7 @@ pub type EventStream = BoxStream<'static, Event>;
 pub type WatchStream = BoxStream<'static, Result<Event>>;
 
 /// One item of a watch.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "event", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Event {
@@ -57,7 +58,7 @@ impl From<Status> for Event {
 }
 
 /// A sandbox that no longer exists.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Deleted {
     /// Its name, which is free again.

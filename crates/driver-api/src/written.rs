@@ -179,6 +179,11 @@ macro_rules! text_or_table {
 
                 fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
                     let table = generator.subschema_for::<Table>();
+                    if generator.contract().is_serialize() {
+                        let mut table = table;
+                        table.insert("description".to_owned(), concat!($($doc),+).trim().into());
+                        return table;
+                    }
                     schemars::json_schema!({
                         "description": concat!($($doc),+).trim(),
                         "anyOf": [table, { "type": "string" }],

@@ -83,6 +83,14 @@ fn register(registry: &mut Registry) {
         options.hosts_dirs = option("hosts-dir").map_or(options.hosts_dirs, |own| vec![own.into()]);
         crate::ContainerdBackend::new(options)
     });
+    #[cfg(feature = "remote")]
+    for scheme in sandbox_driver_remote::SCHEMES {
+        registry.register_stateless(scheme, async |endpoint| {
+            let driver =
+                crate::RemoteDriver::new(endpoint.as_str(), crate::RemoteOptions::from_env())?;
+            Ok(std::sync::Arc::new(driver) as _)
+        });
+    }
 }
 
 pub(crate) fn variable(name: &str) -> Option<String> {

@@ -10,15 +10,34 @@ use sandbox_driver_api::{Error, Result};
 use sandbox_driver_core::backend::socket;
 use url::{Url, form_urlencoded};
 
-/// A parsed `SCHEME`, or `SCHEME:///path/to.sock?option=value`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// A parsed `SCHEME`, `SCHEME:///path/to.sock?option=value`, or an `http` or `https` URL.
+#[derive(Clone, Debug, Eq)]
 pub struct Endpoint {
+    url: String,
     scheme: String,
     socket: Option<PathBuf>,
     options: BTreeMap<String, String>,
 }
 
+/// Two ways to write the same place are equal.
+impl PartialEq for Endpoint {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.scheme, &self.socket, &self.options)
+            == (&other.scheme, &other.socket, &other.options)
+            && (!is_web(&self.scheme) || self.url == other.url)
+    }
+}
+
+fn is_web(scheme: &str) -> bool {
+    matches!(scheme, "http" | "https")
+}
+
 impl Endpoint {
+    /// The whole URL.
+    pub fn as_str(&self) -> &str {
+        &self.url
+    }
+
     /// The scheme, which names the backend.
     pub fn scheme(&self) -> &str {
         &self.scheme
@@ -49,7 +68,7 @@ impl Endpoint {
     /// The URL that a backend has `resolved` this one to, with the options that it leaves out.
     /// `None` if that URL has another scheme, and so would not lead to the same backend.
     pub(crate) fn complete(&self, resolved: &str) -> Option<String> {
-        let Self { scheme, socket, mut options } = resolved.parse().ok()?;
+        let Self { scheme, socket, mut options, .. } = resolved.parse().ok()?;
         options.extend(self.options.clone());
         let url = socket::url(&scheme, &socket.filter(|_| scheme == self.scheme)?);
         let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(options).finish();
@@ -61,7 +80,7 @@ impl Endpoint {
 /// such addresses carry passwords.
 pub(crate) fn not_local(scheme: &str) -> Error {
     Error::invalid(format!(
-        "{scheme}:// addresses are not supported: runtimes are reached by Unix socket only"
+        "{scheme}:// addresses are not supported: runtimes are reached by Unix socket only, or through `sandboxctl serve`"
     ))
 }
 
@@ -77,8 +96,17 @@ impl FromStr for Endpoint {
         let (name, rest) = text.split_at(text.find([':', '?']).unwrap_or(text.len()));
         let url = Url::parse(&format!("{name}:{}", rest.strip_prefix(':').unwrap_or(rest)));
         let url = url.map_err(|_| malformed("it has no scheme, or is not a URL"))?;
-        if matches!(url.scheme(), "tcp" | "ssh" | "http" | "https") {
+        if matches!(url.scheme(), "tcp" | "ssh") {
             return Err(not_local(url.scheme()));
+        }
+        if is_web(url.scheme()) {
+            if !url.username().is_empty() || url.password().is_some() || url.query().is_some() {
+                return Err(Error::invalid(
+                    "a server's URL takes no login and no options: a token goes in SANDBOX_TOKEN",
+                ));
+            }
+            let (scheme, options) = (url.scheme().to_owned(), BTreeMap::new());
+            return Ok(Self { url: url.into(), scheme, socket: None, options });
         }
         if url.host_str().is_some_and(|host| !host.is_empty())
             || !(url.path().is_empty() || url.path().starts_with('/'))
@@ -93,6 +121,7 @@ impl FromStr for Endpoint {
             scheme: url.scheme().to_owned(),
             socket: (!path.is_empty()).then(|| OsString::from_vec(path).into()),
             options: url.query_pairs().into_owned().collect(),
+            url: url.into(),
         })
     }
 }

@@ -3,8 +3,8 @@
 //!
 //! [`detect`] finds a runtime, [`connect`] gives a [`SandboxDriver`] for its URL, [`Supervisor`]
 //! applies restart policies over that, and [`archive`] copies files in and out. The cargo features
-//! `docker`, `podman` and `containerd` are on by default. The feature `memory` adds a simulated
-//! runtime for tests.
+//! `docker`, `podman`, `containerd` and `remote` are on by default. The feature `server` serves any
+//! driver over HTTP, and `memory` adds a simulated runtime for tests.
 
 mod builtin;
 mod candidate;
@@ -29,6 +29,10 @@ pub use sandbox_driver_core::{Driver, DriverConfig, Freezer, Mode, Supervisor, a
 pub use sandbox_driver_docker::DockerBackend;
 #[cfg(feature = "podman")]
 pub use sandbox_driver_podman::PodmanBackend;
+#[cfg(feature = "remote")]
+pub use sandbox_driver_remote::{RemoteDriver, RemoteOptions};
+#[cfg(feature = "server")]
+pub use sandbox_driver_server as server;
 
 /// Opens a driver for a URL such as `docker:///run/docker.sock`, with the built-in backends.
 ///
@@ -36,6 +40,9 @@ pub use sandbox_driver_podman::PodmanBackend;
 /// (`DOCKER_HOST`, `CONTAINER_HOST`, `CONTAINERD_ADDRESS`), or else its usual socket. A
 /// `containerd` URL takes the options `namespace`, `snapshotter`, `data`, `init`, `cni-config`,
 /// `cni-bin` and `subnet`.
+///
+/// `http://HOST:PORT`, `https://HOST:PORT` and `http+unix:///path` name a server. Its token is in
+/// `SANDBOX_TOKEN`, and `config` is not used.
 pub async fn connect(url: &str, config: DriverConfig) -> Result<Arc<dyn SandboxDriver>> {
     Registry::default().connect(url, config).await
 }

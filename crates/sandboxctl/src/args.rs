@@ -10,11 +10,15 @@ use sandbox_driver::{
     Capability, ContainerOptions, PullPolicy, SandboxId, Selector, Signal, Timestamp,
 };
 
+#[cfg(not(feature = "server"))]
+use crate::features::Unread as Serve;
 #[cfg(not(feature = "testbed"))]
-use crate::features::{Unread as Conformance, Unread as Soak};
+use crate::features::{Unread as Conformance, Unread as Soak, Unread as Testbed};
 use crate::flags::{self, SpecFlags};
+#[cfg(feature = "server")]
+use crate::serve::Serve;
 #[cfg(feature = "testbed")]
-use crate::suite::{Conformance, Soak};
+use crate::suite::{Conformance, Soak, Testbed};
 use crate::target::{GLOBAL, Target};
 use crate::values::{LabelChange, Place, Tail, duration, moment, port_pair, sandbox_id};
 
@@ -40,6 +44,9 @@ impl Cli {
     pub(crate) fn default_log(&self) -> &'static str {
         match self.command {
             Command::Supervise { .. } if !self.json => "sandbox_driver_core=info",
+            Command::Serve(_) if !self.json => {
+                "sandbox_driver_core=info,sandbox_driver_server=info"
+            }
             Command::Watch { .. } if !self.json => "sandbox_driver_core=warn",
             Command::Logs(_) => "sandbox_driver_docker=warn",
             _ => "off",
@@ -166,6 +173,8 @@ pub(crate) enum Command {
         #[arg(long, value_name = "ADDR")]
         metrics: Option<SocketAddr>,
     },
+    /// Serve every call over HTTP, with a supervisor
+    Serve(Serve),
     /// Pull an image from its registry
     Pull(Pull),
     /// Load the images of a `docker save` archive or an OCI layout
@@ -188,12 +197,17 @@ pub(crate) enum Command {
     Conformance(Conformance),
     /// Play seeded random operations and faults on a private daemon for a long time (needs root)
     Soak(Soak),
+    /// Run a command, such as your own tests, beside a private daemon (needs root)
+    ///
+    /// The command gets SANDBOX_RUNTIME, SANDBOX_STATE, SANDBOX_TEST_IMAGE and SANDBOXCTL. The daemon
+    /// and all that it has are removed when the command ends.
+    Testbed(Testbed),
     /// Print the completion script for a shell
     Completions {
         /// The shell
         shell: Shell,
     },
-    /// Print the JSON Schema of a spec or a status
+    /// Print the JSON Schema of a spec or a status, or the server's OpenAPI document
     Schema {
         /// Which one
         of: Document,
@@ -531,4 +545,6 @@ pub(crate) enum Document {
     Spec,
     /// What `--json status` prints
     Status,
+    /// What `serve` serves
+    Openapi,
 }

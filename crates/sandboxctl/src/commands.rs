@@ -26,7 +26,7 @@ pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
         Command::Run(run) => {
             let spec = spec::for_run(*run)?;
             let driver = driver().await?;
-            images::pull_ahead(&*driver, &target.config()?, &spec, output).await?;
+            images::pull_ahead(&*driver, &target, &spec, output).await?;
             let status = driver.status(&driver.run(spec).await?.name).await?;
             warn_if_unsupervised(&*driver, &status, output).await;
             status
@@ -134,8 +134,16 @@ pub(crate) async fn run(cli: Cli, output: Output) -> Result<ExitCode> {
         }
         #[cfg(feature = "testbed")]
         Command::Soak(arguments) => return crate::suite::soak(&target, arguments, output).await,
+        #[cfg(feature = "testbed")]
+        Command::Testbed(arguments) => return crate::suite::testbed(&target, arguments).await,
+        #[cfg(feature = "server")]
+        Command::Serve(arguments) => {
+            return done(crate::serve::run(&target, arguments, output).await);
+        }
+        #[cfg(not(feature = "server"))]
+        Command::Serve(_) => return Err(crate::features::lacking("this command", "server").into()),
         #[cfg(not(feature = "testbed"))]
-        Command::Conformance(_) | Command::Soak(_) => {
+        Command::Conformance(_) | Command::Soak(_) | Command::Testbed(_) => {
             return Err(crate::features::lacking("this command", "testbed").into());
         }
         Command::Adopt { owner } => {
@@ -256,7 +264,7 @@ async fn replace(target: &Target, replace: Replace, output: Output) -> Result<St
     }
     spec.pull = pull.unwrap_or(spec.pull);
     spec.validate()?;
-    images::pull_ahead(&*driver, &target.config()?, &spec, output).await?;
+    images::pull_ahead(&*driver, target, &spec, output).await?;
     let mut options = ReplaceOptions::default();
     (options.grace, options.reason, options.ready_timeout) =
         (stop.grace, stop.reason, ready_timeout);

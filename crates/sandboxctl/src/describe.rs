@@ -27,6 +27,12 @@ pub(crate) fn schema(of: Document) -> Result<()> {
         Document::Status => {
             settings.for_serialize().into_generator().into_root_schema_for::<Status>()
         }
+        #[cfg(feature = "server")]
+        Document::Openapi => {
+            return print(format!("{:#}\n", sandbox_driver::server::openapi()).as_bytes());
+        }
+        #[cfg(not(feature = "server"))]
+        Document::Openapi => return Err(crate::features::lacking("this document", "server").into()),
     };
     print((serde_json::to_string_pretty(&schema).map_err(io::Error::from)? + "\n").as_bytes())
 }

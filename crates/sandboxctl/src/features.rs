@@ -2,8 +2,9 @@
 
 use sandbox_driver::{Endpoint, Error, Result};
 
-/// Each backend's scheme, which is also its feature, and whether this build has it.
-const BACKENDS: [(&str, bool); 3] = [
+/// Each backend's feature, which is a runtime's scheme, and whether this build has it.
+const BACKENDS: [(&str, bool); 4] = [
+    ("remote", cfg!(feature = "remote")),
     ("docker", cfg!(feature = "docker")),
     ("podman", cfg!(feature = "podman")),
     ("containerd", cfg!(feature = "containerd")),
@@ -30,9 +31,17 @@ pub(crate) fn require_backend(url: Option<&str>) -> Result<()> {
 
 fn require_among(backends: &[(&str, bool)], url: Option<&str>) -> Result<()> {
     let endpoint = url.and_then(|url| url.parse::<Endpoint>().ok());
+    let feature =
+        |scheme| if matches!(scheme, "http" | "https" | "http+unix") { "remote" } else { scheme };
+    let lacks_runtimes = backends.iter().all(|(own, is_built)| !is_built || *own == "remote");
     match endpoint.as_ref().map(Endpoint::scheme) {
-        Some(scheme) if backends.contains(&(scheme, false)) => {
-            Err(lacking(&format!("the scheme {scheme:?}"), scheme))
+        Some(scheme) if backends.contains(&(feature(scheme), false)) => {
+            Err(lacking(&format!("the scheme {scheme:?}"), feature(scheme)))
+        }
+        None if url.is_none() && lacks_runtimes && backends.contains(&("remote", true)) => {
+            Err(Error::invalid(
+                "this sandboxctl reaches only servers: give --runtime or SANDBOX_RUNTIME",
+            ))
         }
         None if backends.iter().all(|(_, is_built)| !is_built) => Err(Error::invalid(
             "this sandboxctl has no backend: build it with the cargo feature `docker`, `podman` \

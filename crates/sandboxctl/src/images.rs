@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use sandbox_driver::{
-    Capability, Credentials, DriverConfig, Error, ErrorKind, ImageInfo, PullOptions, PullPolicy,
-    PullProgress, SandboxDriver, SandboxSpec, validate_image_name,
+    Capability, Credentials, Error, ErrorKind, ImageInfo, PullOptions, PullPolicy, PullProgress,
+    SandboxDriver, SandboxSpec, validate_image_name,
 };
 
 use crate::args::Image;
@@ -65,7 +65,7 @@ pub(crate) async fn run(target: &Target, command: Image, output: Output) -> Resu
 /// Pulls what `create` or `replace` would pull in silence, if somebody is there to see the bar.
 pub(crate) async fn pull_ahead(
     driver: &dyn SandboxDriver,
-    config: &DriverConfig,
+    target: &Target,
     spec: &SandboxSpec,
     output: Output,
 ) -> Result<()> {
@@ -76,8 +76,9 @@ pub(crate) async fn pull_ahead(
         return Ok(());
     }
     let anchor = spec.effective_anchor();
-    let anchor =
-        anchor.as_ref().map(|anchor| anchor.image.as_ref().unwrap_or(&config.anchor_image));
+    // A server has an anchor image of its own.
+    let usual = target.local_config()?.map(|config| config.anchor_image);
+    let anchor = anchor.as_ref().and_then(|anchor| anchor.image.as_ref().or(usual.as_ref()));
     let images: BTreeSet<_> = spec.containers.iter().map(|c| &c.image).chain(anchor).collect();
     for image in images {
         let missing = match driver.inspect_image(image).await {

@@ -15,6 +15,8 @@ mod images;
 mod metrics;
 mod outcome;
 mod output;
+#[cfg(feature = "server")]
+mod serve;
 mod signals;
 mod spec;
 mod streams;

@@ -22,31 +22,40 @@ const UPKEEP_PERIOD: Duration = Duration::from_secs(5);
 /// The wait after a connection that could not be taken, as when no descriptor is left.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
-/// Records metrics from now on, and serves them until the process ends.
-pub(crate) async fn serve(address: SocketAddr) -> Result<()> {
-    let failed = |why: String| Error::runtime(format!("cannot serve metrics on {address}: {why}"));
-    let listener = TcpListener::bind(address).await.map_err(|error| failed(error.to_string()))?;
+/// Records metrics from now on.
+pub(crate) fn record() -> Result<PrometheusHandle> {
     let ending = |end: &str| Matcher::Suffix(end.to_owned());
     let from_4_mib = [22, 24, 26, 28, 30, 32, 34].map(|power| 2_f64.powi(power));
+    let requests = [&[0.001, 0.0025, 0.01], &LATENCY_BUCKETS[..]].concat();
     let builder = (PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS))
         .and_then(|builder| builder.set_buckets_for_metric(ending("_bytes"), &from_4_mib))
-        .and_then(|builder| builder.set_buckets_for_metric(ending("_cpu_seconds"), &CPU_BUCKETS));
+        .and_then(|builder| builder.set_buckets_for_metric(ending("_cpu_seconds"), &CPU_BUCKETS))
+        .and_then(|builder| {
+            builder.set_buckets_for_metric(ending("_request_duration_seconds"), &requests)
+        });
     let installed = builder.and_then(PrometheusBuilder::install_recorder);
-    tokio::spawn(listen(listener, installed.map_err(|error| failed(error.to_string()))?));
+    let metrics =
+        installed.map_err(|error| Error::runtime(format!("cannot record metrics: {error}")))?;
+    let kept = metrics.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(UPKEEP_PERIOD).await;
+            kept.run_upkeep();
+        }
+    });
+    Ok(metrics)
+}
+
+/// Records metrics from now on, and serves them until the process ends.
+pub(crate) async fn serve(address: SocketAddr) -> Result<()> {
+    let failed = |why| Error::runtime(format!("cannot serve metrics on {address}: {why}"));
+    tokio::spawn(listen(TcpListener::bind(address).await.map_err(failed)?, record()?));
     Ok(())
 }
 
 async fn listen(listener: TcpListener, metrics: PrometheusHandle) {
-    let mut upkeep = tokio::time::interval(UPKEEP_PERIOD);
     loop {
-        let accepted = tokio::select! {
-            accepted = listener.accept() => accepted,
-            _ = upkeep.tick() => {
-                metrics.run_upkeep();
-                continue;
-            }
-        };
-        let Ok((client, _)) = accepted else {
+        let Ok((client, _)) = listener.accept().await else {
             tokio::time::sleep(ACCEPT_BACKOFF).await;
             continue;
         };

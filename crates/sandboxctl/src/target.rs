@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use clap::Args;
 use sandbox_driver::{
-    Detector, DriverConfig, Error, ErrorKind, Mode, OwnerId, Result, SandboxDriver, WitnessSource,
+    Detector, DriverConfig, Error, ErrorKind, Mode, OwnerId, Registry, Result, SandboxDriver,
+    WitnessSource,
 };
 
 use crate::features;
@@ -16,7 +17,7 @@ pub(crate) const GLOBAL: &str = "Global options";
 #[derive(Args)]
 #[command(next_help_heading = GLOBAL)]
 pub(crate) struct Target {
-    /// docker, podman or containerd, or a URL like docker:///run/docker.sock [default: the first that answers]
+    /// docker, podman or containerd, or a URL like docker:///run/docker.sock or https://HOST:PORT [default: the first that answers]
     #[arg(
         long,
         global = true,
@@ -49,10 +50,20 @@ impl Target {
     /// Every command that needs a runtime begins here, so this refuses one that the build lacks.
     pub(crate) fn config(&self) -> Result<DriverConfig> {
         features::require_backend(self.runtime.as_deref())?;
-        let mut config = DriverConfig::new(self.state.clone().map_or_else(default_state, Ok)?);
+        let mut config = DriverConfig::new(self.state_folder()?);
         (config.mode, config.witness) = (Mode::OnDemand, !self.no_witness);
         config.witness_without.extend(&self.witness_without);
         Ok(config)
+    }
+
+    /// The same, or `None` for a driver that keeps no state folder.
+    pub(crate) fn local_config(&self) -> Result<Option<DriverConfig>> {
+        let is_stateless = |url: &String| matches!(Registry::default().needs_state(url), Ok(false));
+        (!self.runtime.iter().any(is_stateless)).then(|| self.config()).transpose()
+    }
+
+    pub(crate) fn state_folder(&self) -> Result<PathBuf> {
+        self.state.clone().map_or_else(default_state, Ok)
     }
 
     /// The one runtime that was asked for, or else the usual candidates.
@@ -65,7 +76,9 @@ impl Target {
     /// Words for a state folder that was never used, as a mistyped one is. A command that finds
     /// nothing there does not make it, and still fails first if the runtime is unreachable.
     pub(crate) async fn unused(&self) -> Result<Option<String>> {
-        let folder = self.config()?.state_dir;
+        let Some(DriverConfig { state_dir: folder, .. }) = self.local_config()? else {
+            return Ok(None);
+        };
         if !matches!(folder.join("state.db").try_exists(), Ok(false)) {
             return Ok(None);
         }
@@ -87,8 +100,28 @@ impl Target {
     }
 
     pub(crate) async fn open(&self, owner: Option<OwnerId>) -> Result<Arc<dyn SandboxDriver>> {
-        let mut config = self.config()?;
-        config.owner = owner;
+        self.open_in(Mode::OnDemand, owner).await
+    }
+
+    pub(crate) async fn open_in(
+        &self,
+        mode: Mode,
+        owner: Option<OwnerId>,
+    ) -> Result<Arc<dyn SandboxDriver>> {
+        let Some(mut config) = self.local_config()? else {
+            let driver =
+                Registry::default().open(self.runtime.as_deref().unwrap_or_default()).await?;
+            if let Some(wanted) = owner
+                && let found = driver.info().await?.owner
+                && found != wanted
+            {
+                return Err(Error::invalid(format!(
+                    "the server's owner is {found}: to adopt another's sandboxes, run this on its host with a new state folder"
+                )));
+            }
+            return Ok(driver);
+        };
+        (config.mode, config.owner) = (mode, owner);
         match &self.runtime {
             // It is not pinged first, since a status can be had while the runtime is down.
             Some(url) => sandbox_driver::connect(url, config).await,

@@ -6,6 +6,7 @@
 //! removes all of it when the program ends, however it ends.
 //!
 //! [`Existing`] is a harness on a daemon that is not private, and [`Simulated`] one on no daemon.
+//! [`Served`] puts a server in front of any harness, and [`External`] tests somebody else's server.
 //!
 //! A program that starts a testbed calls [`run_helper_if_asked`] first thing in `main`.
 //! [`run_live_tests`] does that, and gives each of your own tests a testbed.
@@ -15,6 +16,7 @@ mod client;
 mod daemon;
 mod drivers;
 mod existing;
+mod external;
 mod faults;
 mod host;
 mod image;
@@ -25,15 +27,18 @@ mod proxy;
 mod realistic;
 mod registry;
 mod runtime;
+mod served;
 mod simulated;
 mod sync;
 mod testbed;
 
 pub use bystander::run_helper_if_asked;
 pub use existing::Existing;
+pub use external::External;
 pub use image::{CONFIGURED_IMAGE, CustomImage, IMAGE};
 pub use live_tests::{LiveTest, run_live_tests};
 pub use realistic::REALISTIC_IMAGE;
 pub use runtime::Runtime;
+pub use served::Served;
 pub use simulated::Simulated;
 pub use testbed::Testbed;

@@ -7,6 +7,7 @@ mod cpus;
 mod egress;
 mod env;
 mod file;
+mod inline;
 pub mod limits;
 mod modes;
 mod mount;
@@ -36,6 +37,7 @@ pub use probe::{Check, Probe};
 pub use sandbox::SandboxSpec;
 pub use security::{Device, Seccomp};
 
+pub(crate) use names::name;
 pub use size::ByteSize;
 pub use validate::validate_image_name;
 pub(crate) use validate::{label, process, time_limit, words};

@@ -3,7 +3,7 @@
 use super::limits;
 use crate::Result;
 
-pub(super) fn name(what: &str, name: &str) -> Result<()> {
+pub(crate) fn name(what: &str, name: &str) -> Result<()> {
     let most = limits::NAME_CHARS;
     require!(name.chars().count() <= most, "the {what} is longer than {most} characters");
     require!(

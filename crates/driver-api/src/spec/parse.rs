@@ -39,7 +39,8 @@ impl SandboxSpec {
         };
         // The parser's own rendering quotes the line, which may hold a secret.
         let refused = |error: toml::de::Error| {
-            at(error.span().map_or(0, |span| span.start), without_value(error.message()))
+            let why = Error::malformed(error.message()).to_string();
+            at(error.span().map_or(0, |span| span.start), why)
         };
         let table = toml::de::DeTable::parse(&text).map_err(refused)?;
         if let Some((offset, digits)) = super::modes::meant_as_octal(table.get_ref()) {
@@ -70,16 +71,4 @@ impl SandboxSpec {
             }
         }
     }
-}
-
-/// Drops the value from serde's `invalid type: string "…", expected …`.
-fn without_value(message: &str) -> String {
-    let found =
-        message.strip_prefix("invalid type: ").and_then(|rest| rest.rsplit_once(", expected "));
-    found.map_or(message.to_owned(), |(value, expected)| {
-        format!(
-            "found {}, expected {expected}",
-            value.split(['"', '`']).next().unwrap_or_default().trim_end()
-        )
-    })
 }

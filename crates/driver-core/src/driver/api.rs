@@ -13,13 +13,13 @@ use sandbox_driver_api::{
     FileOptions, GcOptions, ImageInfo, ImageSummary, KillOptions, LabelOptions, Leftover,
     ListOptions, LogOptions, OutputStream, PauseOptions, PullOptions, Reader, RecoverOptions,
     RenewOptions, ReplaceOptions, Result, SandboxDriver, SandboxSpec, StartOptions, Stats, Status,
-    StopOptions, SupervisorOptions, WatchOptions, WatchStream,
+    StopOptions, SupervisorOptions, VolumeInfo, WatchOptions, WatchStream,
 };
 
 use super::activity::Activity;
 use super::link::Link;
 use super::observe::Observer;
-use super::operations::{Operations, Parts};
+use super::operations::{Operations, Parts, Volumes};
 use super::probes::Prober;
 use super::records::Records;
 use super::spawner::Spawner;
@@ -437,6 +437,10 @@ impl<B: Backend> SandboxDriver for Driver<B> {
 
     async fn inspect_image(&self, image: &str) -> Result<ImageInfo> {
         self.images.inspect(image).await
+    }
+
+    async fn inspect_volume(&self, volume: &str) -> Result<Option<VolumeInfo>> {
+        Volumes::new(self.link.clone(), self.records.clone()).describe(volume).await
     }
 
     async fn list_images(&self) -> Result<Vec<ImageSummary>> {

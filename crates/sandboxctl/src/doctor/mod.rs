@@ -23,7 +23,8 @@ struct Report {
     /// The runtime that they use.
     runtime: Option<Runtime>,
     candidates: Vec<Candidate>,
-    state: PathBuf,
+    /// `None` for a server, which keeps its own.
+    state: Option<PathBuf>,
     /// `None` until a command has used the state folder.
     owner: Option<OwnerId>,
     problems: Vec<Problem>,
@@ -61,7 +62,8 @@ pub(crate) async fn run(
     required: Vec<Capability>,
     output: Output,
 ) -> Result<ExitCode> {
-    let (config, findings) = (target.config()?, target.detector().require(required).survey().await);
+    let (config, findings) =
+        (target.local_config()?, target.detector().require(required).survey().await);
     // A malformed URL may hold a password, so it is not shown as a candidate.
     if let (Some(_), [Finding { runtime: Err(error), .. }]) = (&target.runtime, &findings[..])
         && error.kind() == ErrorKind::InvalidInput
@@ -69,7 +71,7 @@ pub(crate) async fn run(
         return Err(error.clone().into());
     }
     let (mut chosen, mut problems) = choose(&findings, target.runtime.is_some());
-    let (state, mut owner) = (config.state_dir.clone(), None);
+    let (state, mut owner) = (config.as_ref().map(|config| config.state_dir.clone()), None);
     if let Some(runtime) = &mut chosen {
         match visit_state(&runtime.url, config).await {
             Ok(Some(info)) => {
@@ -136,8 +138,11 @@ fn choose(findings: &[Finding], explicit: bool) -> (Option<Detected>, Vec<Proble
 /// real tasks. A new folder is left unmade, since opening it would bind it to this runtime.
 async fn visit_state(
     url: &str,
-    config: DriverConfig,
+    config: Option<DriverConfig>,
 ) -> sandbox_driver::Result<Option<DriverInfo>> {
+    let Some(config) = config else {
+        return sandbox_driver::Registry::default().open(url).await?.info().await.map(Some);
+    };
     let folder = &config.state_dir;
     if folder.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
         let driver = sandbox_driver::connect(url, config).await?;
@@ -167,13 +172,14 @@ impl Report {
         });
         let summary = self.runtime.as_ref().map(|runtime| {
             let owner = self.owner.as_ref().map(|owner| format!(", of the owner {owner}"));
+            let state = self.state.as_deref().unwrap_or(Path::new("the server's")).display();
             table([
                 ["using", &runtime.url],
                 ["version", &format!("{} {}", runtime.backend, runtime.version)],
                 ["capabilities", &listed(runtime.capabilities.iter())],
                 ["sources", &listed(runtime.witness_sources.iter())],
                 ["witness", runtime.witness_limit.as_deref().unwrap_or("complete")],
-                ["state", &format!("{}{}", self.state.display(), owner.unwrap_or_default())],
+                ["state", &format!("{state}{}", owner.unwrap_or_default())],
             ])
         });
         let problems = self.problems.iter().map(Problem::to_string);

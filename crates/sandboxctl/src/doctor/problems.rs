@@ -76,6 +76,15 @@ pub(super) fn with_candidate(candidate: &Candidate, error: &Error, severity: Sev
         (ErrorKind::InvalidInput, _) => {
             format!("set {setting} to a Unix socket. `ssh -L` can forward one from another host")
         }
+        (ErrorKind::PermissionDenied, "http" | "https" | "http+unix") => {
+            "set SANDBOX_TOKEN to a token of the server's, and for a socket, run as the server's user".to_owned()
+        }
+        (_, "https") if error.message().contains("certificate") => {
+            "set SANDBOX_CA_FILE to the server's certificate or its authority's, and use a name that it has".to_owned()
+        }
+        (_, "http" | "https" | "http+unix") => {
+            format!("start `sandboxctl serve` there, or set {setting} to the URL that it prints")
+        }
         (ErrorKind::PermissionDenied, "docker") => {
             "run as root, or join the socket's group (`sudo usermod -aG docker $USER`) and log in again".to_owned()
         }
@@ -102,7 +111,7 @@ pub(super) fn with_candidate(candidate: &Candidate, error: &Error, severity: Sev
 /// `--runtime` is taken at its word, so there a Docker URL for Podman is not put right.
 pub(super) fn with_scheme(candidate: &Candidate, runtime: &Detected) -> Option<Problem> {
     let scheme = scheme(candidate);
-    (scheme != runtime.backend).then(|| {
+    (scheme != runtime.backend && !scheme.starts_with("http")).then(|| {
         let message = format!("--runtime names {scheme}, and {} answers there", runtime.backend);
         Problem::new(
             Severity::Error,

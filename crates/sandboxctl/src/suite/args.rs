@@ -11,8 +11,9 @@ use crate::values::duration;
 
 #[derive(Args)]
 pub(crate) struct Conformance {
-    /// docker, podman, containerd, docker-live-restore, docker-containerd-store, or memory (a simulation). NAME=FOLDER takes
-    /// the runtime's programs from that folder [default: the first three]
+    /// docker, podman, containerd, docker-live-restore, docker-containerd-store, or memory (a simulation). remote-NAME is
+    /// that runtime through the server, and remote alone is remote-containerd. NAME=FOLDER takes the runtime's programs from that folder
+    /// [default: the first three]
     #[arg(long, num_args = 1.., value_delimiter = ',', value_name = "NAME")]
     pub backend: Vec<TestRuntime>,
     /// How many backends run at once
@@ -21,6 +22,9 @@ pub(crate) struct Conformance {
     /// With --runtime, also stop that daemon, by running PROGRAM stop, crash, start or log
     #[arg(long, value_name = "PROGRAM")]
     pub daemon_control: Option<PathBuf>,
+    /// With a server's URL as --runtime, the program that injects faults behind that server's back
+    #[arg(long, value_name = "PROGRAM", conflicts_with = "daemon_control")]
+    pub fault_program: Option<PathBuf>,
     /// Only scenarios whose name contains this, or of the group with this name
     #[arg(long, value_name = "TEXT")]
     pub filter: Vec<String>,
@@ -55,6 +59,16 @@ pub(crate) struct Soak {
     /// Oversubscribe every core, slow the daemon's replies, and freeze the driver now and then
     #[arg(long)]
     pub load: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct Testbed {
+    /// As for conformance, but a real runtime and no server
+    #[arg(long, default_value = "docker", value_name = "NAME")]
+    pub backend: TestRuntime,
+    /// The command
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<std::ffi::OsString>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

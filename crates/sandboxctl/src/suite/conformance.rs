@@ -5,14 +5,14 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use futures::{StreamExt, stream};
-use sandbox_driver::{Error, WitnessSource};
+use sandbox_driver::{Endpoint, Error, WitnessSource};
 use sandbox_driver_conformance::{
     Harness, Outcome, Report, Scenario, ScenarioResult, run, scenarios, subject, time_scale,
 };
-use sandbox_driver_testbed::{Existing, Runtime};
+use sandbox_driver_testbed::{Existing, External, Runtime};
 
 use super::args::{Conformance, Witness};
-use super::runtime::TestRuntime;
+use super::runtime::{TestRuntime, failure};
 use crate::output::{Output, Result, note};
 use crate::signals::{INTERRUPTED, interrupted};
 use crate::tables::table;
@@ -44,6 +44,10 @@ pub(crate) async fn conformance(
     };
     let plan = Plan { scenarios, witnesses, without: target.witness_without.clone(), output };
     let report = match target.runtime.as_ref().filter(|_| !target.inherited) {
+        Some(url) if is_server(url)? => plan.on_server(url, &arguments).await?,
+        _ if arguments.fault_program.is_some() => {
+            return Err(Error::invalid("--fault-program needs a server's URL as --runtime").into());
+        }
         Some(_) if !arguments.backend.is_empty() => {
             return Err(Error::invalid("give --runtime or --backend, and not both").into());
         }
@@ -61,6 +65,10 @@ pub(crate) async fn conformance(
     }
     output.print(&report, summary)?;
     Ok(if report.is_success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn is_server(url: &str) -> Result<bool> {
+    Ok(url.parse::<Endpoint>()?.scheme().starts_with("http"))
 }
 
 fn list(scenarios: &[Scenario], output: Output) -> Result<()> {
@@ -131,15 +139,25 @@ impl Plan {
     }
 
     async fn on_existing(&self, url: &str, arguments: &Conformance) -> Result<Option<Report>> {
-        let failure = |error: anyhow::Error| {
-            error.downcast().unwrap_or_else(|other| Error::runtime(format!("{other:#}")))
-        };
         let existing = Existing::connect(url).await.map_err(failure)?;
         let mut existing = existing.witness_without(self.without.iter().copied());
         if let Some(program) = &arguments.daemon_control {
             existing = existing.daemon_control(program);
         }
-        let harness: Arc<dyn Harness> = Arc::new(existing);
+        self.on_borrowed(Arc::new(existing)).await
+    }
+
+    async fn on_server(&self, url: &str, arguments: &Conformance) -> Result<Option<Report>> {
+        if !matches!(arguments.backend[..], [] | [TestRuntime::Remote(_, None)]) {
+            return Err(Error::invalid("with a server's URL, --backend can only be remote").into());
+        }
+        let program = arguments.fault_program.as_ref().ok_or_else(|| {
+            Error::invalid("the suite needs a --fault-program to inject faults behind a server")
+        })?;
+        self.on_borrowed(Arc::new(External::start(url, program).await.map_err(failure)?)).await
+    }
+
+    async fn on_borrowed(&self, harness: Arc<dyn Harness>) -> Result<Option<Report>> {
         let mut hangup = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup())?;
         let report = tokio::select! {
             report = self.on(&harness) => Some(report),

@@ -1,9 +1,6 @@
 //! Taking a spec in: refusing what cannot be honoured here, and reading the files that it names.
 
-use std::path::Path;
-
-use sandbox_driver_api::{Capability, Check, Env, Error, PullPolicy, Result, SandboxSpec, limits};
-use tokio::io::AsyncReadExt;
+use sandbox_driver_api::{Capability, Check, Error, PullPolicy, Result, SandboxSpec};
 
 use super::parts::Parts;
 use super::resources::{is_guest_volume, volumes_of};
@@ -40,23 +37,7 @@ pub(super) async fn admit(parts: &Parts, mut spec: SandboxSpec) -> Result<Sandbo
             "the volume {name} holds the guest, and is the driver's"
         )));
     }
-    let mut room = limits::SPEC_BYTES;
-    for container in &mut spec.containers {
-        for path in std::mem::take(&mut container.env_files).iter().rev() {
-            let text = String::from_utf8(read(path, &mut room).await?);
-            let env = text.map_err(|_| Error::invalid("it is not UTF-8 text"));
-            let env =
-                env.and_then(|text| Env::from_file_text(&text, |key| std::env::var(key).ok()));
-            for (key, value) in env.map_err(|error| error.context(path.display()))?.iter() {
-                container.env.entry(key.clone()).or_insert_with(|| value.clone());
-            }
-        }
-        for file in &mut container.files {
-            if let Some(path) = file.source.take() {
-                file.content = Some(read(&path, &mut room).await?.into());
-            }
-        }
-    }
+    spec.inline_files(tokio::fs::File::open, |key| std::env::var(key).ok()).await?;
     spec.validate()?;
     // Only now, so that a `HOME` from an env file wins.
     Ok(spec.with_profile_applied())
@@ -111,23 +92,4 @@ fn refuse_unsupported(parts: &Parts, spec: &SandboxSpec) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Reads a file, and takes its size out of the room that is left in the spec.
-async fn read(path: &Path, room: &mut usize) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let read = async {
-        tokio::fs::File::open(path).await?.take(*room as u64 + 1).read_to_end(&mut bytes).await
-    };
-    let size = read
-        .await
-        .map_err(|error| Error::invalid(format!("cannot read {}: {error}", path.display())))?;
-    *room = room.checked_sub(size).ok_or_else(|| {
-        let limit = limits::SPEC_BYTES >> 20;
-        Error::invalid(format!(
-            "with {}, the spec is larger than the limit of {limit} MiB",
-            path.display()
-        ))
-    })?;
-    Ok(bytes)
 }

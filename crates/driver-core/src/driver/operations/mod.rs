@@ -28,3 +28,4 @@ mod staging;
 
 pub(super) use calls::Operations;
 pub(super) use parts::Parts;
+pub(super) use resources::Volumes;

@@ -10,4 +10,5 @@ pub(super) use containers::Containers;
 pub(super) use files::{PlacedFiles, can_mount, keep, pack};
 pub(super) use guest_volumes::{GuestVolumes, HeldVolume, is_guest_volume};
 pub(super) use signals::{SignalRequest, Signals, Target};
-pub(super) use volumes::{Volumes, volumes_of};
+pub(crate) use volumes::Volumes;
+pub(super) use volumes::volumes_of;

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use sandbox_driver_api::{Capability, ErrorKind, Mount, Result, SandboxId, SandboxSpec};
+use sandbox_driver_api::{
+    Capability, ErrorKind, Mount, Result, SandboxId, SandboxSpec, VolumeInfo,
+};
 
 use crate::driver::link::Link;
 use crate::driver::records::{Records, if_found};
@@ -104,6 +106,17 @@ impl Volumes {
             }
         }
         Ok(())
+    }
+
+    /// A volume of the runtime's, whoever made it.
+    pub(crate) async fn describe(&self, volume: &str) -> Result<Option<VolumeInfo>> {
+        self.link.require(Capability::Volumes, "volumes")?;
+        VolumeInfo::validate_name(volume)?;
+        let found = self.link.query(self.link.backend().inspect_volume(volume)).await?;
+        Ok(found.map(|found| {
+            let owner = found.get(labels::OWNER).map(String::as_str);
+            VolumeInfo::new(volume, owner == Some(self.link.owner().as_str()))
+        }))
     }
 
     /// The volumes that an image declares. There are none if the backend cannot serve them.

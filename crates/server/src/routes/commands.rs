@@ -1,0 +1,85 @@
+//! The routes of commands and connections.
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::Response;
+use sandbox_driver_api::{ContainerOptions, DetachedCommand, Error, ExecRequest};
+use sandbox_driver_wire::{ExecCall, ExecInput, ExecReply};
+use serde_json::{Map, Value};
+
+use super::table::Table;
+use crate::call::Call;
+use crate::extract::{Body, Name, Query, Segments, decode};
+use crate::failure::Reply;
+use crate::operation::Operation;
+use crate::session::{Peer, Upgrade};
+
+pub(super) fn add(table: &mut Table) {
+    let operation = Operation::new("POST ~/exec", "exec", "Run a command, and capture its output");
+    table.add(operation.takes::<ExecCall>().gives::<ExecReply>(), exec);
+    let summary = "Run a command with streams. The first message is its ExecRequest.";
+    table.add(Operation::new("GET ~/spawn", "spawn", summary).session(), spawn);
+    let operation = Operation::new("POST ~/commands", "spawn_detached", "Start a detached command");
+    table.add(operation.takes::<ExecRequest>().gives::<DetachedCommand>().status(201), detach);
+    let inside =
+        |route, id, summary| Operation::new(route, id, summary).query::<ContainerOptions>();
+    let operation = inside("GET ~/commands", "list_commands", "A container's detached commands");
+    table.add(operation.gives::<Vec<DetachedCommand>>(), list);
+    table.add(inside("DELETE ~/commands/{id}", "remove_command", "Kill and forget one"), remove);
+    let operation =
+        inside("GET ~/commands/{id}/attach", "attach_command", "Follow a detached command");
+    table.add(operation.session(), attach);
+    table.add(inside("GET ~/ports/{port}", "dial", "Connect to a port inside").session(), dial);
+}
+
+async fn exec(
+    call: Call,
+    Name(name): Name,
+    Body(mut fields): Body<Map<String, Value>>,
+) -> Reply<Json<ExecReply>> {
+    // serde cannot refuse the unknown keys of a flattened struct, or name one of the wrong type.
+    let input =
+        Map::from_iter(ExecInput::KEYS.into_iter().filter_map(|key| fields.remove_entry(key)));
+    let in_body = |error: Error| error.context("the body");
+    let input = decode(input).and_then(ExecInput::into_bytes).map_err(in_body)?;
+    let mut request: ExecRequest = decode(fields).map_err(in_body)?;
+    request.stdin |= input.is_some();
+    let command = call.driver().spawn(&name, request).await?;
+    // It has started, whatever goes wrong from here on.
+    let output = command.capture(&input.unwrap_or_default()).await;
+    Ok(Json(output.map_err(Error::with_outcome_unknown)?.into()))
+}
+
+async fn spawn(Name(name): Name, upgrade: Upgrade) -> Response {
+    upgrade.spawn(name)
+}
+
+async fn detach(
+    call: Call,
+    Name(name): Name,
+    Body(request): Body<ExecRequest>,
+) -> Reply<(StatusCode, Json<DetachedCommand>)> {
+    Ok((StatusCode::CREATED, Json(call.driver().spawn_detached(&name, request).await?)))
+}
+
+async fn list(call: Call, Name(name): Name, query: Query) -> Reply<Json<Vec<DetachedCommand>>> {
+    Ok(Json(call.driver().list_commands(&name, query.options()?).await?))
+}
+
+async fn remove(call: Call, Name(name): Name, path: Segments, query: Query) -> Reply<StatusCode> {
+    call.driver().remove_command(&name, path.get("id"), query.options()?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn attach(call: Call, Name(name): Name, path: Segments, upgrade: Upgrade) -> Reply<Response> {
+    let (command, exec) =
+        call.driver().attach_command(&name, path.get("id"), upgrade.options.clone()).await?;
+    Ok(upgrade.relay(Peer::command(exec, Some(command))))
+}
+
+async fn dial(call: Call, Name(name): Name, path: Segments, upgrade: Upgrade) -> Reply<Response> {
+    let port = path.get("port").parse();
+    let port = port.map_err(|_| Error::invalid("a port is a number up to 65535"))?;
+    let connection = call.driver().dial_with(&name, port, upgrade.options.clone()).await?;
+    Ok(upgrade.relay(Peer::connection(connection)))
+}
