@@ -1,0 +1,186 @@
+"""The client of one server."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import secrets
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any
+
+from typing_extensions import Self, Unpack
+
+from .._decode import list_of, optional
+from .._endpoint import Endpoint
+from .._spec import resolve
+from .._wire import Duration, given, segment, span
+from ..errors import InvalidInputError, SandboxError
+from ..events import Event
+from ..models import Deleted, DriverInfo, Leftover, Status, VolumeInfo
+from ..specs import SpecOptions
+from .http import AsyncHttp
+from .images import AsyncImages
+from .primitives import blocking, enterable, undone_if_interrupted, uninterrupted
+from .sandbox import AsyncSandbox
+from .watch import watch
+
+_STARTING_SECONDS = 600
+
+
+class AsyncClient:
+    """A client of `sandboxctl serve`. It connects on first use, and can be shared.
+
+    Args:
+        url: `http://…`, `https://…` or `http+unix:///path`. The default is `SANDBOX_RUNTIME` if
+            that is such a URL, and else the socket in the state folder.
+        token: The default is `SANDBOX_TOKEN`.
+        ca_file: The only certificates to trust. The default is `SANDBOX_CA_FILE`, if that is set.
+        patience: A call fails once the server has given no sign of life for about this many
+            seconds. It is no limit on how long a call takes.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
+        *,
+        patience: float = 30,
+    ) -> None:
+        self._http = AsyncHttp(Endpoint.resolve(url, token, ca_file, patience))
+        self.url = self._http.endpoint.url
+        self.images = AsyncImages(self._http)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.url}>"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """Closes its connections, and leaves every sandbox as it is."""
+        await self._http.aclose()
+
+    @enterable
+    async def run(
+        self,
+        image: str | None = None,
+        command: Sequence[str] | None = None,
+        **spec: Unpack[SpecOptions],
+    ) -> AsyncSandbox:
+        """Creates and starts a sandbox. If its command cannot start, it is deleted again.
+
+        The keywords are the keys of a spec. Without a `name` it gets a random one.
+        """
+        box = await self._create({"image": image, "command": command, **spec}, start=True)
+        if box._first_status.phase == "starting":
+            # This server replies before the tasks run, and the caller's next call would fail.
+            try:
+                await box.wait_for(lambda status: status.phase != "starting", _STARTING_SECONDS)
+            except BaseException:
+                await uninterrupted(box._discard)
+                raise
+        return box
+
+    @enterable
+    async def create(
+        self,
+        image: str | None = None,
+        command: Sequence[str] | None = None,
+        **spec: Unpack[SpecOptions],
+    ) -> AsyncSandbox:
+        """Like `run`, but it starts nothing."""
+        return await self._create({"image": image, "command": command, **spec}, start=False)
+
+    async def _create(self, spec: Mapping[str, Any], start: bool) -> AsyncSandbox:
+        body = await blocking(lambda: resolve(spec))
+        name = body.setdefault("name", f"sandbox-{secrets.token_hex(6)}")
+
+        async def make() -> AsyncSandbox:
+            try:
+                status = await self._http.call(
+                    Status.from_json, "POST", "/v1/sandboxes", {"start": start}, body=body
+                )
+            except SandboxError as error:
+                if error.outcome_unknown:
+                    # The caller may not know the name, and has no other way to look for it.
+                    error.message += f" (the sandbox {name} may exist)"
+                    error.args = (error.message,)
+                raise
+            return AsyncSandbox(self._http, status)
+
+        return await undone_if_interrupted(make, AsyncSandbox._discard)
+
+    async def get(self, name: str) -> AsyncSandbox:
+        """The sandbox that has this name now. Raises `NotFoundError` if there is none."""
+        return self.sandbox(await self.status(name))
+
+    def sandbox(self, status: Status) -> AsyncSandbox:
+        """The sandbox that a status is of, such as one from `list` or `watch`."""
+        return AsyncSandbox(self._http, status)
+
+    async def status(self, name: str) -> Status:
+        """The status of the sandbox that has this name now."""
+        path = f"/v1/sandboxes/{segment('sandbox name', name)}"
+        return await self._http.call(Status.from_json, "GET", path)
+
+    async def list(self, selector: str | None = None) -> builtins.list[Status]:
+        """The status of every sandbox, or of those whose labels match, by name."""
+        query = {"selector": selector}
+        return await self._http.call(list_of(Status.from_json), "GET", "/v1/sandboxes", query)
+
+    def watch(
+        self, *, name: str | None = None, selector: str | None = None
+    ) -> AsyncGenerator[Event]:
+        """Every status, then `Synced`, then each change, without end.
+
+        After a lost connection it gives `Blind`, connects again, gives what has changed
+        meanwhile, and then `Synced`. It raises only if it cannot begin, or is refused.
+        """
+        return watch(self._http, name, selector)
+
+    async def delete(
+        self, name: str, *, grace: Duration | None = None, volumes: bool = False
+    ) -> Deleted | None:
+        """Deletes whichever sandbox has this name. `None` means that there was none."""
+        path = f"/v1/sandboxes/{segment('sandbox name', name)}"
+        query = {"grace": span(grace), "volumes": volumes}
+        return await self._http.call(optional(Deleted.from_json), "DELETE", path, query)
+
+    async def delete_selected(
+        self, selector: str, *, grace: Duration | None = None, volumes: bool = False
+    ) -> builtins.list[Deleted]:
+        """Deletes each sandbox whose labels match now. The first failure is raised at the end."""
+        if not selector.strip():
+            raise InvalidInputError("the selector is empty, and would select every sandbox")
+        deleted, failure = [], None
+        for status in await self.list(selector):
+            try:
+                if gone := await self.sandbox(status).delete(grace=grace, volumes=volumes):
+                    deleted.append(gone)
+            except SandboxError as error:
+                failure = failure or error
+        if failure:
+            raise failure
+        return deleted
+
+    async def info(self) -> DriverInfo:
+        """The runtime's version, and what the server can do and know there."""
+        return await self._http.call(DriverInfo.from_json, "GET", "/v1/info")
+
+    async def volume(self, name: str) -> VolumeInfo | None:
+        """Describes a named volume, if there is one."""
+        path = f"/v1/volumes/{segment('volume name', name)}"
+        return await self._http.call(optional(VolumeInfo.from_json), "GET", path)
+
+    async def gc(self, *, dry_run: bool = False) -> builtins.list[Leftover]:
+        """Removes the containers that interrupted operations left behind, and lists them."""
+        body = given({"dry_run": dry_run})
+        return await self._http.call(list_of(Leftover.from_json), "POST", "/v1/gc", body=body)
+
+    async def adopt(self) -> builtins.list[Status]:
+        """Rebuilds the server's records from their containers, after its state folder was lost."""
+        return await self._http.call(list_of(Status.from_json), "POST", "/v1/adopt")

@@ -1,0 +1,182 @@
+# Generated from _async/pool.py by tools/generate.py. Do not edit.
+"""Connections that wait for as long as the server lives, and no longer.
+
+A call may rightly take days, so no timeout suits it. While a reply is awaited, the server's health
+route is asked now and then, and the call fails once that has gone unanswered too.
+"""
+
+from __future__ import annotations
+
+import math
+import socket
+import ssl
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import httpcore
+import httpx
+
+from .. import _deadline
+from .._endpoint import Endpoint
+from .._wire import NETWORK_ERRORS
+from .primitives import network
+
+_PROBES = 3
+_WRITE_PIECE = 256 << 10
+
+# The kernel then notices a connection that died while the server lives, as in a NAT.
+_KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+    (socket.IPPROTO_TCP, getattr(socket, option), 15)
+    for option in ("TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL")
+    if hasattr(socket, option)
+]
+
+
+class Pool(httpx.BaseTransport):
+    """An httpx transport with such connections. It raises httpcore's errors."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.patience = endpoint.patience
+        self.interval = endpoint.patience / (2 * _PROBES)
+        """How long a read waits before a probe, and how long that probe gets."""
+        self._health = f"{endpoint.base}/health"
+        self._answered_at = -math.inf
+        self._pool = httpcore.ConnectionPool(
+            ssl_context=endpoint.tls,
+            proxy=endpoint.proxy,
+            uds=endpoint.socket,
+            # With a limit, watches and long commands would keep a `kill` waiting.
+            max_connections=None,
+            keepalive_expiry=4,
+            network_backend=_Backend(self),
+        )
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        url = request.url
+        reply = self._pool.handle_request(
+            httpcore.Request(
+                request.method,
+                httpcore.URL(
+                    scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
+                ),
+                headers=request.headers.raw,
+                content=request.stream,
+                extensions=request.extensions,
+            )
+        )
+        return httpx.Response(
+            reply.status,
+            headers=reply.headers,
+            stream=_Body(reply),
+            extensions=reply.extensions,
+        )
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def is_alive(self) -> bool:
+        """Whether the server answers. One answer serves all the calls that wait."""
+        if time.monotonic() - self._answered_at < self.interval:
+            return True
+        limits = dict.fromkeys(("connect", "read", "write"), self.interval)
+        try:
+            reply = self._pool.request("GET", self._health, extensions={"timeout": limits})
+        except NETWORK_ERRORS:
+            return False
+        if reply.status >= 500:
+            return False
+        self._answered_at = time.monotonic()
+        return True
+
+
+class _Body(httpx.SyncByteStream):
+    def __init__(self, reply: httpcore.Response) -> None:
+        self._reply = reply
+
+    def __iter__(self) -> Iterator[bytes]:
+        assert isinstance(self._reply.stream, Iterable)
+        return iter(self._reply.stream)
+
+    def close(self) -> None:
+        self._reply.close()
+
+
+class _Backend(httpcore.NetworkBackend):
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._network = network()
+
+    def connect_tcp(
+        self,
+        host: str,
+        port: int,
+        timeout: float | None = None,
+        local_address: str | None = None,
+        socket_options: Iterable[Any] | None = None,
+    ) -> httpcore.NetworkStream:
+        limit = _deadline.clamp(timeout or self._pool.patience)
+        stream = self._network.connect_tcp(host, port, limit, local_address, _KEEPALIVE)
+        return _Stream(stream, self._pool)
+
+    def connect_unix_socket(
+        self, path: str, timeout: float | None = None, socket_options: Iterable[Any] | None = None
+    ) -> httpcore.NetworkStream:
+        limit = _deadline.clamp(timeout or self._pool.patience)
+        return _Stream(self._network.connect_unix_socket(path, limit), self._pool)
+
+
+class _Stream(httpcore.NetworkStream):
+    def __init__(self, stream: httpcore.NetworkStream, pool: Pool) -> None:
+        self._stream = stream
+        self._pool = pool
+
+    def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        try:
+            return self._read(max_bytes, timeout or math.inf)
+        except ssl.SSLError as error:
+            raise httpcore.ReadError(error) from error
+
+    def _read(self, max_bytes: int, timeout: float) -> bytes:
+        if timeout <= self._pool.patience:
+            return self._stream.read(max_bytes, _deadline.clamp(timeout))
+        began = heard = time.monotonic()
+        unanswered = 0
+        while True:
+            try:
+                return self._stream.read(max_bytes, _deadline.clamp(self._pool.interval))
+            except httpcore.ReadTimeout:
+                # The clock alone does not tell, since this process may be the one that was frozen.
+                now = time.monotonic()
+                is_dead = unanswered >= _PROBES and now - heard >= self._pool.patience
+                if is_dead or now - began >= timeout or _deadline.has_passed():
+                    raise
+            unanswered += 1
+            if self._pool.is_alive():
+                heard, unanswered = time.monotonic(), 0
+
+    def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        # A write that has timed out cannot be taken up again, so it gets one long wait. In pieces,
+        # that is a limit on a stall and not on the whole upload.
+        limit = timeout or 4 * self._pool.patience
+        try:
+            for start in range(0, len(buffer), _WRITE_PIECE):
+                self._stream.write(buffer[start : start + _WRITE_PIECE], limit)
+        except ssl.SSLError as error:
+            raise httpcore.WriteError(error) from error
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def start_tls(
+        self,
+        ssl_context: ssl.SSLContext,
+        server_hostname: str | None = None,
+        timeout: float | None = None,
+    ) -> httpcore.NetworkStream:
+        limit = _deadline.clamp(timeout or self._pool.patience)
+        stream = self._stream.start_tls(ssl_context, server_hostname, limit)
+        return _Stream(stream, self._pool)
+
+    def get_extra_info(self, info: str) -> Any:
+        return self._stream.get_extra_info(info)
