@@ -107,11 +107,30 @@ export function checkSource(what: string, source: ByteSource): ByteSource {
   throw new InvalidInputError(`${what} must be text, bytes or a stream`);
 }
 
+/** Those who wait on one signal share a listener, since Node warns of a leak at the eleventh. */
+const subscriptions = new WeakMap<AbortSignal, { listeners: Set<() => void>; shared: Disposable }>();
+
 /** Calls `listener` when the signal aborts, until the function that this returns is called. */
 export function onAbort(signal: AbortSignal | undefined, listener: (reason: unknown) => void): () => void {
   if (!signal) return () => {};
-  const subscription = addAbortListener(signal, () => listener(signal.reason));
-  return () => subscription[Symbol.dispose]();
+  const { listeners, shared } = subscriptions.get(signal) ?? subscribe(signal);
+  const own = () => listener(signal.reason);
+  listeners.add(own);
+  return () => {
+    if (!listeners.delete(own) || listeners.size > 0) return;
+    shared[Symbol.dispose]();
+    subscriptions.delete(signal);
+  };
+}
+
+function subscribe(signal: AbortSignal) {
+  const listeners = new Set<() => void>();
+  const shared = addAbortListener(signal, () => {
+    subscriptions.delete(signal);
+    for (const listener of listeners) listener();
+  });
+  subscriptions.set(signal, { listeners, shared });
+  return { listeners, shared };
 }
 
 /** Gives what `work` gives. An abort rejects at once, leaves it running, and calls `undo`. */

@@ -1,12 +1,11 @@
 /** A watch that outlasts its connections. */
 
-import { setTimeout as delay } from "node:timers/promises";
 import { NotFoundError, reportedError, SandboxError } from "./errors.js";
 import { EventStream } from "./events.js";
 import type { Status } from "./schema.js";
 import { sandboxPath } from "./target.js";
 import type { Transport } from "./transport.js";
-import { type CallOptions, wireOptions } from "./values.js";
+import { abandonable, type CallOptions, wireOptions } from "./values.js";
 
 /** One item of a watch. Only `status` has a `status`. Events from a later server are left out. */
 export type WatchEvent =
@@ -65,11 +64,15 @@ export async function* watch(
     }
     stream = undefined;
     // Spread out, so that a server that comes back does not meet every watcher at once.
-    await delay(retry * (0.5 + Math.random() / 2), undefined, { signal }).catch(() =>
-      signal?.throwIfAborted(),
-    );
+    await pause(retry * (0.5 + Math.random() / 2), signal);
     retry = Math.min(retry * 2, LONGEST_RETRY_MS);
   }
+}
+
+function pause(milliseconds: number, signal: AbortSignal | undefined): Promise<unknown> {
+  let timer: NodeJS.Timeout;
+  const passed = new Promise((done) => (timer = setTimeout(done, milliseconds)));
+  return abandonable(passed, signal, async () => clearTimeout(timer));
 }
 
 /** What the caller has been told, by name. It turns each connection's fresh start into changes. */

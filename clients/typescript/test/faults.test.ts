@@ -81,13 +81,15 @@ describe("a connection", () => {
     await assert.rejects(client.images.pull("a", { onProgress() {} }), unknown);
   });
 
-  test("is closed by an abort, and a call that ends leaves no listener on its signal", async (t) => {
+  test("is closed by an abort, and calls share one listener that goes when they end", async (t) => {
     const arrived = gate<ServerResponse>();
     const { client, box } = await mock(t, ({ method }, response) =>
       method === "GET" ? json(response, []) : arrived.open(response),
     );
     const stop = new AbortController();
-    await client.list({ signal: stop.signal });
+    const lists = Array.from({ length: 12 }, () => client.list({ signal: stop.signal }));
+    assert.equal(getEventListeners(stop.signal, "abort").length, 1);
+    await Promise.all(lists);
     assert.deepEqual(getEventListeners(stop.signal, "abort"), []);
     const call = box.exec("true", { signal: stop.signal });
     const closed = once(await arrived.passed, "close");

@@ -108,6 +108,16 @@ describe("a watch", { concurrency: true }, () => {
     assert.equal((await Promise.all(closings)).length, 2);
   });
 
+  test("can be aborted while it is blind", async (t) => {
+    const { client, requests } = await mock(t, (_, response) => send(response, synced).end());
+    const stop = new AbortController();
+    const events = client.watch({ signal: stop.signal });
+    await until(events, ({ event }) => event === "blind");
+    stop.abort(new RangeError("enough"));
+    await assert.rejects(events.next(), RangeError);
+    assert.equal(requests.length, 1);
+  });
+
   test("of a handle ends when its sandbox is deleted", async (t) => {
     const deleted = { event: "deleted", name: "web", id: "1" };
     const { box } = await mock(t, (_, response) =>
