@@ -63,7 +63,7 @@ async fn baselines(
 }
 
 /// The times until a watch gives not ready, and until it gives the cause.
-async fn watched(
+pub(crate) async fn watched(
     rounds: usize,
     mut events: Stamped<Event>,
     start: impl AsyncFn() -> Result<Status>,

@@ -23,6 +23,8 @@ mod run;
 #[cfg(target_os = "linux")]
 mod scale;
 #[cfg(target_os = "linux")]
+mod served;
+#[cfg(target_os = "linux")]
 mod tenants;
 
 fn main() -> anyhow::Result<()> {

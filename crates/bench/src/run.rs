@@ -5,7 +5,7 @@ use clap::{Parser, ValueEnum};
 use sandbox_driver_testbed::Runtime;
 
 use crate::fixture::Fixture;
-use crate::{calls, copy, death, exec, figures, fleet, scale, tenants};
+use crate::{calls, copy, death, exec, figures, fleet, scale, served, tenants};
 
 /// Measures the driver beside its baselines. It needs root, and `sandboxctl` in its own folder.
 #[derive(Parser)]
@@ -17,10 +17,10 @@ struct Cli {
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "death,calls,exec,copy,tenants,fleet,scale"
+        default_value = "death,calls,exec,copy,tenants,served,fleet,scale"
     )]
     only: Vec<Part>,
-    /// How many samples each figure of `death`, `calls`, `exec` and `tenants` gets at least
+    /// How many samples each figure of `death`, `calls`, `exec`, `tenants` and `served` gets at least
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
     /// How many real sandboxes `fleet` runs
@@ -41,6 +41,7 @@ enum Part {
     Exec,
     Copy,
     Tenants,
+    Served,
     Fleet,
     Scale,
 }
@@ -65,6 +66,7 @@ pub(crate) fn main() -> Result<()> {
                     Part::Exec => exec::measure(&fixture, cli.rounds.into()).await,
                     Part::Copy => copy::measure(&fixture).await,
                     Part::Tenants => tenants::measure(&fixture, cli.rounds.into()).await,
+                    Part::Served => served::measure(&fixture, cli.rounds.into()).await,
                     _ => fleet::measure(&fixture, cli.sandboxes.into(), cli.idle).await,
                 }
             })?;

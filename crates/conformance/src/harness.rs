@@ -158,6 +158,9 @@ pub struct Setup {
     pub relist_interval: Option<Duration>,
     /// How long it keeps a lease while frozen, if not for its usual time.
     pub lease_ttl: Option<Duration>,
+    /// Whether all of its work must be on the Tokio runtime that opens it, which the suite is going
+    /// to freeze and then end.
+    pub on_this_runtime: bool,
     /// The owner of a new state.
     pub owner: Option<OwnerId>,
     /// Its own logins, by registry.

@@ -95,7 +95,21 @@ impl<'de> Deserialize<'de> for Signal {
     }
 }
 
-schema!(Signal, { "type": ["integer", "string"], "description": "A Linux signal. A status gives its number, and a spec may name it." });
+impl schemars::JsonSchema for Signal {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Signal".into()
+    }
+
+    fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        let description = "A Linux signal. A status gives its number, and a spec may name it.";
+        match generator.contract().is_serialize() {
+            true => schemars::json_schema!({ "type": "integer", "description": description }),
+            false => {
+                schemars::json_schema!({ "type": ["integer", "string"], "description": description })
+            }
+        }
+    }
+}
 
 impl fmt::Display for Signal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

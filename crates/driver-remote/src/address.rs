@@ -37,6 +37,8 @@ impl Address {
         }
         let shown = url.as_str().trim_end_matches('/').to_owned();
         match (url.scheme(), url.host(), url.port_or_known_default()) {
+            // The parser takes the first folder of `http:///run/x.sock` for a host.
+            ("http" | "https", ..) if text.contains(":///") => Err(malformed("it has no host")),
             (scheme @ ("http" | "https"), Some(host), Some(port)) => {
                 let host = match host {
                     Host::Ipv6(address) => address.to_string(),
@@ -80,6 +82,7 @@ mod tests {
             "http+unix://hunter2/s",
             "hunter2",
             "ftp://hunter2",
+            "http:///hunter2.sock",
         ] {
             let error = Address::new(url).unwrap_err().to_string();
             assert!(error.contains("is invalid") && !error.contains("hunter2"), "{error}");

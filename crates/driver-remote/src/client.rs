@@ -160,11 +160,16 @@ impl Client {
     }
 
     fn unreachable(&self, error: &legacy::Error) -> Error {
-        let kind = match io_kind(error) {
-            Some(io::ErrorKind::PermissionDenied) => ErrorKind::PermissionDenied,
-            _ => ErrorKind::Unreachable,
+        let cause = cause(error);
+        let (kind, why) = match io_kind(error) {
+            Some(io::ErrorKind::PermissionDenied) => (ErrorKind::PermissionDenied, &*cause),
+            Some(io::ErrorKind::NotFound) => (ErrorKind::Unreachable, "the socket does not exist"),
+            Some(io::ErrorKind::ConnectionRefused) => {
+                (ErrorKind::Unreachable, "nothing is listening")
+            }
+            _ => (ErrorKind::Unreachable, &*cause),
         };
-        Error::new(kind, format!("cannot reach the server at {}: {}", self.url(), cause(error)))
+        Error::new(kind, format!("cannot reach the server at {}: {why}", self.url()))
     }
 }
 

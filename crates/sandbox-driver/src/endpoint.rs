@@ -100,6 +100,12 @@ impl FromStr for Endpoint {
             return Err(not_local(url.scheme()));
         }
         if is_web(url.scheme()) {
+            // The parser would take the first folder of `http:///run/x.sock` for a host.
+            if rest.strip_prefix("://").is_none_or(|host| host.starts_with('/')) {
+                return Err(Error::invalid(
+                    "a server's URL is http://HOST:PORT, https://HOST:PORT or http+unix:///path",
+                ));
+            }
             if !url.username().is_empty() || url.password().is_some() || url.query().is_some() {
                 return Err(Error::invalid(
                     "a server's URL takes no login and no options: a token goes in SANDBOX_TOKEN",

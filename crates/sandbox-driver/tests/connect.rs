@@ -6,9 +6,9 @@ use sandbox_driver::{Detector, DriverConfig, Endpoint, Error, ErrorKind, Registr
 
 async fn failure(url: &str) -> Error {
     let state = tempfile::tempdir().expect("a folder");
-    sandbox_driver::connect(url, DriverConfig::new(state.path()))
-        .await
-        .expect_err("no runtime is there")
+    let config = DriverConfig::new(state.path());
+    let asked = async { sandbox_driver::connect(url, config).await?.info().await };
+    asked.await.expect_err("no runtime is there")
 }
 
 #[test]
@@ -24,6 +24,8 @@ async fn a_bad_url_is_refused_with_its_fault_and_without_its_password() {
     for (url, named) in [
         ("tcp://user:hunter2@example.invalid:2375", "Unix socket"),
         ("ssh://example.invalid", "Unix socket"),
+        ("https://user:hunter2@example.invalid", "SANDBOX_TOKEN"),
+        ("http:///run/some.sock", "http+unix"),
         ("/run/some.sock", "no scheme"),
         ("lxc:///no/such.sock", "no backend serves the scheme \"lxc\""),
         ("docker://no/such.sock", "three slashes"),
@@ -46,7 +48,7 @@ async fn a_missing_or_dead_socket_is_unreachable_and_named() {
     let folder = tempfile::tempdir().unwrap();
     drop(std::os::unix::net::UnixListener::bind(folder.path().join("dead.sock")).unwrap());
     let registry = Registry::default();
-    for scheme in registry.schemes() {
+    for scheme in registry.schemes().filter(|scheme| !matches!(*scheme, "http" | "https")) {
         for (file, named) in
             [("missing.sock", "does not exist"), ("dead.sock", "nothing is listening")]
         {

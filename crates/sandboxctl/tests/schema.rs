@@ -63,6 +63,16 @@ fn the_published_schemas_are_current() {
 }
 
 #[test]
+#[cfg(feature = "server")]
+fn the_published_openapi_document_is_current() {
+    let published = std::fs::read(schemas::path("spec").with_file_name("openapi.json")).unwrap();
+    assert!(
+        serde_json::from_slice::<Value>(&published).unwrap() == *sandbox_driver::server::openapi(),
+        "run `sandboxctl schema openapi >schema/openapi.json`"
+    );
+}
+
+#[test]
 fn a_spec_is_valid_as_people_write_it_and_as_the_driver_gives_it_back() {
     for text in [FLAT, LISTED] {
         schemas::validate("spec", &toml::from_str(text).unwrap()).unwrap();

@@ -23,6 +23,7 @@ use sandbox_driver_api::{
 use sandbox_driver_wire::{
     ClientMessage, INPUT_WINDOW, KEEPALIVE, MESSAGE_BYTES, ServerMessage, frame,
 };
+use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
@@ -230,7 +231,19 @@ impl Session<'_> {
                 input.write_all(&bytes).await.map_err(late)?;
                 continue;
             }
-            match decode_json(&bytes).map_err(|error| error.context("a message"))? {
+            let message = match decode_json(&bytes).map_err(|error| error.context("a message")) {
+                Ok(message) => message,
+                // A mistyped signal, or a request of a later release, must not cost the session.
+                Err(error) => {
+                    let fields: Option<Value> = decode_json(&bytes).ok();
+                    let Some(id) = fields.and_then(|fields| fields["id"].as_u64()) else {
+                        return Err(error);
+                    };
+                    self.say(ServerMessage::Reply { id, error: Some(error) }).await;
+                    continue;
+                }
+            };
+            match message {
                 ClientMessage::Eof => _ = input.shutdown().await,
                 ClientMessage::Ack { bytes } => {
                     self.credit.send_modify(|credit| *credit = credit.saturating_add(bytes.into()));

@@ -45,22 +45,24 @@ impl Upload {
     }
 
     pub(crate) async fn next(&mut self) -> Reply<Option<Bytes>> {
-        let Some(mut pieces) = self.pieces.take() else { return Ok(None) };
+        // The pieces stay in place, since a driver that fails drops this future.
+        let Some(pieces) = &mut self.pieces else { return Ok(None) };
         self.is_held_back = false;
         let broken = |status, why| Err(Failure::new(status, ErrorKind::InvalidInput, why));
-        match tokio::time::timeout(self.stall, pieces.next()).await {
-            Ok(None) => Ok(None),
+        let end = match tokio::time::timeout(self.stall, pieces.next()).await {
             Ok(Some(Ok(piece))) => {
-                self.pieces = Some(pieces);
                 self.read += piece.len() as u64;
-                self.check(self.read).map(|()| Some(piece))
+                return self.check(self.read).map(|()| Some(piece));
             }
+            Ok(None) => Ok(None),
             Ok(Some(Err(_))) => broken(StatusCode::BAD_REQUEST, "the body broke off".to_owned()),
             Err(_) => broken(
                 StatusCode::REQUEST_TIMEOUT,
                 format!("no more of the body has come for {:?}", self.stall),
             ),
-        }
+        };
+        self.pieces = None;
+        end
     }
 
     pub(crate) async fn whole(mut self) -> Reply<Bytes> {

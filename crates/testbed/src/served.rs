@@ -11,7 +11,7 @@ use sandbox_driver_conformance::{
     Access, Behaviour, Fault, FoundContainer, Harness, Host, Outside, PushedImage, Reach,
     RealisticImage, Setup,
 };
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::{Builder, Handle, Runtime};
 
 use crate::drivers::Supervising;
 
@@ -71,9 +71,11 @@ impl Harness for Served {
     }
 
     async fn open(&self, setup: &Setup) -> Result<Arc<dyn SandboxDriver>> {
-        let (runtime, token) = (Builder::new_multi_thread().enable_all().build()?, token()?);
-        let url = runtime.spawn(serve(self.inner.clone(), setup.clone(), token.clone()));
-        let process = Process(Some(runtime));
+        let own =
+            (!setup.on_this_runtime).then(|| Builder::new_multi_thread().enable_all().build());
+        let (process, token) = (Process(own.transpose()?), token()?);
+        let tokio = process.0.as_ref().map_or_else(Handle::current, |own| own.handle().clone());
+        let url = tokio.spawn(serve(self.inner.clone(), setup.clone(), token.clone()));
         let driver = RemoteDriver::new(&url.await??, RemoteOptions::default().token(token))?;
         Ok(Arc::new(driver.keeping(process)))
     }

@@ -213,6 +213,7 @@ impl Replacer {
     fn start(fixture: &Fixture, spec: SandboxSpec) -> Self {
         let (harness, mut setup) = (fixture.harness.clone(), fixture.setup.clone());
         (setup.faulty_link, setup.lease_ttl) = (true, Some(Duration::from_secs(1)));
+        setup.on_this_runtime = true;
         let ((send_runtime, runtime), (send_result, result)) =
             (oneshot::channel(), oneshot::channel());
         let replace = move || {

@@ -15,6 +15,8 @@ use tokio::process::{Child, ChildStdout, Command};
 use crate::schemas;
 
 pub(crate) const DEADLINE: Duration = Duration::from_secs(60);
+/// The socket of a server in front of the testbed, in its scratch folder.
+pub(crate) const SOCKET: &str = "server.sock";
 
 pub(crate) struct Ctl {
     pub url: String,
@@ -22,8 +24,11 @@ pub(crate) struct Ctl {
 }
 
 impl Ctl {
+    /// It goes through the testbed's server, if one has been started.
     pub(crate) fn new(testbed: &Testbed) -> Self {
-        Self { url: testbed.url(), state: testbed.scratch("state") }
+        let socket = testbed.scratch(SOCKET);
+        let served = socket.exists().then(|| format!("http+unix://{}", socket.display()));
+        Self { url: served.unwrap_or_else(|| testbed.url()), state: testbed.scratch("state") }
     }
 
     /// The arguments are split at spaces up to ` -- `, and `IMAGE` stands for the test image.

@@ -16,6 +16,8 @@ mod obstacles;
 mod remaking;
 #[path = "../common/schemas.rs"]
 mod schemas;
+mod server;
+mod server_kills;
 mod session;
 mod setups;
 mod spec;
@@ -154,6 +156,40 @@ fn main() -> std::process::ExitCode {
         ("an_old_kernel_has_a_wait_status", |testbed| Box::pin(witness::old_kernel(testbed))),
         ("a_stopped_watcher_blames_no_oom_kill", |testbed| {
             Box::pin(witness::stopped_watcher(testbed))
+        }),
+        ("containerd::served_exec", |testbed| Box::pin(server::unchanged(testbed, streams::exec))),
+        ("containerd::served_exec_ends", |testbed| {
+            Box::pin(server::unchanged(testbed, streams::exec_ends))
+        }),
+        ("containerd::served_logs", |testbed| Box::pin(server::unchanged(testbed, streams::logs))),
+        ("containerd::served_cp", |testbed| Box::pin(server::unchanged(testbed, streams::cp))),
+        ("containerd::served_results", |testbed| {
+            Box::pin(server::unchanged(testbed, guest::results))
+        }),
+        ("containerd::served_detached_commands", |testbed| {
+            Box::pin(server::unchanged(testbed, guest::detached))
+        }),
+        ("containerd::served_forward", |testbed| {
+            Box::pin(server::unchanged(testbed, guest::ports_and_copies))
+        }),
+        ("containerd::served_terminal", |testbed| {
+            Box::pin(server::unchanged(testbed, terminal::exec))
+        }),
+        ("containerd::served_load", |testbed| {
+            Box::pin(server::unchanged(testbed, archives::loads))
+        }),
+        ("containerd::served_if_id", |testbed| Box::pin(server::unchanged(testbed, stale::ids))),
+        ("containerd::a_servers_streams_take_constant_memory", |testbed| {
+            Box::pin(server::memory(testbed))
+        }),
+        ("a_server_keeps_callers_from_others_volumes", |testbed| {
+            Box::pin(server::volumes(testbed))
+        }),
+        ("docker::a_fault_program_in_python_runs_the_suite", |testbed| {
+            Box::pin(server::fault_program(testbed))
+        }),
+        ("containerd::a_killed_server_loses_nothing", |testbed| {
+            Box::pin(server_kills::each_call(testbed))
         }),
     ])
 }

@@ -1,5 +1,8 @@
 //! The routes of images.
 
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+
 use axum::Json;
 use axum::extract::Request;
 use axum::http::StatusCode;
@@ -84,8 +87,13 @@ async fn pull(call: Call, mut query: Query, Body(request): Body<PullRequest>) ->
 async fn load(call: Call, request: Request) -> Reply<Json<Vec<String>>> {
     let mut upload = Upload::new(request, call.limits().archive_bytes, call.limits().stall)?;
     call.may_change_images()?;
-    let unwritable = |error| Error::runtime(format!("the server cannot keep the archive: {error}"));
-    let (file, path) = tempfile::NamedTempFile::new().map_err(unwritable)?.into_parts();
+    let unwritable = |error| {
+        Error::runtime(format!("the server cannot keep the archive in its TMPDIR: {error}"))
+    };
+    // It has no name, so a server that is killed leaves nothing. `/tmp` is often in memory.
+    let folder = std::env::var_os("TMPDIR").filter(|folder| !folder.is_empty());
+    let file = tempfile::tempfile_in(folder.unwrap_or("/var/tmp".into())).map_err(unwritable)?;
+    let path = PathBuf::from(format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()));
     let mut file = tokio::fs::File::from_std(file);
     while let Some(piece) = upload.next().await? {
         file.write_all(&piece).await.map_err(unwritable)?;

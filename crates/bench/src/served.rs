@@ -1,0 +1,116 @@
+//! What the server adds: to the news of a death, and in memory for many watchers.
+
+use std::process::Stdio;
+
+use anyhow::{Context, Result, ensure};
+use sandbox_driver::{LabelOptions, Mode, RemoteDriver, RemoteOptions, SandboxDriver};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::process::{Child, Command};
+use tokio::task::JoinSet;
+
+use crate::death::watched;
+use crate::figures::{Samples, Target, row};
+use crate::fixture::{Fixture, spec, watch};
+use crate::process::peak_kib;
+
+const WATCHERS: usize = 1000;
+/// The changes after which the server's memory is read.
+const CHANGES: [usize; 2] = [500, 2500];
+
+pub(crate) async fn measure(fixture: &Fixture, rounds: usize) -> Result<()> {
+    let driver = fixture.driver(Mode::Watching).await?;
+    driver.create(spec("web")).await?;
+    let start = async || Ok(driver.start("web").await?);
+    let (near, _) = watched(rounds, watch(&*driver).await?, start).await?;
+    drop(driver);
+
+    let server = Server::start(fixture).await?;
+    let remote = RemoteDriver::new(&server.url, RemoteOptions::default().token(&server.token))?;
+    let start = async || Ok(remote.start("web").await?);
+    let (far, _) = watched(rounds, watch(&remote).await?, start).await?;
+    let figure = "SIGKILL until a server's client has not ready, against a watch in the process";
+    row(fixture.name, figure, &far, &near, Target::AtMostMore(1.0));
+
+    let [early, late] =
+        crowd(&server, &remote).await?.map(|peak| Samples::of("MiB", [peak / 1024.0]));
+    let figure = "The server's peak memory under 1,001 watchers after 2,500 changes, against 500";
+    row(fixture.name, figure, &late, &early, Target::AtMostTimes(1.3));
+    Ok(())
+}
+
+struct Server {
+    process: Child,
+    url: String,
+    token: String,
+}
+
+impl Server {
+    async fn start(fixture: &Fixture) -> Result<Self> {
+        let (token, file) = (fastrand::u128(..).to_string(), fixture.testbed.scratch("token"));
+        std::fs::write(&file, &token)?;
+        let mut command = Command::new(std::env::current_exe()?.with_file_name("sandboxctl"));
+        command.args([
+            "--json",
+            "--runtime",
+            &fixture.testbed.url(),
+            "serve",
+            "--listen=127.0.0.1:0",
+        ]);
+        command.arg("--state").arg(fixture.testbed.scratch("state")).arg("--token-file").arg(file);
+        let mut process = command.stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
+        let mut lines = BufReader::new(process.stdout.take().context("no output")?).lines();
+        let line: serde_json::Value =
+            serde_json::from_str(&lines.next_line().await?.context("no URL")?)?;
+        Ok(Self { process, url: line["url"].as_str().context("no URL")?.to_owned(), token })
+    }
+
+    /// A watch as bare lines, since parsing a thousand would starve the server.
+    async fn watch(&self, query: &str) -> Result<BufReader<TcpStream>> {
+        let mut stream =
+            BufReader::new(TcpStream::connect(self.url.trim_start_matches("http://")).await?);
+        let token = &self.token;
+        let head = format!(
+            "GET /v1/events{query} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {token}\r\n\r\n"
+        );
+        stream.write_all(head.as_bytes()).await?;
+        read_until(&mut stream, "synced").await?;
+        Ok(stream)
+    }
+}
+
+async fn read_until(stream: &mut BufReader<TcpStream>, text: &str) -> Result<()> {
+    let mut line = String::new();
+    while !line.contains(text) {
+        line.clear();
+        ensure!(stream.read_line(&mut line).await? > 0, "a watch has ended");
+    }
+    Ok(())
+}
+
+/// The server's peaks in KiB. Each change is one to `web`, which all watch, and one of 32 KiB to
+/// `loud`, which only the watcher that never reads is sent.
+async fn crowd(server: &Server, remote: &RemoteDriver) -> Result<[f64; 2]> {
+    let ballast =
+        (0..8).fold(spec("loud"), |spec, key| spec.label(key.to_string(), "x".repeat(4000)));
+    remote.create(ballast).await?;
+    let (_stalled, mut watchers) = (server.watch("").await?, JoinSet::new());
+    for _ in 0..WATCHERS {
+        let mut stream = server.watch("?name=web").await?;
+        watchers.spawn(async move { read_until(&mut stream, "the-last").await });
+    }
+    let (pid, mut done, mut peaks) = (server.process.id().context("it has ended")?, 0, [0.0; 2]);
+    for (peak, changes) in peaks.iter_mut().zip(CHANGES) {
+        for change in std::mem::replace(&mut done, changes)..changes {
+            for name in ["web", "loud"] {
+                remote
+                    .label(name, LabelOptions::default().set("change", change.to_string()))
+                    .await?;
+            }
+        }
+        *peak = peak_kib(pid)?;
+    }
+    remote.label("web", LabelOptions::default().set("change", "the-last")).await?;
+    watchers.join_all().await.into_iter().collect::<Result<()>>()?;
+    Ok(peaks)
+}
