@@ -104,10 +104,21 @@ async def test_a_task_that_is_cancelled_again_and_again_leaves_nothing(method: s
 @on_both_loops
 async def test_a_scope_that_is_cancelled_during_a_create_leaves_nothing() -> None:
     slow = SlowServer("POST")
+
+    async def make() -> None:
+        await client.run("busybox")
+
     with scripted(slow) as server:
         async with AsyncClient(server.url) as client, anyio.create_task_group() as tasks:
-            tasks.start_soon(client.run, "busybox")
+            tasks.start_soon(make)
             await anyio.to_thread.run_sync(slow.has_request.wait)
             tasks.cancel_scope.cancel()
             slow.may_reply.set()
     assert slow.replied == CREATED_AND_DELETED
+
+
+async def test_a_run_can_be_a_task_of_its_own() -> None:
+    with scripted(lambda _: Reply(201, status_json())) as server:
+        async with AsyncClient(server.url) as client:
+            boxes = await asyncio.gather(client.run("a"), asyncio.create_task(client.create("b")))
+    assert [box.name for box in boxes] == ["web", "web"]

@@ -34,6 +34,8 @@ def test_each_failure_has_its_class_and_reason(box: Sandbox) -> None:
     with pytest.raises(sd.InvalidInputError) as large:
         box.read_file("/etc/passwd", max_size=1)
     assert large.value.reason == "too_large"
+    with pytest.raises(sd.InvalidInputError, match="opened with"):
+        box.copy_in("/tmp", "site.tar")  # type: ignore[arg-type]
 
 
 def test_an_archive_goes_in_and_out_in_pieces(box: Sandbox) -> None:

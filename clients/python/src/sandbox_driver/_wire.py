@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import os
@@ -72,6 +73,12 @@ def words(command: Iterable[str]) -> list[str]:
     if isinstance(command, str | bytes):
         raise InvalidInputError('a command is a list of words: for a shell, use ["sh", "-c", line]')
     return list(command)
+
+
+def check_archive(archive: object) -> None:
+    """Refuses what would be sent as text."""
+    if isinstance(archive, str | os.PathLike | io.TextIOBase):
+        raise InvalidInputError('give the archive as bytes, or as a file that is opened with "rb"')
 
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypedDict
 from typing_extensions import Unpack
 
 from .._decode import list_of
-from .._wire import BYTES, TAR, utf8
+from .._wire import BYTES, TAR, check_archive, utf8
 from ..errors import InvalidInputError
 from ..models import FileInfo
 from .handle import AsyncHandle
@@ -95,8 +95,7 @@ class AsyncFiles(AsyncHandle):
 
         The archive is bytes, a binary file or an iterable of bytes, and is sent as it is read.
         """
-        if isinstance(archive, str | os.PathLike):
-            raise InvalidInputError("give the archive as bytes or an open file, not as a path")
+        check_archive(archive)
         query = self._at(folder, follow_link=follow_link, **options)
         await self._http.do("PUT", f"{self._path}/archive", query, chunks(archive))
 

@@ -25,13 +25,16 @@ class AsyncHttp:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self._client = httpx.AsyncClient(transport=AsyncPool(endpoint), trust_env=False)
+        # httpx's client would add only cookies, logins and redirects, and time to each call.
+        self._pool = AsyncPool(endpoint)
+        self._is_closed = False
         self._headers = {"user-agent": "sandbox-driver-python"}
         if endpoint.token:
             self._headers["authorization"] = f"Bearer {endpoint.token}"
 
     async def aclose(self) -> None:
-        await self._client.aclose()
+        self._is_closed = True
+        await self._pool.aclose()
 
     @asynccontextmanager
     async def open(
@@ -47,7 +50,7 @@ class AsyncHttp:
     ) -> AsyncGenerator[httpx.Response]:
         """Gives a reply that is a success, with its body still to be read."""
         url, changes = self.endpoint.url, method != "GET"
-        if self._client.is_closed:
+        if self._is_closed:
             raise InvalidInputError("the client is closed")
         headers = {**self._headers, **(headers or {})}
         if body is not None:
@@ -65,7 +68,7 @@ class AsyncHttp:
         except httpx.InvalidURL as error:
             raise InvalidInputError(f"cannot send the request: {error}") from None
         try:
-            reply = await self._client.send(request, stream=True)
+            reply = await self._pool.handle_async_request(request)
             try:
                 if reply.status_code >= 300:
                     raise _wire.refusal(url, reply.status_code, await _start_of(reply), changes)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import builtins
-import os
 from collections.abc import Callable
 from contextlib import aclosing
 from typing import Any
 
 from .._decode import list_of
-from .._wire import SILENCE, given
-from ..errors import InvalidInputError, SandboxError, UnreachableError, error_from_json
+from .._wire import SILENCE, check_archive, given
+from ..errors import SandboxError, UnreachableError, error_from_json
 from ..models import ImageInfo, ImageSummary
 from ..output import PullProgress
 from ..specs import Credentials
@@ -38,8 +37,7 @@ class AsyncImages:
 
     async def load(self, archive: Source) -> builtins.list[str]:
         """Loads a `docker save` or OCI archive, as bytes or a binary file, and gives the names."""
-        if isinstance(archive, str | os.PathLike):
-            raise InvalidInputError("give the archive as bytes or an open file, not as a path")
+        check_archive(archive)
         content = chunks(archive)
         return await self._http.call(list_of(str), "POST", "/v1/images/load", content=content)
 

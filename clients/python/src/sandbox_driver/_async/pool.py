@@ -68,6 +68,7 @@ class AsyncPool(httpx.AsyncBaseTransport):
             reply.status,
             headers=reply.headers,
             stream=_AsyncBody(reply),
+            request=request,
             extensions=reply.extensions,
         )
 

@@ -26,13 +26,16 @@ class Http:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self._client = httpx.Client(transport=Pool(endpoint), trust_env=False)
+        # httpx's client would add only cookies, logins and redirects, and time to each call.
+        self._pool = Pool(endpoint)
+        self._is_closed = False
         self._headers = {"user-agent": "sandbox-driver-python"}
         if endpoint.token:
             self._headers["authorization"] = f"Bearer {endpoint.token}"
 
     def close(self) -> None:
-        self._client.close()
+        self._is_closed = True
+        self._pool.close()
 
     @contextmanager
     def open(
@@ -48,7 +51,7 @@ class Http:
     ) -> Generator[httpx.Response]:
         """Gives a reply that is a success, with its body still to be read."""
         url, changes = self.endpoint.url, method != "GET"
-        if self._client.is_closed:
+        if self._is_closed:
             raise InvalidInputError("the client is closed")
         headers = {**self._headers, **(headers or {})}
         if body is not None:
@@ -66,7 +69,7 @@ class Http:
         except httpx.InvalidURL as error:
             raise InvalidInputError(f"cannot send the request: {error}") from None
         try:
-            reply = self._client.send(request, stream=True)
+            reply = self._pool.handle_request(request)
             try:
                 if reply.status_code >= 300:
                     raise _wire.refusal(url, reply.status_code, _start_of(reply), changes)

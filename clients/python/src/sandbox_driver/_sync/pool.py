@@ -69,6 +69,7 @@ class Pool(httpx.BaseTransport):
             reply.status,
             headers=reply.headers,
             stream=_Body(reply),
+            request=request,
             extensions=reply.extensions,
         )
 
