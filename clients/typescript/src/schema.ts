@@ -1192,7 +1192,7 @@ export type ServerMessage =
     };
 
 /** A Linux signal. A status gives its number, and a spec may name it. */
-export type Signal = number | string;
+export type Signal = number;
 
 /** A Linux signal. A status gives its number, and a spec may name it. */
 export type SignalInput = number | string;

@@ -129,9 +129,10 @@ describe("a process", () => {
     assert.match(await textOf(shell), /50 100/);
   });
 
-  test("takes signals", async () => {
+  test("takes signals, and outlives one that does not exist", async () => {
     const sleeper = await box.spawn(["sleep", "3600"]);
     await assert.rejects(sleeper.communicate("input"), { message: /stdin: true/ });
+    await assert.rejects(sleeper.signal("SIGNOTHING"), InvalidInputError);
     await sleeper.signal("SIGTERM");
     assert.equal((await sleeper.wait()).signal, 15);
   });
