@@ -6,13 +6,16 @@ SANDBOXCTL = $(TARGET)/debug/sandboxctl
 RELEASE = $(TARGET)/release
 RUNTIMES = $(TARGET)/runtimes
 AS_ROOT = scripts/as-root
+CLIENTS = clients/python clients/typescript
+# Runs a command beside a server, from this folder's sandboxctl and on this private daemon.
+SERVED = $(AS_ROOT) env PATH="$$PATH" CARGO_TARGET_DIR=$(abspath $(TARGET)) $(1)/sandboxctl testbed --backend $(2) -- scripts/with-server
 # The last release.
 BASELINE = bb14fa0
 # Options for the command behind conformance, matrix, vm-test, soak or bench, such as
 # ARGS="--backend podman --filter oom".
 ARGS ?=
 
-.PHONY: conformance test setup build lint features semver install-test upgrade-test unit live suite old-kernel histories trees first-packet fuzz release matrix vm-test soak bench
+.PHONY: conformance test setup build lint features semver install-test upgrade-test unit live suite old-kernel client-tools clients api-test schemas histories trees first-packet fuzz release matrix vm-test soak bench bench-python
 .NOTPARALLEL:
 
 ## The Lifecycle scenarios on Docker, Podman and containerd.
@@ -20,7 +23,7 @@ conformance: setup build
 	$(AS_ROOT) $(SANDBOXCTL) conformance $(or $(ARGS),--filter lifecycle)
 
 ## Everything.
-test: setup lint features unit live suite old-kernel
+test: setup lint features unit live suite old-kernel clients api-test
 
 setup:
 	@scripts/setup
@@ -28,11 +31,15 @@ setup:
 build:
 	$(CARGO) build --locked --workspace --all-features
 
-lint:
+client-tools:
+	for client in $(CLIENTS); do $$client/check install || exit; done
+
+lint: client-tools
+	for client in $(CLIENTS); do $$client/check lint || exit; done
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets --all-features -- -D warnings
 	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --workspace --all-features --no-deps
-	shellcheck .ci/run scripts/* crates/*/src/*.sh
+	shellcheck .ci/run scripts/* clients/*/check crates/*/src/*.sh
 
 ## Each cargo feature alone and none, the builds that need no protoc, and the smallest one's size.
 features:
@@ -65,13 +72,29 @@ live:
 	$(CARGO) test --locked --workspace --all-features --test live \
 		--config "target.'cfg(all())'.runner = '$(CURDIR)/$(AS_ROOT)'" -- --ignored
 
-## Every scenario on real runtimes, with the kernel witness on and off.
+## Every scenario on real runtimes, with the kernel witness on and off, and through the server.
 suite: build
-	$(AS_ROOT) $(SANDBOXCTL) conformance --witness both
+	$(AS_ROOT) $(SANDBOXCTL) conformance --witness both --jobs 4 --backend docker podman containerd remote
 
 ## The Provenance scenarios as on a kernel before 6.15.
 old-kernel: build
 	$(AS_ROOT) $(SANDBOXCTL) conformance --witness-without pidfd_info --filter provenance
+
+## The Python and TypeScript clients, and the examples in their docs from the wheel and the tarball.
+clients: build client-tools
+	for client in $(CLIENTS); do $(call SERVED,$(TARGET)/debug,containerd) $$client/check test || exit; done
+
+## schemathesis, against a server on the simulation. ARGS="--max-examples 500" tries harder.
+api-test: build client-tools
+	SANDBOXCTL=$(abspath $(SANDBOXCTL)) SERVE=--simulation scripts/with-server \
+		scripts/api-test $(abspath $(TARGET))/python/bin/schemathesis --max-examples 20 --phases coverage,fuzzing $(ARGS)
+
+## Writes the schemas and the clients' types again.
+schemas: build client-tools
+	for name in spec status; do $(SANDBOXCTL) schema $$name >schema/$$name.schema.json || exit; done
+	$(SANDBOXCTL) schema openapi >schema/openapi.json
+	clients/python/check generate
+	cd clients/typescript && node scripts/generate.js
 
 ## A long run of the property tests.
 histories:
@@ -104,7 +127,8 @@ matrix: setup release
 		docker docker=$(RUNTIMES)/debian/bin docker=$(RUNTIMES)/current/bin \
 		docker-containerd-store=$(RUNTIMES)/current/bin docker-live-restore \
 		podman podman=$(RUNTIMES)/conda/bin containerd containerd=$(RUNTIMES)/debian/bin \
-		containerd=$(RUNTIMES)/current/bin containerd=$(RUNTIMES)/crun/bin
+		containerd=$(RUNTIMES)/current/bin containerd=$(RUNTIMES)/crun/bin \
+		remote-docker remote-podman remote-containerd
 	sed -i '/^| backend |/,$$d' docs/matrix.md
 	cat $(TARGET)/matrix.md >>docs/matrix.md
 
@@ -123,3 +147,7 @@ soak: setup release
 ## Each figure of docs/performance.md beside its baseline.
 bench: setup release
 	$(AS_ROOT) $(RELEASE)/sandbox-driver-bench $(ARGS)
+
+## A command from Python through the server, against docker-py.
+bench-python: setup release client-tools
+	$(call SERVED,$(RELEASE),docker) $(TARGET)/python/bin/python clients/python/bench.py $(ARGS)

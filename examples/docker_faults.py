@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,11 @@ def pid(container: str) -> int:
 
 def describe(container: str) -> Json:
     found = json.loads(docker("inspect", container))[0]
-    return {"id": container, "labels": found["Config"]["Labels"], "alive": found["State"]["Running"]}
+    return {
+        "id": container,
+        "labels": found["Config"]["Labels"],
+        "alive": found["State"]["Running"],
+    }
 
 
 def listed() -> set[str]:
@@ -78,9 +83,14 @@ def answer(request: Json) -> Json:
     return {}
 
 
-for text in sys.stdin:
-    try:
-        reply = answer(json.loads(text))
-    except (OSError, subprocess.CalledProcessError) as error:
-        reply = {"error": f"{error} {getattr(error, 'stderr', '')}"}
-    print(json.dumps(reply), flush=True)
+def serve(answer: Callable[[Json], Json]) -> None:
+    for text in sys.stdin:
+        try:
+            reply = answer(json.loads(text))
+        except (OSError, subprocess.CalledProcessError) as error:
+            reply = {"error": f"{error} {getattr(error, 'stderr', '')}"}
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    serve(answer)

@@ -54,7 +54,7 @@ async fn evaluate(
         tokio::time::timeout(scaled(SCENARIO_TIMEOUT), run_body(&mut fixture, scenario)).await;
     let verdict = match result.unwrap_or_else(|_| Err(anyhow!("the scenario did not end"))) {
         Ok(()) => (Outcome::Pass, String::new()),
-        Err(error) if error.is::<NotApplicable>() => (Outcome::NotApplicable, error.to_string()),
+        Err(error) if error.is::<NotApplicable>() => (Outcome::NotApplicable, format!("{error:#}")),
         Err(error) if !error.is::<Unsupported>() => (Outcome::Fail, format!("{error:#}")),
         // Or a driver could conform by declaring that it can do nothing.
         Err(error) if scenario.group == Group::Lifecycle => {

@@ -253,6 +253,7 @@ pub struct LabelOptions {
     pub set: BTreeMap<String, String>,
     /// The keys to remove. One that is not there is no error.
     #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "Vec<String>")]
     pub remove: BTreeSet<String>,
     /// Act only on the sandbox with this id. Another of the same name gives `Conflict`.
     #[serde(skip_serializing_if = "is_default")]

@@ -17,19 +17,14 @@ use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 use tokio_util::sync::CancellationToken;
 
 use crate::client::{Client, cause};
-use crate::route::Route;
+use crate::route::{BYTES, Route};
 
 const PIECE_BYTES: usize = 64 << 10;
 /// How long a server gets to ask for the body. A proxy may not pass that on.
 const GO_AHEAD: Duration = Duration::from_secs(10);
 
 /// Sends an archive as a request's body. None of it is read before the server asks for it.
-pub(crate) async fn upload(
-    client: &Client,
-    route: Route,
-    media_type: &'static str,
-    archive: Reader,
-) -> Result<Bytes> {
+pub(crate) async fn upload(client: &Client, route: Route, archive: Reader) -> Result<Bytes> {
     let (asked, answered) = (CancellationToken::new(), CancellationToken::new());
     let mut carrier = hyper::Request::new(());
     let ask = asked.clone();
@@ -54,7 +49,7 @@ pub(crate) async fn upload(
         frames.take_until(answered.clone().cancelled_owned()).chain(stream::poll_fn(move |_| {
             given_up.is_cancelled().then(|| Err(io::ErrorKind::ConnectionAborted.into())).into()
         }));
-    let mut route = route.header(EXPECT, "100-continue").header(CONTENT_TYPE, media_type);
+    let mut route = route.header(EXPECT, "100-continue").header(CONTENT_TYPE, BYTES);
     (route.extensions, route.body) =
         (carrier.into_parts().0.extensions, StreamBody::new(frames).boxed_unsync());
     let client = client.clone();

@@ -26,10 +26,8 @@ use tokio_util::sync::CancellationToken;
 use crate::client::Client;
 use crate::events::Events;
 use crate::options::RemoteOptions;
-use crate::route::{Route, segment};
+use crate::route::{BYTES, Route, segment};
 use crate::{archives, session, watch};
-
-const BYTES: &str = "application/octet-stream";
 
 /// A [`SandboxDriver`] that calls a server. It needs a Tokio runtime.
 ///
@@ -320,7 +318,7 @@ impl SandboxDriver for RemoteDriver {
     ) -> Result<()> {
         let route =
             Route::of(Method::PUT, name, "/archive")?.parameter("path", folder).query(&options)?;
-        archives::upload(&self.client, route, "application/x-tar", archive).await.map(drop)
+        archives::upload(&self.client, route, archive).await.map(drop)
     }
 
     async fn copy_out(&self, name: &str, path: &str, options: CopyOptions) -> Result<Reader> {
@@ -380,8 +378,7 @@ impl SandboxDriver for RemoteDriver {
 
     async fn load_image(&self, archive: &Path) -> Result<Vec<String>> {
         let route = Route::new(Method::POST, "/v1/images/load");
-        let reply =
-            archives::upload(&self.client, route, BYTES, archives::open(archive).await?).await;
+        let reply = archives::upload(&self.client, route, archives::open(archive).await?).await;
         let names =
             serde_json::from_slice(&reply.map_err(|error| error.context(archive.display()))?);
         names.map_err(|error| self.client.nonsense(error).with_outcome_unknown())

@@ -15,6 +15,7 @@ use serde_json::Value;
 
 pub(crate) type Body = UnsyncBoxBody<Bytes, io::Error>;
 
+pub(crate) const BYTES: &str = "application/octet-stream";
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
 /// Text as one segment of a path. `None` for what nothing is named, and a proxy would take for more.

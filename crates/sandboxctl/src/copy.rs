@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal};
 
-use sandbox_driver::{CopyOptions, Error, archive};
+use sandbox_driver::{CopyOptions, Error, ErrorKind, archive};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use crate::args::Cp;
@@ -44,7 +44,11 @@ pub(crate) async fn run(target: &Target, cp: Cp) -> Result<()> {
                 let broke = |error: io::Error| {
                     let words = format!("the archive of {path} broke off");
                     match error.get_ref().and_then(|inner| inner.downcast_ref::<Error>()) {
-                        Some(inside) if inside.subject().is_some() => inside.clone().context(words),
+                        Some(own)
+                            if own.subject().is_some() || own.kind() == ErrorKind::Unreachable =>
+                        {
+                            own.clone().context(words)
+                        }
                         _ => Error::runtime(format!("{words}: {error}")),
                     }
                 };

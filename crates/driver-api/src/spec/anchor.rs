@@ -13,6 +13,7 @@ pub struct AnchorSpec {
     /// An image whose own command waits for ever. The default is the driver's anchor image.
     pub image: Option<String>,
     /// What the workloads share. The default is net and ipc.
+    #[schemars(with = "Vec<Namespace>")]
     pub share: BTreeSet<Namespace>,
 }
 

@@ -66,8 +66,9 @@ pub async fn download(
     let (tree, to) = (Tree::new(None, top), to.to_owned());
     let failed = move |error: io::Error| {
         let own = error.get_ref().and_then(|inner| inner.downcast_ref::<Error>());
-        let inside = own.filter(|own| own.subject().is_some()).cloned();
-        inside.unwrap_or_else(|| host_error("copy to", &to, &error))
+        let is_theirs =
+            |own: &&Error| own.subject().is_some() || own.kind() == ErrorKind::Unreachable;
+        own.filter(is_theirs).cloned().unwrap_or_else(|| host_error("copy to", &to, &error))
     };
     consume(archive, |archive| unpack(archive, tree, Side::Host).map_err(failed)).await
 }

@@ -94,17 +94,31 @@ pub(crate) async fn volumes(testbed: &Testbed) -> Result<()> {
 
 pub(crate) async fn fault_program(testbed: &Testbed) -> Result<()> {
     let (_server, ctl) = (start(testbed, "--no-supervisor").await?, Ctl::new(testbed));
-    let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples/docker_faults.py");
-    let mut suite =
-        ctl.command("conformance --backend remote --filter lifecycle --filter kill-host");
-    suite.arg("--fault-program").arg(example);
-    let output =
-        suite.env("DOCKER_HOST", format!("unix://{}", testbed.socket().display())).output().await?;
-    let report: Report =
-        serde_json::from_slice(&output.stdout).with_context(|| format!("{output:?}"))?;
-    let others = report.results.iter().filter(|result| result.outcome != Outcome::Pass);
-    let others = Vec::from_iter(others.map(|result| (&*result.scenario, result.outcome)));
-    let expected = ["runtime-restart", "runtime-down"].map(|name| (name, Outcome::NotApplicable));
-    ensure!(output.status.success() && others == expected, "{others:?} in {report:#?}");
+    let outcomes = async |program: &str, filters: &str| {
+        let mut suite = ctl.beside("sandboxctl");
+        suite.args(["--json", "conformance", "--backend", "remote", "--runtime", &ctl.url]);
+        suite.args(filters.split(' ').flat_map(|filter| ["--filter", filter]));
+        let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples");
+        suite
+            .arg("--fault-program")
+            .arg(examples.join(program))
+            .env("PYTHONDONTWRITEBYTECODE", "1");
+        let output = suite
+            .env("DOCKER_HOST", format!("unix://{}", testbed.socket().display()))
+            .output()
+            .await?;
+        ensure!(output.status.success(), "{output:?}");
+        let report: Report = serde_json::from_slice(&output.stdout)?;
+        let named =
+            |outcome| Vec::from_iter(report.with(outcome).map(|own| &*own.scenario)).join(" ");
+        Ok([Outcome::Pass, Outcome::NotApplicable].map(named))
+    };
+    let passing =
+        "exit-nonzero restart-external kill-external kill-host task-missing pause-death-shared-pid";
+    let beyond = "stop-late-snapshot restart-while-driver-down runtime-restart-slow";
+    let found = outcomes("docker_faults.py", &format!("{passing} {beyond}")).await?;
+    ensure!(found == [passing, beyond], "{found:?}");
+    let found = outcomes("docker_servers.py", "restart-while-driver-down").await?;
+    ensure!(found == ["restart-while-driver-down", ""], "{found:?}");
     Ok(())
 }

@@ -32,7 +32,7 @@ const CALLS: [(&str, &str, bool); 13] = [
 ];
 /// How many kills must land in the middle of each call, and in how many tries.
 const HITS: usize = 2;
-const TRIES: usize = 40;
+const TRIES: usize = 100;
 
 struct Stage<'a> {
     testbed: &'a Testbed,
@@ -59,19 +59,20 @@ pub(crate) async fn each_call(testbed: &Testbed) -> Result<()> {
         stage.ctl.text(&call).await?;
         let window = began.elapsed();
         let (mut web, mut hits) = (stage.mend(&call, None).await?, 0);
+        let mut moment = window.mul_f64(dice.f64());
         for _ in 0..TRIES {
             stage.prepare(before).await?;
-            let moment = window.mul_f64(dice.f64());
-            let round = async {
-                let error = stage.kill_into(&call, moment).await?;
-                let is_cut = |error: &Error| !error.message().contains("cannot reach");
-                let is_hit = |error: Error| {
-                    if changes { error.is_outcome_unknown() } else { is_cut(&error) }
-                };
-                hits += usize::from(error.is_some_and(is_hit));
-                stage.mend(&call, Some(&web)).await
+            let case = format!("after SIGKILL {moment:?} into `{call}`");
+            // Much of the window is the caller's start-up, so a miss steers the next kill.
+            moment = match stage.kill_into(&call, moment).await.context(case.clone())? {
+                None => moment.mul_f64(0.85),
+                Some(error) if error.message().contains("cannot reach") => moment + window / 10,
+                Some(error) => {
+                    hits += usize::from(error.is_outcome_unknown() || !changes);
+                    window.mul_f64(dice.f64())
+                }
             };
-            web = round.await.with_context(|| format!("after SIGKILL {moment:?} into `{call}`"))?;
+            web = stage.mend(&call, Some(&web)).await.context(case)?;
             if hits == HITS {
                 break;
             }

@@ -38,8 +38,9 @@ pub(super) fn add(table: &mut Table) {
     let archive = |route, id, summary| at(route, id, summary).query::<CopyOptions>();
     let operation = archive("GET ~/archive", "copy_out", "A tar archive of a path");
     table.add(operation.gives_bytes(TAR), copy_out);
-    let operation = archive("PUT ~/archive", "copy_in", "Unpack a tar archive in a folder");
-    table.add(operation.takes_bytes(TAR), copy_in);
+    let operation =
+        archive("PUT ~/archive", "copy_in", "Unpack a tar archive, compressed or not, in a folder");
+    table.add(operation.takes_bytes(BYTES), copy_in);
 }
 
 async fn read(call: Call, Name(name): Name, mut query: Query) -> Reply<Response> {
