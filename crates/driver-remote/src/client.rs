@@ -127,13 +127,10 @@ impl Client {
                 sleep(PATIENCE).await;
                 let health = self.http.request(self.request(Route::new(Method::GET, "/health"))?);
                 // A server that is shutting down refuses this, and still finishes its calls.
-                match timeout(SILENCE - PATIENCE, health).await {
-                    Ok(Err(error)) if io_kind(&error) == Some(io::ErrorKind::TimedOut) => break,
-                    Ok(Err(error)) if io_kind(&error) == Some(io::ErrorKind::HostUnreachable) => {
-                        break;
-                    }
-                    Ok(_) => {}
-                    Err(_) => break,
+                let answer = timeout(SILENCE - PATIENCE, health).await;
+                let is_silent = |error| io_kind(&error) == Some(io::ErrorKind::TimedOut);
+                if answer.map_or(true, |answer| answer.is_err_and(is_silent)) {
+                    break;
                 }
             }
             Err(self.silent())

@@ -12,6 +12,8 @@ use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
 use sandbox_driver_api::Result;
+use sandbox_driver_wire::KEEPALIVE;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsConnector;
@@ -52,6 +54,10 @@ impl Connector {
         };
         let stream = TcpStream::connect((host.as_str(), port)).await?;
         stream.set_nodelay(true)?;
+        // A call's connection is silent until its reply. This keeps a NAT from forgetting it, and
+        // finds out if the other end has.
+        let probes = TcpKeepalive::new().with_time(3 * KEEPALIVE).with_interval(KEEPALIVE);
+        SockRef::from(&stream).set_tcp_keepalive(&probes.with_retries(3))?;
         let Some(tls) = &self.tls else { return Ok(Box::pin(stream)) };
         let name = ServerName::try_from(host.clone()).map_err(io::Error::other)?;
         Ok(Box::pin(tls.connect(name, stream).await?))

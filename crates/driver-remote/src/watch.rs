@@ -6,9 +6,11 @@ use std::time::Duration;
 use futures::{StreamExt, stream};
 use hyper::Method;
 use sandbox_driver_api::{
-    Deleted, Error, ErrorKind, Event, Result, SandboxId, Status, WatchOptions, WatchStream,
+    Deleted, Error, ErrorKind, Event, Result, SandboxId, Status, WatchOptions, WatchStream, excerpt,
 };
 use sandbox_driver_wire::WatchEvent;
+use serde::Deserialize;
+use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use crate::client::Client;
@@ -73,8 +75,7 @@ impl Watch {
                 State::Refused => return None,
                 State::Lost => self.reconnect().await,
                 State::Connected(events) => match events.next().await {
-                    Ok(WatchEvent::Event(event)) => self.take(event).await,
-                    Ok(WatchEvent::Error { error }) => self.report(error),
+                    Ok(value) => self.read(&value).await,
                     Err(error) => self.lose(error),
                 },
             }
@@ -110,6 +111,20 @@ impl Watch {
     fn lose(&mut self, error: Error) {
         self.report(error);
         self.state = State::Lost;
+    }
+
+    async fn read(&mut self, value: &Value) {
+        match WatchEvent::deserialize(value) {
+            Ok(WatchEvent::Event(event)) => self.take(event).await,
+            Ok(WatchEvent::Error { error }) => self.report(error),
+            // A new connection would give the same again, and never get as far as the others.
+            Err(why) => {
+                let name = value["status"]["name"].as_str().unwrap_or_default();
+                self.shown.get_mut(name).into_iter().for_each(|shown| shown.is_in_doubt = false);
+                let why = format!("an event about {:?}: {why}", excerpt(name));
+                self.ready.push_back(Err(self.client.nonsense(why)));
+            }
+        }
     }
 
     async fn take(&mut self, event: Event) {

@@ -105,6 +105,11 @@ pub(crate) async fn run(target: &Target, serve: Serve, output: Output) -> Result
         }
         false => target.open_in(Mode::Watching, None).await?,
     };
+    // A server in front of another is fine, but the variable may name the one that is about to listen.
+    if !serve.simulation && target.local_config()?.is_none() {
+        let hint = "the runtime is another server's URL, and --runtime names one of this host";
+        driver.info().await.map_err(|error| error.context(hint))?;
+    }
     let server = Server::new(driver.clone()).limits(serve.limits()).allow(serve.allow);
     let server = tokens.into_iter().fold(server.metrics(move || metrics.render()), Server::tokens);
     let (listening, asked) = (server.bind(listen).await?, interrupted()?);

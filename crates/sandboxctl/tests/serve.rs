@@ -98,6 +98,12 @@ fn one_command_serves_a_socket_that_is_its_owners_alone() -> Result<()> {
     assert_eq!(call("status other")?.0, Some(3));
     assert_eq!(server.stop()?.0, Some(0));
     assert!(!socket.exists());
+    // The variable names the server that is about to listen.
+    let (code, said) = call("serve --state state")?;
+    assert!(
+        code == Some(4) && said.to_string().contains("--runtime") && !socket.exists(),
+        "{said}"
+    );
     for arguments in ["status web", "rm -f web", "list", "exec web true"] {
         let (code, said) = call(arguments)?;
         assert!(code == Some(4) && said["error"]["outcome_unknown"] == false, "{said}");

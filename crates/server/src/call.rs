@@ -1,9 +1,10 @@
 //! What each handler is given, and what keeps count of the calls that are under way.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use sandbox_driver_api::{Error, ErrorKind, Result, SandboxDriver, SandboxSpec};
+use sandbox_driver_api::{Error, ErrorKind, PullPolicy, Result, SandboxDriver, SandboxSpec};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -12,10 +13,21 @@ use crate::config::{Config, Limits};
 use crate::failure::{Failure, Reply};
 use crate::policy::{Allow, Policy};
 
+/// How many calls that end a sandbox may go past the limit. They are what ends the others.
+const SPARE_CALLS: usize = 64;
+/// A body or a file up to this size waits for no other.
+pub(crate) const SMALL_BYTES: u64 = 64 << 10;
+
+/// What one caller has under way.
+struct Share {
+    calls: usize,
+    memory: Arc<Semaphore>,
+}
+
 /// The calls that are under way, and how far a shutdown has come.
 #[derive(Default)]
 pub(crate) struct Activity {
-    counts: Mutex<HashMap<Caller, usize>>,
+    shares: Mutex<HashMap<Caller, Share>>,
     /// What a shutdown waits for.
     pub work: TaskTracker,
     /// A shutdown has begun, so what would never end by itself must end.
@@ -24,10 +36,8 @@ pub(crate) struct Activity {
     pub closed: CancellationToken,
 }
 
-impl Activity {
-    fn counts(&self) -> std::sync::MutexGuard<'_, HashMap<Caller, usize>> {
-        self.counts.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(crate) fn shutting_down() -> Error {
@@ -43,6 +53,10 @@ pub(crate) struct Admitted {
     pub caller: Caller,
     pub config: Arc<Config>,
     pub activity: Arc<Activity>,
+    /// Nobody waits for the reply any more.
+    pub hung_up: CancellationToken,
+    memory: Arc<Semaphore>,
+    reserved: Mutex<Option<OwnedSemaphorePermit>>,
 }
 
 impl Call {
@@ -50,19 +64,42 @@ impl Call {
         caller: Caller,
         config: Arc<Config>,
         activity: Arc<Activity>,
+        ends_a_sandbox: bool,
     ) -> Reply<Self> {
         if activity.closing.is_cancelled() {
             return Err(shutting_down().into());
         }
-        let mut counts = activity.counts();
-        let count = counts.entry(caller.clone()).or_default();
-        if *count >= config.limits.calls {
-            return Err(Failure::busy(config.limits.calls, "calls and streams for one caller"));
+        let (mut shares, limits) = (lock(&activity.shares), &config.limits);
+        let share = shares.entry(caller.clone()).or_insert_with(|| Share {
+            calls: 0,
+            memory: Arc::new(Semaphore::new(limits.buffered_bytes as usize)),
+        });
+        let spare = if ends_a_sandbox { SPARE_CALLS } else { 0 };
+        if share.calls >= limits.calls.saturating_add(spare) {
+            return Err(Failure::busy(limits.calls, "calls and streams for one caller"));
         }
-        *count += 1;
-        drop(counts);
+        share.calls += 1;
+        let (memory, hung_up, reserved) =
+            (share.memory.clone(), CancellationToken::new(), Mutex::default());
+        drop(shares);
         metrics::gauge!("sandbox_server_calls").increment(1);
-        Ok(Self(Arc::new(Admitted { caller, config, activity })))
+        Ok(Self(Arc::new(Admitted { caller, config, activity, hung_up, memory, reserved })))
+    }
+
+    /// Waits until the caller has room for this much more in memory, and keeps that until the call's end.
+    pub(crate) async fn reserve(&self, bytes: u64) {
+        if bytes > SMALL_BYTES {
+            let bytes = u32::try_from(bytes).unwrap_or(u32::MAX).min(self.limits().buffered_bytes);
+            let reserved = self.memory.clone().acquire_many_owned(bytes).await.ok();
+            *lock(&self.reserved) = reserved;
+        }
+    }
+
+    /// Gives back all of that but this much.
+    pub(crate) fn keep(&self, bytes: usize) {
+        if let Some(reserved) = &mut *lock(&self.reserved) {
+            reserved.split(reserved.num_permits().saturating_sub(bytes));
+        }
     }
 
     pub(crate) fn driver(&self) -> &dyn SandboxDriver {
@@ -81,9 +118,30 @@ impl Call {
     pub(crate) async fn accept(&self, spec: SandboxSpec) -> Result<SandboxSpec> {
         spec.validate()?;
         self.policy().check_spec(&spec)?;
+        if self.caller.is_tenant() && spec.ports.iter().any(|port| port.host_port != 0) {
+            self.policy().require(Allow::TenantPorts, "a tenant's choice of a host port")?;
+        }
+        if spec.pull == PullPolicy::Always {
+            let anchor = spec.anchor.iter().flat_map(|anchor| &anchor.image);
+            for image in Vec::from_iter(spec.containers.iter().map(|own| &own.image).chain(anchor))
+            {
+                self.may_pull(image).await?;
+            }
+        }
         let spec = self.caller.qualify_spec(spec)?;
         self.policy().check_volumes(self.driver(), &spec).await?;
         Ok(spec)
+    }
+
+    /// A pull moves a name that is there, perhaps from an image that the operator has loaded.
+    pub(crate) async fn may_pull(&self, image: &str) -> Result<()> {
+        let Err(refusal) = self.may_change_images() else { return Ok(()) };
+        match self.driver().inspect_image(image).await {
+            Err(error) if error.kind() == ErrorKind::ImageNotFound => Ok(()),
+            found => {
+                Err(found.err().unwrap_or(refusal.context(format!("{image} is there already"))))
+            }
+        }
     }
 
     /// One tenant must not move a tag that another runs.
@@ -106,9 +164,9 @@ impl std::ops::Deref for Call {
 impl Drop for Admitted {
     fn drop(&mut self) {
         metrics::gauge!("sandbox_server_calls").decrement(1);
-        let mut counts = self.activity.counts();
-        if let Some(count) = counts.remove(&self.caller).filter(|count| *count > 1) {
-            counts.insert(self.caller.clone(), count - 1);
+        let mut shares = lock(&self.activity.shares);
+        if let Some(Share { calls: calls @ 2.., memory }) = shares.remove(&self.caller) {
+            shares.insert(self.caller.clone(), Share { calls: calls - 1, memory });
         }
     }
 }

@@ -22,6 +22,9 @@ pub struct Limits {
     pub json_bytes: u64,
     /// The size of a file that is read or written in one piece. The default is 256 MiB.
     pub file_bytes: u64,
+    /// The bodies and files that one caller has in memory at once. Further ones wait their turn. The
+    /// default is 1 GiB.
+    pub buffered_bytes: u32,
     /// The size of an archive that is copied in or loaded. The default is 32 GiB.
     pub archive_bytes: u64,
     /// How long a connection may take over its handshake or a request's head, and how long it may
@@ -38,6 +41,7 @@ impl Default for Limits {
             calls: 2048,
             json_bytes: 32 << 20,
             file_bytes: 256 << 20,
+            buffered_bytes: 1 << 30,
             archive_bytes: 32 << 30,
             stall: sandbox_driver_wire::SILENCE,
             shutdown: Duration::from_secs(25),

@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::http::header::CONNECTION;
-use futures::TryFutureExt;
+use futures::{FutureExt, TryFutureExt};
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use sandbox_driver_api::Connection;
@@ -22,6 +23,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::config::Limits;
 use crate::failure::Failure;
+use crate::gate::Admitted;
 use crate::listen::Listener;
 
 /// The size of a request's head, and of what waits for a client that does not read.
@@ -82,17 +84,29 @@ async fn serve(
         Some(tls) => Either::Left(tokio::time::timeout(stall, tls.accept(stream)).await??),
         None => Either::Right(stream),
     };
+    let (service, stranger) = (TowerToHyperService::new(router), CancellationToken::new());
+    let noted = stranger.clone();
+    let service = service_fn(move |request| {
+        let noted = noted.clone();
+        service.call(request).inspect_ok(move |reply| {
+            if reply.extensions().get::<Admitted>().is_none() {
+                noted.cancel();
+            }
+        })
+    });
     let mut connection = pin!(
         http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(stall)
             .max_buf_size(BUFFER_BYTES)
-            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router))
+            .serve_connection(TokioIo::new(stream), service)
             .with_upgrades()
     );
-    let served = match closing.run_until_cancelled(connection.as_mut()).await {
-        Some(served) => served,
-        None => {
+    let served = tokio::select! {
+        served = connection.as_mut() => served,
+        // Only a known caller may take its time over a reply.
+        () = stranger.cancelled().then(|()| tokio::time::sleep(stall)) => Ok(()),
+        () = closing.cancelled() => {
             connection.as_mut().graceful_shutdown();
             connection.await
         }

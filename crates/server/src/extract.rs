@@ -132,8 +132,9 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     type Rejection = Failure;
 
     async fn from_request(request: Request, _: &S) -> Reply<Self> {
-        let limits = *call_of(request.extensions())?.limits();
-        let bytes = Upload::new(request, limits.json_bytes, limits.stall)?.whole().await?;
+        let call = call_of(request.extensions())?;
+        let upload = Upload::new(request, call.limits().json_bytes, call.limits().stall)?;
+        let bytes = upload.whole(&call).await?;
         Ok(Self(decode_json(&bytes).map_err(|error| error.context("the body"))?))
     }
 }

@@ -3,17 +3,23 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::header::{self, HeaderMap, HeaderValue};
 use axum::http::{Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use futures::{StreamExt, TryStreamExt, stream};
 use sandbox_driver_api::{Error, ErrorKind};
 
-use crate::call::{Activity, Call, shutting_down};
+use crate::call::{Activity, Call, SMALL_BYTES, shutting_down};
 use crate::caller::Caller;
 use crate::config::Config;
 use crate::failure::{Failure, Reply};
+
+/// Marks the reply to a known caller. Any other is its connection's last.
+#[derive(Clone)]
+pub(crate) struct Admitted;
 
 pub(crate) async fn public(request: Request, next: Next) -> Response {
     let began = Instant::now();
@@ -25,6 +31,9 @@ pub(crate) async fn public(request: Request, next: Next) -> Response {
         Ok(()) => next.run(request).await,
         Err(failure) => failure.into_response(),
     };
+    if response.extensions().get::<Admitted>().is_none() {
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
     let (status, headers) = (response.status().as_u16(), response.headers_mut());
     headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
     headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
@@ -56,30 +65,53 @@ pub(crate) async fn private(
 ) -> Response {
     let caller = match authenticate(&config, &request) {
         Ok(caller) => caller,
-        Err(failure) => {
-            let headers = [(header::WWW_AUTHENTICATE, "Bearer"), (header::CONNECTION, "close")];
-            return (headers, failure).into_response();
-        }
+        Err(failure) => return ([(header::WWW_AUTHENTICATE, "Bearer")], failure).into_response(),
     };
-    let call = match Call::admit(caller, config, activity) {
+    let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str);
+    let ends_a_sandbox = route.ends_with("/kill")
+        || route.ends_with("/stop")
+        || route.ends_with("}") && request.method() == Method::DELETE;
+    let call = match Call::admit(caller, config, activity, ends_a_sandbox) {
         Ok(call) => call,
         Err(failure) => return failure.into_response(),
     };
     request.extensions_mut().insert(call.clone());
-    let response = match request.method().is_safe() {
-        true => call.activity.work.track_future(next.run(request)).await,
+    let awaited = call.activity.work.token();
+    let mut response = match request.method().is_safe() {
+        true => next.run(request).await,
         false => to_its_end(&call, next.run(request)).await,
     };
-    let Some(Failure { status, error }) = response.extensions().get().cloned() else {
+    if let Some(Failure { status, error }) = response.extensions().get().cloned() {
+        if status.is_server_error() {
+            tracing::warn!(tenant = call.caller.name(), kind = %error.kind(), "a call has failed");
+        }
+        if call.caller.is_tenant() && status != StatusCode::METHOD_NOT_ALLOWED {
+            response = Failure { status, error: call.caller.show_error(error) }.into_response();
+        }
+    }
+    response.extensions_mut().insert(Admitted);
+    keep_until_sent(response, (call, awaited))
+}
+
+/// A large reply is under way until it has been read. hyper would take it in one piece, and drop
+/// its body at once.
+fn keep_until_sent(mut response: Response, kept: impl Send + 'static) -> Response {
+    let Some(size) = response.body().size_hint().exact().filter(|size| *size > SMALL_BYTES) else {
         return response;
     };
-    if status.is_server_error() {
-        tracing::warn!(tenant = call.caller.name(), kind = %error.kind(), "a call has failed");
-    }
-    match call.caller.is_tenant() && status != StatusCode::METHOD_NOT_ALLOWED {
-        true => Failure { status, error: call.caller.show_error(error) }.into_response(),
-        false => response,
-    }
+    response.headers_mut().insert(header::CONTENT_LENGTH, size.into());
+    let pieces = |whole: Bytes| {
+        let (size, step) = (whole.len(), SMALL_BYTES as usize);
+        stream::iter(
+            (0..size).step_by(step).map(move |at| Ok(whole.slice(at..size.min(at + step)))),
+        )
+    };
+    response.map(|body| {
+        let pieces = body.into_data_stream().map_ok(pieces).try_flatten();
+        Body::from_stream(pieces.inspect(move |_: &Result<_, axum::Error>| {
+            let _under_way = &kept;
+        }))
+    })
 }
 
 /// A connection drops the future of a request whose caller has hung up. So this runs on a task.
@@ -87,7 +119,7 @@ async fn to_its_end(
     call: &Call,
     work: impl Future<Output = Response> + Send + 'static,
 ) -> Response {
-    let own = call.clone();
+    let (own, _on_hanging_up) = (call.clone(), call.hung_up.clone().drop_guard());
     let work = async move { own.activity.closed.run_until_cancelled(work).await };
     let error = match call.activity.work.spawn(work).await {
         Ok(Some(response)) => return response,

@@ -34,11 +34,13 @@ pub enum Allow {
     ForeignVolumes,
     /// Labels that a runtime acts on.
     RuntimeLabels,
-    /// A tenant's loading, removing and snapshotting of images, which all tenants share.
+    /// A tenant's changes to the images that are there, which all tenants share.
     TenantImages,
+    /// A tenant's choice of a host port. On `::1` it could pass for whatever serves `localhost`.
+    TenantPorts,
 }
 
-const WORDS: [(Allow, &str); 12] = [
+const WORDS: [(Allow, &str); 13] = [
     (Allow::PathMounts, "path-mounts"),
     (Allow::Devices, "devices"),
     (Allow::Privileged, "privileged"),
@@ -51,6 +53,7 @@ const WORDS: [(Allow, &str); 12] = [
     (Allow::ForeignVolumes, "foreign-volumes"),
     (Allow::RuntimeLabels, "runtime-labels"),
     (Allow::TenantImages, "tenant-images"),
+    (Allow::TenantPorts, "tenant-ports"),
 ];
 
 /// With `containerd.io/restart.loguri`, for one, containerd runs any program of the host's.

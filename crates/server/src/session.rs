@@ -23,7 +23,6 @@ use sandbox_driver_api::{
 use sandbox_driver_wire::{
     ClientMessage, INPUT_WINDOW, KEEPALIVE, MESSAGE_BYTES, ServerMessage, frame,
 };
-use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
@@ -49,7 +48,12 @@ pub(crate) struct Peer {
 
 impl Peer {
     pub(crate) fn command(exec: Exec, detached: Option<DetachedCommand>) -> Self {
-        Self { input: exec.stdin, output: exec.output, process: Some(exec.process), detached }
+        Self {
+            input: exec.stdin,
+            output: exec.output.fuse().boxed(),
+            process: Some(exec.process),
+            detached,
+        }
     }
 
     pub(crate) fn connection(connection: Connection) -> Self {
@@ -145,7 +149,7 @@ async fn part(mut socket: WebSocket, error: Option<Error>) {
 }
 
 async fn run(call: Call, socket: WebSocket, window: u64, peer: Peer) {
-    let Peer { input, output, process, detached } = peer;
+    let Peer { input, mut output, process, detached } = peer;
     let (mut sink, mut source) = socket.split();
     let (outbox, mut mail) = mpsc::channel(BACKLOG);
     let (requests, asked) = mpsc::channel(BACKLOG);
@@ -157,7 +161,7 @@ async fn run(call: Call, socket: WebSocket, window: u64, peer: Peer) {
     // What the client has sent is carried out, even if it hangs up at once.
     let mut obeying = pin!(maybe_done(join(session.feed(fed, input), session.obey(asked))));
     let over = async {
-        join(session.pump(output), session.wait()).await;
+        join(session.pump(&mut output), session.wait()).await;
         call.activity.closing.cancelled().await;
     };
     let error = tokio::select! {
@@ -175,7 +179,13 @@ async fn run(call: Call, socket: WebSocket, window: u64, peer: Peer) {
             part(socket, error).await;
         }
     };
-    let rest = timeout(call.limits().stall, obeying);
+    // An early end would pass for the whole input. The peer may read on only once it has written.
+    let rest = async {
+        tokio::select! {
+            () = obeying => {}
+            never = output.for_each(|_| tokio::task::consume_budget()).then(|()| pending()) => never,
+        }
+    };
     join(farewell, call.activity.closed.run_until_cancelled(rest)).await;
 }
 
@@ -190,6 +200,11 @@ async fn write(sink: &mut SplitSink<WebSocket, Message>, mail: &mut mpsc::Receiv
     sink.send_all(&mut messages).await.ok();
     // The client's last messages may still be unread.
     tokio::time::sleep(FAREWELL).await;
+}
+
+#[derive(serde::Deserialize)]
+struct Identified {
+    id: u64,
 }
 
 struct Session<'a> {
@@ -235,10 +250,7 @@ impl Session<'_> {
                 Ok(message) => message,
                 // A mistyped signal, or a request of a later release, must not cost the session.
                 Err(error) => {
-                    let fields: Option<Value> = decode_json(&bytes).ok();
-                    let Some(id) = fields.and_then(|fields| fields["id"].as_u64()) else {
-                        return Err(error);
-                    };
+                    let Ok(Identified { id }) = decode_json(&bytes) else { return Err(error) };
                     self.say(ServerMessage::Reply { id, error: Some(error) }).await;
                     continue;
                 }
@@ -292,7 +304,7 @@ impl Session<'_> {
         stream::poll_fn(|cx| requests.poll_recv(cx)).for_each_concurrent(BACKLOG, each).await;
     }
 
-    async fn pump(&self, mut output: OutputStream) {
+    async fn pump(&self, output: &mut OutputStream) {
         let mut credit = self.credit.subscribe();
         let ended = loop {
             let piece = match output.next().await {

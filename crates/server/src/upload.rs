@@ -10,6 +10,7 @@ use futures::{StreamExt, stream};
 use sandbox_driver_api::{ByteSize, ErrorKind, Reader};
 use tokio_util::io::StreamReader;
 
+use crate::call::Call;
 use crate::failure::{Failure, Reply};
 
 /// How long the rest of a body is read and dropped once its call has failed. A client that writes
@@ -19,6 +20,8 @@ const LINGER: Duration = Duration::from_secs(10);
 pub(crate) struct Upload {
     /// `None` once it has ended.
     pieces: Option<BodyDataStream>,
+    /// Its size, if it says.
+    size: Option<u64>,
     limit: u64,
     read: u64,
     stall: Duration,
@@ -30,10 +33,10 @@ impl Upload {
     /// Refuses at once a body that says that it is too large.
     pub(crate) fn new(request: Request, limit: u64, stall: Duration) -> Reply<Self> {
         let is_held_back = request.headers().contains_key(header::EXPECT);
-        let size = request.body().size_hint().lower();
+        let size = request.body().size_hint().exact();
         let pieces = Some(request.into_body().into_data_stream());
-        let upload = Self { pieces, limit, read: 0, stall, is_held_back };
-        upload.check(size).map(|()| upload)
+        let upload = Self { pieces, size, limit, read: 0, stall, is_held_back };
+        upload.check(size.unwrap_or(0)).map(|()| upload)
     }
 
     fn check(&self, size: u64) -> Reply<()> {
@@ -65,11 +68,13 @@ impl Upload {
         end
     }
 
-    pub(crate) async fn whole(mut self) -> Reply<Bytes> {
+    pub(crate) async fn whole(mut self, call: &Call) -> Reply<Bytes> {
+        call.reserve(self.size.unwrap_or(self.limit)).await;
         let mut bytes = Vec::new();
         while let Some(piece) = self.next().await? {
             bytes.extend_from_slice(&piece);
         }
+        call.keep(bytes.len());
         Ok(bytes.into())
     }
 

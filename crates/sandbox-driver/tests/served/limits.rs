@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use sandbox_driver::server::{Limits, Server};
 use sandbox_driver::{ErrorKind, FileOptions, SandboxDriver, WatchOptions};
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::stage::{AUTHORIZED, Running, simulated, soon, until_synced};
 
@@ -49,6 +49,11 @@ async fn a_client_that_stalls_is_sent_away() -> Result<()> {
     let server = start(|limits| limits.stall = Duration::from_millis(500)).await?;
     let half = format!("{AUTHORIZED}Content-Length: 2\r\n");
     assert_eq!(server.ask("POST /v1/gc", &half, "{").await?.0, 408);
+    // Without a token there is one request, however many are sent.
+    let (mut stranger, mut replies) = (server.connect().await?, String::new());
+    stranger.write_all("GET /health HTTP/1.1\r\nHost: here\r\n\r\n".repeat(2).as_bytes()).await?;
+    soon(stranger.read_to_string(&mut replies)).await??;
+    assert_eq!(replies.matches("200 OK").count(), 1);
     assert_eq!(soon(server.connect().await?.read(&mut [0])).await??, 0);
     Ok(())
 }

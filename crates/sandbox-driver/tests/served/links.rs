@@ -89,8 +89,12 @@ async fn a_stream_that_is_cut_off_does_not_pass_for_whole() -> Result<()> {
 async fn a_later_servers_words_and_fields_are_tolerated() -> Result<()> {
     let mut status = json!(Status::new("web", SandboxId::new("a")));
     (status["phase"], status["colour"]) = (json!("hibernating"), json!("blue"));
-    let events =
-        [json!({"event": "migrated"}), json!({"event": "status", "status": status, "more": 1})];
+    let broken = json!({"event": "status", "status": {"name": "other"}});
+    let events = [
+        broken,
+        json!({"event": "migrated"}),
+        json!({"event": "status", "status": status, "more": 1}),
+    ];
     let body: String =
         events.iter().map(|event| format!(": ping\r\nid: 1\r\ndata:{event}\r\n\r\n")).collect();
     let remote = scripted(reply("200 OK", "", &body)).await?;

@@ -4,6 +4,7 @@
 mod guards;
 mod limits;
 mod links;
+mod played;
 mod sessions;
 mod stage;
 mod tenants;

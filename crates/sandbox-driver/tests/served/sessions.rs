@@ -1,111 +1,17 @@
 //! Calls that take their time, in front of a driver that the test plays by hand.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
-use futures::{StreamExt, stream};
 use sandbox_driver::server::{Limits, Server};
 use sandbox_driver::*;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
-use tokio::sync::{Notify, watch};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::watch;
 
+use crate::played::Played;
 use crate::stage::{AUTHORIZED, Running, soon};
-
-type Answer<T> = sandbox_driver::Result<T>;
-
-/// Its `stop` ends when it is let go, and unlike a real driver's, not if its future is dropped. Its
-/// command writes without end, and reads nothing until it is killed.
-#[derive(Debug, Default)]
-struct Played {
-    began: Notify,
-    go: Notify,
-    ended: Notify,
-    killed: watch::Sender<bool>,
-    written: Arc<AtomicUsize>,
-    inputs: Mutex<Vec<DuplexStream>>,
-}
-
-struct Command(watch::Sender<bool>);
-
-#[async_trait]
-impl ExecProcess for Command {
-    async fn wait(&self) -> Answer<Option<i32>> {
-        Ok(self.0.subscribe().wait_for(|killed| *killed).await.ok().map(|_| 137))
-    }
-
-    async fn resize(&self, _: TerminalSize) -> Answer<()> {
-        Err(Error::invalid("it has no terminal"))
-    }
-
-    async fn kill(&self) -> Answer<()> {
-        self.0.send_replace(true);
-        Ok(())
-    }
-}
-
-/// Implements the trait with these methods, and has the other required ones fail.
-macro_rules! played {
-    ({ $($own:tt)+ } $($method:ident($($argument:ty),*) -> $result:ty;)+) => {
-        #[async_trait]
-        impl SandboxDriver for Played {
-            $($own)+
-            $(async fn $method(&self, $(_: $argument),*) -> Answer<$result> {
-                Err(Error::unsupported(stringify!($method)))
-            })+
-        }
-    };
-}
-
-played! {
-    {
-        async fn stop(&self, name: &str, _: StopOptions) -> Answer<Status> {
-            self.began.notify_one();
-            self.go.notified().await;
-            self.ended.notify_one();
-            Ok(Status::new(name, SandboxId::new("a")))
-        }
-
-        async fn spawn(&self, _: &str, _: ExecRequest) -> Answer<Exec> {
-            let ((ours, theirs), written) = (tokio::io::duplex(1 << 10), self.written.clone());
-            self.inputs.lock().expect("no test has panicked").push(ours);
-            let output = stream::repeat_with(move || {
-                written.fetch_add(1 << 16, Ordering::SeqCst);
-                Ok(Output::new(StreamKind::Stdout, vec![0; 1 << 16]))
-            });
-            Ok(Exec::new(Some(Box::pin(theirs)), output.boxed(), Arc::new(Command(self.killed.clone()))))
-        }
-
-        async fn copy_in(&self, _: &str, folder: &str, mut archive: Reader, _: CopyOptions) -> Answer<()> {
-            if folder == "/late" {
-                // It fails while it waits for more.
-                while futures::FutureExt::now_or_never(archive.read(&mut [0; 1 << 10])).is_some() {}
-            }
-            Err(Error::new(ErrorKind::PathNotFound, "there is no such folder"))
-        }
-
-        async fn copy_out(&self, _: &str, _: &str, _: CopyOptions) -> Answer<Reader> {
-            let error = Error::new(ErrorKind::PermissionDenied, "é is closed").about(Subject::Path, Reason::PermissionDenied);
-            let pieces = stream::iter([Ok(Bytes::from("half")), Err(std::io::Error::other(error))]);
-            Ok(Box::pin(tokio_util::io::StreamReader::new(pieces)))
-        }
-    }
-    info() -> DriverInfo;
-    create(SandboxSpec) -> Status;
-    start(&str) -> Status;
-    restart(&str, StopOptions) -> Status;
-    kill(&str, KillOptions) -> Status;
-    pause(&str) -> Status;
-    resume(&str) -> Status;
-    recover(&str, RecoverOptions) -> Status;
-    delete(&str, DeleteOptions) -> Option<Deleted>;
-    status(&str) -> Status;
-    list() -> Vec<Status>;
-    watch() -> EventStream;
-    history(&str) -> Vec<Exit>;
-    spec(&str) -> SandboxSpec;
-}
 
 async fn start(shutdown: Duration) -> Result<(Arc<Played>, Running)> {
     let (played, mut limits) = (Arc::<Played>::default(), Limits::default());
@@ -227,5 +133,75 @@ async fn a_client_that_writes_all_before_it_reads_gets_the_error() -> Result<()>
     let (status, reply) =
         server.ask("PUT /v1/sandboxes/web/archive?path=/late", AUTHORIZED, &body).await?;
     assert!(status == 404 && reply.contains("path_not_found"), "{reply}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_caller_at_its_limit_can_end_a_sandbox_and_an_abandoned_command_frees_its_place()
+-> Result<()> {
+    let (played, mut limits) = (Arc::<Played>::default(), Limits::default());
+    limits.calls = 1;
+    let server = Running::start(Server::new(played.clone()).limits(limits)).await?;
+    let caller =
+        server.send("POST /v1/sandboxes/web/exec", AUTHORIZED, r#"{"command": ["yes"]}"#).await?;
+    soon(played.began.notified()).await?;
+    let status = async |route| anyhow::Ok(server.ask(route, AUTHORIZED, "").await?.0);
+    assert_eq!(status("GET /v1/sandboxes").await?, 429);
+    // This driver has neither call.
+    assert_eq!(
+        [status("DELETE /v1/sandboxes/web").await?, status("POST /v1/sandboxes/web/kill").await?],
+        [422; 2]
+    );
+    drop(caller);
+    soon(async { while status("GET /v1/sandboxes").await.ok() != Some(422) {} }).await?;
+    assert!(!*played.killed.borrow());
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_large_reply_is_under_way_until_it_is_read() -> Result<()> {
+    let (played, mut limits) = (Arc::<Played>::default(), Limits::default());
+    (limits.calls, limits.shutdown) = (1, LONG);
+    let server = Running::start(Server::new(played.clone()).limits(limits)).await?;
+    let mut slow = server.send("GET /v1/sandboxes/web/file?path=/a", AUTHORIZED, "").await?;
+    soon(slow.read_exact(&mut [0; 12])).await??;
+    assert_eq!(server.ask("GET /v1/sandboxes", AUTHORIZED, "").await?.0, 429);
+    let (stopped, mut rest) = (server.stop(), Vec::new());
+    assert!(soon(slow.read_to_end(&mut rest)).await?? > 16 << 20);
+    Ok(soon(stopped).await??)
+}
+
+#[tokio::test]
+async fn a_tenant_pulls_only_what_is_missing() -> Result<()> {
+    let (_, server) = start(LONG).await?;
+    let acme = server.client("first")?;
+    // This driver has neither call.
+    for (image, kind) in
+        [("loaded", ErrorKind::PermissionDenied), ("missing", ErrorKind::Unsupported)]
+    {
+        let spec = SandboxSpec::new("web", ContainerSpec::new(image)).pull(PullPolicy::Always);
+        let errors = [
+            acme.pull_image(image, PullOptions::default()).await.err(),
+            acme.create(spec).await.err(),
+        ];
+        assert_eq!(errors.map(|error| error.unwrap().kind()), [kind; 2]);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn input_waits_for_a_late_reader_longer_than_any_stall() -> Result<()> {
+    let (played, mut limits) = (Arc::<Played>::default(), Limits::default());
+    limits.stall = Duration::from_secs(3);
+    let server = Running::start(Server::new(played.clone()).limits(limits)).await?;
+    let mut exec =
+        server.client("root")?.spawn("web", ExecRequest::new(["cat"]).stdin(true)).await?;
+    exec.stdin.as_mut().unwrap().write_all(&[7; 100_000]).await?;
+    drop(exec);
+    for _ in 0..2 {
+        assert_eq!(soon(server.connect().await?.read(&mut [0])).await??, 0);
+    }
+    let (mut input, mut read) = (played.inputs.lock().unwrap().remove(0), Vec::new());
+    assert_eq!(soon(input.read_to_end(&mut read)).await??, 100_000);
     Ok(())
 }

@@ -4,8 +4,8 @@ use anyhow::Result;
 use futures::StreamExt;
 use sandbox_driver::server::Server;
 use sandbox_driver::{
-    ContainerSpec, DeleteOptions, ErrorKind, Event, GcOptions, Mount, SandboxDriver, SandboxSpec,
-    WatchOptions,
+    ContainerSpec, DeleteOptions, ErrorKind, Event, GcOptions, Mount, Network, SandboxDriver,
+    SandboxSpec, WatchOptions,
 };
 
 use crate::stage::{Running, simulated, soon, spec, until_synced};
@@ -76,7 +76,13 @@ async fn what_all_tenants_share_is_the_operators() -> Result<()> {
         Running::start(Server::new(simulated().await?).metrics(|| "up 1".to_owned())).await?;
     let (acme, archive) = (server.client("first")?, tempfile::NamedTempFile::new()?);
     acme.create(spec("web")).await?;
+    let mut published = spec("published").network(Network::Bridge).port("[::1]:7070:80".parse()?);
+    let taken = acme.create(published.clone()).await.err();
+    published.ports[0].host_port = 0;
+    let free = acme.create(published).await.err();
+    assert_ne!(free.map(|error| error.kind()), Some(ErrorKind::PermissionDenied));
     for refused in [
+        taken,
         acme.gc(GcOptions::default()).await.err(),
         acme.adopt().await.err(),
         acme.watch_with(WatchOptions::default().supervising(true)).await.err(),

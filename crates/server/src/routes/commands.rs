@@ -1,11 +1,19 @@
 //! The routes of commands and connections.
 
+use std::collections::BTreeMap;
+use std::future::pending;
+use std::pin::pin;
+
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
+use futures::FutureExt;
+use futures::future::maybe_done;
 use sandbox_driver_api::{ContainerOptions, DetachedCommand, Error, ExecRequest};
 use sandbox_driver_wire::{ExecCall, ExecInput, ExecReply};
-use serde_json::{Map, Value};
+use serde::de::value::MapDeserializer;
+use serde_json::value::RawValue;
+use tokio::io::AsyncWriteExt;
 
 use super::table::Table;
 use crate::call::Call;
@@ -35,19 +43,36 @@ pub(super) fn add(table: &mut Table) {
 async fn exec(
     call: Call,
     Name(name): Name,
-    Body(mut fields): Body<Map<String, Value>>,
+    Body(fields): Body<BTreeMap<String, Box<RawValue>>>,
 ) -> Reply<Json<ExecReply>> {
     // serde cannot refuse the unknown keys of a flattened struct, or name one of the wrong type.
-    let input =
-        Map::from_iter(ExecInput::KEYS.into_iter().filter_map(|key| fields.remove_entry(key)));
+    let part = |is_input: bool| {
+        let own = fields.iter().map(|(key, value)| (key.as_str(), &**value));
+        let own = own.filter(move |(key, _)| ExecInput::KEYS.contains(key) == is_input);
+        MapDeserializer::<_, serde_json::Error>::new(own)
+    };
     let in_body = |error: Error| error.context("the body");
-    let input = decode(input).and_then(ExecInput::into_bytes).map_err(in_body)?;
-    let mut request: ExecRequest = decode(fields).map_err(in_body)?;
+    let input = decode(part(true)).and_then(ExecInput::into_bytes).map_err(in_body)?;
+    let mut request: ExecRequest = decode(part(false)).map_err(in_body)?;
+    drop(fields);
     request.stdin |= input.is_some();
-    let command = call.driver().spawn(&name, request).await?;
-    // It has started, whatever goes wrong from here on.
-    let output = command.capture(&input.unwrap_or_default()).await;
-    Ok(Json(output.map_err(Error::with_outcome_unknown)?.into()))
+    let mut command = call.driver().spawn(&name, request).await?;
+    let stdin = command.stdin.take();
+    let mut feeding = pin!(maybe_done(async {
+        if let Some(mut stdin) = stdin {
+            // A command may end without reading all of its input.
+            let _ = stdin.write_all(&input.unwrap_or_default()).await.and(stdin.shutdown().await);
+        }
+    }));
+    tokio::select! {
+        // It has started, whatever goes wrong from here on.
+        output = command.capture(&[]) => return Ok(Json(output.map_err(Error::with_outcome_unknown)?.into())),
+        never = (&mut feeding).then(|()| pending()) => never,
+        () = call.hung_up.cancelled() => {}
+    }
+    // The command gets all its input and goes on, and no longer counts among the caller's calls.
+    feeding.await;
+    Err(Error::invalid("the caller has hung up").with_outcome_unknown().into())
 }
 
 async fn spawn(Name(name): Name, upgrade: Upgrade) -> Response {

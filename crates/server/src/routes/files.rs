@@ -3,8 +3,8 @@
 use axum::Json;
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::StatusCode;
 use axum::http::header::{self, HeaderMap, HeaderValue};
+use axum::http::{StatusCode, Version};
 use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, stream};
 use http_body_util::StreamBody;
@@ -46,10 +46,13 @@ pub(super) fn add(table: &mut Table) {
 async fn read(call: Call, Name(name): Name, mut query: Query) -> Reply<Response> {
     let (path, mut options): (_, FileOptions) = (query.require("path")?, query.options()?);
     let most = call.limits().file_bytes;
-    if options.max_size.map_or(limits::READ_FILE_BYTES, ByteSize::bytes) > most {
+    let wanted = options.max_size.map_or(limits::READ_FILE_BYTES, ByteSize::bytes);
+    if wanted > most {
         options.max_size = Some(ByteSize::new(most));
     }
+    call.reserve(wanted.min(most)).await;
     let content = call.driver().read_file(&name, &path, options).await?;
+    call.keep(content.len());
     Ok(([(header::CONTENT_TYPE, BYTES)], content).into_response())
 }
 
@@ -61,7 +64,7 @@ async fn write(
 ) -> Reply<StatusCode> {
     let upload = Upload::new(request, call.limits().file_bytes, call.limits().stall)?;
     let (path, options) = (query.require("path")?, query.options()?);
-    call.driver().write_file(&name, &path, upload.whole().await?, options).await?;
+    call.driver().write_file(&name, &path, upload.whole(&call).await?, options).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -103,7 +106,14 @@ async fn copy_out(
     Name(name): Name,
     mut query: Query,
     asked: HeaderMap,
+    version: Version,
 ) -> Reply<Response> {
+    if version < Version::HTTP_11 {
+        return Err(Error::invalid(
+            "over HTTP/1.0 an archive that breaks off would look whole: use 1.1 (nginx: proxy_http_version)",
+        )
+        .into());
+    }
     let archive = call.driver().copy_out(&name, &query.require("path")?, query.options()?).await?;
     let has_trailer = asked.get(header::TE).is_some_and(|own| own == "trailers");
     let awaited = call.activity.work.token();

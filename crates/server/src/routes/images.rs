@@ -64,6 +64,7 @@ async fn pull(call: Call, mut query: Query, Body(request): Body<PullRequest>) ->
     let (image, mut options) = (request.image, PullOptions::default());
     options.credentials = request.credentials;
     check_image(&image)?;
+    call.may_pull(&image).await?;
     if query.take("progress")? != Some(true) {
         return Ok(Json(call.driver().pull_image(&image, options).await?).into_response());
     }
