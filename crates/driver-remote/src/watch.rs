@@ -39,12 +39,12 @@ pub(crate) async fn open(
     Ok(events.fuse().boxed())
 }
 
-async fn connect(client: &Client, options: &WatchOptions) -> Result<Events> {
-    Events::open(client, Route::new(Method::GET, "/v1/events").query(options)?).await
+async fn connect(client: &Client, options: &WatchOptions) -> Result<Box<Events>> {
+    Events::open(client, Route::new(Method::GET, "/v1/events").query(options)?).await.map(Box::new)
 }
 
 enum State {
-    Connected(Events),
+    Connected(Box<Events>),
     Lost,
     Refused,
 }
@@ -130,10 +130,10 @@ impl Watch {
     async fn take(&mut self, event: Event) {
         match &event {
             Event::Status { status, .. } if !self.is_news(status) => return,
-            Event::Deleted(Deleted { name, id, .. }) | Event::Unselected { name, id } => {
-                if self.shown.get(name).is_some_and(|shown| shown.id == *id) {
-                    self.shown.remove(name);
-                }
+            Event::Deleted(Deleted { name, id, .. }) | Event::Unselected { name, id }
+                if self.shown.get(name).is_some_and(|shown| shown.id == *id) =>
+            {
+                self.shown.remove(name);
             }
             Event::Synced => match self.settle_doubts().await {
                 Ok(()) => (self.is_blind, self.delay) = (false, FIRST_DELAY),

@@ -43,7 +43,7 @@ pub(super) fn special(setup: &Setup) -> Result<serde_json::Map<String, Value>> {
     }
     let keys = [
         ("state", (setup.state != 0).then(|| json!(setup.state))),
-        ("witness", (!setup.witness).then(|| json!(false))),
+        ("witness", (!setup.witness).then_some(Value::Bool(false))),
         ("owner", setup.owner.as_ref().map(|owner| json!(owner))),
         ("credentials", (!setup.credentials.is_empty()).then(|| json!(setup.credentials))),
         ("docker_config", setup.docker_config.as_ref().map(|path| json!(path))),
