@@ -1,5 +1,6 @@
 /** Running commands: to their end, in a session, or detached. */
 
+import { Readable } from "node:stream";
 import { InvalidInputError } from "./errors.js";
 import { type ExecOutput, fromBase64, withBytes } from "./output.js";
 import { Process } from "./process.js";
@@ -64,8 +65,12 @@ async function execInSession(
   input: ByteSource,
   { signal, ...options }: SpawnOptions,
 ): Promise<ExecOutput> {
+  // An error from before the first read would end this process. That read still throws it.
+  const stream = input instanceof Readable ? input.on("error", () => {}) : undefined;
+  if (signal?.aborted) stream?.destroy();
   signal?.throwIfAborted();
   const starting = spawn(target, command, { ...options, stdin: true });
+  starting.catch(() => stream?.destroy());
   const finishing = starting.then((process) => process.communicate(input));
   return abandonable(finishing, signal, async () => (await starting).kill());
 }

@@ -77,7 +77,7 @@ function pause(milliseconds: number, signal: AbortSignal | undefined): Promise<u
 
 /** What the caller has been told, by name. It turns each connection's fresh start into changes. */
 class View {
-  readonly #told = new Map<string, { id: string; revision: number }>();
+  readonly #told = new Map<string, { id: string; revision: number; phase: string }>();
   readonly #transport: Transport;
   readonly #options: WatchOptions;
 
@@ -91,12 +91,15 @@ class View {
     for await (const sent of stream) {
       switch (sent.event) {
         case "status": {
-          const { name, id, revision } = sent.status;
+          const { name, id, revision, phase } = sent.status;
           const told = this.#told.get(name);
-          missing.delete(name);
-          if (told?.id === id && told.revision >= revision) break;
+          // A record that cannot be read becomes `unknown` under the revision that it had.
+          const isOld =
+            told?.id === id &&
+            (told.revision > revision || (told.revision === revision && told.phase === phase));
+          if (missing.delete(name) && isOld) break;
           if (told && told.id !== id) yield { event: "deleted", name, id: told.id };
-          this.#told.set(name, { id, revision });
+          this.#told.set(name, { id, revision, phase });
           yield sent;
           break;
         }

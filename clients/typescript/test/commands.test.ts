@@ -1,6 +1,7 @@
 import assert from "node:assert/strict";
 import { createHash, randomBytes } from "node:crypto";
 import { once } from "node:events";
+import { createReadStream } from "node:fs";
 import { Readable } from "node:stream";
 import { buffer, text } from "node:stream/consumers";
 import { pipeline } from "node:stream/promises";
@@ -80,6 +81,11 @@ describe("exec", () => {
     }
     await assert.rejects(box.exec("cat; touch /tmp/whole", { input: input() }), failure);
     await assert.rejects(box.files.stat("/tmp/whole"), { kind: "path_not_found" });
+  });
+
+  test("fails with the error of an input that breaks before the command has started", async () => {
+    const input = createReadStream("/no/such/file");
+    await assert.rejects(box.exec(["cat"], { input }), { code: "ENOENT" });
   });
 
   test("kills the command if it is aborted while its input streams", async () => {

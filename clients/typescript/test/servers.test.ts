@@ -1,8 +1,9 @@
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
-import { writeFileSync } from "node:fs";
+import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { describe, type TestContext, test } from "node:test";
+import { setImmediate } from "node:timers/promises";
 import { Client, NotFoundError, PermissionDeniedError, type WatchEvent } from "sandbox-driver";
 import { client, collect, folder, image, running, serve, textOf, unique, until, withEnv } from "./support.js";
 
@@ -13,6 +14,17 @@ function tokenFile(t: TestContext, content: string): string {
   const path = join(folder(t), "tokens");
   writeFileSync(path, content, { mode: 0o600 });
   return path;
+}
+
+/** A signal stops each thread in its own time. One that ends meanwhile has no file. */
+function isStopped(pid: number | undefined): boolean {
+  const state = (thread: string) => readFileSync(`/proc/${pid}/task/${thread}/stat`, "utf8");
+  const threads = readdirSync(`/proc/${pid}/task`);
+  try {
+    return threads.every((thread) => state(thread).includes(") T "));
+  } catch {
+    return false;
+  }
 }
 
 describe("a server of the test's own", { concurrency: 2 }, () => {
@@ -100,6 +112,7 @@ describe("a server of the test's own", { concurrency: 2 }, () => {
     const server = await serve(t, "--listen", `unix://${join(folder(t), "s")}`);
     await using made = await client.create({ image });
     server.process.kill("SIGSTOP");
+    while (!isStopped(server.process.pid)) await setImmediate();
     const box = new Client({ url: server.url, token: "", silenceTimeout: 200 }).sandbox(made);
     const silent = { kind: "unreachable", message: /no sign of life/ };
     await Promise.all([

@@ -51,6 +51,18 @@ describe("a watch", { concurrency: true }, () => {
     await events.return();
   });
 
+  test("gives a change that keeps its revision, also after a lost connection", async (t) => {
+    const [running, unknown] = [statusEvent("web", "1", 5), statusEvent("web", "1", 5, { phase: "unknown" })];
+    const { client } = await script(t, [
+      (response) => send(response, running, unknown).end(),
+      (response) => send(response, running, synced),
+    ]);
+    const events = client.watch();
+    const seen = (await until(events, isSynced)).map((event) => event.status?.phase ?? event.event);
+    await events.return();
+    assert.deepEqual(seen, ["running", "unknown", "blind", "running", "synced"]);
+  });
+
   test("under a selector asks whether a missing sandbox is gone, and never guesses", async (t) => {
     const { client } = await script(t, [
       (response) => send(response, statusEvent("a", "1", 1), statusEvent("b", "2", 1), synced).end(),

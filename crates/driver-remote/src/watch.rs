@@ -6,7 +6,8 @@ use std::time::Duration;
 use futures::{StreamExt, stream};
 use hyper::Method;
 use sandbox_driver_api::{
-    Deleted, Error, ErrorKind, Event, Result, SandboxId, Status, WatchOptions, WatchStream, excerpt,
+    Deleted, Error, ErrorKind, Event, Phase, Result, SandboxId, Status, WatchOptions, WatchStream,
+    excerpt,
 };
 use sandbox_driver_wire::WatchEvent;
 use serde::Deserialize;
@@ -53,6 +54,8 @@ enum State {
 struct Shown {
     id: SandboxId,
     revision: u64,
+    /// A record that cannot be read becomes `unknown` under the revision that it had.
+    phase: Phase,
     /// Whether this connection has yet to say that it still exists.
     is_in_doubt: bool,
 }
@@ -145,13 +148,21 @@ impl Watch {
     }
 
     fn is_news(&mut self, status: &Status) -> bool {
-        let now = Shown { id: status.id.clone(), revision: status.revision, is_in_doubt: false };
+        let now = Shown {
+            id: status.id.clone(),
+            revision: status.revision,
+            phase: status.phase,
+            is_in_doubt: false,
+        };
         match self.shown.get_mut(&status.name) {
             Some(shown) if shown.id == now.id => {
                 // A live connection's own order is not to be second-guessed.
                 let was_in_doubt = std::mem::replace(&mut shown.is_in_doubt, false);
-                let is_news = !was_in_doubt || now.revision > shown.revision;
-                shown.revision = shown.revision.max(now.revision);
+                let is_same = (now.revision, now.phase) == (shown.revision, shown.phase);
+                let is_news = !was_in_doubt || now.revision >= shown.revision && !is_same;
+                if is_news {
+                    *shown = now;
+                }
                 is_news
             }
             _ => {

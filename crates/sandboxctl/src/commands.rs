@@ -320,7 +320,13 @@ async fn remove(target: &Target, remove: Remove, output: Output) -> Result<()> {
         });
     }
     if remove.all && outcome.is_ok() {
-        driver.gc(GcOptions::default()).await?;
+        match driver.gc(GcOptions::default()).await {
+            // A server leaves that to its operator.
+            Err(error)
+                if error.kind() == ErrorKind::PermissionDenied
+                    && target.local_config()?.is_none() => {}
+            cleared => _ = cleared?,
+        }
     }
     outcome
 }

@@ -77,7 +77,7 @@ pub(crate) async fn volumes(testbed: &Testbed) -> Result<()> {
                      sandboxctl run --name web -v theirs:/data $IMAGE >/dev/null
                      sandboxctl exec web sh -c \"ls /data; touch /data/$token\"
                  done
-                 export SANDBOX_TOKEN=first; sandboxctl rm web
+                 export SANDBOX_TOKEN=first; sandboxctl rm --all
                  sandboxctl run --name again -v theirs:/data $IMAGE >/dev/null
                  sandboxctl exec again ls /data",
                 "web\nfirst",
