@@ -76,6 +76,10 @@ class Reply:
     headers: Mapping[str, str] = field(default_factory=dict)
 
 
+def failure(kind: str) -> Reply:
+    return Reply(500, {"error": {"kind": kind, "message": f"it fails with {kind}"}})
+
+
 def events(*bodies: object) -> Reply:
     """An event stream that ends after these."""
     text = "".join(f": hello\r\n\r\ndata: {json.dumps(b, ensure_ascii=False)}\n\n" for b in bodies)

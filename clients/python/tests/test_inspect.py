@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -15,7 +16,7 @@ import sandbox_driver as sd
 from sandbox_driver import Client
 from sandbox_driver.inspect import SandboxDiedError
 from sandbox_driver.inspect import SandboxDriverEnvironment as Provider
-from support import image, unique
+from support import Reply, failure, image, scripted, status_json, unique
 
 pytestmark = pytest.mark.anyio
 
@@ -144,6 +145,45 @@ async def test_what_a_sample_leaves_is_cleaned_up_by_the_task_or_by_name(
     await Provider.cli_cleanup(name)
     with pytest.raises(sd.NotFoundError):
         client.status(name)
+
+
+async def test_a_sample_that_fails_to_start_deletes_what_the_server_has_kept(
+    monkeypatch: pytest.MonkeyPatch,
+) -> None:
+    replies = [failure("timeout"), Reply(200, {"name": "any", "id": "1"})]
+    with scripted(lambda _: replies.pop(0)) as server:
+        monkeypatch.setenv("SANDBOX_RUNTIME", server.url)
+        with pytest.raises(sd.TimedOutError, match=r"with timeout$"):
+            await Provider.sample_init("test", "busybox", {})
+    assert re.fullmatch(r"DELETE /v1/sandboxes/inspect-\w+\?volumes=true", server.requests[-1])
+
+
+async def test_a_cleanup_gets_past_sandboxes_that_are_gone_or_fail(
+    monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str]
+) -> None:
+    names = ["gone", "reborn", "store", "runtime", "last"]
+
+    def answer(request: str) -> Reply:
+        method, path = request.partition("?")[0].split()
+        if path == "/v1/sandboxes":
+            return Reply(200, [status_json(name) for name in names])
+        name = path.split("/")[3]
+        if name == "gone":
+            return failure("not_found")
+        if method == "DELETE" and name != "last":
+            return failure(name)
+        status = status_json(name, id="2" if name == "reborn" else "1")
+        return Reply(200, {} if path.endswith("/spec") else status)
+
+    with scripted(answer) as server:
+        monkeypatch.setenv("SANDBOX_RUNTIME", server.url)
+        with pytest.raises(sd.StoreError):
+            await Provider.cli_cleanup(None)
+    assert capsys.readouterr().out.splitlines() == [
+        "Cannot delete the sandbox store: it fails with store",
+        "Cannot delete the sandbox runtime: it fails with runtime",
+        "Deleted the sandbox last",
+    ]
 
 
 async def test_a_bad_config_fails_the_task_before_any_sample(tmp_path: Path) -> None:

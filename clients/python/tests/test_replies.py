@@ -8,13 +8,14 @@ import pickle
 from collections.abc import Callable
 from datetime import datetime, timezone
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 import sandbox_driver as sd
 from sandbox_driver import Client, Status
-from support import ROOT, Reply, events, exit_json, scripted, status_json
+from support import ROOT, Reply, events, exit_json, failure, scripted, status_json
 
 WEB = Status.from_json(status_json())
 FOREIGN = {
@@ -53,6 +54,7 @@ def test_a_foreign_reply_says_nothing_about_a_sandbox(reply: Reply | None) -> No
         assert "the sandbox sandbox-" in str(raised.value)
     # No call was sent twice, and no redirect followed.
     changing = [request for request in server.requests if not request.startswith("GET")]
+    assert changing.pop().startswith("DELETE /v1/sandboxes/sandbox-")
     assert len(changing) == sum(changes for _, changes in calls)
 
 
@@ -131,6 +133,75 @@ def test_a_watch_outlives_failures_but_not_a_refusal() -> None:
     assert " ".join(seen) == "Changed Synced Blind Synced Blind Blind Deleted Synced Blind"
 
 
+SYNCED = {"event": "synced"}
+
+
+def changed(name: str = "web", **fields: Any) -> dict[str, Any]:
+    return {"event": "status", "status": status_json(name, **fields)}
+
+
+def watched(*replies: Reply, selector: str | None = None) -> list[str]:
+    """What a watch makes of these replies, without the `Blind` at the end of each stream."""
+    left, seen = [*replies, Reply(401)], []
+    with (
+        scripted(lambda _: left.pop(0)) as server,
+        Client(server.url) as client,
+        pytest.raises(sd.PermissionDeniedError),
+    ):
+        for event in client.watch(selector=selector):
+            if isinstance(event, sd.Changed):
+                seen.append(f"{event.status.name} {event.status.revision} {event.status.phase}")
+            elif not isinstance(event, sd.Blind):
+                seen.append(f"{type(event).__name__} {getattr(event, 'name', '')}".strip())
+    return seen
+
+
+def test_a_watch_skips_only_what_a_new_connection_repeats() -> None:
+    running, unknown = changed(revision=2), changed(revision=2, phase="unknown")
+    assert watched(
+        events(running, SYNCED, unknown, unknown),
+        events(unknown, SYNCED),
+        events(changed(revision=1), SYNCED),
+        events(running, SYNCED),
+    ) == [
+        *("web 2 running", "Synced", "web 2 unknown", "web 2 unknown"),
+        *("Synced", "Synced"),
+        *("web 2 running", "Synced"),
+    ]
+
+
+def test_an_unreadable_status_costs_no_other_event_and_is_no_deletion() -> None:
+    assert watched(
+        events(changed(), SYNCED),
+        events(changed("a"), changed(exit=5), {"event": "status"}, changed("z"), SYNCED),
+        events(changed("a"), changed(), changed("z"), SYNCED, changed("b"), "no object"),
+    ) == [
+        *("web 1 running", "Synced"),
+        *("a 1 running", "Unreadable web", "Unreadable None", "z 1 running", "Synced"),
+        *("web 1 running", "Synced", "b 1 running"),
+    ]
+
+
+def test_an_unreadable_sandbox_can_leave_a_selection() -> None:
+    replies = events(changed(), SYNCED), events(SYNCED), Reply(200, status_json(exit=5))
+    assert watched(*replies, selector="a")[2:] == ["Unselected web", "Synced"]
+
+
+def test_a_handle_does_not_take_an_unreadable_status_for_a_deletion() -> None:
+    bad = changed(exit=5)
+    replies = [
+        events(bad, SYNCED, changed()),
+        events(bad, SYNCED),
+        events(changed(ready=False), SYNCED, bad, changed(revision=2)),
+    ]
+    with scripted(lambda _: replies.pop(0)) as server, Client(server.url) as client:
+        box = client.sandbox(WEB)
+        assert [status.phase for status in islice(box.watch(), 2)] == ["unknown", "running"]
+        with pytest.raises(sd.UnreachableError, match="cannot read the status of web"):
+            box.wait_ready()
+        assert box.wait_ready().revision == 2
+
+
 @pytest.mark.parametrize(
     ("fields", "comes_back"),
     [
@@ -179,6 +250,46 @@ def test_run_waits_out_a_late_start_and_deletes_what_it_cannot_wait_for() -> Non
         with pytest.raises(sd.UnreachableError):
             client.run("busybox")
     assert server.requests[-1] == "DELETE /v1/sandboxes/web?if_id=1"
+
+
+DELETED = Reply(200, {"name": "any", "id": "1"})
+
+
+@pytest.mark.parametrize(
+    ("name", "replies", "is_named"),
+    [
+        (None, [failure("timeout"), DELETED], False),
+        (None, [failure("timeout"), Reply(200)], False),
+        (None, [failure("timeout"), failure("unreachable")], True),
+        (None, [None, DELETED], False),
+        (None, [None, Reply(200)], True),
+        (None, [failure("start_failed")], False),
+        ("web", [failure("timeout")], True),
+        ("web", [None], True),
+    ],
+)
+def test_a_failed_run_deletes_or_names_what_the_server_may_have_kept(
+    name: str | None, replies: list[Reply | None], is_named: bool
+) -> None:
+    left = list(replies)
+    spec: dict[str, Any] = {"name": name} if name else {}
+    with (
+        scripted(lambda _: left.pop(0)) as server,
+        Client(server.url) as client,
+        pytest.raises(sd.SandboxError) as raised,
+    ):
+        client.run("busybox", **spec)
+    assert len(server.requests) == len(replies)
+    assert raised.value.outcome_unknown == (replies[0] is None)
+    for request in server.requests[1:]:
+        name = request.removeprefix("DELETE /v1/sandboxes/")
+    assert (f"the sandbox {name} may exist" in str(raised.value)) == is_named
+
+
+def test_a_run_that_reaches_no_server_leaves_nothing(socket_path: Path) -> None:
+    with Client(f"http+unix://{socket_path}") as client, pytest.raises(sd.SandboxError) as raised:
+        client.run("busybox")
+    assert raised.value.retryable and "may exist" not in str(raised.value)
 
 
 def test_a_failed_delete_is_raised_unless_it_would_hide_another_exception(

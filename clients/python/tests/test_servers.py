@@ -70,6 +70,7 @@ def until_synced(events: Iterator[sd.Event]) -> list[tuple[str, str]]:
         if isinstance(event, sd.Changed):
             seen.append(("Changed", event.status.id))
         elif not isinstance(event, sd.Blind):
+            assert not isinstance(event, sd.Unreadable)
             seen.append((type(event).__name__, event.id))
     raise AssertionError("the watch has ended")
 

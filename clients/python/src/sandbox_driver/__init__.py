@@ -32,7 +32,7 @@ from .errors import (
     UnsupportedError,
     WrongPhaseError,
 )
-from .events import Blind, Changed, Event, Synced, Unselected
+from .events import Blind, Changed, Event, Synced, Unreadable, Unselected
 from .models import Deleted, ExecResult, Exit, Status
 from .output import ExecOutput, Output, PullProgress
 from .specs import Spec
@@ -75,6 +75,7 @@ __all__ = [
     "Synced",
     "TimedOutError",
     "UnreachableError",
+    "Unreadable",
     "Unselected",
     "UnsupportedError",
     "WrongPhaseError",

@@ -39,6 +39,8 @@ class Session:
         self.replies: dict[int, SandboxError | None] = {}
         self.failure: SandboxError | None = None
         """Why nothing more will come."""
+        self.is_closed = False
+        """Whether the server has answered `close`, and so has read everything before that."""
 
         self._socket = Connection(ConnectionType.CLIENT)
         self._partial = bytearray()
@@ -62,6 +64,21 @@ class Session:
     @property
     def has_unsent_input(self) -> bool:
         return bool(self._input) or self._input_ending != self._eof_sent
+
+    @property
+    def has_input_on_its_way(self) -> bool:
+        """Whether the server has yet to acknowledge input that something may read."""
+        return self._unacknowledged > 0 and self._takes_input
+
+    @property
+    def awaits_input(self) -> bool:
+        """Whether the command would get less than its whole input if the session broke off now."""
+        is_whole = self._input_ending and not self._input and not self._unacknowledged
+        return not is_whole and self._takes_input
+
+    @property
+    def _takes_input(self) -> bool:
+        return not self.input_closed and self.result is None
 
     def send(self, message: dict[str, Any]) -> None:
         """Queues a text message."""
@@ -123,6 +140,8 @@ class Session:
         self._socket.receive_data(data)
         for event in self._socket.events():
             if isinstance(event, events.CloseConnection):
+                # A close that follows an error is the server's own, and answers nothing.
+                self.is_closed = not self.failure and self._socket.state is ConnectionState.CLOSED
                 return False
             if isinstance(event, events.Ping):
                 self._control.append(event.response())

@@ -6,7 +6,7 @@ import io
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -142,6 +142,11 @@ def lost(url: str, cause: Exception, changes: bool) -> UnreachableError:
     return UnreachableError(f"lost the server at {url}: {why}", outcome_unknown=changes)
 
 
+def was_sent(error: SandboxError) -> bool:
+    """Whether a failed call got as far as a connection."""
+    return not isinstance(error.__cause__, _NEVER_SENT)
+
+
 class EventParser:
     """Splits server-sent events. Only CR and LF end a line: U+2028 may stand in JSON as it is."""
 
@@ -149,9 +154,8 @@ class EventParser:
         self._line = bytearray()
         self._data: list[bytes] = []
 
-    def feed(self, chunk: bytes) -> list[dict[str, Any]]:
-        """The events that this chunk completes. Raises `ValueError` if one is no JSON object."""
-        events = []
+    def feed(self, chunk: bytes) -> Iterator[dict[str, Any]]:
+        """The events that this chunk completes. Raises `ValueError` at one that is no object."""
         *ended, rest = chunk.split(b"\n")
         for end in ended:
             line = bytes(self._line + end).removesuffix(b"\r")
@@ -163,6 +167,5 @@ class EventParser:
                 self._data.clear()
                 if not isinstance(event, dict):
                     raise ValueError("an event is not an object")
-                events.append(event)
+                yield event
         self._line += rest
-        return events

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import base64
+import logging
 import os
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
@@ -19,15 +20,27 @@ from ..errors import InvalidInputError, SandboxError, TimedOutError, Unreachable
 from ..models import DetachedCommand, ExecResult
 from ..output import Output
 from .http import AsyncHttp
+from .primitives import uninterrupted
+
+_log = logging.getLogger("sandbox_driver")
 
 _CLOSING_SECONDS = 2
 
 
 @asynccontextmanager
 async def open_channel(
-    endpoint: Endpoint, path: str, query: Mapping[str, Any], request: dict[str, Any] | None = None
+    endpoint: Endpoint,
+    path: str,
+    query: Mapping[str, Any],
+    request: dict[str, Any] | None = None,
+    *,
+    needs_whole_input: bool = False,
 ) -> AsyncGenerator[AsyncChannel]:
-    """Opens a session, and waits until it has started. `request` is its first message."""
+    """Opens a session, and waits until it has started. `request` is its first message.
+
+    The server ends the input when a session closes. With `needs_whole_input`, a command that
+    would take a part for the whole is killed before that.
+    """
     session = Session()
     if request is not None:
         session.send(request)
@@ -46,21 +59,29 @@ async def open_channel(
             raise _wire.foreign(endpoint.url, f"the status {reply.status_code}", False)
         channel = AsyncChannel(session, reply.extensions["network_stream"], endpoint.url)
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(channel.receive_all)
-            tasks.start_soon(channel.send_all)
+            # Shielded, since a kill must get through after the caller's scope is cancelled.
+            receiving, sending = anyio.CancelScope(shield=True), anyio.CancelScope(shield=True)
+            tasks.start_soon(channel.pump, channel.receive_all, receiving)
+            tasks.start_soon(channel.pump, channel.send_all, sending)
             try:
-                await channel.until(lambda: session.started)
-                yield channel
+                try:
+                    await channel.until(lambda: session.started)
+                    yield channel
+                finally:
+                    if needs_whole_input and session.awaits_input and not session.failure:
+                        await uninterrupted(channel.kill_quietly)
+                await channel.close_gently()
             except anyio.get_cancelled_exc_class():
                 raise
             except BaseException as error:
                 # Raised in here, it would reach the caller inside an exception group.
                 failure = error
-            else:
-                await channel.close_gently()
+                if isinstance(error, Exception):
+                    await channel.close_briefly()
             finally:
                 channel.fail(InvalidInputError("the session is closed"))
-                tasks.cancel_scope.cancel()
+                receiving.cancel()
+                sending.cancel()
     if failure is not None:
         raise failure
 
@@ -96,6 +117,16 @@ class AsyncChannel:
                 raise self._session.failure
             await self._changed.wait()
 
+    async def pump(self, work: Callable[[], Awaitable[None]], scope: anyio.CancelScope) -> None:
+        """Runs `receive_all` or `send_all` until `scope` is cancelled."""
+        with scope:
+            try:
+                await work()
+            except anyio.get_cancelled_exc_class():
+                # An event loop that shuts down cancels every task, and no wait may outlast this.
+                self.fail(InvalidInputError("the session is closed"))
+                raise
+
     async def receive_all(self) -> None:
         try:
             while data := await self._stream.read(256 << 10, _wire.SILENCE):
@@ -125,13 +156,32 @@ class AsyncChannel:
         except _wire.NETWORK_ERRORS as error:
             self.fail(_wire.lost(self._url, error, True))
 
+    async def kill_quietly(self) -> None:
+        """Kills the command while an exception is on its way, which a failure must not hide."""
+        try:
+            await self.request({"type": "kill"})
+        except SandboxError as error:
+            if self._session.started:
+                _log.warning("a command may run on with only part of its input: %s", error)
+
     async def close_gently(self) -> None:
         """Waits for the server to close too: a reset could lose input that is on its way."""
+        session = self._session
+        session.close()
+        await self.until(lambda: session.failure or not session.has_input_on_its_way)
+        if session.has_input_on_its_way and not session.is_closed:
+            message = f"the last input may be lost: {session.failure}"
+            raise UnreachableError(message, outcome_unknown=True)
+        await self._linger()
+
+    async def close_briefly(self) -> None:
+        """Like `close_gently`, but it neither holds up nor hides an exception."""
         self._session.close()
-        self._notify()
+        await self._linger()
+
+    async def _linger(self) -> None:
         with anyio.move_on_after(_CLOSING_SECONDS):
-            while not self._session.failure:
-                await self._changed.wait()
+            await self.until(lambda: self._session.failure)
 
     async def write(self, data: bytes, end: bool, wait: bool) -> bool:
         """Queues input and perhaps its end. Says whether anything still reads it."""

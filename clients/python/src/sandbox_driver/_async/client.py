@@ -13,7 +13,7 @@ from typing_extensions import Self, Unpack
 from .._decode import list_of, optional
 from .._endpoint import Endpoint
 from .._spec import resolve
-from .._wire import Duration, given, segment, span
+from .._wire import Duration, given, segment, span, was_sent
 from ..errors import InvalidInputError, SandboxError
 from ..events import Event
 from ..models import Deleted, DriverInfo, Leftover, Status, VolumeInfo
@@ -74,8 +74,16 @@ class AsyncClient:
         """Creates and starts a sandbox. If its command cannot start, it is deleted again.
 
         The keywords are the keys of a spec. Without a `name` it gets a random one.
+
+        After an error that is `retryable` or has `outcome_unknown`, the server may have kept the
+        sandbox. One with a random name is then deleted. The message names one that may be left.
         """
-        box = await self._create({"image": image, "command": command, **spec}, start=True)
+        return await self._run({"image": image, "command": command, **spec})
+
+    async def _run(
+        self, spec: Mapping[str, Any], *, has_random_name: bool = False, volumes: bool = False
+    ) -> AsyncSandbox:
+        box = await self._create(spec, start=True, has_random_name=has_random_name, volumes=volumes)
         if box._first_status.phase == "starting":
             # This server replies before the tasks run, and the caller's next call would fail.
             try:
@@ -95,9 +103,30 @@ class AsyncClient:
         """Like `run`, but it starts nothing."""
         return await self._create({"image": image, "command": command, **spec}, start=False)
 
-    async def _create(self, spec: Mapping[str, Any], start: bool) -> AsyncSandbox:
+    async def _create(
+        self,
+        spec: Mapping[str, Any],
+        *,
+        start: bool,
+        has_random_name: bool = False,
+        volumes: bool = False,
+    ) -> AsyncSandbox:
+        """`volumes` is for the deletion of a sandbox that a failure has left."""
         body = await blocking(lambda: resolve(spec))
+        has_random_name |= "name" not in body
         name = body.setdefault("name", f"sandbox-{secrets.token_hex(6)}")
+
+        async def is_left_after(error: SandboxError) -> bool:
+            if not (error.outcome_unknown or (error.retryable and was_sent(error))):
+                return False
+            if not has_random_name:
+                # A sandbox of that name may be an earlier one, or somebody else's.
+                return True
+            try:
+                # If there is none, a call whose reply was lost may yet make it.
+                return await self.delete(name, volumes=volumes) is None and error.outcome_unknown
+            except SandboxError:
+                return True
 
         async def make() -> AsyncSandbox:
             try:
@@ -105,7 +134,7 @@ class AsyncClient:
                     Status.from_json, "POST", "/v1/sandboxes", {"start": start}, body=body
                 )
             except SandboxError as error:
-                if error.outcome_unknown:
+                if await is_left_after(error):
                     # The caller may not know the name, and has no other way to look for it.
                     error.message += f" (the sandbox {name} may exist)"
                     error.args = (error.message,)

@@ -62,15 +62,20 @@ class AsyncCommands(AsyncHandle):
         """Runs a command, and keeps the first `max_output` bytes of each stream.
 
         A code other than 0 is a result, and so is a timeout. A command that cannot start raises
-        `StartFailedError`.
+        `StartFailedError`. If the call is interrupted, the command runs on with all its input, or
+        is killed if some of that has yet to reach the server.
         """
         data = b"" if input is None else utf8(input)
         if max_output < 0:
             raise InvalidInputError("max_output is below 0")
-        if len(data) > _INLINE_INPUT or max_output != MAX_OUTPUT:
-            async with self.spawn(command, stdin=bool(data), **options) as process:
-                return await process.communicate(data, max_output=max_output)
         request = self._request(command, options)
+        if len(data) > _INLINE_INPUT or max_output != MAX_OUTPUT:
+            path, stdin = f"{self._path}/spawn", bool(data)
+            request |= given({"stdin": stdin})
+            async with open_channel(
+                self._http.endpoint, path, {}, request, needs_whole_input=stdin
+            ) as channel:
+                return await AsyncProcess(channel, stdin).communicate(data, max_output=max_output)
         if data:
             request["input_base64"] = base64.b64encode(data).decode()
         path = f"{self._path}/exec"

@@ -21,7 +21,7 @@ from ..errors import (
     UnreachableError,
     error_from_json,
 )
-from ..events import Blind, Changed, Synced
+from ..events import Blind, Changed, Synced, Unreadable
 from ..models import Deleted, Exit, Stats, Status
 from ..output import Output
 from ..specs import Spec
@@ -108,13 +108,18 @@ class AsyncHandle:
     async def watch(self) -> AsyncGenerator[Status]:
         """Its status now and at each change, until it is deleted.
 
-        While the server cannot be asked, the phase is `unknown` and a condition says why.
+        While the server cannot be asked, or its answer cannot be read, the phase is `unknown` and
+        a condition says why.
         """
         last, is_listed, is_blind = self._first_status, False, False
         async with aclosing(watch(self._http, self.name, None)) as events:
             async for event in events:
                 if isinstance(event, Changed) and event.status.id == self.id:
                     last, is_listed = event.status, True
+                    if not is_blind:
+                        yield last
+                elif isinstance(event, Unreadable):
+                    last, is_listed = _verdicts.unknown(last, event.error), True
                     if not is_blind:
                         yield last
                 elif isinstance(event, Blind) and not is_blind:
@@ -137,7 +142,7 @@ class AsyncHandle:
         Raises `TimedOutError` after `timeout` seconds, and `NotFoundError` if it is deleted.
         """
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        seen, blind = None, ""
+        seen, blind, unreadable = None, "", ""
         async with aclosing(watch(self._http, self.name, None)) as events:
             while time.monotonic() < deadline:
                 try:
@@ -148,9 +153,13 @@ class AsyncHandle:
                         raise
                     break
                 if isinstance(event, Changed) and event.status.id == self.id:
-                    seen, found = event.status, verdict(event.status)
+                    seen, found, unreadable = event.status, verdict(event.status), ""
                     if found is not None and found is not False:
                         return found
+                elif isinstance(event, Unreadable):
+                    if seen is None:
+                        raise event.error
+                    unreadable = f"; {event.error}"
                 elif isinstance(event, Blind) and time.monotonic() < deadline:
                     blind = f"; the watch fails: {event.error}"
                 elif isinstance(event, Synced) and seen:
@@ -161,7 +170,7 @@ class AsyncHandle:
                     raise NotFoundError(f"the sandbox {self.name} has been deleted")
         state = _verdicts.describe(seen) if seen else "unknown"
         raise TimedOutError(
-            f"gave up waiting for {self.name} after {timeout} s: it is {state}{blind}"
+            f"gave up waiting for {self.name} after {timeout} s: it is {state}{unreadable}{blind}"
         )
 
     async def wait_ready(self, timeout: float | None = 60) -> Status:

@@ -124,12 +124,11 @@ class AsyncHttp:
         parser, changes = _wire.EventParser(), reply.request.method != "GET"
         async for chunk in reply.aiter_bytes():
             try:
-                found = [read(event) for event in parser.feed(chunk)]
+                for body in parser.feed(chunk):
+                    if (event := read(body)) is not None:
+                        yield event
             except MALFORMED as error:
                 raise _wire.foreign(self.endpoint.url, "a malformed event", changes) from error
-            for event in found:
-                if event is not None:
-                    yield event
 
 
 async def _start_of(reply: httpx.Response) -> bytes:

@@ -10,7 +10,7 @@ from .. import _deadline
 from .._wire import SILENCE, segment
 from ..errors import NotFoundError, SandboxError, UnreachableError
 from ..events import Blind, Event, Reported, Synced, Unselected, event_from_json
-from ..models import Deleted, Status
+from ..models import Deleted
 from .http import AsyncHttp
 from .primitives import sleep
 
@@ -53,7 +53,7 @@ async def _fate(http: AsyncHttp, name: str, id: str, selector: str | None) -> De
     if selector:
         try:
             path = f"/v1/sandboxes/{segment('sandbox name', name)}"
-            if (await http.call(Status.from_json, "GET", path)).id == id:
+            if await http.call(lambda status: status["id"], "GET", path) == id:
                 return Unselected(name, id)
         except NotFoundError:
             pass

@@ -23,18 +23,27 @@ T = TypeVar("T")
 
 @contextmanager
 def open_channel(
-    endpoint: Endpoint, path: str, query: Mapping[str, Any], request: dict[str, Any] | None = None
+    endpoint: Endpoint,
+    path: str,
+    query: Mapping[str, Any],
+    request: dict[str, Any] | None = None,
+    *,
+    needs_whole_input: bool = False,
 ) -> Generator[Channel]:
     """Opens a session, and waits until it has started. `request` is its first message."""
     with start_blocking_portal() as portal:
-        opening = channel.open_channel(endpoint, path, query, request)
+        opening = channel.open_channel(
+            endpoint, path, query, request, needs_whole_input=needs_whole_input
+        )
         opened = portal.wrap_async_context_manager(opening)
         inner = opened.__enter__()
         try:
             yield Channel(inner, portal)
-        finally:
+        except BaseException:
             # The caller's exception stays here: a `KeyboardInterrupt` would stop the event loop.
-            opened.__exit__(None, None, None)
+            opened.__exit__(Exception, Exception("the block has failed"), None)
+            raise
+        opened.__exit__(None, None, None)
 
 
 class Channel:

@@ -14,7 +14,7 @@ from typing_extensions import Self, Unpack
 from .._decode import list_of, optional
 from .._endpoint import Endpoint
 from .._spec import resolve
-from .._wire import Duration, given, segment, span
+from .._wire import Duration, given, segment, span, was_sent
 from ..errors import InvalidInputError, SandboxError
 from ..events import Event
 from ..models import Deleted, DriverInfo, Leftover, Status, VolumeInfo
@@ -74,8 +74,16 @@ class Client:
         """Creates and starts a sandbox. If its command cannot start, it is deleted again.
 
         The keywords are the keys of a spec. Without a `name` it gets a random one.
+
+        After an error that is `retryable` or has `outcome_unknown`, the server may have kept the
+        sandbox. One with a random name is then deleted. The message names one that may be left.
         """
-        box = self._create({"image": image, "command": command, **spec}, start=True)
+        return self._run({"image": image, "command": command, **spec})
+
+    def _run(
+        self, spec: Mapping[str, Any], *, has_random_name: bool = False, volumes: bool = False
+    ) -> Sandbox:
+        box = self._create(spec, start=True, has_random_name=has_random_name, volumes=volumes)
         if box._first_status.phase == "starting":
             # This server replies before the tasks run, and the caller's next call would fail.
             try:
@@ -94,9 +102,30 @@ class Client:
         """Like `run`, but it starts nothing."""
         return self._create({"image": image, "command": command, **spec}, start=False)
 
-    def _create(self, spec: Mapping[str, Any], start: bool) -> Sandbox:
+    def _create(
+        self,
+        spec: Mapping[str, Any],
+        *,
+        start: bool,
+        has_random_name: bool = False,
+        volumes: bool = False,
+    ) -> Sandbox:
+        """`volumes` is for the deletion of a sandbox that a failure has left."""
         body = blocking(lambda: resolve(spec))
+        has_random_name |= "name" not in body
         name = body.setdefault("name", f"sandbox-{secrets.token_hex(6)}")
+
+        def is_left_after(error: SandboxError) -> bool:
+            if not (error.outcome_unknown or (error.retryable and was_sent(error))):
+                return False
+            if not has_random_name:
+                # A sandbox of that name may be an earlier one, or somebody else's.
+                return True
+            try:
+                # If there is none, a call whose reply was lost may yet make it.
+                return self.delete(name, volumes=volumes) is None and error.outcome_unknown
+            except SandboxError:
+                return True
 
         def make() -> Sandbox:
             try:
@@ -104,7 +133,7 @@ class Client:
                     Status.from_json, "POST", "/v1/sandboxes", {"start": start}, body=body
                 )
             except SandboxError as error:
-                if error.outcome_unknown:
+                if is_left_after(error):
                     # The caller may not know the name, and has no other way to look for it.
                     error.message += f" (the sandbox {name} may exist)"
                     error.args = (error.message,)

@@ -22,7 +22,7 @@ from ..errors import (
     UnreachableError,
     error_from_json,
 )
-from ..events import Blind, Changed, Synced
+from ..events import Blind, Changed, Synced, Unreadable
 from ..models import Deleted, Exit, Stats, Status
 from ..output import Output
 from ..specs import Spec
@@ -109,13 +109,18 @@ class Handle:
     def watch(self) -> Generator[Status]:
         """Its status now and at each change, until it is deleted.
 
-        While the server cannot be asked, the phase is `unknown` and a condition says why.
+        While the server cannot be asked, or its answer cannot be read, the phase is `unknown` and
+        a condition says why.
         """
         last, is_listed, is_blind = self._first_status, False, False
         with closing(watch(self._http, self.name, None)) as events:
             for event in events:
                 if isinstance(event, Changed) and event.status.id == self.id:
                     last, is_listed = event.status, True
+                    if not is_blind:
+                        yield last
+                elif isinstance(event, Unreadable):
+                    last, is_listed = _verdicts.unknown(last, event.error), True
                     if not is_blind:
                         yield last
                 elif isinstance(event, Blind) and not is_blind:
@@ -136,7 +141,7 @@ class Handle:
         Raises `TimedOutError` after `timeout` seconds, and `NotFoundError` if it is deleted.
         """
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        seen, blind = None, ""
+        seen, blind, unreadable = None, "", ""
         with closing(watch(self._http, self.name, None)) as events:
             while time.monotonic() < deadline:
                 try:
@@ -147,9 +152,13 @@ class Handle:
                         raise
                     break
                 if isinstance(event, Changed) and event.status.id == self.id:
-                    seen, found = event.status, verdict(event.status)
+                    seen, found, unreadable = event.status, verdict(event.status), ""
                     if found is not None and found is not False:
                         return found
+                elif isinstance(event, Unreadable):
+                    if seen is None:
+                        raise event.error
+                    unreadable = f"; {event.error}"
                 elif isinstance(event, Blind) and time.monotonic() < deadline:
                     blind = f"; the watch fails: {event.error}"
                 elif isinstance(event, Synced) and seen:
@@ -160,7 +169,7 @@ class Handle:
                     raise NotFoundError(f"the sandbox {self.name} has been deleted")
         state = _verdicts.describe(seen) if seen else "unknown"
         raise TimedOutError(
-            f"gave up waiting for {self.name} after {timeout} s: it is {state}{blind}"
+            f"gave up waiting for {self.name} after {timeout} s: it is {state}{unreadable}{blind}"
         )
 
     def wait_ready(self, timeout: float | None = 60) -> Status:

@@ -125,12 +125,11 @@ class Http:
         parser, changes = _wire.EventParser(), reply.request.method != "GET"
         for chunk in reply.iter_bytes():
             try:
-                found = [read(event) for event in parser.feed(chunk)]
+                for body in parser.feed(chunk):
+                    if (event := read(body)) is not None:
+                        yield event
             except MALFORMED as error:
                 raise _wire.foreign(self.endpoint.url, "a malformed event", changes) from error
-            for event in found:
-                if event is not None:
-                    yield event
 
 
 def _start_of(reply: httpx.Response) -> bytes:

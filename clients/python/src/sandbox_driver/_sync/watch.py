@@ -11,7 +11,7 @@ from .. import _deadline
 from .._wire import SILENCE, segment
 from ..errors import NotFoundError, SandboxError, UnreachableError
 from ..events import Blind, Event, Reported, Synced, Unselected, event_from_json
-from ..models import Deleted, Status
+from ..models import Deleted
 from .http import Http
 from .primitives import sleep
 
@@ -54,7 +54,7 @@ def _fate(http: Http, name: str, id: str, selector: str | None) -> Deleted | Uns
     if selector:
         try:
             path = f"/v1/sandboxes/{segment('sandbox name', name)}"
-            if (http.call(Status.from_json, "GET", path)).id == id:
+            if http.call(lambda status: status["id"], "GET", path) == id:
                 return Unselected(name, id)
         except NotFoundError:
             pass

@@ -27,7 +27,14 @@ from inspect_ai.util import (
 from .._async.client import AsyncClient
 from .._async.primitives import uninterrupted
 from .._async.sandbox import AsyncSandbox
-from ..errors import InvalidInputError, SandboxError, StartFailedError, WrongPhaseError
+from ..errors import (
+    ConflictError,
+    InvalidInputError,
+    NotFoundError,
+    SandboxError,
+    StartFailedError,
+    WrongPhaseError,
+)
 from ..output import MAX_OUTPUT
 from .config import LABEL, names_volumes, read_config, sample_spec
 from .death import SandboxDiedError, end_of, explain, find_death
@@ -69,6 +76,20 @@ class _Sample:
 _samples: set[_Sample] = set()
 
 
+async def _delete(box: AsyncSandbox) -> bool:
+    """Deletes a sample's sandbox, and says whether it was still there."""
+    try:
+        spec = await box.spec()
+    except NotFoundError:
+        return False
+    except ConflictError as error:
+        if error.retryable:
+            raise
+        # The name is another sandbox's by now.
+        return False
+    return await box.delete(volumes=not names_volumes(spec)) is not None
+
+
 @sandboxenv(name="sandbox-driver")
 class SandboxDriverEnvironment(SandboxEnvironment):
     """One workload container of a sample's sandbox."""
@@ -100,12 +121,13 @@ class SandboxDriverEnvironment(SandboxEnvironment):
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
         spec, client = sample_spec(task_name, config), AsyncClient()
+        keeps_volumes = names_volumes(spec)
         try:
-            box = await client.run(**spec)
+            box = await client._run(spec, has_random_name=True, volumes=not keeps_volumes)
         except BaseException:
             await uninterrupted(client.aclose)
             raise
-        sample = _Sample(config, client, box, names_volumes(spec))
+        sample = _Sample(config, client, box, keeps_volumes)
         _samples.add(sample)
         try:
             return await cls._environments(sample)
@@ -176,10 +198,16 @@ class SandboxDriverEnvironment(SandboxEnvironment):
             found = [each for each in await client.list(LABEL) if id in (None, each.name)]
             if id is not None and not found:
                 raise InvalidInputError(f"Inspect has no sandbox named {id!r}")
+            failure = None
             for status in found:
-                box = client.sandbox(status)
-                await box.delete(volumes=not names_volumes(await box.spec()))
-                print(f"Deleted the sandbox {status.name}")
+                try:
+                    if await _delete(client.sandbox(status)):
+                        print(f"Deleted the sandbox {status.name}")
+                except SandboxError as error:
+                    print(f"Cannot delete the sandbox {status.name}: {error}")
+                    failure = failure or error
+            if failure:
+                raise failure
 
     async def connection(self, *, user: str | None = None) -> SandboxConnection:
         status = await self.sandbox.status()
