@@ -8,6 +8,7 @@ use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use futures::{StreamExt, stream};
 use sandbox_driver_api::{ByteSize, ErrorKind, Reader};
+use tokio::runtime::Handle;
 use tokio_util::io::StreamReader;
 
 use crate::call::Call;
@@ -27,6 +28,8 @@ pub(crate) struct Upload {
     stall: Duration,
     /// The client sends nothing until the first read has asked it to.
     is_held_back: bool,
+    /// A driver may drop it on a thread of its own.
+    tokio: Handle,
 }
 
 impl Upload {
@@ -35,7 +38,8 @@ impl Upload {
         let is_held_back = request.headers().contains_key(header::EXPECT);
         let size = request.body().size_hint().exact();
         let pieces = Some(request.into_body().into_data_stream());
-        let upload = Self { pieces, size, limit, read: 0, stall, is_held_back };
+        let upload =
+            Self { pieces, size, limit, read: 0, stall, is_held_back, tokio: Handle::current() };
         upload.check(size.unwrap_or(0)).map(|()| upload)
     }
 
@@ -95,11 +99,9 @@ impl Upload {
 
 impl Drop for Upload {
     fn drop(&mut self) {
-        if let Some(mut rest) = self.pieces.take().filter(|_| !self.is_held_back)
-            && let Ok(tokio) = tokio::runtime::Handle::try_current()
-        {
+        if let Some(mut rest) = self.pieces.take().filter(|_| !self.is_held_back) {
             let drain = async move { while let Some(Ok(_)) = rest.next().await {} };
-            tokio.spawn(async { tokio::time::timeout(LINGER, drain).await });
+            self.tokio.spawn(async { tokio::time::timeout(LINGER, drain).await });
         }
     }
 }

@@ -87,6 +87,7 @@ played! {
             if folder == "/late" {
                 // It fails while it waits for more.
                 while futures::FutureExt::now_or_never(archive.read(&mut [0; 1 << 10])).is_some() {}
+                std::thread::spawn(move || drop(archive)).join().ok();
             }
             Err(Error::new(ErrorKind::PathNotFound, "there is no such folder"))
         }
