@@ -11,7 +11,8 @@ fn no_crate_of_the_workspace_has_a_circle() {
     let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
     let mut found = Vec::new();
     for group in ["crates", "examples"] {
-        for package in workspace.join(group).read_dir().unwrap().map(Result::unwrap) {
+        let folders = workspace.join(group).read_dir().unwrap().map(Result::unwrap);
+        for package in folders.filter(|folder| folder.path().join("Cargo.toml").exists()) {
             let roots = ["src/lib.rs", "src/main.rs", "program/main.rs"];
             let mut roots = roots.map(|root| package.path().join(root)).to_vec();
             roots.retain(|root| root.exists());

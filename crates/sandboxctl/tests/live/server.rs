@@ -98,7 +98,7 @@ pub(crate) async fn fault_program(testbed: &Testbed) -> Result<()> {
         let mut suite = ctl.beside("sandboxctl");
         suite.args(["--json", "conformance", "--backend", "remote", "--runtime", &ctl.url]);
         suite.args(filters.split(' ').flat_map(|filter| ["--filter", filter]));
-        let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples");
+        let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples/faults");
         suite
             .arg("--fault-program")
             .arg(examples.join(program))
