@@ -22,8 +22,10 @@ ARGS ?=
 conformance: setup build
 	$(AS_ROOT) $(SANDBOXCTL) conformance $(or $(ARGS),--filter lifecycle)
 
-## Everything.
-test: setup lint features unit live suite old-kernel clients api-test
+## Everything. `unit` builds sandboxctl too, and `features` uses the CPU that the live tests leave idle.
+test: setup lint unit
+	printf '%s\n' features 'live suite old-kernel clients api-test' | \
+		xargs -P 2 -L 1 $(MAKE) --no-print-directory --assume-old=build --assume-old=client-tools
 
 setup:
 	@scripts/setup
@@ -42,8 +44,9 @@ lint: client-tools
 	shellcheck .ci/run scripts/* clients/*/check crates/*/src/*.sh
 
 ## Each cargo feature alone and none, the builds that need no protoc, and the smallest one's size.
+## It builds in a folder of its own, so that it holds no lock that the tests wait for.
 features:
-	CARGO="$(CARGO)" scripts/check-features
+	CARGO="$(CARGO)" CARGO_TARGET_DIR=$(abspath $(TARGET))/features CARGO_INCREMENTAL=0 nice -n 19 scripts/check-features
 
 ## The libraries' public API against the last release. It installs cargo-semver-checks if need be.
 semver:
