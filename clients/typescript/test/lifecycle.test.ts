@@ -164,17 +164,22 @@ describe("a sandbox's life", { concurrency: 3 }, () => {
   });
 
   test("logs have both streams, exact bytes and times, and can be followed", async (t) => {
-    const script = "echo one; echo two >&2; mkfifo /go; cat /go; printf '\\377\\n'";
+    // The workload stays, since its end could take the guest away before the command below is answered.
+    const script = "echo one; echo two >&2; mkfifo /go; cat /go; printf '\\377\\n'; exec sleep 3600";
     const box = await running(t, { command: ["sh", "-c", script] });
-    const followed = box.logs({ follow: true });
-    await until(followed, ({ text }) => text.includes("one"));
-    await box.commands.start("until [ -p /go ]; do :; done; echo three > /go");
-    assert.match(await textOf(followed), /three\n\ufffd\n/);
+    const log = box.logs({ follow: true });
+    const followed = await until(log, ({ text }) => text.includes("one"));
+    await box.exec("until [ -p /go ]; do :; done; echo three > /go");
+    followed.push(...(await until(log, ({ data }) => data.includes(0xff))));
+    await box.stop({ grace: 0 });
+    followed.push(...(await collect(log)));
     const all = await collect(box.logs({ timestamps: true, since: new Date(0) }));
-    const bytes = (stream: string) =>
-      Buffer.concat(all.filter((piece) => piece.stream === stream).map(({ data }) => data));
-    assert.deepEqual(bytes("stdout"), Buffer.from("one\nthree\n\xff\n", "latin1"));
-    assert.equal(bytes("stderr").toString(), "two\n");
+    for (const pieces of [followed, all]) {
+      const bytes = (stream: string) =>
+        Buffer.concat(pieces.filter((piece) => piece.stream === stream).map(({ data }) => data));
+      assert.deepEqual(bytes("stdout"), Buffer.from("one\nthree\n\xff\n", "latin1"));
+      assert.equal(bytes("stderr").toString(), "two\n");
+    }
     assert.ok(all.every(({ time }) => Date.parse(time ?? "") > 0));
     assert.equal((await textOf(box.logs({ tail: 1 }))).split("\n").length, 2);
   });
