@@ -173,6 +173,8 @@ describe("a sandbox's life", { concurrency: 3 }, () => {
     followed.push(...(await until(log, ({ data }) => data.includes(0xff))));
     await box.stop({ grace: 0 });
     followed.push(...(await collect(log)));
+    const printed = followed.filter(({ stream }) => stream === "stdout").map(({ text }) => text);
+    assert.equal(printed.join(""), "one\nthree\n\ufffd\n");
     const all = await collect(box.logs({ timestamps: true, since: new Date(0) }));
     for (const pieces of [followed, all]) {
       const bytes = (stream: string) =>
