@@ -52,12 +52,12 @@ export async function waitReady(box: Sandbox, options: WaitOptions): Promise<Sta
   throw new WrongPhaseError(`${box.name} is ${status.phase}${cause}${conditions(status)}`);
 }
 
-/** Waits for the end of the current run, or of the first if it has never been started. */
+/** Waits for the end of the current run, or of the next if that has not begun. */
 export async function waitExit(box: Sandbox, options: WaitOptions): Promise<Exit> {
   let run = 0;
   const hasEnded = (status: Status) => {
-    run ||= Math.max(status.run, 1);
-    return status.run > run || status.exit;
+    run ||= Math.max(status.run + (status.phase === "starting" && status.exit ? 1 : 0), 1);
+    return status.run > run || status.exit?.run === run;
   };
   const status = await waitFor(box, hasEnded, options);
   const isAwaited = (exit: Exit | null | undefined) => exit?.run === run;
@@ -75,7 +75,14 @@ function conditions(status: Status): string {
 
 /** Each restarts what those before it do. */
 const POLICIES = ["never", "on-interruption", "on-failure", "always"];
-const INTERRUPTIONS = ["host_restart", "runtime_restart", "anchor_died", "monitor_died"];
+const INTERRUPTIONS = [
+  "host_restart",
+  "runtime_restart",
+  "anchor_died",
+  "monitor_died",
+  "evicted",
+  "node_lost",
+];
 
 function isHopeless(status: Status): boolean {
   if (!["exited", "stopped", "gone"].includes(status.phase) || status.operation) return false;

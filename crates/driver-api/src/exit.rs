@@ -124,6 +124,10 @@ pub enum Cause {
     Signaled,
     /// The task ended by itself.
     Exited,
+    /// The cluster took the sandbox off its node: an eviction, a preemption or the node's shutdown.
+    Evicted,
+    /// The cluster gave up on the sandbox's node.
+    NodeLost,
     /// The evidence proves none of the above. Later evidence may still name a cause.
     #[serde(other)]
     Unknown,
@@ -142,6 +146,8 @@ impl Cause {
             Self::ExternalRequest => "external_request",
             Self::Signaled => "signaled",
             Self::Exited => "exited",
+            Self::Evicted => "evicted",
+            Self::NodeLost => "node_lost",
             Self::Unknown => "unknown",
         }
     }
@@ -159,11 +165,11 @@ impl Cause {
         self.request().is_some()
     }
 
-    /// Whether the platform failed under the workload: host, daemon, anchor or monitor.
+    /// Whether the platform failed under the workload: host, daemon, anchor, monitor or cluster.
     pub const fn is_interruption(&self) -> bool {
         matches!(
             self,
-            Self::HostRestart | Self::RuntimeRestart | Self::AnchorDied | Self::MonitorDied
+            Self::HostRestart | Self::RuntimeRestart | Self::AnchorDied | Self::MonitorDied | Self::Evicted | Self::NodeLost
         )
     }
 }

@@ -126,15 +126,16 @@ pub trait SandboxDriverExt: SandboxDriver {
         .await?
     }
 
-    /// Waits for the end of the current run, or of the first if it has never been started.
+    /// Waits for the end of the current run, or of the next if it is starting or has never been started.
     async fn wait_exit(&self, name: &str, timeout: Duration) -> Result<Exit> {
         let mut awaited = None;
         let (run, shown) = self
             .wait_for(name, timeout, |status| {
-                let run = *awaited.get_or_insert(status.run.max(1));
+                let is_over = status.phase == Phase::Starting && status.exit.is_some();
+                let run = *awaited.get_or_insert((status.run + u64::from(is_over)).max(1));
                 let shown =
                     status.exit.iter().chain(&status.last_exit).find(|exit| exit.run == run);
-                (status.run > run || status.exit.is_some()).then(|| (run, shown.cloned()))
+                (status.run > run || shown.is_some()).then(|| (run, shown.cloned()))
             })
             .await?;
         // A sandbox that is being deleted may have no history by now.

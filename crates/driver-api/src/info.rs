@@ -133,6 +133,10 @@ words! {
         Snapshots = "snapshots",
         /// A host port that the driver chose stays the same for as long as the sandbox exists.
         StablePorts = "stable_ports",
+        /// Each run is a Pod on one of several nodes, and a spec may have `pod`. Several workloads share an
+        /// anchor that is the cluster's own, and whose death ends the run. There are no bind mounts, a
+        /// log has one stream, and only a container of root's runs commands as another user.
+        Cluster = "cluster",
     }
 }
 

@@ -22,6 +22,7 @@ impl RestartPolicy {
             }
             Phase::Created | Phase::Stopped => Some(Self::OnFailure),
             Phase::Running | Phase::Paused | Phase::Stopping | Phase::Unknown => None,
+            Phase::Starting => None,
         };
         mildest.is_some_and(|mildest| self >= mildest)
     }

@@ -160,6 +160,9 @@ words! {
         Gone = "gone",
         /// The runtime cannot be asked and the kernel cannot vouch.
         Unknown = "unknown",
+        /// The next run has been asked for, and not all of its tasks have started. Only a driver
+        /// without the capability `synchronous_start` shows it.
+        Starting = "starting",
     }
 }
 
@@ -189,7 +192,7 @@ pub struct ContainerStatus {
     pub name: String,
     /// Workload or anchor.
     pub role: Role,
-    /// The runtime's full id. `None` only after a create that was cut short.
+    /// The runtime's full id. `None` after a create that was cut short, and on a cluster until it starts.
     pub id: Option<ContainerId>,
     /// The name of its image, as the spec gives it.
     #[serde(default)]

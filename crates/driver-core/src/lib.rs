@@ -11,6 +11,7 @@ pub mod copy;
 pub mod load;
 #[cfg(feature = "memory")]
 pub mod memory;
+pub mod parts;
 
 mod clock;
 mod config;

@@ -54,7 +54,7 @@ pub(crate) fn describe() {
 }
 
 /// Accounts for a sandbox that appeared, changed or went away.
-pub(crate) fn status_changed(before: Option<&Status>, after: Option<&Status>) {
+pub fn status_changed(before: Option<&Status>, after: Option<&Status>) {
     for (status, change) in [(before, -1), (after, 1)] {
         if let Some(status) = status {
             gauge!(SANDBOXES, "phase" => status.phase.as_str()).increment(change);
@@ -97,7 +97,8 @@ impl Drop for UsageGauges {
     }
 }
 
-pub(crate) fn expired(action: OnExpiry) {
+/// Counts an expiry that is being carried out.
+pub fn expired(action: OnExpiry) {
     counter!(EXPIRIES, "action" => action.as_str()).increment(1);
 }
 
@@ -117,7 +118,8 @@ pub(crate) fn recovery(error: Option<ErrorKind>) {
     counter!(RECOVERIES, "outcome" => outcome(error)).increment(1);
 }
 
-pub(crate) fn operation(operation: Operation, took: Duration, error: Option<ErrorKind>) {
+/// Counts a call, with its time and its failure.
+pub fn operation(operation: Operation, took: Duration, error: Option<ErrorKind>) {
     histogram!(OPERATIONS, "operation" => operation.as_str(), "outcome" => outcome(error))
         .record(took);
 }

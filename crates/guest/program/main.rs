@@ -9,6 +9,8 @@
 #![cfg_attr(not(target_os = "linux"), no_main)]
 #![cfg(target_os = "linux")]
 
+#[allow(unreachable_pub, reason = "the library shares it")]
+mod accounts;
 mod channel;
 mod context;
 mod control;
@@ -24,6 +26,7 @@ mod open;
 mod protocol;
 mod server;
 mod sys;
+mod tools;
 mod tree;
 
 use std::io;
@@ -55,10 +58,12 @@ fn main() -> ExitCode {
         [version, scope, rest @ ..] if version.parse() == Ok(protocol::VERSION) => {
             serve(scope, rest.first())
         }
-        _ => Err(io::Error::other(format!(
-            "only sandbox-driver runs this program, with protocol {}",
-            protocol::VERSION
-        ))),
+        _ => tools::run(&Vec::from_iter(args.iter().map(String::as_str))).unwrap_or_else(|| {
+            Err(io::Error::other(format!(
+                "only sandbox-driver runs this program, with protocol {}",
+                protocol::VERSION
+            )))
+        }),
     };
     served.map_or_else(
         |error| {

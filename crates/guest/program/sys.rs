@@ -70,7 +70,11 @@ unsafe extern "C" {
     safe fn setsid() -> c_int;
     #[link_name = "kill"]
     safe fn send_signal(pid: c_int, signal: c_int) -> c_int;
+    fn setgroups(count: usize, groups: *const u32) -> c_int;
+    safe fn setgid(gid: u32) -> c_int;
+    safe fn setuid(uid: u32) -> c_int;
     pub(crate) safe fn geteuid() -> u32;
+    pub(crate) safe fn getegid() -> u32;
 }
 
 fn checked(result: c_int) -> io::Result<c_int> {
@@ -196,6 +200,12 @@ pub(crate) fn kill(pid: u32, signal: c_int) -> io::Result<()> {
 
 pub(crate) fn kill_group(leader: u32, signal: c_int) -> io::Result<()> {
     checked(send_signal(-(leader as c_int), signal)).map(drop)
+}
+
+pub(crate) fn set_ids(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
+    // SAFETY: the count and the pointer describe the slice.
+    checked(unsafe { setgroups(groups.len(), groups.as_ptr()) })?;
+    checked(setgid(gid)).and_then(|_| checked(setuid(uid))).map(drop)
 }
 
 /// Gives the child's pid, and in the child `None`.

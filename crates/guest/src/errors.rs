@@ -112,3 +112,14 @@ pub(crate) fn refusal(Failure { subject, errno: number, name }: &Failure) -> Err
         }
     }
 }
+
+/// The error of a call that needs the guest, where none runs.
+pub fn no_guest(why: impl std::fmt::Display) -> Error {
+    let error = Error::new(ErrorKind::Unsupported, format!("this call needs the guest, and {why}"));
+    error.about(Subject::Guest, Reason::NotFound)
+}
+
+/// Whether this is the error of [`no_guest`].
+pub fn is_no_guest(error: &Error) -> bool {
+    error.kind() == ErrorKind::Unsupported && error.subject() == Some(Subject::Guest)
+}

@@ -7,20 +7,25 @@
 //! The workload can kill, freeze or imitate the guest. So every wait for it has a limit, all that
 //! it sends is bounded before it is kept, and a request that may have taken effect is never sent again.
 
+#[path = "../program/accounts.rs"]
+mod accounts;
 mod channel;
 mod commands;
 mod connection;
 mod detached;
 mod errors;
 mod files;
+mod pool;
 #[path = "../program/protocol/mod.rs"]
 pub mod protocol;
 mod state;
 mod supervise;
 
+pub use accounts::Account;
 pub use connection::Guest;
 pub use detached::user_of;
-pub use errors::needs_new_guest;
+pub use errors::{is_no_guest, needs_new_guest, no_guest};
+pub use pool::{Guests, Pool, Starter};
 pub use supervise::{Container, Timeouts};
 
 /// The program, for this crate's target. It is empty unless that is Linux on x86-64, ARM64 or

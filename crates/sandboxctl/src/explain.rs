@@ -107,6 +107,8 @@ fn meaning(exit: &Exit) -> &'static str {
         Cause::ExternalRequest => "another client of the runtime ended it",
         Cause::Signaled => "a signal ended it",
         Cause::Exited => "it ended by itself",
+        Cause::Evicted => "the cluster took it off its node",
+        Cause::NodeLost => "the cluster gave up on its node",
         _ => "the evidence proves no cause",
     }
 }

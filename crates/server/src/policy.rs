@@ -5,7 +5,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use sandbox_driver_api::{
-    ContainerSpec, Error, ErrorKind, Mount, Network, Result, SandboxDriver, SandboxSpec, excerpt,
+    ContainerSpec, Error, ErrorKind, Mount, Network, PodSettings, Result, SandboxDriver, SandboxSpec, excerpt,
 };
 
 /// Something that a server refuses unless its operator allows it.
@@ -38,9 +38,11 @@ pub enum Allow {
     TenantImages,
     /// A tenant's choice of a host port. On `::1` it could pass for whatever serves `localhost`.
     TenantPorts,
+    /// A Pod's nodes, priority, service account and pull secrets.
+    PodSettings,
 }
 
-const WORDS: [(Allow, &str); 13] = [
+const WORDS: [(Allow, &str); 14] = [
     (Allow::PathMounts, "path-mounts"),
     (Allow::Devices, "devices"),
     (Allow::Privileged, "privileged"),
@@ -54,6 +56,7 @@ const WORDS: [(Allow, &str); 13] = [
     (Allow::RuntimeLabels, "runtime-labels"),
     (Allow::TenantImages, "tenant-images"),
     (Allow::TenantPorts, "tenant-ports"),
+    (Allow::PodSettings, "pod-settings"),
 ];
 
 /// With `containerd.io/restart.loguri`, for one, containerd runs any program of the host's.
@@ -130,6 +133,11 @@ impl Policy<'_> {
         }
         if let Some(runtime) = &spec.runtime {
             self.require(Allow::OciRuntimes, format_args!("the runtime {runtime}"))?;
+        }
+        let mut pod = spec.pod.clone();
+        (pod.cpu_request, pod.memory_request) = (None, None);
+        if pod != PodSettings::default() {
+            self.require(Allow::PodSettings, "any key of `pod` but its requests")?;
         }
         self.check_labels(spec.labels.keys())?;
         spec.anchor.iter().flat_map(|anchor| &anchor.image).try_for_each(|own| check_image(own))?;
@@ -229,7 +237,7 @@ mod tests {
     fn every_key_of_a_spec_has_been_judged() {
         let checked =
             "anchor apparmor cap_add containers devices env_files files image labels network
-            ports privileged runtime seccomp volumes";
+            pod ports privileged runtime seccomp volumes";
         let harmless = "cap_drop command cpus dns dns_search egress egress_allow entrypoint env
             extra_hosts guest hostname idle_timeout init liveness log_size memory name
             no_new_privileges no_user_namespaces on_expiry pids profile pull read_only readiness

@@ -9,7 +9,14 @@ from .errors import SandboxError, WrongPhaseError
 from .models import Condition, Exit, LastKnown, Status
 
 _POLICIES = ("never", "on-interruption", "on-failure", "always")
-_INTERRUPTIONS = ("host_restart", "runtime_restart", "anchor_died", "monitor_died")
+_INTERRUPTIONS = (
+    "host_restart",
+    "runtime_restart",
+    "anchor_died",
+    "monitor_died",
+    "evicted",
+    "node_lost",
+)
 
 
 def describe(status: Status) -> str:
@@ -55,14 +62,15 @@ def _mildest_policy(status: Status) -> str | None:
 
 
 class RunEnd:
-    """Waits for the end of the first run that it sees, or of run 1 if there has been none."""
+    """Waits for the end of the first run that it sees, or of the next if that has not begun."""
 
     def __init__(self) -> None:
         self.run = 0
 
     def __call__(self, status: Status) -> Status | None:
-        self.run = self.run or max(status.run, 1)
-        return status if status.run > self.run or status.exit else None
+        is_over = status.phase == "starting" and status.exit is not None
+        self.run = self.run or max(status.run + is_over, 1)
+        return status if status.run > self.run or self.among(status.exit) else None
 
     def among(self, *exits: Exit | None) -> Exit | None:
         """The end of that run, if it is one of these."""

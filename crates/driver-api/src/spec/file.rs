@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::container::with_container_fields;
 use super::{
     AnchorSpec, ByteSize, ContainerSpec, Cpus, Device, Egress, EgressRule, Env, File, Mount,
-    Network, OnExpiry, Port, Probe, Profile, RestartPolicy, Seccomp, Tmpfs,
+    Network, OnExpiry, PodSettings, Port, Probe, Profile, RestartPolicy, Seccomp, Tmpfs,
 };
 use crate::written::{is_default, span};
 use crate::{Error, PullPolicy, Result, Signal};
@@ -80,6 +80,9 @@ macro_rules! define {
             /// What a supervisor does then. The default is to stop it.
             #[serde(default, skip_serializing_if = "is_default")]
             pub on_expiry: OnExpiry,
+            /// On Kubernetes, where it runs and as whom.
+            #[serde(default, skip_serializing_if = "is_default")]
+            pub pod: PodSettings,
             /// Settings for the anchor.
             pub anchor: Option<AnchorSpec>,
             /// The workloads. A single one may stand here without a list, from `image` on.

@@ -15,6 +15,7 @@ mod names;
 mod network;
 mod parse;
 mod placed;
+mod pod;
 mod policy;
 mod probe;
 mod profile;
@@ -31,6 +32,7 @@ pub use env::Env;
 pub use mount::{Mount, MountSource, Relabel, Tmpfs};
 pub use network::{Network, Port, Protocol};
 pub use placed::{Content, File};
+pub use pod::{PodSettings, Toleration};
 pub use policy::{OnExpiry, Profile, PullPolicy, RestartPolicy};
 pub use probe::{Check, Probe};
 

@@ -8,7 +8,7 @@ words! {
         /// Never.
         #[default]
         Never = "never",
-        /// After a runtime or host restart, or the death of the anchor or a monitor.
+        /// After a runtime or host restart, the death of the anchor or a monitor, an eviction or a lost node.
         OnInterruption = "on-interruption",
         /// Also after a non-zero exit, a signal, an OOM kill, an unknown cause or failed liveness.
         OnFailure = "on-failure",

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::file::SpecFile;
 use super::{
-    AnchorSpec, ContainerSpec, Egress, EgressRule, Network, OnExpiry, Port, Profile, PullPolicy,
+    AnchorSpec, ContainerSpec, Egress, EgressRule, Network, OnExpiry, PodSettings, Port, Profile, PullPolicy,
     RestartPolicy,
 };
 use crate::written::{is_default, span};
@@ -81,6 +81,9 @@ pub struct SandboxSpec {
     /// What a supervisor does then. The default is to stop it.
     #[serde(skip_serializing_if = "is_default")]
     pub on_expiry: OnExpiry,
+    /// On Kubernetes, where it runs and as whom.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pod: PodSettings,
     /// Settings for the anchor. A sandbox with several containers has one even without them.
     pub anchor: Option<AnchorSpec>,
     /// The workloads, started in this order.
@@ -109,6 +112,7 @@ impl SandboxSpec {
             ttl: None,
             idle_timeout: None,
             on_expiry: OnExpiry::default(),
+            pod: PodSettings::default(),
             anchor: None,
             containers: vec![container],
         }
@@ -145,6 +149,7 @@ impl SandboxSpec {
     setter!(ttl: Option<Duration>);
     setter!(idle_timeout: Option<Duration>);
     setter!(on_expiry: OnExpiry);
+    setter!(pod: PodSettings);
 
     /// The names of the optional fields that are set, here or in a container, for a driver to
     /// refuse by name.
@@ -170,6 +175,7 @@ impl SandboxSpec {
             ("ttl", self.ttl.is_none()),
             ("idle_timeout", self.idle_timeout.is_none()),
             ("on_expiry", is_default(&self.on_expiry)),
+            ("pod", is_default(&self.pod)),
             ("anchor", self.effective_anchor().is_none()),
         ];
         let own = own.into_iter().filter_map(|(field, unset)| (!unset).then_some(field));
@@ -211,6 +217,7 @@ impl TryFrom<SpecFile> for SandboxSpec {
             ttl: file.ttl,
             idle_timeout: file.idle_timeout,
             on_expiry: file.on_expiry,
+            pod: file.pod,
             anchor: file.anchor,
         })
     }

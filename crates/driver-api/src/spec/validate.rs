@@ -34,6 +34,7 @@ impl SandboxSpec {
 
         network(self)?;
         egress(self)?;
+        self.pod.validate()?;
         for (field, time) in [("ttl", self.ttl), ("idle_timeout", self.idle_timeout)] {
             time.into_iter().try_for_each(|time| time_limit(field, time))?;
         }

@@ -1,6 +1,7 @@
 //! The ids of a user. A kernel takes numbers, and a spec or an image may give names.
 
 use sandbox_driver_api::{Error, ErrorKind, Reason, Result, Subject};
+use sandbox_driver_guest::Account;
 
 use super::Copier;
 
@@ -49,30 +50,9 @@ impl User {
     }
 }
 
-/// Resolves `USER[:GROUP]`. Without a group, the user gets those that the files give them.
 fn resolve(named: &str, passwd: &str, group: &str) -> Option<User> {
-    let rows = |text| {
-        str::lines(text)
-            .map(|line| line.split(':').collect::<Vec<_>>())
-            .filter(|row| row.len() >= 4)
-    };
-    let (user, wanted_group) =
-        named.split_once(':').map_or((named, None), |(user, group)| (user, Some(group)));
-    let user = if user.is_empty() { "0" } else { user };
-    let account = rows(passwd).find(|row| row[0] == user || row[2] == user);
-    let listed = || account.as_ref()?[2].parse().ok();
-    let uid = user.parse().ok().or_else(listed).or((user == "root").then_some(0))?;
-    let (gid, member) = match (wanted_group, &account) {
-        (Some(wanted), _) => {
-            let listed = || rows(group).find(|row| row[0] == wanted)?[2].parse().ok();
-            (wanted.parse().ok().or_else(listed)?, None)
-        }
-        (None, Some(account)) => (account[3].parse().ok()?, Some(account[0])),
-        (None, None) => (0, None),
-    };
-    let joined = rows(group).filter(|row| row[3].split(',').any(|name| Some(name) == member));
-    let others = joined.filter_map(|row| row[2].parse().ok()).filter(|other| *other != gid);
-    Some(User { uid, gid, groups: std::iter::once(gid).chain(others).collect() })
+    let Account { uid, gid, groups, .. } = Account::find(named, passwd, group)?;
+    Some(User { uid, gid, groups })
 }
 
 #[cfg(test)]

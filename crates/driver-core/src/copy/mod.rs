@@ -10,7 +10,9 @@ mod accounts;
 mod copier;
 mod inward;
 mod outward;
+mod paths;
 mod view;
 
 pub use accounts::User;
 pub use copier::Copier;
+pub use paths::{checked_path, names_folder};

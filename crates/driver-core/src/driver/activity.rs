@@ -1,16 +1,12 @@
 //! Storing that a sandbox is in use, so that no supervisor on the same store takes it for idle.
 
-use std::io;
-use std::pin::Pin;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 use sandbox_driver_api::{Exec, Result, SandboxId};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::records::{Records, log_failure};
-use super::spawner::Spawner;
+use crate::parts::{Guarded, Spawner};
 use crate::model::Record;
 use crate::store::Durability;
 
@@ -105,40 +101,7 @@ impl Activity {
 
 impl InUse {
     /// Keeps the use going for as long as a stream is open.
-    pub(super) fn with<S>(self, stream: S) -> Used<S> {
-        Used { stream, _in_use: self }
-    }
-}
-
-pub(super) struct Used<S> {
-    stream: S,
-    _in_use: InUse,
-}
-
-impl<S: AsyncRead + Unpin> AsyncRead for Used<S> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(cx, buffer)
-    }
-}
-
-impl<S: AsyncWrite + Unpin> AsyncWrite for Used<S> {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(cx, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
+    pub(super) fn with<S>(self, stream: S) -> Guarded<S, Self> {
+        Guarded::new(stream, self)
     }
 }

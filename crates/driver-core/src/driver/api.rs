@@ -22,7 +22,7 @@ use super::observe::Observer;
 use super::operations::{Operations, Parts, Volumes};
 use super::probes::Prober;
 use super::records::Records;
-use super::spawner::Spawner;
+use crate::parts::Spawner;
 use super::statuses::Statuses;
 use super::transfer::{Commands, Copies, GuestCalls, Guests, Images, Logs};
 use super::usage::Meter;

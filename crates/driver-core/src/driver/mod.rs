@@ -24,7 +24,6 @@ mod observe;
 mod operations;
 mod probes;
 mod records;
-mod spawner;
 mod statuses;
 mod transfer;
 mod usage;

@@ -34,15 +34,8 @@ pub(crate) const SETTLE_TIMEOUT: Duration = millis(8000);
 pub(crate) const DEATH_TIMEOUT: Duration = millis(30_000);
 /// An anchor exits at once, a workload fails to join it, and only then is that exit reported.
 pub(crate) const ANCHOR_REPORT: Duration = millis(500);
-/// A container dies under a command, and its last output follows. On Docker the output never
-/// ends if the shim died first.
-pub(crate) const LAST_OUTPUT: Duration = millis(5000);
 /// A container ends, the kernel kills its guest, and only then is the task itself dead.
 pub(crate) const DEATH_AFTER_GUEST: Duration = millis(1000);
-/// What kept a guest from starting may pass, as a full limit on pids does.
-pub(crate) const GUEST_RETRY: Duration = millis(5000);
-/// A command ends just in time, and the runtime says so just too late.
-pub(crate) const LAST_CHECK: Duration = millis(100);
 /// The time that a load gets for each MiB, which is far more than a slow disk needs.
 const LOAD_TIME_PER_MIB: Duration = millis(4000);
 

@@ -6,10 +6,6 @@ use jiff::Timestamp;
 use sandbox_driver_api::{OnExpiry, Request};
 
 use super::Record;
-use super::lifetime::{Lifetime, after};
-
-/// The most by which one write of a sandbox's use reaches ahead.
-const LONGEST_LEAD: Duration = Duration::from_secs(30);
 
 /// The use that no driver attends, as found when a sandbox seems idle.
 #[derive(Clone, Copy, Default)]
@@ -22,11 +18,9 @@ pub(crate) struct Unattended {
 
 impl Record {
     pub(crate) fn expires_at(&self) -> Option<Timestamp> {
-        let Lifetime { deadline, used_until, spent, .. } = self.lifetime;
-        let idle = used_until.zip(self.current.spec.idle_timeout).map(|(at, idle)| after(at, idle));
         // A stop that has failed for good leaves it due.
-        let is_open = !spent || self.pending.is_none() && self.any_workload_alive();
-        deadline.into_iter().chain(idle).min().filter(|_| is_open)
+        let is_open = !self.lifetime.spent || self.pending.is_none() && self.any_workload_alive();
+        self.lifetime.due_at(self.current.spec.idle_timeout).filter(|_| is_open)
     }
 
     /// How long until it expires. It is zero once that is due.
@@ -40,7 +34,7 @@ impl Record {
 
     /// Whether no use can save it.
     pub(crate) fn has_outlived_ttl(&self, now: Timestamp) -> bool {
-        self.lifetime.deadline.is_some_and(|deadline| deadline <= now)
+        self.lifetime.has_outlived_ttl(now)
     }
 
     /// Whether its expiry is being carried out.
@@ -60,32 +54,25 @@ impl Record {
 
     /// Counts it as used now. Returns how soon a use that goes on must be stored again.
     pub(crate) fn touch(&mut self, now: Timestamp) -> Option<Duration> {
-        let lead = (self.current.spec.idle_timeout? / 5).min(LONGEST_LEAD);
-        // One that is further ahead is from before the clock was set back.
-        let holds = |until: &Timestamp| *until > now && *until <= after(now, lead);
-        let until = self.lifetime.used_until.filter(holds).unwrap_or(after(now, lead));
-        self.lifetime.used_until = Some(until);
-        Some(until.duration_since(now).unsigned_abs())
+        self.lifetime.touch(self.current.spec.idle_timeout, now)
     }
 
     /// A caller, and no restart policy, wants it running. One that has ended past its `ttl` gets another.
     pub(crate) fn revive(&mut self, now: Timestamp) {
-        if self.has_outlived_ttl(now) && (self.lifetime.spent || !self.any_workload_alive()) {
-            self.lifetime.deadline = self.current.spec.ttl.map(|ttl| after(now, ttl));
-        }
-        self.lifetime.spent = false;
+        let is_alive = self.any_workload_alive();
+        self.lifetime.revive(self.current.spec.ttl, is_alive, now);
         self.touch(now);
     }
 
     /// Gives it `ttl` from now, or no deadline.
     pub(crate) fn renew(&mut self, ttl: Option<Duration>, now: Timestamp) {
-        (self.lifetime.deadline, self.lifetime.spent) = (ttl.map(|ttl| after(now, ttl)), false);
+        self.lifetime.renew(ttl, now);
         self.touch(now);
     }
 
     pub(crate) fn note_detached(&mut self) {
         if self.current.spec.idle_timeout.is_some() {
-            (self.lifetime.has_detached, self.lifetime.was_busy) = (true, true);
+            self.lifetime.note_detached();
         }
     }
 
@@ -97,14 +84,8 @@ impl Record {
         self.lifetime.accepted += u64::from(counts && !was_refused);
     }
 
-    /// Takes in what was found of a sandbox that seemed idle. What was going on at the last look may
-    /// have ended just now, and so may a connection that came since.
+    /// Takes in what was found of a sandbox that seemed idle.
     pub(crate) fn found(&mut self, found: Unattended, now: Timestamp) {
-        let own = &mut self.lifetime;
-        let was_used = found.is_busy || own.was_busy || found.accepted > Some(own.accepted);
-        (own.was_busy, own.accepted) = (found.is_busy, found.accepted.unwrap_or(own.accepted));
-        if was_used {
-            own.used_until = Some(now);
-        }
+        self.lifetime.found(found.is_busy, found.accepted, now);
     }
 }

@@ -13,7 +13,6 @@ mod expiry;
 mod host_ports;
 mod intent;
 mod kernel;
-mod lifetime;
 mod member;
 mod observation;
 mod operation;

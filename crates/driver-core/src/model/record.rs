@@ -11,7 +11,7 @@ use sandbox_driver_api::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::lifetime::Lifetime;
+use crate::parts::Lifetime;
 use super::member::Outage;
 use super::stored::is_default;
 use super::{Generation, Lease, Member, Pending, Stage, Swap, TaskRecord};
@@ -104,7 +104,7 @@ impl Record {
         Self {
             id,
             serial: current.number,
-            lifetime: Lifetime::new(&current.spec, now.wall),
+            lifetime: Lifetime::new(current.spec.ttl, current.spec.idle_timeout, now.wall),
             host_ports: Endpoints::default(),
             has_uploads: false,
             has_egress_rules: Generation::needs_egress_rules(&current.spec),

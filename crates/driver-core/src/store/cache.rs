@@ -7,7 +7,7 @@ use sandbox_driver_api::{ContainerId, Deleted, Error, ErrorKind, Result, Sandbox
 use tokio::sync::watch;
 
 use super::db::Changes;
-use super::hub::Hub;
+use crate::parts::Hub;
 use super::unreadable::Unreadable;
 use crate::model::Record;
 use crate::telemetry;

@@ -5,7 +5,6 @@
 
 mod cache;
 mod db;
-mod hub;
 pub(crate) mod json;
 mod notifier;
 mod peers;

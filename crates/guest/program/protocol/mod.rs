@@ -12,6 +12,7 @@
 mod wire;
 mod frame;
 mod messages;
+pub mod tools;
 
 pub use frame::{Decoder, Frame, Malformed, encode_data};
 pub use messages::{Entry, Exit, Failure, Job, Kind, Message, Request, Run, Size, Subject, clip};

@@ -7,7 +7,7 @@ use sandbox_driver_api::{ContainerId, SandboxId};
 
 use crate::clock::Moment;
 use crate::driver::link::{Doubts, Link};
-use crate::driver::spawner::Spawner;
+use crate::parts::Spawner;
 use crate::model::windows::{STALE_PID, UNCLAIMED_HANDLE};
 use crate::model::{KernelState, Member, Proof, Record};
 use crate::witness::{Candidate, Refusal, TaskHandle};

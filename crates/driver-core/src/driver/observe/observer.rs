@@ -14,7 +14,7 @@ use super::queue::{Next, Queue};
 use crate::clock::{Moment, signed};
 use crate::driver::link::Link;
 use crate::driver::records::{Records, log_failure};
-use crate::driver::spawner::Spawner;
+use crate::parts::Spawner;
 use crate::lock;
 use crate::model::deadlines::{RETRY, SETTLE_TIMEOUT, pause_until, waiting_pauses};
 use crate::model::{Context, Member, Record, Reduced, WatchState};

@@ -9,7 +9,7 @@ use crate::driver::link::Link;
 use crate::driver::observe::Observer;
 use crate::driver::probes::Prober;
 use crate::driver::records::Records;
-use crate::driver::spawner::Spawner;
+use crate::parts::Spawner;
 use crate::driver::statuses::Statuses;
 use crate::driver::transfer::{Copies, GuestCalls, Guests, Images};
 

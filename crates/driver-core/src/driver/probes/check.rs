@@ -1,23 +1,14 @@
 //! One check of one probe.
 
-use std::io;
 use std::sync::Arc;
 
-use sandbox_driver_api::{
-    Check, Duplex, Error, ErrorKind, ExecRequest, Probe, Reason, Result, Subject,
-};
-use sandbox_driver_guest::Guest;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use sandbox_driver_api::{Check, ErrorKind, ExecRequest, Probe};
 
 use crate::driver::link::Link;
-use crate::driver::transfer::{Commands, Excerpt, Guests};
+use crate::driver::transfer::{Commands, Guests};
 use crate::model::deadlines::FOLLOW_UP_TIMEOUT;
 use crate::model::{Answer, Member, ProbeKind, Record, TaskRecord};
-
-/// Room for an HTTP status line.
-const STATUS_LINE_BYTES: u64 = 1024;
-/// How much of a command's output is kept as its answer.
-const ANSWER_BYTES: usize = 512;
+use crate::parts::{check_command, check_port, http_get};
 
 pub(super) struct Checker {
     link: Arc<Link>,
@@ -61,7 +52,7 @@ impl Checker {
         );
         let exchange = async {
             let answered = match (kernel.dial(&task, port).await.ok()?, path) {
-                (Ok(connection), Some(path)) => get(connection, port, path).await,
+                (Ok(connection), Some(path)) => http_get(connection, port, path).await,
                 (connected, _) => connected.map(drop),
             };
             Some(answered.map_err(|error| format!("port {port}: {error}")))
@@ -78,24 +69,7 @@ impl Checker {
         (port, path): (u16, Option<&String>),
         (probe, is_harmless): (&Probe, bool),
     ) -> Option<Result<(), String>> {
-        let check = |guest: Guest| async move {
-            let exchange = async {
-                let connection = guest.dial(port).await?;
-                let Some(path) = path else { return Ok(()) };
-                get(connection, port, path).await.map_err(|error| {
-                    let own = |error| Error::runtime(format!("port {port}: {error}"));
-                    error.downcast().unwrap_or_else(own)
-                })
-            };
-            match tokio::time::timeout(probe.timeout, exchange).await {
-                Ok(Err(error)) if error.subject() == Some(Subject::Guest) => Err(error),
-                Ok(answered) => Ok(Some(answered.map_err(|error| error.to_string()))),
-                Err(_) => Ok(guest
-                    .answers()
-                    .await
-                    .then(|| Err(format!("no answer within {:?}", probe.timeout)))),
-            }
-        };
+        let check = |guest| check_port(guest, port, path.map(String::as_str), probe.timeout);
         self.guests.call(record, member, None, check).await.unwrap_or_else(|error| {
             let cannot_run = error.kind() == ErrorKind::Unsupported;
             (cannot_run && is_harmless).then(|| Err(error.to_string()))
@@ -109,49 +83,9 @@ impl Checker {
         command: &[String],
         probe: &Probe,
     ) -> Option<Result<(), String>> {
-        let mut said = Excerpt::new(ANSWER_BYTES);
-        let ran: Result<_> = async {
-            let request = ExecRequest::new(command).timeout(probe.timeout);
-            let exec = self.commands.start(record, member, request).await?;
-            said.read(exec.output).await?;
-            exec.process.wait().await
-        }
-        .await;
-        let end = match ran {
-            Ok(Some(0)) => return Some(Ok(())),
-            Ok(code) => format!("the command exited {}", code?),
-            Err(error) if error.reason() == Some(Reason::Lost) => return None,
-            Err(error) if error.kind() == ErrorKind::StartFailed => error.to_string(),
-            Err(error) if error.kind() == ErrorKind::Timeout => {
-                let serving =
-                    matches!(self.link.ping(FOLLOW_UP_TIMEOUT).await.answer, Answer::Serving(_));
-                serving.then(|| format!("no answer within {:?}", probe.timeout))?
-            }
-            Err(_) => return None,
-        };
-        let said = said.lines().join(" | ");
-        Some(Err(if said.is_empty() { end } else { format!("{end}: {said}") }))
-    }
-}
-
-async fn get(mut connection: impl Duplex + Unpin, port: u16, path: &str) -> io::Result<()> {
-    let request = format!(
-        "GET {path} HTTP/1.1\r\nHost: localhost:{port}\r\nUser-Agent: sandbox-driver\r\nConnection: close\r\n\r\n"
-    );
-    connection.write_all(request.as_bytes()).await?;
-    let (mut reply, mut head) = (connection.take(STATUS_LINE_BYTES), Vec::new());
-    loop {
-        let ended = reply.read_buf(&mut head).await? == 0;
-        let mut response = httparse::Response::new(&mut []);
-        // Only the status matters, and it is filled in whatever becomes of the headers.
-        let parsed = response.parse(&head);
-        match response.code {
-            Some(200..400) => return Ok(()),
-            Some(code) => return Err(io::Error::other(format!("HTTP status {code}"))),
-            None if ended || parsed.is_err() => {
-                return Err(io::Error::other("the reply is not HTTP"));
-            }
-            None => {}
-        }
+        let request = ExecRequest::new(command).timeout(probe.timeout);
+        let is_serving =
+            async { matches!(self.link.ping(FOLLOW_UP_TIMEOUT).await.answer, Answer::Serving(_)) };
+        check_command(self.commands.start(record, member, request), probe.timeout, is_serving).await
     }
 }

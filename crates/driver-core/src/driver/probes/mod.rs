@@ -15,7 +15,7 @@ use sandbox_driver_api::{Check, Result, SandboxId};
 use super::link::Link;
 use super::observe::Observer;
 use super::records::{Records, log_failure};
-use super::spawner::Spawner;
+use crate::parts::Spawner;
 use super::transfer::{Commands, Guests};
 use crate::lock;
 use crate::model::{DueProbe, EAGER_PERIOD, Record};

@@ -5,16 +5,15 @@ use std::sync::Arc;
 use sandbox_driver_api::{
     Capability, Error, ErrorKind, Exec, ExecRequest, Reason, Result, Subject,
 };
-use sandbox_driver_guest::Guest;
+use sandbox_driver_guest::{Guest, is_no_guest};
 
-use super::guest_start::is_no_guest;
 use super::guests::Guests;
 use super::runtime_exec::RuntimeExec;
 use crate::DriverConfig;
 use crate::driver::link::Link;
 use crate::driver::observe::Observer;
 use crate::driver::records::{Records, running_member};
-use crate::driver::spawner::Spawner;
+use crate::parts::Spawner;
 use crate::model::{Member, Record};
 
 /// Starts commands.
@@ -56,7 +55,7 @@ impl Commands {
     ) -> Result<Exec> {
         let (user, wanted) = (request.user.as_deref(), &request);
         let insists = record.current.spec.guest == Some(true) && member.guest.is_some();
-        if insists || self.guests.is_worth_trying(member, user) {
+        if insists || member.guest.is_some() && self.guests.of(record, member).is_worth_trying(user) {
             let spawn = |guest: Guest| async move { guest.spawn(wanted).await };
             match self.guests.call(record, member, user, spawn).await {
                 Err(error) if is_no_guest(&error) && insists => {

@@ -1,33 +1,24 @@
 //! Copying in and out.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use sandbox_driver_api::{
-    Capability, ContainerId, ContainerSpec, CopyOptions, Error, ErrorKind, FileOptions, Reader,
+    Capability, ContainerId, ContainerSpec, CopyOptions, ErrorKind, FileOptions, Reader,
     Result,
 };
 
-use super::guest_files::GuestFiles;
 use super::guests::Guests;
 use crate::DriverConfig;
 use crate::backend::ByPath;
-use crate::copy::Copier;
+use crate::copy::{Copier, checked_path, names_folder};
 use crate::driver::egress::Firewall;
 use crate::driver::link::Link;
 use crate::driver::mounts::{member_spec, with_image_volumes, with_mounted_files};
 use crate::driver::observe::Observer;
 use crate::driver::records::{existing_member, running_member};
 use crate::model::{Generation, ImageVolumes, Member};
+use crate::parts::GuestFiles;
 use crate::timeout::in_time;
-
-/// A path inside a container, without `.` parts or a trailing `/`.
-fn inside(path: &str) -> Result<String> {
-    if !path.starts_with('/') || path.contains('\0') || path.split('/').any(|part| part == "..") {
-        return Err(Error::invalid(format!("the path {path:?} must be absolute, without '..'")));
-    }
-    Ok(Path::new(path).components().collect::<PathBuf>().to_string_lossy().into_owned())
-}
 
 /// Opens the files of containers.
 #[derive(Clone)]
@@ -94,11 +85,12 @@ impl Copies {
         let record = self.observer.current(name, options.if_id.as_ref()).await?;
         let member = existing_member(&record, options.container.as_deref())?;
         let spec = self.mounts_of(&record.current, member).await?;
-        let inside = |user| Arc::new(GuestFiles::new(&self.guests, &record, member, user));
+        let guests = self.guests.of(record.clone(), member.clone());
         if let Some(user) = &options.user {
             FileOptions::default().user(user).validate("/")?;
             running_member(&record, options.container.as_deref(), "copy as a user")?;
-            return Ok(Copier::new(inside(Some(user)), spec, Some(self.config.operation_timeout)));
+            let files = Arc::new(GuestFiles::as_user(guests, Some(user)));
+            return Ok(Copier::new(files, spec, Some(self.config.operation_timeout)));
         }
         let task = member.alive();
         if task.is_none() {
@@ -107,7 +99,7 @@ impl Copies {
         }
         let copier = self.copier(member.existing()?, spec, task.is_some(), writes).await?;
         let has_guest = member.guest.is_some() && task.is_some_and(|task| !task.paused);
-        Ok(if has_guest { copier.with_tmpfs_through(inside(None)) } else { copier })
+        Ok(if has_guest { copier.with_tmpfs_through(Arc::new(GuestFiles::as_root(guests))) } else { copier })
     }
 
     pub(crate) async fn copy_in(
@@ -117,7 +109,7 @@ impl Copies {
         archive: Reader,
         options: CopyOptions,
     ) -> Result<()> {
-        let folder = inside(folder)?;
+        let folder = checked_path(folder)?;
         let copier = self.copier_for(name, &options, true).await?;
         copier.copy_in(&folder, archive, options.follow_link).await
     }
@@ -128,9 +120,8 @@ impl Copies {
         path: &str,
         options: CopyOptions,
     ) -> Result<Reader> {
-        // As for `cp`, such an ending means the folder that a link leads to.
-        let follow = options.follow_link || path.ends_with('/') || path.ends_with("/.");
-        let path = inside(path)?;
+        let follow = options.follow_link || names_folder(path);
+        let path = checked_path(path)?;
         self.copier_for(name, &options, false).await?.copy_out(&path, follow).await
     }
 }

@@ -4,15 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandbox_driver_api::{
-    ByteSize, Bytes, Connection, ContainerOptions, DetachedCommand, Error, ErrorKind, Exec,
+    ByteSize, Bytes, Connection, ContainerOptions, DetachedCommand, Error, Exec,
     ExecRequest, FileInfo, FileOptions, Result, limits,
 };
-use sandbox_driver_guest::{Guest, user_of};
+use sandbox_driver_guest::Guest;
 
 use super::guests::Guests;
 use crate::driver::observe::Observer;
 use crate::driver::records::running_member;
-use crate::timeout::in_time;
+
+const REACH: &str = "reach the guest";
 
 #[derive(Clone)]
 pub(crate) struct GuestCalls {
@@ -34,7 +35,7 @@ impl GuestCalls {
         call: impl Fn(Guest) -> F,
     ) -> Result<T> {
         let record = self.observer.current(name, options.if_id.as_ref()).await?;
-        let member = running_member(&record, options.container.as_deref(), "reach the guest")?;
+        let member = running_member(&record, options.container.as_deref(), REACH)?;
         self.guests.call(&record, member, user, call).await
     }
 
@@ -55,13 +56,13 @@ impl GuestCalls {
     /// Makes a call about a detached command, through a guest of that command's user.
     async fn about_command<T, F: Future<Output = Result<T>>>(
         &self,
-        place: (&str, &ContainerOptions),
+        (name, options): (&str, &ContainerOptions),
         id: &str,
         call: impl Fn(Guest) -> F,
     ) -> Result<T> {
-        let own = self.call(place, None, async |guest: Guest| Ok(guest.uid())).await?;
-        let user = Some(user_of(id)?).filter(|user| *user != own).map(|user| user.to_string());
-        self.call(place, user.as_deref(), call).await
+        let record = self.observer.current(name, options.if_id.as_ref()).await?;
+        let member = running_member(&record, options.container.as_deref(), REACH)?;
+        self.guests.of(&*record, member).about_command(id, call).await
     }
 
     pub(crate) async fn list_commands(
@@ -69,30 +70,9 @@ impl GuestCalls {
         name: &str,
         options: ContainerOptions,
     ) -> Result<Vec<DetachedCommand>> {
-        /// A workload can make ids up, and each user among them costs an exec.
-        const MOST_USERS: usize = 32;
-        let list = |guest: Guest| async move { guest.command_ids().await };
-        let ids = self.call((name, &options), None, list).await?;
-        let users: std::collections::BTreeSet<_> = ids.iter().flat_map(|id| user_of(id)).collect();
-        if users.len() > MOST_USERS {
-            let message = format!("it has detached commands of more than {MOST_USERS} users");
-            return Err(Error::runtime(message));
-        }
-        let mut commands = Vec::new();
-        let describe_all = async {
-            for id in &ids {
-                let describe = |guest: Guest| async move { guest.describe_command(id).await };
-                match self.about_command((name, &options), id, describe).await {
-                    // It has been removed meanwhile.
-                    Err(error) if error.kind() == ErrorKind::CommandNotFound => {}
-                    described => commands.push(described?),
-                }
-            }
-            Ok(())
-        };
-        in_time(self.timeout, describe_all).await?;
-        commands.sort_by_key(|command| (command.started_at, command.pid));
-        Ok(commands)
+        let record = self.observer.current(name, options.if_id.as_ref()).await?;
+        let member = running_member(&record, options.container.as_deref(), REACH)?;
+        self.guests.of(&*record, member).list_commands(self.timeout).await
     }
 
     pub(crate) async fn attach_command(

@@ -4,9 +4,9 @@ use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use sandbox_driver_api::{
-    Error, ErrorKind, ExecRequest, Reason, Result, SandboxId, Signal, Subject,
+    Error, ErrorKind, ExecRequest, Result, SandboxId, Signal, Subject,
 };
-use sandbox_driver_guest::{Container, Guest, Timeouts, arguments};
+use sandbox_driver_guest::{Container, Guest, Timeouts, arguments, no_guest};
 use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 
@@ -17,20 +17,11 @@ use crate::driver::link::Link;
 use crate::driver::mounts::member_spec;
 use crate::driver::observe::Observer;
 use crate::driver::records::{Records, running_member};
-use crate::model::deadlines::{DEATH_AFTER_GUEST, LAST_OUTPUT};
+use crate::model::deadlines::DEATH_AFTER_GUEST;
+use crate::parts::LAST_OUTPUT;
 use crate::model::{Member, Record, TaskRecord};
 use crate::timeout::in_time;
 use crate::{DriverConfig, lock};
-
-/// The error of a call that needs the guest, where none runs.
-pub(super) fn no_guest(why: impl std::fmt::Display) -> Error {
-    let error = Error::new(ErrorKind::Unsupported, format!("this call needs the guest, and {why}"));
-    error.about(Subject::Guest, Reason::NotFound)
-}
-
-pub(super) fn is_no_guest(error: &Error) -> bool {
-    error.kind() == ErrorKind::Unsupported && error.subject() == Some(Subject::Guest)
-}
 
 pub(super) struct Starter {
     pub link: Arc<Link>,

@@ -1,10 +1,8 @@
 //! Data on its way into and out of sandboxes: commands, logs, files and images. None takes a lease.
 
-mod excerpt;
 mod exec;
 mod files;
 mod guest_calls;
-mod guest_files;
 mod guest_start;
 mod guests;
 mod images;
@@ -12,7 +10,6 @@ mod logins;
 mod logs;
 mod runtime_exec;
 
-pub(super) use excerpt::Excerpt;
 pub(super) use exec::Commands;
 pub(super) use files::Copies;
 pub(super) use guest_calls::GuestCalls;

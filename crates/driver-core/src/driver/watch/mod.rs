@@ -18,7 +18,7 @@ use super::link::Link;
 use super::observe::Observer;
 use super::probes::Prober;
 use super::records::Records;
-use super::spawner::Spawner;
+use crate::parts::Spawner;
 use crate::model::WatchState;
 
 pub(super) struct Watcher {

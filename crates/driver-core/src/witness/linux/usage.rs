@@ -3,10 +3,10 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use sandbox_driver_api::Stats;
 
+use crate::parts::cgroup_stats;
 use super::cgroup::Hierarchy;
 use crate::witness::Candidate;
 
@@ -43,15 +43,6 @@ fn inodes(folders: [&Path; 2]) -> Option<[u64; 2]> {
     Some([one?, other?])
 }
 
-fn number(folder: &Path, file: &str) -> Option<u64> {
-    fs::read_to_string(folder.join(file)).ok()?.trim().parse().ok()
-}
-
-fn entry(folder: &Path, file: &str, key: &str) -> Option<u64> {
-    let text = fs::read_to_string(folder.join(file)).ok()?;
-    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
-}
-
 impl Counters {
     fn at(memory: PathBuf, cpu: PathBuf, pids: PathBuf) -> Option<Self> {
         Some(Self { inodes: inodes([&memory, &cpu])?, memory, cpu, pids })
@@ -60,28 +51,22 @@ impl Counters {
     /// `None` once the runtime has removed them.
     pub(super) fn read(&self) -> Option<Stats> {
         let Self { memory, cpu, pids, .. } = self;
-        let (used, peak, inactive) = match number(memory, "memory.current") {
-            Some(used) => (used, "memory.peak", "inactive_file"),
-            None => (
-                number(memory, "memory.usage_in_bytes")?,
-                "memory.max_usage_in_bytes",
-                "total_inactive_file",
-            ),
-        };
-        let micros = number(cpu, "cpuacct.usage").map(|nanos| nanos / 1000);
-        let mut stats = Stats::default().cpu_time(Duration::from_micros(
-            micros.or_else(|| entry(cpu, "cpu.stat", "usage_usec"))?,
-        ));
-        // cgroup v2 has a peak from Linux 5.19 on.
-        stats.memory_peak = number(memory, peak);
-        stats.memory = used.saturating_sub(entry(memory, "memory.stat", inactive)?);
-        stats.pids = number(pids, "pids.current")?;
+        let stats = cgroup_stats(|file| {
+            let folder = match file.split('.').next()? {
+                "memory" => memory,
+                "pids" => pids,
+                _ => cpu,
+            };
+            fs::read_to_string(folder.join(file)).ok()
+        })?;
         (inodes([memory, cpu]) == Some(self.inodes)).then_some(stats)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
     #[test]

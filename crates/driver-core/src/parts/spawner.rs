@@ -6,23 +6,26 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{Freezer, freezer};
 
-#[derive(Clone)]
-pub(crate) struct Spawner {
+/// Starts a driver's tasks. Clones start those of the same driver.
+#[derive(Clone, Debug)]
+pub struct Spawner {
     closed: CancellationToken,
     freezer: Option<Freezer>,
 }
 
 impl Spawner {
-    pub(super) fn new(freezer: Option<Freezer>) -> Self {
+    /// Its tasks are suspended while the freezer is on.
+    pub fn new(freezer: Option<Freezer>) -> Self {
         Self { closed: CancellationToken::new(), freezer }
     }
 
-    pub(super) fn close(&self) {
+    /// Ends every task. A driver does so when it is dropped.
+    pub fn close(&self) {
         self.closed.cancel();
     }
 
     /// Starts work that ends, at the latest, when the driver is dropped.
-    pub(super) fn spawn<T: Send + 'static>(
+    pub fn spawn<T: Send + 'static>(
         &self,
         work: impl Future<Output = T> + Send + 'static,
     ) -> JoinHandle<Option<T>> {
@@ -38,7 +41,7 @@ impl Spawner {
     }
 
     /// Runs `work` to its end even if the caller stops waiting for it.
-    pub(super) async fn detached<T: Send + 'static>(
+    pub async fn detached<T: Send + 'static>(
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {

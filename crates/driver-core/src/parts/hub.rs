@@ -12,14 +12,15 @@ use crate::lock;
 /// How far a watcher can fall behind before it skips to each sandbox's latest status.
 const BACKLOG: usize = 256;
 
-#[derive(Default)]
-pub(super) struct Hub {
+/// Every watch of one driver.
+#[derive(Debug, Default)]
+pub struct Hub {
     watchers: Vec<(Arc<Mutex<Queue>>, watch::Sender<()>)>,
     /// Why changes may be going unseen.
     failure: Option<Error>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 enum Item {
     Status(Arc<Status>),
     Synced,
@@ -37,6 +38,7 @@ enum Topic {
     CaughtUp,
 }
 
+#[derive(Debug)]
 struct Queue {
     items: VecDeque<Item>,
     limit: usize,
@@ -47,8 +49,8 @@ struct Queue {
 }
 
 impl Hub {
-    /// The stream ends, with an error, when the hub is dropped.
-    pub(super) fn subscribe(
+    /// A watch that begins with these statuses. It ends, with an error, when the hub is dropped.
+    pub fn subscribe(
         &mut self,
         current: impl IntoIterator<Item = Arc<Status>>,
         name: Option<String>,
@@ -75,18 +77,20 @@ impl Hub {
     }
 
     /// Watchers hear of a failure once, and then of its end.
-    pub(super) fn set_failure(&mut self, failure: Option<Error>) {
+    pub fn set_failure(&mut self, failure: Option<Error>) {
         if failure.is_some() != self.failure.is_some() {
             self.send(&Item::Health(failure.clone()));
         }
         self.failure = failure;
     }
 
-    pub(super) fn status(&mut self, status: &Arc<Status>) {
+    /// Tells of a new status.
+    pub fn status(&mut self, status: &Arc<Status>) {
         self.send(&Item::Status(status.clone()));
     }
 
-    pub(super) fn deleted(&mut self, deleted: &Deleted) {
+    /// Tells of a deletion.
+    pub fn deleted(&mut self, deleted: &Deleted) {
         self.send(&Item::Deleted(deleted.clone()));
     }
 

@@ -5,25 +5,23 @@ use std::ffi::OsStr;
 use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use async_trait::async_trait;
 use sandbox_driver_api::{ErrorKind, Reader, Reason, Result, limits};
-use sandbox_driver_guest::Guest;
+use sandbox_driver_guest::{Guest, Guests, Starter};
 use sandbox_driver_guest::protocol::{self, Blob, read_record, write_record};
 use tokio::runtime::Handle;
 
-use super::guests::Guests;
 use crate::archive::{self, Entries, Entry, Kind};
 use crate::backend::{Files, Node, Place, Visibility};
-use crate::model::{Member, Record};
 
-pub(super) struct GuestFiles {
-    guests: Guests,
-    record: Arc<Record>,
-    member: Member,
-    /// Who copies, and owns what is copied in. Without one it is root, and an archive's owners hold.
+/// A running container's files, for a [`Copier`](crate::copy::Copier).
+#[derive(Debug)]
+pub struct GuestFiles<S> {
+    guests: Guests<S>,
+    /// Who copies. `None` is the container's own user.
     user: Option<String>,
+    keeps_owners: bool,
 }
 
 fn blob(path: &Path) -> Blob {
@@ -34,28 +32,24 @@ fn path(blob: &Blob) -> PathBuf {
     OsStr::from_bytes(&blob.0).into()
 }
 
-impl GuestFiles {
-    pub(super) fn new(
-        guests: &Guests,
-        record: &Arc<Record>,
-        member: &Member,
-        user: Option<&String>,
-    ) -> Self {
-        let (guests, record, member) = (guests.clone(), record.clone(), member.clone());
-        Self { guests, record, member, user: user.cloned() }
+impl<S: Starter> GuestFiles<S> {
+    /// Root copies, and an archive's owners hold.
+    pub fn as_root(guests: Guests<S>) -> Self {
+        Self { guests, user: Some("0".to_owned()), keeps_owners: true }
     }
 
-    fn user(&self) -> &str {
-        self.user.as_deref().unwrap_or("0")
+    /// This user copies, or else the container's own, and owns what is copied in.
+    pub fn as_user(guests: Guests<S>, user: Option<&str>) -> Self {
+        Self { guests, user: user.map(String::from), keeps_owners: false }
     }
 
     async fn call<T, F: Future<Output = Result<T>>>(&self, call: impl Fn(Guest) -> F) -> Result<T> {
-        self.guests.call(&self.record, &self.member, Some(self.user()), call).await
+        self.guests.call(self.user.as_deref(), call).await
     }
 }
 
 #[async_trait]
-impl Files for GuestFiles {
+impl<S: Starter + 'static> Files for GuestFiles<S> {
     fn visibility(&self) -> Visibility {
         Visibility::Everything
     }
@@ -80,9 +74,9 @@ impl Files for GuestFiles {
     async fn unpack(&self, folder: &Place, archive: Reader) -> Result<()> {
         let at = folder.path.as_os_str().as_bytes();
         // The archive can be read only once, so no second guest gets the call.
-        let guest = self.guests.guest(&self.record, &self.member, Some(self.user())).await?;
+        let guest = self.guests.guest(self.user.as_deref()).await?;
         let archive = archive::blocking(archive, &Handle::current());
-        guest.unpack(at, self.user.is_none(), archive::produce(|out| from_tar(archive, out))).await
+        guest.unpack(at, self.keeps_owners, archive::produce(|out| from_tar(archive, out))).await
     }
 
     async fn pack(&self, at: &Place) -> Result<Reader> {
