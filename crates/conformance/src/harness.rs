@@ -213,6 +213,32 @@ pub enum Fault {
     Link(LinkFault),
     /// Every driver stops running, as after SIGSTOP. With `false` they go on.
     FreezeDrivers(bool),
+    /// Something that happens only on a cluster, where the daemon is the API server.
+    Cluster(ClusterFault),
+}
+
+/// Something that happens to a cluster, or to the Pod or the node of a container.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ClusterFault {
+    /// SIGKILL to the Pod's pause process.
+    KillPause(ContainerId),
+    /// The Pod is deleted with its grace period. [`Fault::Remove`] deletes it by force.
+    Delete(ContainerId),
+    /// The Pod is evicted, as by a drain.
+    Evict(ContainerId),
+    /// A Pod of a higher priority takes the CPU that this one has requested.
+    Preempt(ContainerId),
+    /// The node runs on with no link to the others, and the cluster has missed it.
+    CutOffNode(ContainerId),
+    /// The node dies, it is deleted from the cluster, and the cluster has given up on the Pod.
+    RemoveNode(ContainerId),
+    /// SIGKILL to every kubelet.
+    KillKubelets,
+    /// A quota keeps every new Pod out.
+    ExhaustQuota,
+    /// Every node, kubelet and link is back, and the quota is lifted.
+    Repair,
 }
 
 impl Fault {

@@ -48,6 +48,7 @@ fn remedies(status: &Status) -> &'static [Remedy] {
     match status.phase {
         Phase::Unknown => &[Remedy::Wait],
         _ if status.has(ConditionKind::RemovalFailed) => &[Remedy::Delete],
+        Phase::Starting => &[Remedy::Wait, Remedy::Start],
         Phase::Running if status.ready => &[Remedy::None],
         Phase::Stopped if wanted && status.operation.is_some_and(|op| !op.abandoned) => {
             &[Remedy::Wait, Remedy::None]
@@ -82,6 +83,7 @@ fn coherent(status: &Status, synchronous_start: bool) -> Result<()> {
         remedies.contains(&status.remedy) || may_wait && status.remedy == Remedy::Wait,
         "the remedy should be one of {remedies:?}"
     );
+    ensure!(!synchronous_start || status.phase != Phase::Starting, "its start is not synchronous");
     ensure!(!status.ready || status.phase == Phase::Running, "it is ready and not running");
     ensure!(exit.is_none_or(|exit| exit.run == status.run), "its exit is another run's");
     ensure!(

@@ -22,7 +22,9 @@ mod soak;
 mod suite;
 mod time;
 
-pub use harness::{Behaviour, Fault, FoundContainer, Harness, LinkFault, NotApplicable, Setup};
+pub use harness::{
+    Behaviour, ClusterFault, Fault, FoundContainer, Harness, LinkFault, NotApplicable, Setup,
+};
 pub use host::{Access, Host, Outside, PushedImage, RealisticImage};
 pub use reach::Reach;
 pub use report::{Outcome, Report, ScenarioResult, Subject};

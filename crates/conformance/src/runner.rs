@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use futures::FutureExt;
-use sandbox_driver_api::Capability;
+use sandbox_driver_api::{Capability, Error, ErrorKind, Subject as Inside};
 use tokio::time::Instant;
 
 use crate::fixture::{Fixture, Unsupported};
@@ -86,6 +86,17 @@ async fn run_body(fixture: &mut Fixture, scenario: &Scenario) -> Result<()> {
     }
     let result = AssertUnwindSafe((scenario.body)(fixture)).catch_unwind().await;
     let result = result.unwrap_or_else(|_| Err(anyhow!("the driver or the harness panicked")));
+    let result = result.map_err(|error| match error.downcast_ref::<Error>() {
+        // The capability says so: there, only a container of root's can act as another user.
+        Some(refusal)
+            if (refusal.kind(), refusal.subject())
+                == (ErrorKind::Unsupported, Some(Inside::User))
+                && fixture.has(Capability::Cluster) =>
+        {
+            Unsupported(refusal.to_string()).into()
+        }
+        _ => error,
+    });
     if result.as_ref().is_err_and(|error| error.is::<Unsupported>() || error.is::<NotApplicable>())
     {
         fixture.clean_up().await?;

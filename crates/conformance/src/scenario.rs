@@ -54,6 +54,8 @@ pub enum Group {
     Streams,
     /// Pulling and inspecting images.
     Images,
+    /// Evictions, nodes and the API server, for a driver on a cluster.
+    Cluster,
 }
 
 impl Group {
@@ -67,6 +69,7 @@ impl Group {
             Self::Network => "network",
             Self::Streams => "streams",
             Self::Images => "images",
+            Self::Cluster => "cluster",
         }
     }
 }

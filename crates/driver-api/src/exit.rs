@@ -169,7 +169,12 @@ impl Cause {
     pub const fn is_interruption(&self) -> bool {
         matches!(
             self,
-            Self::HostRestart | Self::RuntimeRestart | Self::AnchorDied | Self::MonitorDied | Self::Evicted | Self::NodeLost
+            Self::HostRestart
+                | Self::RuntimeRestart
+                | Self::AnchorDied
+                | Self::MonitorDied
+                | Self::Evicted
+                | Self::NodeLost
         )
     }
 }

@@ -58,8 +58,9 @@ pub use selector::Selector;
 pub use signal::Signal;
 pub use spec::{
     AnchorSpec, ByteSize, Check, ContainerSpec, Content, Cpus, Device, Egress, EgressRule, Env,
-    File, Mount, MountSource, Namespace, Network, OnExpiry, PodSettings, Port, Probe, Profile, Protocol,
-    PullPolicy, Relabel, RestartPolicy, SandboxSpec, Seccomp, Tmpfs, Toleration, limits, validate_image_name,
+    File, Mount, MountSource, Namespace, Network, OnExpiry, PodSettings, Port, Probe, Profile,
+    Protocol, PullPolicy, Relabel, RestartPolicy, SandboxSpec, Seccomp, Tmpfs, Toleration, limits,
+    validate_image_name,
 };
 pub use status::{
     Backoff, ContainerStatus, Desired, InFlight, LastKnown, Phase, Presence, Remedy, Role,

@@ -41,7 +41,8 @@ fn find(user: &str) -> io::Result<Account> {
     let [passwd, group] = ["/etc/passwd", "/etc/group"].map(|path| {
         let mut bytes = Vec::new();
         if fs::metadata(path).is_ok_and(|found| found.is_file()) {
-            let _ = File::open(path).map(|file| file.take(ACCOUNT_FILE_BYTES).read_to_end(&mut bytes));
+            let _ =
+                File::open(path).map(|file| file.take(ACCOUNT_FILE_BYTES).read_to_end(&mut bytes));
         }
         String::from_utf8_lossy(&bytes).into_owned()
     });
@@ -82,8 +83,10 @@ fn task_among_others() -> io::Result<u32> {
             *fields.get(1)? == "0" && fs::read(format!("/proc/{pid}/cgroup")).ok()? == own;
         is_candidate.then_some((fields.get(19)?.parse::<u64>().ok()?, pid))
     };
-    let pids = fs::read_dir("/proc")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    let oldest = pids.filter(|pid| ![1, std::process::id()].contains(pid)).filter_map(started).min();
+    let pids =
+        fs::read_dir("/proc")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let oldest =
+        pids.filter(|pid| ![1, std::process::id()].contains(pid)).filter_map(started).min();
     oldest.map(|(_, pid)| pid).ok_or_else(|| io::Error::other("the task has ended"))
 }
 

@@ -83,6 +83,12 @@ fn register(registry: &mut Registry) {
         options.hosts_dirs = option("hosts-dir").map_or(options.hosts_dirs, |own| vec![own.into()]);
         crate::ContainerdBackend::new(options)
     });
+    #[cfg(feature = "kubernetes-unversioned")]
+    registry.register_configured(crate::endpoint::KUBERNETES, async |endpoint, config| {
+        let options =
+            endpoint.kubernetes_options(&config.unwrap_or_else(|| crate::DriverConfig::new("")))?;
+        Ok(std::sync::Arc::new(crate::kubernetes::KubernetesDriver::open(options).await?) as _)
+    });
     #[cfg(feature = "remote")]
     for scheme in sandbox_driver_remote::SCHEMES {
         registry.register_stateless(scheme, async |endpoint| {

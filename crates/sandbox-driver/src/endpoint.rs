@@ -10,22 +10,30 @@ use sandbox_driver_api::{Error, Result};
 use sandbox_driver_core::backend::socket;
 use url::{Url, form_urlencoded};
 
-/// A parsed `SCHEME`, `SCHEME:///path/to.sock?option=value`, or an `http` or `https` URL.
+pub(crate) const KUBERNETES: &str = "kubernetes";
+
+/// A parsed `SCHEME`, `SCHEME:///path/to.sock?option=value`, `kubernetes://CONTEXT?option=value`, or an
+/// `http` or `https` URL.
 #[derive(Clone, Debug, Eq)]
 pub struct Endpoint {
     url: String,
     scheme: String,
     socket: Option<PathBuf>,
+    context: Option<String>,
     options: BTreeMap<String, String>,
 }
 
 /// Two ways to write the same place are equal.
 impl PartialEq for Endpoint {
     fn eq(&self, other: &Self) -> bool {
-        (&self.scheme, &self.socket, &self.options)
-            == (&other.scheme, &other.socket, &other.options)
+        (&self.scheme, &self.socket, &self.context, &self.options)
+            == (&other.scheme, &other.socket, &other.context, &other.options)
             && (!is_web(&self.scheme) || self.url == other.url)
     }
+}
+
+fn has_path(rest: &str) -> bool {
+    rest.strip_prefix(":///").is_some_and(|path| !path.is_empty() && !path.starts_with('?'))
 }
 
 fn is_web(scheme: &str) -> bool {
@@ -46,6 +54,41 @@ impl Endpoint {
     /// The socket's path, unless the URL leaves it to the backend.
     pub fn socket(&self) -> Option<&Path> {
         self.socket.as_deref()
+    }
+
+    /// What a `kubernetes` URL and these settings ask for.
+    #[cfg(feature = "kubernetes-unversioned")]
+    pub fn kubernetes_options(
+        &self,
+        config: &sandbox_driver_core::DriverConfig,
+    ) -> Result<sandbox_driver_kubernetes::KubernetesOptions> {
+        use sandbox_driver_kubernetes::KubernetesOptions;
+        self.allow_options(KubernetesOptions::URL_OPTIONS)?;
+        if self.socket.is_some() {
+            return Err(Error::invalid(
+                "a cluster's URL has no path: its kubeconfig goes in KUBECONFIG",
+            ));
+        }
+        let mut options = KubernetesOptions::from(config);
+        options.context.clone_from(&self.context);
+        self.options.iter().try_for_each(|(key, value)| options.set(key, value))?;
+        Ok(options)
+    }
+
+    /// A context's name is no host name: it may be an ARN, or have an `@` in it.
+    fn of_cluster(text: &str, rest: &str) -> Option<Self> {
+        let (place, query) = rest.split_once('?').unwrap_or((rest, ""));
+        let context = if matches!(place, "" | ":") { "" } else { place.strip_prefix("://")? };
+        let context = percent_encoding::percent_decode_str(context.trim_end_matches('/'))
+            .decode_utf8()
+            .ok()?;
+        Some(Self {
+            url: text.to_owned(),
+            scheme: KUBERNETES.to_owned(),
+            socket: None,
+            context: (!context.is_empty()).then(|| context.into_owned()),
+            options: form_urlencoded::parse(query.as_bytes()).into_owned().collect(),
+        })
     }
 
     /// The value of an option.
@@ -94,6 +137,12 @@ impl FromStr for Endpoint {
             ))
         };
         let (name, rest) = text.split_at(text.find([':', '?']).unwrap_or(text.len()));
+        // A scheme of that name with a socket's path is left to whoever has registered one.
+        if name.eq_ignore_ascii_case(KUBERNETES) && !has_path(rest) {
+            let wrong =
+                || Error::invalid("a cluster's URL is kubernetes://[CONTEXT][?namespace=NS]");
+            return Self::of_cluster(text, rest).ok_or_else(wrong);
+        }
         let url = Url::parse(&format!("{name}:{}", rest.strip_prefix(':').unwrap_or(rest)));
         let url = url.map_err(|_| malformed("it has no scheme, or is not a URL"))?;
         if matches!(url.scheme(), "tcp" | "ssh") {
@@ -112,7 +161,7 @@ impl FromStr for Endpoint {
                 ));
             }
             let (scheme, options) = (url.scheme().to_owned(), BTreeMap::new());
-            return Ok(Self { url: url.into(), scheme, socket: None, options });
+            return Ok(Self { url: url.into(), scheme, socket: None, context: None, options });
         }
         if url.host_str().is_some_and(|host| !host.is_empty())
             || !(url.path().is_empty() || url.path().starts_with('/'))
@@ -126,6 +175,7 @@ impl FromStr for Endpoint {
         Ok(Self {
             scheme: url.scheme().to_owned(),
             socket: (!path.is_empty()).then(|| OsString::from_vec(path).into()),
+            context: None,
             options: url.query_pairs().into_owned().collect(),
             url: url.into(),
         })
@@ -135,6 +185,21 @@ impl FromStr for Endpoint {
 #[cfg(test)]
 mod tests {
     use super::Endpoint;
+
+    #[test]
+    fn a_context_is_taken_as_it_is_written() {
+        for (url, context) in [
+            ("kubernetes", None),
+            ("kubernetes://?namespace=a", None),
+            ("kubernetes://Admin@prod/?namespace=a", Some("Admin@prod")),
+            (
+                "kubernetes://arn:aws:eks:eu-west-1:1:cluster/a%3Fb",
+                Some("arn:aws:eks:eu-west-1:1:cluster/a?b"),
+            ),
+        ] {
+            assert_eq!(url.parse::<Endpoint>().unwrap().context.as_deref(), context);
+        }
+    }
 
     #[test]
     fn a_completed_url_keeps_its_options_and_its_scheme() {

@@ -17,7 +17,8 @@ type Maker = Arc<dyn Fn(&Endpoint) -> Result<Box<dyn Backend>> + Send + Sync>;
 #[derive(Clone)]
 enum Opener {
     Stateful(Arc<dyn Fn(Endpoint, DriverConfig) -> Opening + Send + Sync>),
-    Stateless(Arc<dyn Fn(Endpoint) -> Opening + Send + Sync>),
+    /// It gets the settings, if there are any, and makes no use of their state folder.
+    Stateless(Arc<dyn Fn(Endpoint, Option<DriverConfig>) -> Opening + Send + Sync>),
 }
 
 /// Opens drivers by URL. The default has the built-in backends, and other crates add theirs.
@@ -82,7 +83,20 @@ impl Registry {
     where
         F: Future<Output = Result<Arc<dyn SandboxDriver>>> + Send + 'static,
     {
-        self.insert(scheme, Opener::Stateless(Arc::new(move |endpoint| Box::pin(open(endpoint)))))
+        self.register_configured(scheme, move |endpoint, _| open(endpoint))
+    }
+
+    /// The same for one that can use the other settings.
+    pub(crate) fn register_configured<F>(
+        &mut self,
+        scheme: &str,
+        open: impl Fn(Endpoint, Option<DriverConfig>) -> F + Send + Sync + 'static,
+    ) -> &mut Self
+    where
+        F: Future<Output = Result<Arc<dyn SandboxDriver>>> + Send + 'static,
+    {
+        let open = Arc::new(move |endpoint, config| Box::pin(open(endpoint, config)) as Opening);
+        self.insert(scheme, Opener::Stateless(open))
     }
 
     fn insert(&mut self, scheme: &str, opener: Opener) -> &mut Self {
@@ -96,18 +110,18 @@ impl Registry {
         self.openers.keys().map(String::as_str)
     }
 
-    /// Opens a driver for a URL. One that keeps no state folder makes no use of `config`.
+    /// Opens a driver for a URL. One that keeps no state folder ignores that of `config`.
     pub async fn connect(&self, url: &str, config: DriverConfig) -> Result<Arc<dyn SandboxDriver>> {
         match self.opener(url)? {
             (endpoint, Opener::Stateful(open)) => open(endpoint, config).await,
-            (endpoint, Opener::Stateless(open)) => open(endpoint).await,
+            (endpoint, Opener::Stateless(open)) => open(endpoint, Some(config)).await,
         }
     }
 
     /// Opens a driver that keeps no state folder. Any other gives `InvalidInput`.
     pub async fn open(&self, url: &str) -> Result<Arc<dyn SandboxDriver>> {
         match self.opener(url)? {
-            (endpoint, Opener::Stateless(open)) => open(endpoint).await,
+            (endpoint, Opener::Stateless(open)) => open(endpoint, None).await,
             (endpoint, Opener::Stateful(_)) => Err(Error::invalid(format!(
                 "the scheme {:?} needs a state folder: connect with a DriverConfig",
                 endpoint.scheme()

@@ -3,11 +3,12 @@
 use sandbox_driver::{Endpoint, Error, Result};
 
 /// Each backend's feature, which is a runtime's scheme, and whether this build has it.
-const BACKENDS: [(&str, bool); 4] = [
+const BACKENDS: [(&str, bool); 5] = [
     ("remote", cfg!(feature = "remote")),
     ("docker", cfg!(feature = "docker")),
     ("podman", cfg!(feature = "podman")),
     ("containerd", cfg!(feature = "containerd")),
+    ("kubernetes", cfg!(feature = "kubernetes")),
 ];
 
 /// The arguments of a command that this build lacks. Any will do, so that the error is about that.

@@ -17,7 +17,7 @@ pub(crate) const GLOBAL: &str = "Global options";
 #[derive(Args)]
 #[command(next_help_heading = GLOBAL)]
 pub(crate) struct Target {
-    /// docker, podman or containerd, or a URL like docker:///run/docker.sock or https://HOST:PORT [default: the first that answers]
+    /// docker, podman or containerd, or a URL like docker:///run/docker.sock, kubernetes://CONTEXT or https://HOST:PORT [default: the first that answers]
     #[arg(
         long,
         global = true,
@@ -109,8 +109,11 @@ impl Target {
         owner: Option<OwnerId>,
     ) -> Result<Arc<dyn SandboxDriver>> {
         let Some(mut config) = self.local_config()? else {
+            let mut config = DriverConfig::new("");
+            config.mode = mode;
             let driver =
-                Registry::default().open(self.runtime.as_deref().unwrap_or_default()).await?;
+                sandbox_driver::connect(self.runtime.as_deref().unwrap_or_default(), config)
+                    .await?;
             if let Some(wanted) = owner
                 && let found = driver.info().await?.owner
                 && found != wanted

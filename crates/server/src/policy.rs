@@ -5,7 +5,8 @@ use std::fmt;
 use std::str::FromStr;
 
 use sandbox_driver_api::{
-    ContainerSpec, Error, ErrorKind, Mount, Network, PodSettings, Result, SandboxDriver, SandboxSpec, excerpt,
+    ContainerSpec, Error, ErrorKind, Mount, Network, PodSettings, Result, SandboxDriver,
+    SandboxSpec, excerpt,
 };
 
 /// Something that a server refuses unless its operator allows it.

@@ -22,7 +22,7 @@ impl FaultInjector<'_> {
     pub(crate) async fn inject(&self, fault: &Fault) -> Result<()> {
         let (client, backend) = (self.client, self.client.backend());
         match fault {
-            Fault::Tell(id, act) => self.tell(id, *act).await?,
+            Fault::Tell(id, act) => tell(self.processes, id, *act).await?,
             Fault::Start(id) => backend.start(id).await?,
             Fault::Stop(id, grace) => client.stop(id, grace.as_secs().try_into()?).await?,
             Fault::Restart(id) => client.restart(id).await?,
@@ -33,14 +33,14 @@ impl FaultInjector<'_> {
             Fault::Impostor(id) => client.impersonate(id, "testbed").await?,
             Fault::DeleteTask(id) => {
                 // Docker and Podman delete a dead task by themselves.
-                self.kill_task(id).await?;
+                kill_task(self.processes, id).await?;
                 let noticed = || async {
                     backend.inspect(id).await.ok()?.filter(|found| !found.task.is_alive())
                 };
                 until("the runtime to notice a death", noticed).await?;
                 backend.release(id).await?;
             }
-            Fault::KillTask(id) => self.kill_task(id).await?,
+            Fault::KillTask(id) => kill_task(self.processes, id).await?,
             Fault::KillUnderInit(id) => {
                 let child = self.processes.child_of_task(id).context("the task has no child")?;
                 child.end(HostSignal::KILL).await?
@@ -52,25 +52,6 @@ impl FaultInjector<'_> {
             other => Err(NotApplicable(format!("the harness cannot inject {other:?}")))?,
         }
         Ok(())
-    }
-
-    /// Writes to the puppet's FIFO through its root in `/proc`, so that no daemon is needed.
-    async fn tell(&self, container: &ContainerId, act: Act) -> Result<()> {
-        let open = || async {
-            let fifo =
-                format!("/proc/{}/root{}", self.processes.task(container)?.pid, puppet::FIFO);
-            pipe::OpenOptions::new().open_sender(fifo).ok()
-        };
-        let mut fifo = until("the puppet to listen", open).await?;
-        Ok(fifo.write_all(format!("{act}\n").as_bytes()).await?)
-    }
-
-    /// Kills the task, unless its runtime has got there first.
-    async fn kill_task(&self, container: &ContainerId) -> Result<()> {
-        match self.processes.task(container) {
-            Some(task) => task.end(HostSignal::KILL).await,
-            None => Ok(()),
-        }
     }
 
     /// Removes these containers, and the volumes whose owner `is_own`.
@@ -99,3 +80,21 @@ impl FaultInjector<'_> {
 
 /// The label that names the owner of a container or a volume.
 pub(crate) const OWNER: &str = "sandbox-driver.owner";
+
+/// Writes to the puppet's FIFO through its root in `/proc`, so that no daemon is needed.
+pub(crate) async fn tell(processes: &Processes, container: &ContainerId, act: Act) -> Result<()> {
+    let open = || async {
+        let fifo = format!("/proc/{}/root{}", processes.task(container)?.pid, puppet::FIFO);
+        pipe::OpenOptions::new().open_sender(fifo).ok()
+    };
+    let mut fifo = until("the puppet to listen", open).await?;
+    Ok(fifo.write_all(format!("{act}\n").as_bytes()).await?)
+}
+
+/// Kills the task, unless its runtime has got there first.
+pub(crate) async fn kill_task(processes: &Processes, container: &ContainerId) -> Result<()> {
+    match processes.task(container) {
+        Some(task) => task.end(HostSignal::KILL).await,
+        None => Ok(()),
+    }
+}

@@ -27,7 +27,7 @@ pub(crate) struct Host {
 }
 
 /// The search path: `first`, the caller's, and the folders that daemons are in.
-fn search_path(first: Option<&Path>) -> String {
+pub(crate) fn search_path(first: Option<&Path>) -> String {
     let first = first.map(|folder| format!("{}:", folder.display())).unwrap_or_default();
     let own = std::env::var("PATH").unwrap_or_default();
     format!("{first}{own}:/usr/local/sbin:/usr/sbin:/sbin:/usr/bin:/bin")

@@ -66,6 +66,15 @@ pub(crate) fn save(path: &Path, tag: &str, config: &str, layers: &[Vec<u8>]) -> 
     Ok(fs::write(path, archive.0.into_inner()?)?)
 }
 
+/// Writes an image of nothing but a static catatonit, which waits for ever.
+pub(crate) fn write_pause(path: &Path, tag: &str, catatonit: &[u8]) -> Result<()> {
+    let mut layer = Tar::new();
+    layer.file("pause", 0o755, catatonit)?;
+    let (layers, config) =
+        ([layer.0.into_inner()?], json!({"Entrypoint": ["/pause", "-P"], "User": "65535:65535"}));
+    save(path, tag, &config_file(architecture(), &config, &layers), &layers)
+}
+
 struct Tar(Builder<Vec<u8>>);
 
 impl Tar {

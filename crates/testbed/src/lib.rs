@@ -5,7 +5,7 @@
 //! namespaces of their own, and never meet a daemon that the host already runs. A janitor process
 //! removes all of it when the program ends, however it ends.
 //!
-//! [`Existing`] is a harness on a daemon that is not private, and [`Simulated`] one on no daemon.
+//! A [`Cluster`] is the same for Kubernetes. [`Existing`] is a harness on a daemon that is not private, and [`Simulated`] one on no daemon.
 //! [`Served`] puts a server in front of any harness, and [`External`] tests somebody else's server.
 //!
 //! A program that starts a testbed calls [`run_helper_if_asked`] first thing in `main`.
@@ -13,6 +13,7 @@
 
 mod bystander;
 mod client;
+mod cluster;
 mod daemon;
 mod drivers;
 mod existing;
@@ -33,6 +34,7 @@ mod sync;
 mod testbed;
 
 pub use bystander::run_helper_if_asked;
+pub use cluster::Cluster;
 pub use existing::Existing;
 pub use external::External;
 pub use image::{CONFIGURED_IMAGE, CustomImage, IMAGE};

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use sandbox_driver_api::{Capability, Namespace, StopOptions};
 
+use crate::Harness;
 use crate::fixture::{Fixture, provided};
 
 pub(super) const NET_AND_IPC: &[Namespace] = &[Namespace::Net, Namespace::Ipc];
@@ -41,4 +42,18 @@ pub(super) async fn shares_with_anchor(
         );
     }
     Ok(())
+}
+
+/// Ends only with an error: when two containers are alive at once.
+pub(super) async fn never_two_alive(harness: &dyn Harness) -> Result<std::convert::Infallible> {
+    let alive =
+        async || anyhow::Ok(harness.containers().await?.iter().filter(|found| found.alive).count());
+    loop {
+        // A list is not taken in one instant, so only two in a row count.
+        ensure!(
+            alive().await? < 2 || alive().await? < 2,
+            "the old and the new container were alive together"
+        );
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
 }

@@ -212,6 +212,7 @@ pub(super) async fn task_missing(fixture: &mut Fixture) -> Result<()> {
 }
 
 pub(super) async fn pause_death(fixture: &mut Fixture) -> Result<()> {
+    fixture.assume(Capability::Anchors).await?;
     let web = fixture.run(fixture.anchored("web", NET_AND_IPC)).await?;
     shares_with_anchor(fixture, "web", NET_AND_IPC).await?;
     fixture.write_marker("web", "/mark").await?;
@@ -231,6 +232,7 @@ pub(super) async fn pause_death(fixture: &mut Fixture) -> Result<()> {
 }
 
 pub(super) async fn pause_death_shared_pid(fixture: &mut Fixture) -> Result<()> {
+    fixture.assume(Capability::Anchors).await?;
     let web = fixture.run(fixture.anchored("web", Namespace::ALL)).await?;
     fixture.inject(Fault::KillTask(web.anchor()?)).await?;
     fixture.wait_exited("web", &["anchor_died"]).await?;

@@ -39,7 +39,17 @@ async fn collect(mut output: OutputStream) -> Result<Streams> {
 }
 
 async fn read(driver: &dyn SandboxDriver, name: &str, options: LogOptions) -> Result<Streams> {
-    collect(driver.logs(name, options).await?).await
+    apart(driver, collect(driver.logs(name, options).await?).await?).await
+}
+
+/// A cluster gives both streams as one, in either order. The narrator's lines say whose they are.
+async fn apart(driver: &dyn SandboxDriver, [out, err]: Streams) -> Result<Streams> {
+    if !driver.info().await?.capabilities.has(Capability::Cluster) {
+        return Ok([out, err]);
+    }
+    ensure!(err.is_empty(), "a log of one stream has a second: {err:?}");
+    let (err, out) = out.split_inclusive('\n').partition(|line| line.starts_with("err "));
+    Ok([out, err])
 }
 
 /// Waits until the whole log is this, since output takes a moment to get there.
@@ -110,7 +120,8 @@ pub(super) async fn follow(fixture: &mut Fixture) -> Result<()> {
     fixture.tell(&web.main()?, Act::Exit(0)).await?;
     let rest = collect(latest).await?;
     ensure!(rest == ["end 1\n", ""], "up to the task's end it gave {rest:?}");
-    let (whole, expected) = (collect(whole).await?, ["out 1\nold\nnew\nend 1\n", "err 1\n"]);
+    let (whole, expected) =
+        (apart(&*driver, collect(whole).await?).await?, ["out 1\nold\nnew\nend 1\n", "err 1\n"]);
     ensure!(whole == expected, "a reader that was late got {whole:?}");
     fixture.wait_exited("web", &["exited"]).await?;
     gives(fixture, follow, expected).await

@@ -1,5 +1,6 @@
 //! The list of scenarios.
 
+mod cluster;
 mod commands;
 mod common;
 mod conditions;
@@ -249,6 +250,22 @@ fn once() -> &'static [Scenario] {
             "image-volume-files" reaches Host => realistic::files: "A spec's files in its volume are writable, spare its data, and go with their container",
             "image-snapshot" reaches Host => snapshots::round_trip: "A snapshot has the changes and deletions and nothing of the spec; list and remove",
             "image-credentials" reaches Host => images::credentials: "A login that is given, in Docker's config, missing or wrong",
+        }
+        Cluster(witness: false) {
+            "pod-evicted" => cluster::eviction: "The Pod is evicted and exits 0: evicted, with its last lines, with no driver up too",
+            "pod-preempted" reaches Host => cluster::preemption: "A Pod of a higher priority takes its place: the same",
+            "pod-deleted" => cluster::deletion: "Somebody deletes the Pod, which exits 0: gone, external_request, with its last lines",
+            "pod-force-deleted" => cluster::force_deletion: "The same by force: no new run while the old one lives",
+            "pod-pause-death" => cluster::pause_process: "The Pod's pause process is killed: degraded, and then anchor_died",
+            "pod-child-oom" => cluster::child_oom: "OOMKilled with code 0: exited, with oom_event. With 137: oom_killed",
+            "pod-cannot-start" reaches Host => cluster::cannot_start: "No node, no image, a bad name, a refusal or a quota: starting, with the reason",
+            "pod-late-start" => cluster::late_start: "A dead driver's request to start a Pod arrives late: never two alive",
+            "pod-one-restart" => cluster::one_restart: "Three supervisors and an eviction: one restart, and never two alive",
+            "pod-settings" => cluster::settings: "No token unless asked, names and $ as they were written, and a volume for any user",
+            "node-cut-off" reaches Host => cluster::cut_off_node: "The node is cut off and its Pod deleted: unknown, and no new run until it is back",
+            "node-lost" reaches Host => cluster::lost_node: "The node dies and is deleted: node_lost, and the next run elsewhere",
+            "kubelet-restart" reaches Daemon => cluster::kubelet_restart: "The kubelets are killed and started: the same run, and an exit meanwhile is exited",
+            "api-server-restart" reaches Daemon => cluster::api_server_restart: "SIGKILL to the API server: unknown, and then the truth at a higher revision",
         }
     }
 }

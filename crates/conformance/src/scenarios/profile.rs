@@ -1,9 +1,11 @@
 //! The profile `untrusted`, as its workload sees it.
 
 use anyhow::{Result, ensure};
-use sandbox_driver_api::{ByteSize, ContainerSpec, Profile, SandboxSpec};
+use sandbox_driver_api::{
+    ByteSize, Capability, ContainerSpec, Profile, SandboxDriverExt, SandboxSpec,
+};
 
-use crate::fixture::Fixture;
+use crate::fixture::{Fixture, shell};
 
 const LIMIT: &str = "cd /sys/fs/cgroup; cat memory.max 2>&- || cat memory/memory.limit_in_bytes";
 const PIDS: &str = "cd /sys/fs/cgroup; cat pids.max 2>&- || cat pids/pids.max";
@@ -27,13 +29,23 @@ pub(super) async fn untrusted(fixture: &mut Fixture) -> Result<()> {
         ("pwd; echo $HOME", "/work\n/work"),
         (WRITES, "/tmp ."),
         (LIMIT, "1073741824"),
-        (PIDS, "512"),
         ("grep -c sleep /proc/1/comm", "0"),
     ];
     fixture.check_inside("job", &checks).await?;
     let driver = fixture.driver().await?;
     let shown = driver.spec("job").await?;
-    ensure!(shown == spec("job", main.clone()).with_profile_applied(), "its spec is {shown:#?}");
+    let mut applied = spec("job", main.clone()).with_profile_applied();
+    if fixture.has(Capability::Cluster) {
+        (applied.containers[0].pids, applied.containers[0].log_size) = (None, None);
+        // That limit is its node's, on a cgroup that it cannot see.
+        let flood = "exec 2>&-; (for _ in $(seq 600); do sleep 60 >&- & done; echo unlimited)";
+        fixture.launch(spec("flood", main.clone())).await?;
+        let flooded = driver.exec("flood", shell(flood)).await?;
+        ensure!(flooded.stdout.is_empty(), "it has no limit on pids");
+    } else {
+        fixture.check_inside("job", &[(PIDS, "512")]).await?;
+    }
+    ensure!(shown == applied, "its spec is {shown:#?}");
 
     let own =
         main.user("0").read_only(false).init(false).memory(ByteSize::mib(64)).cap_add("CHOWN");
@@ -51,6 +63,10 @@ pub(super) async fn untrusted(fixture: &mut Fixture) -> Result<()> {
     drop(driver);
     fixture.close_if_shared().await?;
     let shown = fixture.driver().await?.spec("own").await?;
-    ensure!(shown.clone().with_profile_applied() == shown, "its profile would change {shown:#?}");
+    let mut again = shown.clone().with_profile_applied();
+    if fixture.has(Capability::Cluster) {
+        (again.containers[0].pids, again.containers[0].log_size) = (None, None);
+    }
+    ensure!(again == shown, "its profile would change {shown:#?}");
     Ok(())
 }

@@ -9,6 +9,7 @@ use sandbox_driver_api::{
 };
 use tokio::sync::oneshot;
 
+use super::common::never_two_alive;
 use super::identity::{run_marked, with_volume};
 use crate::fixture::{Fixture, Live};
 use crate::time::wait_timeout;
@@ -22,20 +23,6 @@ fn version(fixture: &Fixture, number: usize) -> SandboxSpec {
 
 async fn settled(fixture: &mut Fixture, status: &Status) -> Result<Live> {
     fixture.wait_ready("web", status.run).await
-}
-
-/// Ends only with an error: when two containers are alive at once.
-async fn never_two_alive(harness: &dyn Harness) -> Result<std::convert::Infallible> {
-    let alive =
-        async || anyhow::Ok(harness.containers().await?.iter().filter(|found| found.alive).count());
-    loop {
-        // A list is not taken in one instant, so only two in a row count.
-        ensure!(
-            alive().await? < 2 || alive().await? < 2,
-            "the old and the new container were alive together"
-        );
-        tokio::time::sleep(POLL * 5).await;
-    }
 }
 
 pub(super) async fn healthy(fixture: &mut Fixture) -> Result<()> {

@@ -9,9 +9,9 @@ use sandbox_driver_api::{
     SandboxDriver, SandboxDriverExt, SandboxSpec, StopOptions,
 };
 
-use crate::Fault;
 use crate::fixture::{Fixture, Live};
 use crate::puppet::Act;
+use crate::{ClusterFault, Fault};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Action {
@@ -26,6 +26,9 @@ pub(super) enum Action {
     OutsideRestart,
     OutsideRemove,
     OutsidePause,
+    Evict,
+    DeletePod,
+    KillPause,
     Stop,
     Restart,
     Kill,
@@ -88,6 +91,9 @@ impl Target {
         actions.extend(shows_monitors.then_some(KillMonitor));
         actions.extend(self.spec.containers[0].memory.iter().flat_map(|_| [Hog; 3]));
         actions.extend(self.spec.anchor.iter().flat_map(|_| [KillAnchor; 2]));
+        actions.extend(
+            [Evict, DeletePod, KillPause].into_iter().filter(|_| fixture.has(Capability::Cluster)),
+        );
         actions.retain(|action| match action {
             OutsideRestart => fixture.has(Capability::PersistentRoot),
             Replace => fixture.has(Capability::Replace),
@@ -118,6 +124,11 @@ impl Target {
             Action::OutsideRestart => fixture.inject(Fault::Restart(main)).await?,
             Action::OutsideRemove => fixture.inject(Fault::Remove(main)).await?,
             Action::OutsidePause => fixture.inject(Fault::Pause(main, true)).await?,
+            Action::Evict => fixture.inject(Fault::Cluster(ClusterFault::Evict(main))).await?,
+            Action::DeletePod => fixture.inject(Fault::Cluster(ClusterFault::Delete(main))).await?,
+            Action::KillPause => {
+                fixture.inject(Fault::Cluster(ClusterFault::KillPause(main))).await?
+            }
             Action::Stop => _ = driver.stop(name, gently).await?,
             Action::Restart => _ = driver.restart(name, gently).await?,
             Action::Kill => _ = driver.kill(name, KillOptions::default()).await?,
@@ -168,6 +179,11 @@ impl Target {
                 fixture.recover(name).await?;
                 vec!["requested"]
             }
+            Action::Evict => vec!["evicted"],
+            Action::DeletePod => vec!["external_request"],
+            Action::OutsideRemove if fixture.has(Capability::Cluster) => vec!["external_request"],
+            // A kubelet may have ended the workload before it has said what became of the sandbox.
+            Action::KillPause => vec!["anchor_died", "unknown"],
             Action::OutsideKill => fixture.external_causes(Capability::KillRecords, "signaled"),
             Action::OutsideRestart => fixture.external_causes(Capability::KillRecords, "exited"),
             Action::OutsideStop => fixture.external_causes(Capability::StopRecords, "exited"),
@@ -183,7 +199,9 @@ impl Target {
             Action::Exit(code) => {
                 ensure!(exit.code == Some(code), "expected code {code}, and got {exit:#?}")
             }
-            Action::OutsideRemove => _ = fixture.wait_phase(name, Phase::Gone).await?,
+            Action::OutsideRemove | Action::DeletePod => {
+                _ = fixture.wait_phase(name, Phase::Gone).await?
+            }
             Action::OutsideRestart => _ = fixture.wait_ready(name, run + 1).await?,
             _ => {}
         }

@@ -153,7 +153,9 @@ mod tests {
 
     #[test]
     fn a_toleration_reads_back_and_a_wrong_one_is_refused() {
-        for text in ["gpu", "a.io/b=c", "gpu:NoSchedule", "node.kubernetes.io/unreachable:NoExecute:30"] {
+        for text in
+            ["gpu", "a.io/b=c", "gpu:NoSchedule", "node.kubernetes.io/unreachable:NoExecute:30"]
+        {
             assert_eq!(text.parse::<Toleration>().unwrap().to_string(), text);
         }
         for text in ["", "=a", "a b", "a:Never", "a:NoSchedule:5", "a:NoExecute:soon"] {

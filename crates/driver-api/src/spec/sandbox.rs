@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::file::SpecFile;
 use super::{
-    AnchorSpec, ContainerSpec, Egress, EgressRule, Network, OnExpiry, PodSettings, Port, Profile, PullPolicy,
-    RestartPolicy,
+    AnchorSpec, ContainerSpec, Egress, EgressRule, Network, OnExpiry, PodSettings, Port, Profile,
+    PullPolicy, RestartPolicy,
 };
 use crate::written::{is_default, span};
 use crate::{Error, Result};

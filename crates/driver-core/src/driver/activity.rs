@@ -6,8 +6,8 @@ use sandbox_driver_api::{Exec, Result, SandboxId};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::records::{Records, log_failure};
-use crate::parts::{Guarded, Spawner};
 use crate::model::Record;
+use crate::parts::{Guarded, Spawner};
 use crate::store::Durability;
 
 #[derive(Clone)]

@@ -22,13 +22,13 @@ use super::observe::Observer;
 use super::operations::{Operations, Parts, Volumes};
 use super::probes::Prober;
 use super::records::Records;
-use crate::parts::Spawner;
 use super::statuses::Statuses;
 use super::transfer::{Commands, Copies, GuestCalls, Guests, Images, Logs};
 use super::usage::Meter;
 use super::watch::Watcher;
 use crate::backend::Backend;
 use crate::clock::{Clock, SystemClock};
+use crate::parts::Spawner;
 
 use crate::store::Store;
 use crate::witness::{self, Kernel};

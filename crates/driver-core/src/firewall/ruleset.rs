@@ -8,15 +8,11 @@ use ipnet::IpNet;
 use sandbox_driver_api::{Egress, EgressRule, Network, SandboxId, SandboxSpec};
 use sha2::{Digest, Sha256};
 
+use crate::parts::{PRIVATE_V4, PRIVATE_V6};
+
 const TABLE: &str = "sandbox_driver";
 /// The first sees what is routed or is for the host. The second sees what stays on a bridge.
 const FAMILIES: [&str; 2] = ["inet", "bridge"];
-/// This network, private, shared, loopback, link-local, the IETF's own, benchmarks, multicast and
-/// reserved. The last is Azure's host, which has a public address.
-const PRIVATE_V4: &str = "0.0.0.0/8, 10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16, 100.64.0.0/10, \
-    127.0.0.0/8, 169.254.0.0/16, 192.0.0.0/24, 198.18.0.0/15, 224.0.0.0/3, 168.63.129.16";
-/// Unique local and link-local, then Teredo and 6to4, which carry any IPv4 address.
-const PRIVATE_V6: &str = "fc00::/7, fe80::/10, 2001::/32, 2002::/16";
 /// What runtimes name their bridges, whose subnets may be public.
 const BRIDGES: [&str; 6] = ["docker*", "br-*", "podman*", "cni*", "nerdctl*", "sandbox*"];
 const DISPATCH: &str = "ether saddr vmap @sandboxes";

@@ -11,12 +11,12 @@ use sandbox_driver_api::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::parts::Lifetime;
 use super::member::Outage;
 use super::stored::is_default;
 use super::{Generation, Lease, Member, Pending, Stage, Swap, TaskRecord};
 use crate::backend::Endpoints;
 use crate::clock::Moment;
+use crate::parts::Lifetime;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Record {

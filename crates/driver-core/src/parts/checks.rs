@@ -63,7 +63,11 @@ pub async fn check_command(
     Some(Err(if said.is_empty() { end } else { format!("{end}: {said}") }))
 }
 
-pub(crate) async fn http_get(mut connection: impl Duplex + Unpin, port: u16, path: &str) -> io::Result<()> {
+pub(crate) async fn http_get(
+    mut connection: impl Duplex + Unpin,
+    port: u16,
+    path: &str,
+) -> io::Result<()> {
     let request = format!(
         "GET {path} HTTP/1.1\r\nHost: localhost:{port}\r\nUser-Agent: sandbox-driver\r\nConnection: close\r\n\r\n"
     );

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
 use sandbox_driver_api::{ErrorKind, Reader, Reason, Result, limits};
-use sandbox_driver_guest::{Guest, Guests, Starter};
 use sandbox_driver_guest::protocol::{self, Blob, read_record, write_record};
+use sandbox_driver_guest::{Guest, Guests, Starter};
 use tokio::runtime::Handle;
 
 use crate::archive::{self, Entries, Entry, Kind};

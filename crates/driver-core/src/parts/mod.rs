@@ -8,6 +8,8 @@ mod guarded;
 mod guest_files;
 mod hub;
 mod lifetime;
+mod networks;
+mod options;
 mod spawner;
 mod usage;
 
@@ -19,7 +21,11 @@ pub use guarded::Guarded;
 pub use guest_files::GuestFiles;
 pub use hub::Hub;
 pub use lifetime::Lifetime;
+pub use networks::{PRIVATE_V4, PRIVATE_V6};
+pub use options::{checked_request, checked_wait};
 pub use spawner::Spawner;
 pub use usage::{CGROUP_FILES, cgroup_stats};
 
-pub use crate::telemetry::{expired as count_expiry, operation as count_operation, status_changed as count_status};
+pub use crate::telemetry::{
+    expired as count_expiry, operation as count_operation, status_changed as count_status,
+};

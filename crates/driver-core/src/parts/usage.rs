@@ -25,7 +25,9 @@ pub fn cgroup_stats(read: impl Fn(&str) -> Option<String>) -> Option<Stats> {
     };
     let (used, peak, inactive) = match number("memory.current") {
         Some(used) => (used, "memory.peak", "inactive_file"),
-        None => (number("memory.usage_in_bytes")?, "memory.max_usage_in_bytes", "total_inactive_file"),
+        None => {
+            (number("memory.usage_in_bytes")?, "memory.max_usage_in_bytes", "total_inactive_file")
+        }
     };
     let micros = number("cpuacct.usage").map(|nanos| nanos / 1000);
     let micros = micros.or_else(|| entry("cpu.stat", "usage_usec"))?;

@@ -7,9 +7,9 @@ use sandbox_driver_api::{ContainerId, Deleted, Error, ErrorKind, Result, Sandbox
 use tokio::sync::watch;
 
 use super::db::Changes;
-use crate::parts::Hub;
 use super::unreadable::Unreadable;
 use crate::model::Record;
+use crate::parts::Hub;
 use crate::telemetry;
 
 #[derive(Default)]

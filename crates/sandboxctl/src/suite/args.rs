@@ -11,7 +11,7 @@ use crate::values::duration;
 
 #[derive(Args)]
 pub(crate) struct Conformance {
-    /// docker, podman, containerd, docker-live-restore, docker-containerd-store, or memory (a simulation). remote-NAME is
+    /// docker, podman, containerd, docker-live-restore, docker-containerd-store, kubernetes, or memory (a simulation). remote-NAME is
     /// that runtime through the server, and remote alone is remote-containerd. NAME=FOLDER takes the runtime's programs from that folder
     /// [default: the first three]
     #[arg(long, num_args = 1.., value_delimiter = ',', value_name = "NAME")]

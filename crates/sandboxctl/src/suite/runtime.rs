@@ -7,7 +7,7 @@ use std::sync::Arc;
 use sandbox_driver::memory::Flavor;
 use sandbox_driver::{Error, WitnessSource};
 use sandbox_driver_conformance::Harness;
-use sandbox_driver_testbed::{Runtime, Served, Simulated, Testbed};
+use sandbox_driver_testbed::{Cluster, Runtime, Served, Simulated, Testbed};
 
 /// A runtime that a command starts for itself.
 #[derive(Clone)]
@@ -16,6 +16,8 @@ pub(crate) enum TestRuntime {
     Private(Runtime, Option<PathBuf>),
     /// The same behind a server.
     Remote(Runtime, Option<PathBuf>),
+    /// A private cluster, and the folder of its programs.
+    Cluster(Option<PathBuf>),
     Simulation,
 }
 
@@ -27,6 +29,7 @@ impl TestRuntime {
             Self::Remote(runtime, folder) => {
                 format!("remote-{}", Self::Private(*runtime, folder.clone()).name())
             }
+            Self::Cluster(_) => Cluster::NAME.to_owned(),
             Self::Simulation => Simulated::NAME.to_owned(),
         }
     }
@@ -36,6 +39,9 @@ impl TestRuntime {
         without: &[WitnessSource],
     ) -> anyhow::Result<Arc<dyn Harness>> {
         let without = without.iter().copied();
+        if let Self::Cluster(folder) = self {
+            return Ok(Arc::new(Cluster::start(folder.as_deref()).await?));
+        }
         let (Self::Private(runtime, folder) | Self::Remote(runtime, folder)) = self else {
             return Ok(Arc::new(Simulated::new(Flavor::Docker).witness_without(without)));
         };
@@ -73,11 +79,12 @@ impl FromStr for TestRuntime {
         match Runtime::ALL.iter().find(|runtime| runtime.as_str() == behind.unwrap_or(name)) {
             Some(runtime) if behind.is_some() => Ok(Self::Remote(*runtime, folder)),
             Some(runtime) => Ok(Self::Private(*runtime, folder)),
+            None if name == Cluster::NAME => Ok(Self::Cluster(folder)),
             None if text == "memory" => Ok(Self::Simulation),
             None => {
                 let known: Vec<_> = Runtime::ALL.iter().map(|runtime| runtime.as_str()).collect();
                 Err(format!(
-                    "there is no backend {text:?}: use {}, remote or memory",
+                    "there is no backend {text:?}: use {}, kubernetes, remote or memory",
                     known.join(", ")
                 ))
             }

@@ -33,28 +33,14 @@ pub(super) async fn relay(
     if treatment == Treatment::HoldRequest {
         link.hold().await;
     }
-    let (on_its_way, mut answer) = link.delays(path.ends_with("/kill"));
+    let (on_its_way, answer) = link.delays(path.ends_with("/kill"));
     pause(on_its_way).await;
     daemon.write_all(&request).await?;
 
-    let ((mut from_client, mut to_client), (mut from_daemon, mut to_daemon)) =
+    let ((mut from_client, to_client), (from_daemon, mut to_daemon)) =
         (client.split(), daemon.split());
     let is_events = path.ends_with("/events");
-    let replies = async {
-        let mut reply = Vec::with_capacity(1 << 16);
-        while from_daemon.read_buf(&mut reply).await? > 0 {
-            if treatment == Treatment::HoldReply {
-                link.hold().await;
-            } else if is_events {
-                link.events_flow().await;
-            } else {
-                pause(std::mem::take(&mut answer)).await;
-            }
-            to_client.write_all(&reply).await?;
-            reply.clear();
-        }
-        Ok(())
-    };
+    let replies = link.relay_reply(from_daemon, to_client, (treatment, is_events), answer);
     tokio::select! {
         biased;
         () = link.events_cut(), if is_events => Ok(()),

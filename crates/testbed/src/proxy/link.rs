@@ -1,17 +1,16 @@
 //! What the present [`LinkFault`] does to each call.
 
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
 use sandbox_driver_conformance::LinkFault;
-use tokio::net::UnixStream;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::watch;
 
 /// The fault, as every connection sees it.
+#[derive(Default)]
 pub(super) struct Link {
-    upstream: PathBuf,
     fault: watch::Sender<LinkFault>,
     /// Calls that change something, since the fault was set.
     changes: AtomicUsize,
@@ -29,8 +28,8 @@ pub(super) enum Treatment {
 }
 
 impl Link {
-    pub(super) fn new(upstream: PathBuf) -> Self {
-        Self { upstream, fault: watch::Sender::default(), changes: 0.into(), holding: false.into() }
+    pub(super) fn fault(&self) -> LinkFault {
+        self.fault.borrow().clone()
     }
 
     pub(super) fn set(&self, fault: LinkFault) {
@@ -43,11 +42,14 @@ impl Link {
         self.holding.load(Ordering::SeqCst)
     }
 
-    pub(super) async fn connect(&self) -> Result<UnixStream> {
+    pub(super) async fn connect<T, F: Future<Output = Result<T>>>(
+        &self,
+        connect: impl Fn() -> F,
+    ) -> Result<T> {
         loop {
-            match UnixStream::connect(&self.upstream).await {
+            match connect().await {
                 Err(_) if *self.fault.borrow() == LinkFault::HangWhileDown => {}
-                connected => return Ok(connected?),
+                connected => return connected,
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
@@ -103,6 +105,29 @@ impl Link {
     pub(super) async fn events_flow(&self) {
         self.until(|fault| *fault != LinkFault::StallEvents).await;
         pause(self.delays(false).1).await;
+    }
+
+    /// Passes a reply or a stream of events on, held or as late as the fault has it.
+    pub(super) async fn relay_reply(
+        &self,
+        mut from_daemon: impl AsyncRead + Unpin,
+        mut to_client: impl AsyncWrite + Unpin,
+        (treatment, is_events): (Treatment, bool),
+        mut delay: Duration,
+    ) -> Result<()> {
+        let mut reply = Vec::with_capacity(1 << 16);
+        while from_daemon.read_buf(&mut reply).await? > 0 {
+            if treatment == Treatment::HoldReply {
+                self.hold().await;
+            } else if is_events {
+                self.events_flow().await;
+            } else {
+                pause(std::mem::take(&mut delay)).await;
+            }
+            to_client.write_all(&reply).await?;
+            reply.clear();
+        }
+        Ok(())
     }
 
     pub(super) async fn events_cut(&self) {

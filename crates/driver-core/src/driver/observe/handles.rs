@@ -7,9 +7,9 @@ use sandbox_driver_api::{ContainerId, SandboxId};
 
 use crate::clock::Moment;
 use crate::driver::link::{Doubts, Link};
-use crate::parts::Spawner;
 use crate::model::windows::{STALE_PID, UNCLAIMED_HANDLE};
 use crate::model::{KernelState, Member, Proof, Record};
+use crate::parts::Spawner;
 use crate::witness::{Candidate, Refusal, TaskHandle};
 use crate::{lock, telemetry};
 

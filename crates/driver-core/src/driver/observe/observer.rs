@@ -14,10 +14,10 @@ use super::queue::{Next, Queue};
 use crate::clock::{Moment, signed};
 use crate::driver::link::Link;
 use crate::driver::records::{Records, log_failure};
-use crate::parts::Spawner;
 use crate::lock;
 use crate::model::deadlines::{RETRY, SETTLE_TIMEOUT, pause_until, waiting_pauses};
 use crate::model::{Context, Member, Record, Reduced, WatchState};
+use crate::parts::Spawner;
 use crate::store::Durability;
 
 /// How many sandboxes are observed together.

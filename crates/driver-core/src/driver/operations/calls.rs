@@ -6,8 +6,8 @@ use std::time::Duration;
 use sandbox_driver_api::{
     Backoff, Capability, ContainerOptions, DeleteOptions, Deleted, Error, ErrorKind, GcOptions,
     ImageInfo, KillOptions, LabelOptions, Leftover, OnExpiry, Operation, PauseOptions,
-    RecoverOptions, RenewOptions, ReplaceOptions, Request, Result, SandboxId, SandboxSpec, Signal,
-    StartOptions, Status, StopOptions, SupervisorOptions, limits,
+    RecoverOptions, RenewOptions, ReplaceOptions, Result, SandboxId, SandboxSpec, Signal,
+    StartOptions, Status, StopOptions, SupervisorOptions,
 };
 
 use super::admit::admit;
@@ -21,6 +21,7 @@ use crate::backend::Reference;
 use crate::driver::records::{if_found, published};
 use crate::model::Record;
 use crate::model::deadlines::{DEFAULT_READY_TIMEOUT, NO_GRACE, longest_grace};
+use crate::parts::{checked_request, checked_wait};
 use crate::store::Durability;
 use crate::timeout::in_time;
 
@@ -63,7 +64,8 @@ impl Operations {
     }
 
     pub(crate) async fn stop(&self, name: &str, options: StopOptions) -> Result<Status> {
-        let (request, grace) = (request(Operation::Stop, options.reason)?, grace(options.grace)?);
+        let (request, grace) =
+            (checked_request(Operation::Stop, options.reason)?, grace(options.grace)?);
         let record = self.find(name, options.if_id).await?;
         let stop = move |op: Op| async move { op.stop(request, grace).await };
         self.apply(&record, Operation::Stop, longest_grace(&record.current.spec, grace), stop).await
@@ -71,7 +73,7 @@ impl Operations {
 
     pub(crate) async fn restart(&self, name: &str, options: StopOptions) -> Result<Status> {
         let (request, grace) =
-            (request(Operation::Restart, options.reason)?, grace(options.grace)?);
+            (checked_request(Operation::Restart, options.reason)?, grace(options.grace)?);
         let record = self.find(name, options.if_id).await?;
         let restart = move |op: Op| async move { op.restart(request, grace).await };
         self.apply(&record, Operation::Restart, longest_grace(&record.current.spec, grace), restart)
@@ -80,7 +82,7 @@ impl Operations {
 
     pub(crate) async fn recover(&self, name: &str, options: RecoverOptions) -> Result<Status> {
         let (request, grace) =
-            (request(Operation::Recover, options.reason)?, grace(options.grace)?);
+            (checked_request(Operation::Recover, options.reason)?, grace(options.grace)?);
         let by = options.if_revision.map_or(Recovery::Caller, Recovery::Supervisor);
         let record = self.find(name, options.if_id).await?;
         let recover = move |op: Op| async move { op.recover(request, grace, by).await };
@@ -89,7 +91,7 @@ impl Operations {
     }
 
     pub(crate) async fn kill(&self, name: &str, options: KillOptions) -> Result<Status> {
-        let request = request(Operation::Kill, options.reason)?;
+        let request = checked_request(Operation::Kill, options.reason)?;
         let (parts, id) = (self.parts.clone(), self.find(name, options.if_id).await?.id.clone());
         let (signal, container) = (options.signal.unwrap_or(Signal::KILL), options.container);
         let kill =
@@ -116,9 +118,9 @@ impl Operations {
         options: ReplaceOptions,
     ) -> Result<Status> {
         let (request, grace) =
-            (request(Operation::Replace, options.reason)?, grace(options.grace)?);
+            (checked_request(Operation::Replace, options.reason)?, grace(options.grace)?);
         let ready =
-            bounded("ready timeout", options.ready_timeout.unwrap_or(DEFAULT_READY_TIMEOUT))?;
+            checked_wait("ready timeout", options.ready_timeout.unwrap_or(DEFAULT_READY_TIMEOUT))?;
         let spec = admit(&self.parts, spec).await?;
         let id = self.find(&spec.name, options.if_id).await?.id.clone();
         self.parts.images.pull_for(&spec).await?;
@@ -278,23 +280,6 @@ impl Operations {
     }
 }
 
-fn request(operation: Operation, reason: Option<String>) -> Result<Request> {
-    if reason.as_ref().is_some_and(|reason| reason.len() > limits::REASON_BYTES) {
-        return Err(Error::invalid(format!(
-            "the reason is longer than {} bytes",
-            limits::REASON_BYTES
-        )));
-    }
-    Ok(Request::new(operation).with_reason(reason))
-}
-
-fn bounded(what: &str, wait: Duration) -> Result<Duration> {
-    if wait > limits::LONGEST_WAIT {
-        return Err(Error::invalid(format!("the {what} is longer than 7 days")));
-    }
-    Ok(wait)
-}
-
 fn grace(given: Option<Duration>) -> Result<Option<Duration>> {
-    given.map(|grace| bounded("grace period", grace)).transpose()
+    given.map(|grace| checked_wait("grace period", grace)).transpose()
 }

@@ -9,9 +9,9 @@ use crate::driver::link::Link;
 use crate::driver::observe::Observer;
 use crate::driver::probes::Prober;
 use crate::driver::records::Records;
-use crate::parts::Spawner;
 use crate::driver::statuses::Statuses;
 use crate::driver::transfer::{Copies, GuestCalls, Guests, Images};
+use crate::parts::Spawner;
 
 pub(in crate::driver) struct Parts {
     pub config: Arc<DriverConfig>,

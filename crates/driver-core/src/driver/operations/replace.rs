@@ -12,9 +12,9 @@ use tokio::time::Instant;
 use super::lease::Op;
 use crate::clock::signed;
 use crate::driver::records::{log_failure, published, require_answer};
-use crate::parts::Excerpt;
 use crate::model::deadlines::{PROGRESS_POLL, trial_left, trial_uptime};
 use crate::model::{Generation, Member, Pending, Record, Stage, Swap};
+use crate::parts::Excerpt;
 use crate::store::Durability;
 
 /// How much of a failed container's output is kept.

@@ -15,10 +15,10 @@ use sandbox_driver_api::{Check, Result, SandboxId};
 use super::link::Link;
 use super::observe::Observer;
 use super::records::{Records, log_failure};
-use crate::parts::Spawner;
 use super::transfer::{Commands, Guests};
 use crate::lock;
 use crate::model::{DueProbe, EAGER_PERIOD, Record};
+use crate::parts::Spawner;
 use crate::store::Durability;
 
 pub(crate) struct Prober {

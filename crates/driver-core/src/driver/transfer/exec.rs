@@ -13,8 +13,8 @@ use crate::DriverConfig;
 use crate::driver::link::Link;
 use crate::driver::observe::Observer;
 use crate::driver::records::{Records, running_member};
-use crate::parts::Spawner;
 use crate::model::{Member, Record};
+use crate::parts::Spawner;
 
 /// Starts commands.
 #[derive(Clone)]
@@ -55,7 +55,8 @@ impl Commands {
     ) -> Result<Exec> {
         let (user, wanted) = (request.user.as_deref(), &request);
         let insists = record.current.spec.guest == Some(true) && member.guest.is_some();
-        if insists || member.guest.is_some() && self.guests.of(record, member).is_worth_trying(user) {
+        if insists || member.guest.is_some() && self.guests.of(record, member).is_worth_trying(user)
+        {
             let spawn = |guest: Guest| async move { guest.spawn(wanted).await };
             match self.guests.call(record, member, user, spawn).await {
                 Err(error) if is_no_guest(&error) && insists => {

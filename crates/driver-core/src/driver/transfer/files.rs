@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use sandbox_driver_api::{
-    Capability, ContainerId, ContainerSpec, CopyOptions, ErrorKind, FileOptions, Reader,
-    Result,
+    Capability, ContainerId, ContainerSpec, CopyOptions, ErrorKind, FileOptions, Reader, Result,
 };
 
 use super::guests::Guests;
@@ -99,7 +98,11 @@ impl Copies {
         }
         let copier = self.copier(member.existing()?, spec, task.is_some(), writes).await?;
         let has_guest = member.guest.is_some() && task.is_some_and(|task| !task.paused);
-        Ok(if has_guest { copier.with_tmpfs_through(Arc::new(GuestFiles::as_root(guests))) } else { copier })
+        Ok(if has_guest {
+            copier.with_tmpfs_through(Arc::new(GuestFiles::as_root(guests)))
+        } else {
+            copier
+        })
     }
 
     pub(crate) async fn copy_in(

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandbox_driver_api::{
-    ByteSize, Bytes, Connection, ContainerOptions, DetachedCommand, Error, Exec,
-    ExecRequest, FileInfo, FileOptions, Result, limits,
+    ByteSize, Bytes, Connection, ContainerOptions, DetachedCommand, Error, Exec, ExecRequest,
+    FileInfo, FileOptions, Result, limits,
 };
 use sandbox_driver_guest::Guest;
 

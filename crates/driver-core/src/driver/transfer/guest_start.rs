@@ -3,9 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
-use sandbox_driver_api::{
-    Error, ErrorKind, ExecRequest, Result, SandboxId, Signal, Subject,
-};
+use sandbox_driver_api::{Error, ErrorKind, ExecRequest, Result, SandboxId, Signal, Subject};
 use sandbox_driver_guest::{Container, Guest, Timeouts, arguments, no_guest};
 use sha2::{Digest, Sha256};
 use tokio::time::Instant;
@@ -18,8 +16,8 @@ use crate::driver::mounts::member_spec;
 use crate::driver::observe::Observer;
 use crate::driver::records::{Records, running_member};
 use crate::model::deadlines::DEATH_AFTER_GUEST;
-use crate::parts::LAST_OUTPUT;
 use crate::model::{Member, Record, TaskRecord};
+use crate::parts::LAST_OUTPUT;
 use crate::timeout::in_time;
 use crate::{DriverConfig, lock};
 

@@ -34,7 +34,10 @@ impl Guests {
         observer: Arc<Observer>,
         config: Arc<DriverConfig>,
     ) -> Self {
-        Self { starter: Arc::new(Starter { link, records, observer, config }), pool: Pool::default() }
+        Self {
+            starter: Arc::new(Starter { link, records, observer, config }),
+            pool: Pool::default(),
+        }
     }
 
     /// The guests of a member that runs.

@@ -5,14 +5,16 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::StreamExt;
-use sandbox_driver_api::{ContainerId, Error, Exec, ExecProcess, ExecRequest, Result, TerminalSize};
+use sandbox_driver_api::{
+    ContainerId, Error, Exec, ExecProcess, ExecRequest, Result, TerminalSize,
+};
 
 use crate::DriverConfig;
 use crate::backend::{Spawned, SpawnedProcess};
 use crate::driver::link::Link;
 use crate::driver::records::Records;
-use crate::parts::{EXEC_MARK, KILL_MARKED, Spawner, bound_command};
 use crate::model::{Member, Record};
+use crate::parts::{EXEC_MARK, KILL_MARKED, Spawner, bound_command};
 use crate::timeout::in_time;
 use crate::witness::Candidate;
 
@@ -76,7 +78,12 @@ impl RuntimeExec {
             user: request.user,
         };
         let ended = end_of(&self.records, record, member);
-        Ok(bound_command(Exec::new(stdin, output, Arc::new(process)), request.timeout, ended, &self.spawner))
+        Ok(bound_command(
+            Exec::new(stdin, output, Arc::new(process)),
+            request.timeout,
+            ended,
+            &self.spawner,
+        ))
     }
 }
 

@@ -12,9 +12,9 @@ use crate::backend::{EventKind, RuntimeEvent};
 use crate::driver::link::Link;
 use crate::driver::observe::Observer;
 use crate::driver::records::Records;
-use crate::parts::Spawner;
 use crate::model::deadlines::{FOLLOW_UP_TIMEOUT, LONGEST_RECONNECT, reconnect_pause};
 use crate::model::{Answer, WatchState};
+use crate::parts::Spawner;
 use crate::telemetry;
 
 /// An open stream, and the daemon instance at its other end.

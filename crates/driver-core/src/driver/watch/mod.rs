@@ -18,8 +18,8 @@ use super::link::Link;
 use super::observe::Observer;
 use super::probes::Prober;
 use super::records::Records;
-use crate::parts::Spawner;
 use crate::model::WatchState;
+use crate::parts::Spawner;
 
 pub(super) struct Watcher {
     link: Arc<Link>,

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use sandbox_driver_api::Stats;
 
-use crate::parts::cgroup_stats;
 use super::cgroup::Hierarchy;
+use crate::parts::cgroup_stats;
 use crate::witness::Candidate;
 
 /// Where the controllers are that count memory, CPU time and processes.
