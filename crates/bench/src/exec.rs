@@ -20,7 +20,11 @@ const PAUSE: Duration = Duration::from_millis(600);
 const RESIDENT: &str =
     "awk '/VmRSS/ {print $2}' /proc/$(awk '/PPid/ {print $2}' /proc/$PPID/status)/status";
 
-async fn exec(driver: &dyn SandboxDriver, name: &str, command: &[&str]) -> Result<usize> {
+pub(crate) async fn exec(
+    driver: &dyn SandboxDriver,
+    name: &str,
+    command: &[&str],
+) -> Result<usize> {
     let started = driver.spawn(name, ExecRequest::new(command.iter().copied())).await?;
     let bytes = started.output.try_fold(0, async |sum, piece| Ok(sum + piece.bytes.len())).await?;
     ensure!(started.process.wait().await? == Some(0), "{command:?} failed");

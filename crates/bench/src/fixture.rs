@@ -32,7 +32,7 @@ pub(crate) struct Fixture {
 pub(crate) struct Stamped<T>(mpsc::UnboundedReceiver<(Instant, T)>);
 
 impl<T: Send + 'static> Stamped<T> {
-    fn new(stream: impl Stream<Item = T> + Send + 'static) -> Self {
+    pub(crate) fn new(stream: impl Stream<Item = T> + Send + 'static) -> Self {
         let (sender, received) = mpsc::unbounded_channel();
         tokio::spawn(async move {
             let mut stream = std::pin::pin!(stream.take_until(sender.closed()));

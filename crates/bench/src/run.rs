@@ -2,15 +2,15 @@
 
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
-use sandbox_driver_testbed::Runtime;
+use sandbox_driver_testbed::{Cluster, Runtime};
 
 use crate::fixture::Fixture;
-use crate::{calls, copy, death, exec, figures, fleet, scale, served, tenants};
+use crate::{calls, cluster, copy, death, exec, figures, fleet, scale, served, tenants};
 
 /// Measures the driver beside its baselines. It needs root, and `sandboxctl` in its own folder.
 #[derive(Parser)]
 struct Cli {
-    /// The runtimes to measure on
+    /// The runtimes to measure on. kubernetes has `death`, `calls`, `exec`, `fleet` and `scale`
     #[arg(long, value_delimiter = ',', default_value = "docker,podman,containerd")]
     backend: Vec<String>,
     /// The figures to measure
@@ -32,6 +32,9 @@ struct Cli {
     /// The part of `scale` that runs in a process of its own
     #[arg(long, hide = true)]
     simulate: Option<usize>,
+    /// The same on a cluster
+    #[arg(long, hide = true)]
+    drive: Option<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -52,9 +55,29 @@ pub(crate) fn main() -> Result<()> {
     if let Some(count) = cli.simulate {
         return scale::simulate(count);
     }
+    if let Some(count) = cli.drive {
+        return tokio::runtime::Runtime::new()?.block_on(cluster::drive(count));
+    }
     crate::process::raise_descriptor_limit()?;
     figures::header();
-    for name in &cli.backend {
+    let (clusters, hosts): (Vec<_>, Vec<_>) =
+        cli.backend.iter().partition(|name| *name == Cluster::NAME);
+    for part in cli.only.iter().filter(|_| !clusters.is_empty()) {
+        tokio::runtime::Runtime::new()?.block_on(async {
+            match part {
+                Part::Death => cluster::death(cli.rounds.into()).await,
+                Part::Calls => cluster::calls(cli.rounds.into()).await,
+                Part::Exec => cluster::exec(cli.rounds.into()).await,
+                Part::Fleet => cluster::idle(cli.idle).await,
+                Part::Scale => cluster::scale().await,
+                _ => Ok(()),
+            }
+        })?;
+    }
+    if hosts.is_empty() {
+        return Ok(());
+    }
+    for name in hosts {
         let runtime = Runtime::ALL.iter().find(|runtime| runtime.as_str() == name);
         let runtime = *runtime.with_context(|| format!("there is no backend {name:?}"))?;
         for part in cli.only.iter().filter(|part| **part != Part::Scale) {

@@ -45,8 +45,8 @@ fn require_among(backends: &[(&str, bool)], url: Option<&str>) -> Result<()> {
             ))
         }
         None if backends.iter().all(|(_, is_built)| !is_built) => Err(Error::invalid(
-            "this sandboxctl has no backend: build it with the cargo feature `docker`, `podman` \
-             or `containerd`",
+            "this sandboxctl has no backend: build it with the cargo feature `docker`, `podman`, \
+             `containerd` or `kubernetes`",
         )),
         _ => Ok(()),
     }

@@ -7,15 +7,15 @@ use std::time::Duration;
 use clap::Args;
 use sandbox_driver::{
     AnchorSpec, ByteSize, ContainerSpec, Cpus, Device, Egress, EgressRule, Env, Error, File, Mount,
-    Namespace, Network, OnExpiry, Port, Probe, Profile, RestartPolicy, Result, SandboxSpec, Signal,
-    Tmpfs,
+    Namespace, Network, OnExpiry, PodSettings, Port, Probe, Profile, RestartPolicy, Result,
+    SandboxSpec, Signal, Tmpfs, Toleration,
 };
 
 use crate::values::{self, SecurityOption, duration};
 
 /// The ids of the groups below, none of which goes with a spec file.
-pub(crate) const GROUPS: [&str; 7] =
-    ["Process", "Storage", "Resources", "Security", "Networking", "Probes", "Sandbox"];
+pub(crate) const GROUPS: [&str; 8] =
+    ["Process", "Storage", "Resources", "Security", "Networking", "Probes", "Sandbox", "Pod"];
 
 #[derive(Args)]
 pub(crate) struct SpecFlags {
@@ -33,6 +33,8 @@ pub(crate) struct SpecFlags {
     probes: Probes,
     #[command(flatten)]
     sandbox: Sandbox,
+    #[command(flatten)]
+    pod: Pod,
 }
 
 impl SpecFlags {
@@ -44,6 +46,7 @@ impl SpecFlags {
         let mut spec = SandboxSpec::new("", main);
         self.networking.apply(&mut spec);
         self.sandbox.apply(&mut spec);
+        self.pod.apply(&mut spec.pod);
         Ok(spec)
     }
 }
@@ -329,10 +332,7 @@ struct Sandbox {
 
 impl Sandbox {
     fn apply(self, spec: &mut SandboxSpec) {
-        for label in &self.label {
-            let (key, value) = label.split_once('=').unwrap_or((label, ""));
-            spec.labels.insert(key.to_owned(), value.to_owned());
-        }
+        spec.labels.extend(self.label.iter().map(|label| pair(label)));
         (spec.restart, spec.runtime) = (self.restart.unwrap_or_default(), self.oci_runtime);
         (spec.profile, spec.on_expiry) = (self.profile, self.on_expiry.unwrap_or_default());
         (spec.ttl, spec.idle_timeout) = (self.ttl, self.idle_timeout);
@@ -344,4 +344,49 @@ impl Sandbox {
                 Some(if self.share.is_empty() { anchor } else { anchor.share(self.share) });
         }
     }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Kubernetes")]
+struct Pod {
+    /// Run it on a node with these labels
+    #[arg(long, value_delimiter = ',', value_name = "K=V")]
+    node_selector: Vec<String>,
+    /// Let it run on a node with this taint
+    #[arg(long, value_name = "KEY[=VALUE][:EFFECT[:SECONDS]]")]
+    toleration: Vec<Toleration>,
+    /// The CPU time that is set aside for it [default: --cpus]
+    #[arg(long, value_name = "N")]
+    cpu_request: Option<Cpus>,
+    /// The memory that is set aside for it [default: --memory]
+    #[arg(long, value_name = "SIZE")]
+    memory_request: Option<ByteSize>,
+    /// Its PriorityClass
+    #[arg(long, value_name = "NAME")]
+    priority_class: Option<String>,
+    /// Its service account [default: the namespace's]
+    #[arg(long, value_name = "NAME")]
+    service_account: Option<String>,
+    /// Give it that account's token
+    #[arg(long)]
+    mount_token: bool,
+    /// A Secret with the login for its image
+    #[arg(long, value_name = "NAME")]
+    pull_secret: Vec<String>,
+}
+
+impl Pod {
+    fn apply(self, pod: &mut PodSettings) {
+        pod.node_selector.extend(self.node_selector.iter().map(|label| pair(label)));
+        (pod.tolerations, pod.priority_class) = (self.toleration, self.priority_class);
+        (pod.cpu_request, pod.memory_request) = (self.cpu_request, self.memory_request);
+        (pod.service_account, pod.mount_token) = (self.service_account, self.mount_token);
+        pod.pull_secrets = self.pull_secret;
+    }
+}
+
+/// A label's key and value. A bare key has an empty one.
+fn pair(label: &str) -> (String, String) {
+    let (key, value) = label.split_once('=').unwrap_or((label, ""));
+    (key.to_owned(), value.to_owned())
 }

@@ -106,7 +106,7 @@ pub(crate) async fn run(target: &Target, serve: Serve, output: Output) -> Result
         false => target.open_in(Mode::Watching, None).await?,
     };
     // A server in front of another is fine, but the variable may name the one that is about to listen.
-    if !serve.simulation && target.local_config()?.is_none() {
+    if !serve.simulation && target.is_server() {
         let hint = "the runtime is another server's URL, and --runtime names one of this host";
         driver.info().await.map_err(|error| error.context(hint))?;
     }

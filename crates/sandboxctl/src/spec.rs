@@ -167,7 +167,26 @@ mod tests {
         );
         assert_eq!(confined, from_toml(&expected));
 
-        let privileged = from_flags("--name web --privileged busybox");
+        let privileged = from_flags(
+            "--name web --privileged --node-selector a=b,c --toleration gpu:NoSchedule --cpu-request 0.1
+             --memory-request 1m --priority-class low --service-account app --mount-token
+             --pull-secret login busybox",
+        );
+        let expected = r#"
+            name = "web"
+            image = "busybox"
+            privileged = true
+            [pod]
+            node_selector = { a = "b", c = "" }
+            tolerations = ["gpu:NoSchedule"]
+            cpu_request = 0.1
+            memory_request = "1m"
+            priority_class = "low"
+            service_account = "app"
+            mount_token = true
+            pull_secrets = ["login"]
+        "#;
+        assert_eq!(privileged, from_toml(expected));
         let tenant = from_flags(
     "--name web --profile untrusted --ttl 1h --idle-timeout 90 --on-expiry delete --network bridge
      --egress public --egress-allow 10.0.0.0/8:80,::1 --security-opt no-user-namespaces --read-only=false busybox",

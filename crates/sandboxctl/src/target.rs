@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use clap::Args;
 use sandbox_driver::{
-    Detector, DriverConfig, Error, ErrorKind, Mode, OwnerId, Registry, Result, SandboxDriver,
-    WitnessSource,
+    Detector, DriverConfig, Endpoint, Error, ErrorKind, Mode, OwnerId, Registry, Result,
+    SandboxDriver, WitnessSource,
 };
 
 use crate::features;
@@ -60,6 +60,11 @@ impl Target {
     pub(crate) fn local_config(&self) -> Result<Option<DriverConfig>> {
         let is_stateless = |url: &String| matches!(Registry::default().needs_state(url), Ok(false));
         (!self.runtime.iter().any(is_stateless)).then(|| self.config()).transpose()
+    }
+
+    pub(crate) fn is_server(&self) -> bool {
+        let endpoint = self.runtime.as_ref().and_then(|url| url.parse::<Endpoint>().ok());
+        endpoint.is_some_and(|endpoint| endpoint.scheme().starts_with("http"))
     }
 
     pub(crate) fn state_folder(&self) -> Result<PathBuf> {
@@ -118,9 +123,14 @@ impl Target {
                 && let found = driver.info().await?.owner
                 && found != wanted
             {
-                return Err(Error::invalid(format!(
-                    "the server's owner is {found}: to adopt another's sandboxes, run this on its host with a new state folder"
-                )));
+                return Err(Error::invalid(match self.is_server() {
+                    true => format!(
+                        "the server's owner is {found}: to adopt another's sandboxes, run this on its host with a new state folder"
+                    ),
+                    false => format!(
+                        "the owner here is the namespace {found}, and a cluster has no state folder to lose"
+                    ),
+                }));
             }
             return Ok(driver);
         };

@@ -194,6 +194,13 @@ impl Api {
         present(self.json(self.call(Method::GET, "get", kind, name)).await)
     }
 
+    /// Whether an object exists, without fetching its contents.
+    pub(crate) async fn has(&self, kind: Kind, name: &str) -> Answer<bool> {
+        let mut call = self.call(Method::GET, "get", kind, name);
+        call.accept = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
+        Ok(present(self.bytes(&call, true).await)?.is_some())
+    }
+
     pub(crate) async fn create<T: DeserializeOwned>(
         &self,
         kind: Kind,

@@ -11,11 +11,13 @@ use crate::objects::{GuestParts, Part};
 /// Makes those of this build, unless they are there.
 pub(super) async fn ensure(api: &Api) -> Result<()> {
     let Some(parts) = GuestParts::get() else { return Ok(()) };
-    let there = api.names(Kind::ConfigMap, &Part::Guest.selector()).await?;
-    for part in (0..parts.names.len()).filter(|part| !there.contains(&parts.names[*part])) {
-        api.ensure(Kind::ConfigMap, &parts.config_map(part)).await?;
-    }
-    Ok(())
+    let ensure = async |part: usize| {
+        if !api.has(Kind::ConfigMap, &parts.names[part]).await? {
+            api.ensure(Kind::ConfigMap, &parts.config_map(part)).await?;
+        }
+        Ok(())
+    };
+    tokio::try_join!(ensure(0), ensure(1)).map(drop)
 }
 
 async fn remove(api: &Api, is_kept: impl Fn(&String) -> bool) -> Result<()> {

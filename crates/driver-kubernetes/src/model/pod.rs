@@ -188,6 +188,11 @@ impl PodFacts {
         Some(facts)
     }
 
+    /// Whether nothing of it runs, or ever will. A Pod that is being deleted is never bound to a node.
+    pub(crate) fn is_still(&self) -> bool {
+        self.is_terminal || self.deletion.is_some() && self.node.is_none()
+    }
+
     pub(crate) fn container(&self, name: &str) -> Option<&ContainerFacts> {
         self.containers.iter().find(|container| container.name == name)
     }

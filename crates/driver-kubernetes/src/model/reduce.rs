@@ -81,8 +81,7 @@ impl Record {
             }
             attempt.end_task(place, found, now);
         }
-        // A Pod that is being deleted is never bound to a node.
-        if !attempt.is_over() && (pod.is_terminal || pod.deletion.is_some() && pod.node.is_none()) {
+        if !attempt.is_over() && pod.is_still() {
             attempt.close(Some(pod), now);
             attempt.clear_at = Some(now);
         } else if !attempt.has(Stage::Failed) {

@@ -1,5 +1,7 @@
 //! What runtimes this host has, what is wrong, and the fix for each problem.
 
+#[cfg(feature = "kubernetes")]
+mod cluster;
 mod problems;
 
 use std::path::{Path, PathBuf};
@@ -23,7 +25,7 @@ struct Report {
     /// The runtime that they use.
     runtime: Option<Runtime>,
     candidates: Vec<Candidate>,
-    /// `None` for a server, which keeps its own.
+    /// `None` for a server or a cluster, which keep their own.
     state: Option<PathBuf>,
     /// `None` until a command has used the state folder.
     owner: Option<OwnerId>,
@@ -83,6 +85,8 @@ pub(crate) async fn run(
             Err(error) => problems.push(problems::with_state(&error)),
         }
         problems.extend(problems::with_runtime(runtime, !target.no_witness));
+        #[cfg(feature = "kubernetes")]
+        problems.extend(cluster::check(&runtime.url).await?);
     }
     problems.sort_by_key(|problem| problem.severity);
     let status = problems.iter().find_map(|problem| problem.failure).map_or(0, exit_status);
@@ -172,7 +176,9 @@ impl Report {
         });
         let summary = self.runtime.as_ref().map(|runtime| {
             let owner = self.owner.as_ref().map(|owner| format!(", of the owner {owner}"));
-            let state = self.state.as_deref().unwrap_or(Path::new("the server's")).display();
+            let keeper =
+                if runtime.url.starts_with("http") { "the server's" } else { "in the cluster" };
+            let state = self.state.as_deref().unwrap_or(Path::new(keeper)).display();
             table([
                 ["using", &runtime.url],
                 ["version", &format!("{} {}", runtime.backend, runtime.version)],

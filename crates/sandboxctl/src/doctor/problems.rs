@@ -25,7 +25,7 @@ pub(super) struct Problem {
 }
 
 impl Problem {
-    fn new(
+    pub(super) fn new(
         severity: Severity,
         kind: ErrorKind,
         message: impl Into<String>,
@@ -70,6 +70,12 @@ pub(super) fn with_candidate(candidate: &Candidate, error: &Error, severity: Sev
     let setting = candidate.variable.as_deref().unwrap_or("--runtime");
     let (kind, scheme) = (error.kind(), scheme(candidate));
     let fix = match (kind, &*scheme) {
+        (ErrorKind::PermissionDenied, "kubernetes") => {
+            "log in again, until `kubectl get pods` works with the same kubeconfig and context".to_owned()
+        }
+        (_, "kubernetes") => {
+            "check the context's server with `kubectl cluster-info`, or name another as kubernetes://CONTEXT".to_owned()
+        }
         (ErrorKind::InvalidInput, _) if error.message().contains("Docker context") => {
             "choose a context on a Unix socket with `docker context use`, or name a socket with --runtime".to_owned()
         }
@@ -154,8 +160,19 @@ pub(super) fn with_runtime(runtime: &Detected, witness: bool) -> Vec<Problem> {
 
 /// What the lack of a capability costs, and its fix. `None` if the runtime never has it.
 fn gap(runtime: &Detected, capability: Capability) -> Option<(&'static str, &'static str)> {
+    const NO_GUEST: (&str, &str) = (
+        "this build has no guest, so commands are slower, and files and ports are out of reach",
+        "build on 64-bit Linux, with the static C library (Fedora: glibc-static)",
+    );
     const NO_NETWORKS: &str = "there are no bridged networks or published ports";
     Some(match (capability, &*runtime.backend) {
+        (Capability::Egress, "kubernetes") => (
+            "the network none, which is the default, `egress` and the untrusted profile are refused",
+            "if the cluster enforces NetworkPolicy and its kubelets have a podPidsLimit, add \
+             policies=enforced to the URL. Otherwise give each sandbox the network bridge",
+        ),
+        (Capability::Guest, "kubernetes") => NO_GUEST,
+        (_, "kubernetes") => return None,
         (Capability::KernelLiveness, _) => (
             "the kernel witness does not work, so more causes are unknown",
             "run on the runtime's own Linux host and in its pid namespace, without --no-witness",
@@ -176,10 +193,7 @@ fn gap(runtime: &Detected, capability: Capability) -> Option<(&'static str, &'st
             "TCP and HTTP probes are refused",
             "run on the runtime's host with CAP_SYS_ADMIN, or use probes that run a command",
         ),
-        (Capability::Guest, "docker" | "podman" | "containerd") => (
-            "this build has no guest, so commands are slower, and files and ports are out of reach",
-            "build on 64-bit Linux, with the static C library (Fedora: glibc-static)",
-        ),
+        (Capability::Guest, "docker" | "podman" | "containerd") => NO_GUEST,
         (Capability::Networks, "containerd") => (
             NO_NETWORKS,
             "run as root on containerd's host, with the CNI plugins (Debian: containernetworking-plugins)",

@@ -11,6 +11,8 @@ set -eu
 cd "$(dirname "$0")"
 folder=$PWD
 api=10.77.0.1
+# The address of the Service `kubernetes`, at which Pods look for the API server.
+service=10.79.0.1
 
 on() {
     host=$1
@@ -58,7 +60,7 @@ apiVersion: v1
 kind: Config
 current-context: test
 contexts: [{name: test, context: {cluster: test, user: test}}]
-clusters: [{name: test, cluster: {server: "https://$api:6443", certificate-authority: "$folder/ca.crt"}}]
+clusters: [{name: test, cluster: {server: "https://$api", certificate-authority: "$folder/ca.crt"}}]
 users: [{name: test, user: {token: "$token"}}]
 END
 }
@@ -68,22 +70,23 @@ make_keys() {
     set -- req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30
     openssl "$@" -subj /CN=ca -keyout ca.key -out ca.crt
     openssl "$@" -subj /CN=apiserver/O=system:masters -keyout api.key -out api.crt -CA ca.crt -CAkey ca.key \
-        -addext basicConstraints=CA:FALSE -addext "subjectAltName=IP:127.0.0.1,IP:$api"
+        -addext basicConstraints=CA:FALSE -addext "subjectAltName=IP:127.0.0.1,IP:$api,IP:$service"
     openssl genrsa -out accounts.key 2048
 }
 
 start_control_plane() {
     make_host cp
-    on cp sh -ec "ip link add br0 type bridge; ip addr add $api/24 dev br0; ip link set br0 up"
+    on cp sh -ec "ip link add br0 type bridge; ip addr add $api/24 dev br0; ip link set br0 up
+        ip addr add $service/32 dev br0"
     daemon cp etcd etcd --data-dir /run/etcd --listen-client-urls http://127.0.0.1:2379 \
         --advertise-client-urls http://127.0.0.1:2379
     # Without the last flag, a shutdown would wait a minute for open watches.
-    daemon cp apiserver kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address $api \
+    daemon cp apiserver kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address $api --secure-port 443 \
         --tls-cert-file "$folder/api.crt" --tls-private-key-file "$folder/api.key" \
         --kubelet-client-certificate "$folder/api.crt" --kubelet-client-key "$folder/api.key" \
         --kubelet-preferred-address-types InternalIP --token-auth-file "$folder/tokens.csv" \
         --authorization-mode Node,RBAC --allow-privileged --service-cluster-ip-range 10.79.0.0/24 \
-        --service-account-key-file "$folder/accounts.key" --service-account-issuer https://$api:6443 \
+        --service-account-key-file "$folder/accounts.key" --service-account-issuer https://$api \
         --service-account-signing-key-file "$folder/accounts.key" --shutdown-watch-termination-grace-period 1s
     await kube get --raw /readyz
     set -- --kubeconfig "$folder/admin.conf" --leader-elect=false --secure-port 0

@@ -6,12 +6,15 @@ mod hosts;
 mod network;
 mod volumes;
 
+use std::future::ready;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
+use kube::api::ListParams;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config, Resource};
 use serde_json::json;
@@ -24,7 +27,7 @@ use hosts::Hosts;
 use network::Network;
 
 /// Where the API server listens, among the cluster's own addresses.
-const API_SERVER: &str = "10.77.0.1:6443";
+const API_SERVER: &str = "10.77.0.1:443";
 
 /// A real cluster with a control plane and two nodes, each in namespaces of its own. It needs root,
 /// and is removed when it is dropped.
@@ -52,7 +55,8 @@ impl Cluster {
         let hosts = Hosts::start(programs).await?;
         let (network, mut tasks) = (Network::of(&hosts)?, JoinSet::new());
         let api_server: SocketAddr = API_SERVER.parse()?;
-        let direct = format!("https://{}", network.forward(api_server, &mut tasks).await?);
+        let direct = network.forward(move || ready(Ok(vec![api_server])), &mut tasks).await?;
+        let direct = format!("https://{direct}");
         let connect = network.clone();
         let proxy =
             ApiProxy::start(&hosts.path("ca.crt"), move || connect.clone().connect(api_server))
@@ -132,17 +136,43 @@ impl Cluster {
         Ok(())
     }
 
-    /// A port on this machine's loopback that leads to an address in the cluster, such as a Pod's.
-    pub async fn forward(&self, address: SocketAddr) -> Result<SocketAddr> {
-        let mut own = JoinSet::new();
-        let local = self.network.forward(address, &mut own).await?;
-        lock(&self.tasks).spawn(async move { drop(own.join_all().await) });
+    /// A port on this machine's loopback that stands in for a load balancer: each connection goes to
+    /// one of the Service's Pods that are ready, at random.
+    pub async fn expose(&self, namespace: &str, service: &str) -> Result<SocketAddr> {
+        let slices = Api::<EndpointSlice>::namespaced(self.admin.clone(), namespace);
+        let own = ListParams::default().labels(&format!("kubernetes.io/service-name={service}"));
+        let addresses = move || {
+            let (slices, own) = (slices.clone(), own.clone());
+            async move {
+                let mut all = Vec::from_iter(slices.list(&own).await?.iter().flat_map(ready_in));
+                fastrand::shuffle(&mut all);
+                Ok(all)
+            }
+        };
+        let mut tasks = JoinSet::new();
+        let local = self.network.forward(addresses, &mut tasks).await?;
+        lock(&self.tasks).spawn(async move { drop(tasks.join_all().await) });
         Ok(local)
+    }
+
+    /// Ends the scheduler and the controllers, for a benchmark that plays their part and the kubelets'.
+    pub async fn stop_controllers(&self) -> Result<()> {
+        self.hosts.end(hosts::CONTROL_PLANE, "scheduler", "KILL").await?;
+        self.hosts.end(hosts::CONTROL_PLANE, "controllers", "KILL").await
     }
 
     fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(&self) -> Api<K> {
         Api::namespaced(self.admin.clone(), Self::NAMESPACE)
     }
+}
+
+fn ready_in(slice: &EndpointSlice) -> Vec<SocketAddr> {
+    let port = slice.ports.iter().flatten().find_map(|own| u16::try_from(own.port?).ok());
+    let is_ready =
+        |own: &&Endpoint| own.conditions.as_ref().is_some_and(|is| is.ready == Some(true));
+    let addresses =
+        slice.endpoints.iter().flatten().filter(is_ready).flat_map(|own| &own.addresses);
+    addresses.filter_map(|address| Some(SocketAddr::new(address.parse().ok()?, port?))).collect()
 }
 
 impl std::fmt::Debug for Cluster {

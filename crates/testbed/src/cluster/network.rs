@@ -6,10 +6,13 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use tokio::io::copy_bidirectional_with_sizes;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 
 use super::hosts::{CONTROL_PLANE, Hosts};
+
+const BUFFER: usize = 1 << 16;
 
 /// The control plane's network namespace.
 #[derive(Clone)]
@@ -31,34 +34,37 @@ impl Network {
         Ok(stream)
     }
 
-    /// Relays a free port of this machine's loopback to an address, until the task is ended.
-    pub(super) async fn forward(
+    /// Relays a free port of this machine's loopback until the task is ended: each connection to the
+    /// first of the addresses that takes it.
+    pub(super) async fn forward<F: Future<Output = Result<Vec<SocketAddr>>> + Send + 'static>(
         &self,
-        address: SocketAddr,
+        addresses: impl Fn() -> F + Send + 'static,
         tasks: &mut JoinSet<()>,
     ) -> Result<SocketAddr> {
         let (listener, network) = (TcpListener::bind("127.0.0.1:0").await?, self.clone());
         let local = listener.local_addr()?;
         tasks.spawn(async move {
-            while let Ok((mut client, _)) = listener.accept().await {
-                let connecting = network.clone().connect(address);
+            while let Ok((client, _)) = listener.accept().await {
                 // A connection that breaks has nobody to tell but its client, which sees it close.
-                tokio::spawn(async move {
-                    client.set_nodelay(true)?;
-                    let mut server = connecting.await?;
-                    anyhow::Ok(
-                        tokio::io::copy_bidirectional_with_sizes(
-                            &mut client,
-                            &mut server,
-                            1 << 16,
-                            1 << 16,
-                        )
-                        .await?,
-                    )
-                });
+                tokio::spawn(network.clone().relay(client, addresses()));
             }
         });
         Ok(local)
+    }
+
+    async fn relay(
+        self,
+        mut client: TcpStream,
+        addresses: impl Future<Output = Result<Vec<SocketAddr>>>,
+    ) -> Result<()> {
+        client.set_nodelay(true)?;
+        for address in addresses.await? {
+            if let Ok(mut server) = self.clone().connect(address).await {
+                copy_bidirectional_with_sizes(&mut client, &mut server, BUFFER, BUFFER).await?;
+                break;
+            }
+        }
+        Ok(())
     }
 }
 

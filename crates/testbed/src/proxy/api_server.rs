@@ -49,8 +49,10 @@ impl ApiProxy {
     {
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_file(authority)?)?;
+        #[allow(deprecated, reason = "the other provider needs CMake and a long C build")]
+        let provider = ring::default_provider();
         let tls = TlsConnector::from(Arc::new(
-            ClientConfig::builder_with_provider(ring::default_provider().into())
+            ClientConfig::builder_with_provider(provider.into())
                 .with_safe_default_protocol_versions()?
                 .with_root_certificates(roots)
                 .with_no_client_auth(),

@@ -81,24 +81,25 @@ impl Parts {
     /// Deletes a Pod that no record needs, and lets go of it once it has ended.
     pub(super) async fn remove_pod(&self, mut pod: Arc<PodFacts>) -> Result<()> {
         let deadline = Instant::now() + self.options.operation_timeout;
-        self.api
-            .delete(Kind::Pod, (&pod.name, Some(&pod.uid)), Some(grace_seconds(Duration::ZERO)))
-            .await?;
-        while !pod.is_terminal && pod.node.is_some() {
-            if pod.is_node_silent || Instant::now() >= deadline {
-                let message =
-                    format!("the node of the Pod {} has not said that it ended", pod.name);
-                return Err(Error::new(ErrorKind::Timeout, message).with_outcome_unknown());
-            }
-            tokio::time::sleep(POLL).await;
-            let found = self.api.get::<Box<RawValue>>(Kind::Pod, &pod.name).await?;
-            let Some(now) =
-                found.as_deref().map(facts).transpose()?.filter(|now| now.uid == pod.uid)
-            else {
-                return Ok(());
-            };
-            pod = now;
+        if !pod.is_terminal {
+            let grace = Some(grace_seconds(Duration::ZERO));
+            self.api.delete(Kind::Pod, (&pod.name, Some(&pod.uid)), grace).await?;
         }
+        while !pod.is_still() {
+            let found = self.api.get::<Box<RawValue>>(Kind::Pod, &pod.name).await?;
+            match found.as_deref().map(facts).transpose()?.filter(|now| now.uid == pod.uid) {
+                None => return Ok(()),
+                Some(now) if now.is_still() => pod = now,
+                Some(now) if now.is_node_silent || Instant::now() >= deadline => {
+                    let message =
+                        format!("the node of the Pod {} has not said that it ended", pod.name);
+                    return Err(Error::new(ErrorKind::Timeout, message).with_outcome_unknown());
+                }
+                Some(_) => tokio::time::sleep(POLL).await,
+            }
+        }
+        // Nothing of it runs, so it need not wait for its kubelet's last deletion.
+        self.api.delete(Kind::Pod, (&pod.name, Some(&pod.uid)), Some(0)).await?;
         if pod.has_finalizer { self.observer.let_go(&pod).await } else { Ok(()) }
     }
 }

@@ -53,14 +53,18 @@ impl Op {
 }
 
 impl Parts {
-    /// It needs nothing of the record but its id. What a damaged one no longer names, the cluster
-    /// removes along with it.
+    /// What a damaged record no longer names, the cluster removes along with it.
     pub(super) async fn remove_objects(&self, stored: &Stored, volumes: bool) -> Result<()> {
         let record = &stored.record;
-        let (selector, read) =
-            (Part::Pod.selector_of(&record.id), |json: &str| PodFacts::read(json).map(Arc::new));
-        for pod in self.api.list(Kind::Pod, ("labelSelector", &selector), read).await?.items {
-            self.remove_pod(pod).await?;
+        if let Some(attempt) = &record.attempt {
+            self.remove_pod_of(attempt).await?;
+        } else if record.unreadable.is_some() {
+            // A list by label has the API server read every Pod of the namespace.
+            let selector = Part::Pod.selector_of(&record.id);
+            let read = |json: &str| PodFacts::read(json).map(Arc::new);
+            for pod in self.api.list(Kind::Pod, ("labelSelector", &selector), read).await?.items {
+                self.remove_pod(pod).await?;
+            }
         }
         if volumes {
             self.remove_volumes(record).await?;

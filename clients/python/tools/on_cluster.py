@@ -1,0 +1,18 @@
+"""A pytest plugin for a server on Kubernetes. Each test that asks for what no cluster has must fail."""
+
+from __future__ import annotations
+
+import pytest
+
+LACKS = {
+    "test_each_call_of_a_life_shows_in_the_status": "a Pod cannot be paused",
+    "test_a_log_has_the_exact_bytes_of_both_streams": "a Pod's log is one stream",
+    "test_a_snapshot_is_an_image_until_it_is_removed": "images are each node's own",
+    "test_an_archive_of_images_is_loaded_from_a_file": "images are each node's own",
+}
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    for item in items:
+        if item.name in LACKS:
+            item.add_marker(pytest.mark.xfail(reason=LACKS[item.name], strict=True))
