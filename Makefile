@@ -11,11 +11,11 @@ CLIENTS = clients/python clients/typescript
 SERVED = $(AS_ROOT) env PATH="$$PATH" CARGO_TARGET_DIR=$(abspath $(TARGET)) $(1)/sandboxctl testbed --backend $(2) -- scripts/with-server
 # The last release.
 BASELINE = bb14fa0
-# Options for the command behind conformance, matrix, vm-test, soak or bench, such as
+# Options for the command behind conformance, kubernetes, matrix, vm-test, soak or bench, such as
 # ARGS="--backend podman --filter oom".
 ARGS ?=
 
-.PHONY: conformance test setup build lint features semver install-test upgrade-test unit live suite old-kernel client-tools clients api-test schemas histories trees first-packet fuzz release matrix vm-test soak bench bench-python
+.PHONY: conformance test setup setup-kubernetes kubernetes kubernetes-lifecycle build lint features semver install-test upgrade-test unit live suite old-kernel client-tools clients api-test schemas histories trees first-packet fuzz release matrix vm-test soak bench bench-python
 .NOTPARALLEL:
 
 ## The Lifecycle scenarios on Docker, Podman and containerd.
@@ -23,12 +23,15 @@ conformance: setup build
 	$(AS_ROOT) $(SANDBOXCTL) conformance $(or $(ARGS),--filter lifecycle)
 
 ## Everything. `unit` builds sandboxctl too, and `features` uses the CPU that the live tests leave idle.
-test: setup lint unit
-	printf '%s\n' features 'live suite old-kernel clients api-test' | \
+test: setup setup-kubernetes lint unit
+	printf '%s\n' 'kubernetes-lifecycle features' 'live suite old-kernel clients api-test' | \
 		xargs -P 2 -L 1 $(MAKE) --no-print-directory --assume-old=build --assume-old=client-tools
 
 setup:
 	@scripts/setup
+
+setup-kubernetes: setup
+	@scripts/setup-kubernetes
 
 build:
 	$(CARGO) build --locked --workspace --all-features
@@ -41,7 +44,7 @@ lint: client-tools
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets --all-features -- -D warnings
 	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --workspace --all-features --no-deps
-	shellcheck .ci/run scripts/* clients/*/check crates/*/src/*.sh
+	shellcheck .ci/run scripts/* clients/*/check crates/*/src/*.sh crates/*/src/*/*.sh deploy/build-image
 
 ## Each cargo feature alone and none, the builds that need no protoc, and the smallest one's size.
 ## It builds in a folder of its own, so that it holds no lock that the tests wait for.
@@ -79,6 +82,16 @@ live:
 suite: build
 	$(AS_ROOT) $(SANDBOXCTL) conformance --witness both --jobs 4 --backend docker podman containerd remote
 
+## Every scenario on a private cluster, under the Role of deploy/. Then the command line, and the server as two Pods.
+kubernetes: setup-kubernetes build client-tools
+	$(AS_ROOT) $(SANDBOXCTL) conformance --backend kubernetes $(ARGS)
+	$(CARGO) test --locked --workspace --all-features --test cluster \
+		--config "target.'cfg(all())'.runner = ['$(CURDIR)/$(AS_ROOT)', 'env', 'PATH=$$PATH', 'CARGO_TARGET_DIR=$(abspath $(TARGET))']" \
+		-- --ignored --test-threads 1
+
+kubernetes-lifecycle: setup-kubernetes build
+	$(AS_ROOT) $(SANDBOXCTL) conformance --backend kubernetes --filter lifecycle
+
 ## The Provenance scenarios as on a kernel before 6.15.
 old-kernel: build
 	$(AS_ROOT) $(SANDBOXCTL) conformance --witness-without pidfd_info --filter provenance
@@ -103,6 +116,7 @@ schemas: build client-tools
 histories:
 	HISTORIES=100000 $(CARGO) test --locked --release --workspace --all-features \
 		--test histories -- --nocapture
+	HISTORIES=100000 $(CARGO) test --locked --release -p sandbox-driver-kubernetes --lib model::
 
 ## 500 generated trees into each runtime and out again.
 trees: setup
@@ -124,14 +138,14 @@ release:
 	$(CARGO) build --locked --release --workspace --all-features
 
 ## Every scenario on the installed runtimes and on newer ones. It rewrites docs/matrix.md.
-matrix: setup release
+matrix: setup-kubernetes release
 	scripts/fetch-runtimes $(RUNTIMES)
 	$(AS_ROOT) $(RELEASE)/sandboxctl conformance $(ARGS) --report $(TARGET)/matrix.md --backend \
 		docker docker=$(RUNTIMES)/debian/bin docker=$(RUNTIMES)/current/bin \
 		docker-containerd-store=$(RUNTIMES)/current/bin docker-live-restore \
 		podman podman=$(RUNTIMES)/conda/bin containerd containerd=$(RUNTIMES)/debian/bin \
 		containerd=$(RUNTIMES)/current/bin containerd=$(RUNTIMES)/crun/bin \
-		remote-docker remote-podman remote-containerd
+		remote-docker remote-podman remote-containerd kubernetes
 	sed -i '/^| backend |/,$$d' docs/matrix.md
 	cat $(TARGET)/matrix.md >>docs/matrix.md
 

@@ -15,6 +15,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
         env:
           RUSTUP_TOOLCHAIN: "1.95"

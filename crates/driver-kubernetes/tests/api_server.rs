@@ -1,4 +1,5 @@
 //! The driver against a scripted API server: refusals, throttling, and watches that break.
+#![cfg(test)]
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};

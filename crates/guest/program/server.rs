@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use crate::channel::{Channel, Outbox, Part};
@@ -35,6 +35,8 @@ enum Ready {
 struct Streams {
     input: File,
     output: File,
+    /// Under a kubelet, containerd ends a command's input as soon as either of its outputs ends.
+    _errors: OwnedFd,
     is_wide: bool,
 }
 
@@ -60,12 +62,13 @@ impl Server {
         let children = sys::become_subreaper()?;
         let input = sys::nonblocking(io::stdin().as_fd().try_clone_to_owned()?)?;
         let output = sys::nonblocking(io::stdout().as_fd().try_clone_to_owned()?)?;
+        let _errors = io::stderr().as_fd().try_clone_to_owned()?;
         // No child may hold the driver's streams, or they would outlast the server.
         sys::replace_stdio(&context::null()?)?;
         let mut outbox = Vec::new();
         Message::Hello { version: VERSION, uid: sys::geteuid() }.encode(0, &mut outbox);
         Ok(Self {
-            driver: Some(Streams { input, output, is_wide: false }),
+            driver: Some(Streams { input, output, _errors, is_wide: false }),
             decoder: Decoder::new(REQUEST_BYTES),
             outbox,
             channels: BTreeMap::new(),

@@ -56,7 +56,10 @@ impl Existing {
             .detect()
             .await?;
         let endpoint: Endpoint = url.parse()?;
-        let (name, upstream) = (endpoint.scheme(), endpoint.socket().context("it has no socket")?);
+        let name = endpoint.scheme();
+        let upstream = endpoint.socket().with_context(|| {
+            format!("the suite needs a runtime's socket: --backend {name} starts a private one")
+        })?;
         let own = rustix::process::geteuid();
         let peer = socket::connect(upstream).await?.peer_cred()?;
         ensure!(

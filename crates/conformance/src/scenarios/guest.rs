@@ -88,7 +88,7 @@ pub(super) async fn attacked(fixture: &mut Fixture) -> Result<()> {
         .check_inside("web", &[(&format!("{FIND}; kill -TERM $g $PPID; kill -HUP $g"), "")])
         .await?;
     fixture.ensure_never("web", "anything but running", |status| {
-        !matches!(status.phase, Phase::Created | Phase::Running)
+        !matches!(status.phase, Phase::Created | Phase::Starting | Phase::Running)
     })?;
 
     if fixture.has(Capability::Pause) {

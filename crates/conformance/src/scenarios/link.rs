@@ -69,7 +69,7 @@ async fn without_events(fixture: &mut Fixture, fault: LinkFault) -> Result<()> {
 }
 
 fn is_alive_or_unknown(status: &Status) -> bool {
-    matches!(status.phase, Phase::Created | Phase::Running | Phase::Unknown)
+    matches!(status.phase, Phase::Created | Phase::Starting | Phase::Running | Phase::Unknown)
         && status.exit.is_none()
 }
 

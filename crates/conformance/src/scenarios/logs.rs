@@ -136,11 +136,13 @@ pub(super) async fn bytes(fixture: &mut Fixture) -> Result<()> {
         .launch(fixture.pod("pod", terminal, fixture.script("echo side; exec sleep 86400")))
         .await?;
     fixture.wait_exited("odd", &["exited"]).await?;
-    becomes(fixture, "odd", [&format!("a\0\\xff\r\n\n{}\nopen", "x".repeat(40_000)), ""]).await?;
-    becomes(fixture, "pod", ["out\r\nerr\r\n", ""]).await?;
+    let end = if fixture.has(Capability::Cluster) { "\n" } else { "\r\n" };
+    becomes(fixture, "odd", [&format!("a\0\\xff{end}\n{}\nopen", "x".repeat(40_000)), ""]).await?;
+    becomes(fixture, "pod", [&format!("out{end}err{end}"), ""]).await?;
     let driver = fixture.driver().await?;
     let observe = || read(&*driver, "pod", LogOptions::default().container("side"));
-    eventually("the second workload's log", observe, |log| *log == ["side\n", ""]).await.map(drop)
+    eventually("the second workload's log", observe, |log| *log == ["side\n", ""]).await?;
+    fixture.unless_on_cluster("the node's runtime drops a carriage return that ends a line")
 }
 
 pub(super) async fn whole(fixture: &mut Fixture) -> Result<()> {

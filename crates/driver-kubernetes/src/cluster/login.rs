@@ -91,8 +91,7 @@ async fn find(options: &KubernetesOptions) -> Result<(Config, String)> {
         let lacks = wanted.map_or("current context".to_owned(), |name| format!("context {name:?}"));
         return Err(Error::invalid(format!("{source} has no {lacks}: it has {known:?}")));
     };
-    let mut choice = KubeConfigOptions::default();
-    choice.context = Some(context);
+    let choice = KubeConfigOptions { context: Some(context), ..KubeConfigOptions::default() };
     let config = Config::from_custom_kubeconfig(merged, &choice).await;
     Ok((config.map_err(|why| Error::invalid(format!("{source}: {why}")))?, source))
 }

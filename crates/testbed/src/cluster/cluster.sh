@@ -80,12 +80,13 @@ start_control_plane() {
         ip addr add $service/32 dev br0"
     daemon cp etcd etcd --data-dir /run/etcd --listen-client-urls http://127.0.0.1:2379 \
         --advertise-client-urls http://127.0.0.1:2379
-    # Without the last flag, a shutdown would wait a minute for open watches.
+    # etcd 3.4 cannot serve WatchList. Without the last flag, a shutdown would wait a minute for open watches.
     daemon cp apiserver kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address $api --secure-port 443 \
         --tls-cert-file "$folder/api.crt" --tls-private-key-file "$folder/api.key" \
         --kubelet-client-certificate "$folder/api.crt" --kubelet-client-key "$folder/api.key" \
         --kubelet-preferred-address-types InternalIP --token-auth-file "$folder/tokens.csv" \
         --authorization-mode Node,RBAC --allow-privileged --service-cluster-ip-range 10.79.0.0/24 \
+        --feature-gates WatchList=false \
         --service-account-key-file "$folder/accounts.key" --service-account-issuer https://$api \
         --service-account-signing-key-file "$folder/accounts.key" --shutdown-watch-termination-grace-period 1s
     await kube get --raw /readyz

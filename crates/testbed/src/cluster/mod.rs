@@ -170,8 +170,7 @@ fn ready_in(slice: &EndpointSlice) -> Vec<SocketAddr> {
     let port = slice.ports.iter().flatten().find_map(|own| u16::try_from(own.port?).ok());
     let is_ready =
         |own: &&Endpoint| own.conditions.as_ref().is_some_and(|is| is.ready == Some(true));
-    let addresses =
-        slice.endpoints.iter().flatten().filter(is_ready).flat_map(|own| &own.addresses);
+    let addresses = slice.endpoints.iter().filter(is_ready).flat_map(|own| &own.addresses);
     addresses.filter_map(|address| Some(SocketAddr::new(address.parse().ok()?, port?))).collect()
 }
 

@@ -52,7 +52,7 @@ impl Parts {
             return self.halt(&sandbox).await;
         } else if attempt.silence.is_some() {
             return Err(silent_node(&sandbox.name, attempt));
-        } else if !targets.is_empty() && !(is_deliverable && generation.has_guest) {
+        } else if !(targets.is_empty() || is_deliverable && generation.has_guest) {
             let needs =
                 if generation.has_guest { "`init`, or pid in `anchor.share`" } else { "the guest" };
             return Err(Error::unsupported(format_args!(
