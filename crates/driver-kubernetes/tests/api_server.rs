@@ -134,6 +134,28 @@ async fn a_wrong_kubeconfig_is_named_and_not_quoted() {
 }
 
 #[tokio::test]
+#[cfg(unix)]
+async fn what_a_login_program_printed_is_not_quoted() {
+    let server = serve(|_| empty_list()).await;
+    let config = std::fs::read_to_string(server.file()).unwrap();
+    for end in [0, 1] {
+        let program = json!({
+            "apiVersion": "client.authentication.k8s.io/v1",
+            "command": "sh",
+            "args": ["-c", "echo \"$SAID\"; exit $0", end.to_string()],
+            "env": [{"name": "SAID", "value": TOKEN}],
+        });
+        let login = config.replace(&format!("token: {TOKEN}"), &format!("exec: {program}"));
+        std::fs::write(server.file(), login).unwrap();
+        let error = KubernetesDriver::open(server.options.clone()).await.unwrap_err();
+        assert!(
+            error.message().contains(server.file()) && !error.message().contains(TOKEN),
+            "{error}"
+        );
+    }
+}
+
+#[tokio::test]
 async fn a_throttled_request_is_made_again_no_sooner_than_it_is_told() {
     let mut refused_at = None;
     let server =

@@ -8,9 +8,11 @@ use ipnet::IpNet;
 use sandbox_driver_api::{Egress, EgressRule, Network, SandboxId, SandboxSpec};
 use sha2::{Digest, Sha256};
 
-use crate::parts::{PRIVATE_V4, PRIVATE_V6};
+use crate::parts::PRIVATE_V4;
 
 const TABLE: &str = "sandbox_driver";
+/// Unique local and link-local, then Teredo and 6to4, which carry any IPv4 address.
+const PRIVATE_V6: &str = "fc00::/7, fe80::/10, 2001::/32, 2002::/16";
 /// The first sees what is routed or is for the host. The second sees what stays on a bridge.
 const FAMILIES: [&str; 2] = ["inet", "bridge"];
 /// What runtimes name their bridges, whose subnets may be public.

@@ -21,7 +21,7 @@ pub use guarded::Guarded;
 pub use guest_files::GuestFiles;
 pub use hub::Hub;
 pub use lifetime::Lifetime;
-pub use networks::{PRIVATE_V4, PRIVATE_V6};
+pub use networks::PRIVATE_V4;
 pub use options::{checked_request, checked_wait};
 pub use spawner::Spawner;
 pub use usage::{CGROUP_FILES, cgroup_stats};

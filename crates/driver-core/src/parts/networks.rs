@@ -4,5 +4,3 @@
 /// reserved. The last is Azure's host, which has a public address.
 pub const PRIVATE_V4: &str = "0.0.0.0/8, 10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16, 100.64.0.0/10, \
     127.0.0.0/8, 169.254.0.0/16, 192.0.0.0/24, 198.18.0.0/15, 224.0.0.0/3, 168.63.129.16/32";
-/// Unique local and link-local, then Teredo and 6to4, which carry any IPv4 address.
-pub const PRIVATE_V6: &str = "fc00::/7, fe80::/10, 2001::/32, 2002::/16";

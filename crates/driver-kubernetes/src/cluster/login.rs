@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
-use kube::client::ConfigExt;
+use kube::client::{AuthError, ConfigExt};
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
 use sandbox_driver_api::{Error, ErrorKind, Result, excerpt};
@@ -39,13 +39,24 @@ impl Login {
         // A login may run a program, and wait for it.
         let client = tokio::task::spawn_blocking(|| connect(config)).await;
         let client = client.unwrap_or_else(|panic| Err(panic.into())).map_err(|why| {
-            // A program's output may be part of the reason, and hold a token.
-            let why = why.to_string();
-            let why = why.split_once("Output {").map_or(&*why, |(before, _)| before);
-            let message = format!("the login in {source} cannot be used: {}", crate::quote(why));
+            let why = crate::quote(&without_secrets(&why));
+            let message = format!("the login in {source} cannot be used: {why}");
             Error::new(ErrorKind::PermissionDenied, message)
         })?;
         Ok(Self { client, server, namespace, source })
+    }
+}
+
+/// kube would quote a login program's variables and output, which may hold a token.
+fn without_secrets(error: &BoxError) -> String {
+    match error.downcast_ref() {
+        Some(kube::Error::Auth(AuthError::AuthExecRun { out, .. })) => {
+            format!("its program ended with {}", out.status)
+        }
+        Some(kube::Error::Auth(AuthError::AuthExecParse(_))) => {
+            "what its program printed is not a credential".to_owned()
+        }
+        _ => error.to_string(),
     }
 }
 
@@ -69,21 +80,21 @@ async fn find(options: &KubernetesOptions) -> Result<(Config, String)> {
     }
     let (mut merged, source) = (Kubeconfig::default(), shown(&found));
     for path in &found {
-        merged =
-            Kubeconfig::read_from(path).and_then(|next| merged.merge(next)).map_err(|why| {
-                Error::invalid(match why {
-                    // Its own words quote the lines around the fault, which may hold a token.
-                    KubeconfigError::Parse(why) => {
-                        let line = why.location().map(|at| format!(" at line {}", at.line()));
-                        format!(
-                            "{} is not a kubeconfig{}",
-                            path.display(),
-                            line.unwrap_or_default()
-                        )
-                    }
-                    why => format!("{}: {why}", path.display()),
-                })
-            })?;
+        let merge = |mut next: Kubeconfig| {
+            // kubectl writes an empty one for none.
+            next.current_context.take_if(|name| name.is_empty());
+            merged.merge(next)
+        };
+        merged = Kubeconfig::read_from(path).and_then(merge).map_err(|why| {
+            Error::invalid(match why {
+                // Its own words quote the lines around the fault, which may hold a token.
+                KubeconfigError::Parse(why) => {
+                    let line = why.location().map(|at| format!(" at line {}", at.line()));
+                    format!("{} is not a kubeconfig{}", path.display(), line.unwrap_or_default())
+                }
+                why => format!("{}: {why}", path.display()),
+            })
+        })?;
     }
     let known: Vec<_> = merged.contexts.iter().map(|context| context.name.clone()).collect();
     let wanted = options.context.clone().or(merged.current_context.clone());

@@ -9,7 +9,8 @@ use sandbox_driver_api::{
 };
 
 use super::guest::GuestParts;
-use super::names::{container_name, is_label};
+use super::mounts::{has_owners, is_private, needs_group};
+use super::names::{container_name, is_domain, is_label};
 use super::secret::spec_data;
 use super::security::Identity;
 use crate::KubernetesOptions;
@@ -18,6 +19,9 @@ use crate::model::{Generation, Workload};
 const DEFAULT_GRACE: Duration = Duration::from_secs(10);
 /// Labels are in the record, which every write sends whole.
 const LABELS_BYTES: usize = 128 << 10;
+const MOST_SERVERS: usize = 3;
+const MOST_DOMAINS: usize = 32;
+const LARGEST_ID: u32 = i32::MAX.cast_unsigned();
 
 /// The fields that a Pod honours. A field that is new in the spec is refused until it is here.
 const FIELDS: &str = "anchor apparmor cap_add cap_drop command cpus dns dns_search egress egress_allow
@@ -56,6 +60,16 @@ pub(crate) fn admit(
         return refuse("`guest`", "this build has none");
     }
     spec.containers.iter().try_for_each(|own| container(own, has_guest, shares_pid))?;
+    let has_group = spec
+        .containers
+        .iter()
+        .any(|own| needs_group(own, Identity::of(own.user.as_deref()).unwrap_or_default()));
+    if has_group && !has_guest && spec.containers.iter().flat_map(|own| &own.files).any(is_private)
+    {
+        let why = "a `user` with a writable volume would make them readable for its group";
+        return refuse("private `files` without the guest", why);
+    }
+    names(&spec)?;
     spec_data(&spec)?;
 
     let volumes =
@@ -129,6 +143,21 @@ fn network(spec: &SandboxSpec, options: &KubernetesOptions) -> Result<()> {
     }
 }
 
+fn names(spec: &SandboxSpec) -> Result<()> {
+    let odd_host = spec.extra_hosts.keys().find(|name| !is_domain(&name.to_ascii_lowercase()));
+    if spec.dns.len() > MOST_SERVERS {
+        refuse(format_args!("more than {MOST_SERVERS} `dns` servers"), "a Pod takes no more")
+    } else if spec.dns_search.len() > MOST_DOMAINS {
+        refuse(format_args!("more than {MOST_DOMAINS} `dns_search` domains"), "a Pod takes no more")
+    } else if let Some(name) = odd_host {
+        refuse(format_args!("{name:?} in `extra_hosts`"), "use letters, digits, '-' and '.'")
+    } else if let Some(name) = spec.runtime.as_ref().filter(|name| !is_domain(name)) {
+        refuse(format_args!("the `runtime` {name:?}"), "no RuntimeClass can have that name")
+    } else {
+        Ok(())
+    }
+}
+
 /// Whether the Pod shares its pid namespace. Its pause process is then the init.
 fn namespaces(spec: &SandboxSpec) -> Result<bool> {
     let (anchor, is_alone) =
@@ -159,12 +188,22 @@ fn container(spec: &ContainerSpec, has_guest: bool, shares_pid: bool) -> Result<
         return refuse("a `seccomp` profile", "the file would have to be on each node");
     } else if spec.stop_signal == Some(Signal::KILL) && !shares_pid {
         return refuse("the `stop_signal` SIGKILL without `init`", "only the kubelet can send it");
+    } else if spec.privileged && spec.no_new_privileges {
+        return refuse("`no_new_privileges` with `privileged`", "a Pod takes only one of them");
+    }
+    let user = Identity::of(spec.user.as_deref());
+    if user.is_some_and(|user| user.uid.max(user.gid) > Some(LARGEST_ID)) {
+        return refuse(format_args!("a `user` above {LARGEST_ID}"), "a Pod takes no larger id");
+    }
+    if let Some(name) = spec.env.keys().find(|name| !name.bytes().all(|c| matches!(c, b' '..=b'~')))
+    {
+        return refuse(format_args!("the name {name:?} in `env`"), "use printable ASCII");
     }
     let mut probes = spec.readiness.iter().chain(&spec.liveness);
     let needs = [
         (spec.stop_signal.is_some(), "`stop_signal`"),
-        (Identity::of(spec.user.as_deref()).is_none(), "a `user` by name"),
-        (super::mounts::has_owners(spec), "the owner or mode of `files` or `tmpfs`"),
+        (user.is_none(), "a `user` by name"),
+        (has_owners(spec), "the owner or mode of `files` or `tmpfs`"),
         (probes.any(|probe| !matches!(probe.check, Check::Exec(_))), "a TCP or HTTP probe"),
     ];
     match needs.into_iter().find(|(is_used, _)| *is_used && !has_guest) {

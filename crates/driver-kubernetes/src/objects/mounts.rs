@@ -7,11 +7,12 @@ use k8s_openapi::api::core::v1::{
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use sandbox_driver_api::{ByteSize, ContainerSpec, Tmpfs};
+use sandbox_driver_api::{ByteSize, ContainerSpec, File, Tmpfs};
 
 use super::guest::{GUEST_FOLDER, GuestParts};
 use super::names::{PART_LABEL, Part, claim_name};
 use super::secret::file_key;
+use super::security::Identity;
 use crate::KubernetesOptions;
 use crate::model::Generation;
 
@@ -52,6 +53,16 @@ fn is_shaped(tmpfs: &Tmpfs) -> bool {
 /// Whether it has a file or a tmpfs that a volume alone cannot give its owner or mode.
 pub(super) fn has_owners(spec: &ContainerSpec) -> bool {
     spec.files.iter().any(|file| (file.uid, file.gid) != (0, 0)) || spec.tmpfs.iter().any(is_shaped)
+}
+
+/// Whether an `fsGroup` would let more users read it.
+pub(super) fn is_private(file: &File) -> bool {
+    file.mode.unwrap_or(FILE_MODE) & 0o004 == 0
+}
+
+/// Whether it gives its Pod an `fsGroup`, since a new volume is root's.
+pub(super) fn needs_group(spec: &ContainerSpec, user: Identity) -> bool {
+    user.uid > Some(0) && spec.volumes.iter().any(|mount| !mount.read_only)
 }
 
 /// Gathers a Pod's volumes as its containers are made.
@@ -132,9 +143,14 @@ impl<'a> Mounts<'a> {
             let name = format!("volume-{}", number.unwrap_or_default());
             let source = PersistentVolumeClaimVolumeSource {
                 claim_name: claim_name(volume),
-                read_only: None,
+                read_only: Some(true),
             };
             self.add(&name, Volume { persistent_volume_claim: Some(source), ..Volume::default() });
+            // A kubelet gives each file of a writable claim to the Pod's `fsGroup`.
+            let added = self.volumes.iter_mut().filter(|volume| volume.name == name);
+            for source in added.filter_map(|volume| volume.persistent_volume_claim.as_mut()) {
+                source.read_only.take_if(|_| !own.read_only);
+            }
             mounts.push(mount(&name, &own.target, own.read_only));
         }
         for (number, tmpfs) in spec.tmpfs.iter().enumerate() {
@@ -152,8 +168,7 @@ impl<'a> Mounts<'a> {
         }
         for (number, file) in spec.files.iter().enumerate() {
             let (key, mode) = (file_key(place, number), file.mode.unwrap_or(FILE_MODE));
-            let is_loosened = self.has_group && mode & 0o004 == 0 && self.generation.has_guest;
-            let is_placed = is_loosened || (file.uid, file.gid) != (0, 0);
+            let is_placed = self.has_group && is_private(file) || (file.uid, file.gid) != (0, 0);
             let mut item = KeyToPath::default();
             (item.key, item.path, item.mode) = (key.clone(), key.clone(), Some(mode.cast_signed()));
             self.files.push(item);

@@ -12,6 +12,8 @@ pub(super) const ID_LABEL: &str = "sandbox-driver.id";
 pub(super) const GENERATION_LABEL: &str = "sandbox-driver.generation";
 
 const LONGEST_LABEL: usize = 63;
+const LONGEST_DOMAIN: usize = 253;
+const DIGEST: usize = 24;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Part {
@@ -74,7 +76,7 @@ fn unique(name: &str) -> String {
     if is_label(name) {
         name.to_owned()
     } else {
-        format!("x{}.{}", plain(name, 40), digest(name, 24))
+        format!("x{}.{}", plain(name, 40), digest(name, DIGEST))
     }
 }
 
@@ -82,9 +84,17 @@ pub(crate) fn record_name(sandbox: &str) -> String {
     format!("sandbox-{}", unique(sandbox))
 }
 
-/// A claim that somebody else has made goes by its own name, which may have dots.
+pub(super) fn is_domain(name: &str) -> bool {
+    name.len() <= LONGEST_DOMAIN && name.split('.').all(is_label)
+}
+
+/// A claim that somebody else has made goes by its own name, which may have dots. A name that looks
+/// like one with a digest does not, or it would reach the claim of another volume.
 pub(crate) fn claim_name(volume: &str) -> String {
-    if volume.split('.').all(is_label) { volume.to_owned() } else { unique(volume) }
+    let has_digest = volume.split_once('.').is_some_and(|(first, rest)| {
+        first.starts_with('x') && rest.len() == DIGEST && hex::decode(rest).is_ok()
+    });
+    if is_domain(volume) && !has_digest { volume.to_owned() } else { unique(volume) }
 }
 
 pub(crate) fn pod_name(sandbox: &str, id: &SandboxId, attempt: u64) -> String {
@@ -92,7 +102,7 @@ pub(crate) fn pod_name(sandbox: &str, id: &SandboxId, attempt: u64) -> String {
 }
 
 pub(crate) fn log_name(id: &SandboxId) -> String {
-    format!("sandbox-log-{}", digest(id.as_str(), 24))
+    format!("sandbox-log-{}", digest(id.as_str(), DIGEST))
 }
 
 pub(super) fn container_name(workload: &str) -> String {

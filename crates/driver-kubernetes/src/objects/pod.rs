@@ -15,7 +15,7 @@ use sandbox_driver_api::{
 use sandbox_driver_guest::protocol::tools;
 
 use super::guest::GUEST_PROGRAM;
-use super::mounts::{Mounts, SETUP, quantity};
+use super::mounts::{Mounts, SETUP, needs_group, quantity};
 use super::names::{GENERATION_LABEL, Part, plain};
 use super::record::Stored;
 use super::secret::env_key;
@@ -39,15 +39,10 @@ pub(crate) fn pod(
 ) -> Pod {
     let (generation, settings) = (&attempt.generation, merged(&spec.pod, defaults));
     let workloads = || spec.containers.iter().zip(&generation.workloads);
-    // A new volume is root's, and this makes it writable for another user.
-    let group = workloads()
-        .filter(|(own, _)| own.volumes.iter().any(|mount| !mount.read_only))
-        .find_map(|(own, workload)| {
-            let user = Identity::of_workload(own, workload);
-            user.uid
-                .filter(|uid| *uid > 0)
-                .map(|uid| workload.ids.map(|ids| ids.1).or(user.gid).unwrap_or(uid))
-        });
+    let group = workloads().find_map(|(own, workload)| {
+        let user = Identity::of_workload(own, workload);
+        workload.ids.map(|ids| ids.1).or(user.gid).or(user.uid).filter(|_| needs_group(own, user))
+    });
     let mut mounts = Mounts::new(generation, group.is_some());
     let base = |(own, workload): (&ContainerSpec, &Workload)| Container {
         name: workload.container.clone(),

@@ -10,18 +10,24 @@ use k8s_openapi::api::networking::v1::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use sandbox_driver_api::{Egress, Network, Protocol, SandboxSpec};
-use sandbox_driver_core::parts::{PRIVATE_V4, PRIVATE_V6};
+use sandbox_driver_core::parts::PRIVATE_V4;
 
 use super::names::{GENERATION_LABEL, Part};
 use super::record::Stored;
 
 const DNS: RangeInclusive<u16> = 53..=53;
+/// Not `::/0`, which holds the addresses that a NAT64 gateway turns into private IPv4 ones.
+const GLOBAL_V6: &str = "2000::/3";
+/// Teredo and 6to4, whose addresses carry an IPv4 one.
+const TUNNELS_V6: &str = "2001::/32, 2002::/16";
 
 pub(crate) fn policy(owner: &Stored, key: &str, spec: &SandboxSpec) -> NetworkPolicy {
     let mut rules = Vec::new();
     if spec.effective_egress() == Egress::Public {
-        let public =
-            vec![block("0.0.0.0/0".to_owned(), PRIVATE_V4), block("::/0".to_owned(), PRIVATE_V6)];
+        let public = vec![
+            block("0.0.0.0/0".to_owned(), PRIVATE_V4),
+            block(GLOBAL_V6.to_owned(), TUNNELS_V6),
+        ];
         rules.push(NetworkPolicyEgressRule { to: Some(public), ports: None });
         let named = spec.dns.iter().map(|at| {
             block(format!("{at}/{}", if matches!(at, IpAddr::V4(_)) { 32 } else { 128 }), "")

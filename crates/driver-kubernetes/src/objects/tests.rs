@@ -52,6 +52,18 @@ fn what_a_pod_cannot_honour_is_refused_by_name() {
         ("anchor = { image = 'pause' }", &enforcing, "`anchor.image`"),
         ("guest = false\nuser = 'app'", &enforcing, "`user`"),
         ("guest = false\nreadiness = { tcp = 80 }", &enforcing, "probe"),
+        (
+            "guest = false\nuser = '7'\nvolumes = ['v:/v']
+            files = [{ target = '/a', content = 'a', mode = 0o600 }]",
+            &enforcing,
+            "private `files`",
+        ),
+        ("privileged = true\nno_new_privileges = true", &enforcing, "`privileged`"),
+        ("user = '1:2147483648'", &enforcing, "`user` above"),
+        ("env = { 'é' = '1' }", &enforcing, "`env`"),
+        ("network = 'bridge'\ndns = ['::1', '::2', '::3', '::4']", &enforcing, "3 `dns`"),
+        ("network = 'bridge'\nextra_hosts = { a_b = '::1' }", &enforcing, "`extra_hosts`"),
+        ("runtime = 'Kata_2'", &enforcing, "`runtime`"),
     ] {
         let error = admit(spec(keys), options).unwrap_err();
         assert!(
@@ -135,6 +147,22 @@ fn names_that_differ_stay_apart_and_fit() {
         );
         assert!(names::is_label(&pod_name(name, &SandboxId::new("id"), u64::MAX)), "{name}");
     }
+}
+
+#[test]
+fn no_volumes_name_reaches_the_claim_of_another() {
+    assert_eq!(claim_name("data.example"), "data.example");
+    let taken = claim_name("Data");
+    assert!(names::is_domain(&taken) && claim_name(&taken) != taken, "{taken}");
+}
+
+#[test]
+fn a_claim_that_nobody_writes_keeps_its_owners() {
+    let pod = pod_of("user = '7'\nvolumes = ['a:/a:ro', 'b:/b:ro', 'b:/c']", &enforcing());
+    let volumes = pod["spec"]["volumes"].as_array().unwrap();
+    let claims = Vec::from_iter(volumes.iter().filter_map(|own| own.get("persistentVolumeClaim")));
+    assert_eq!(claims, [&json!({"claimName": "a", "readOnly": true}), &json!({"claimName": "b"})]);
+    assert_eq!(pod["spec"]["securityContext"]["fsGroup"], 7);
 }
 
 #[test]
