@@ -87,12 +87,13 @@ async fn only_the_api_servers_own_word_says_that_there_is_no_sandbox() {
         (refusal("503 Service Unavailable", "ServiceUnavailable"), ErrorKind::Unreachable),
         (reply("200 OK", &json!([])), ErrorKind::Unreachable),
         (refusal("403 Forbidden", "Forbidden"), ErrorKind::PermissionDenied),
+        (reply("200 OK", &json!({"metadata": {"name": "sandbox-web"}})), ErrorKind::Store),
     ] {
         let server = serve(move |_| answer.clone()).await;
         let error = server.driver().await.status("web").await.unwrap_err();
         assert_eq!(error.kind(), kind, "{error}");
         let names_call = error.message().contains("get configmaps in the namespace team");
-        assert!(names_call || kind == ErrorKind::NotFound, "{error}");
+        assert!(names_call || matches!(kind, ErrorKind::NotFound | ErrorKind::Store), "{error}");
     }
 }
 

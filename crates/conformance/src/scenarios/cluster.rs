@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use sandbox_driver_api::{
     ByteSize, Capability, ConditionKind, Cpus, DeleteOptions, ErrorKind, LogOptions, Phase,
-    PodSettings, RecoverOptions, Remedy, RestartPolicy, SandboxSpec, Status,
+    PodSettings, RecoverOptions, Remedy, ReplaceOptions, RestartPolicy, SandboxSpec, Status,
 };
 
 use super::common::{grace, never_two_alive, supervise};
@@ -269,6 +269,24 @@ pub(super) async fn cannot_start(fixture: &mut Fixture) -> Result<()> {
         );
         driver.delete(&name, DeleteOptions::default()).await?;
     }
+
+    // A rollback to a spec that is kept out leaves the way open for a good one.
+    let good = fixture.spec("mended", "graceful");
+    is_blocked(
+        fixture,
+        good.clone().pod(PodSettings::default().service_account("nobody")),
+        "nobody",
+    )
+    .await?;
+    let bad = SandboxSpec::new("mended", fixture.idle().entrypoint(["/absent"]));
+    refused(
+        driver.replace(bad, ReplaceOptions::default()).await,
+        ErrorKind::Timeout,
+        "going back",
+    )?;
+    let mended = driver.replace(good, ReplaceOptions::default()).await?;
+    ensure!(mended.ready, "{mended:#?}");
+
     inject(fixture, ClusterFault::ExhaustQuota).await?;
     is_blocked(fixture, fixture.spec("web", "graceful"), "quota").await?;
     supervise(fixture).await?;

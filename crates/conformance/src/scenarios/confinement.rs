@@ -82,10 +82,14 @@ pub(super) async fn privileged(fixture: &mut Fixture) -> Result<()> {
         (&*has_more, "8281000"),
         (&status("Seccomp"), "0"),
         (MOUNTS, "mounts"),
-        (SYS_IS_READ_ONLY, "0"),
         (&format!("true <{} && echo opens", device.display()), "opens"),
     ];
-    fixture.check_inside("web", &checks).await
+    fixture.check_inside("web", &checks).await?;
+    fixture.check_inside("web", &[(SYS_IS_READ_ONLY, "0")]).await.or_else(|error| {
+        fixture
+            .unless_on_cluster("containerd 1 leaves /sys read-only, as the pause process has it")?;
+        Err(error)
+    })
 }
 
 pub(super) async fn seccomp(fixture: &mut Fixture) -> Result<()> {

@@ -116,7 +116,8 @@ pub(super) async fn round_trip(fixture: &mut Fixture) -> Result<()> {
     fixture.require(Capability::Copy).await?;
     fixture.require(Capability::Volumes).await?;
     let (driver, big) = (fixture.driver().await?, noise(1 << 20));
-    let main = fixture.idle().user("app").volume(fixture.volume("/data"));
+    let user = if fixture.has(Capability::Cluster) { "root" } else { "app" };
+    let main = fixture.idle().user(user).volume(fixture.volume("/data"));
     driver.create(SandboxSpec::new("web", main)).await?;
     let tree = |top: &str| {
         entries([
@@ -165,7 +166,7 @@ pub(super) async fn round_trip(fixture: &mut Fixture) -> Result<()> {
     for no_folder in ["/absent", "/www/index.html"] {
         refused(put(&*driver, no_folder, &tree("x")).await, ErrorKind::PathNotFound, no_folder)?;
     }
-    Ok(())
+    fixture.unless_on_cluster("a container that is not root's takes copies only as its own user")
 }
 
 pub(super) async fn mounts(fixture: &mut Fixture) -> Result<()> {

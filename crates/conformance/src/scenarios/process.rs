@@ -85,7 +85,7 @@ pub(super) async fn env_files(fixture: &mut Fixture) -> Result<()> {
     let driver = fixture.driver().await?;
     fixture.restart("web", StopOptions::default()).await?;
     let expected = "T_BOM=first|T_EMPTY=|T_LATER=né|T_OWN=spec|T_QUOTED=\"a b\" # c=d|";
-    let of = |source| format!("{source} | grep T_ | sort | tr '\\n' '|'");
+    let of = |source| format!("{source} | grep ^T_ | sort | tr '\\n' '|'");
     fixture.check_inside("web", &[(&of(ENVIRONMENT), expected), (&of("env"), expected)]).await?;
 
     let again = SandboxSpec::new("again", spec.containers[0].clone());

@@ -88,6 +88,7 @@ pub(super) async fn filled(fixture: &mut Fixture) -> Result<()> {
 pub(super) async fn kept(fixture: &mut Fixture) -> Result<()> {
     let (main, driver) = (container(fixture).await?, fixture.driver().await?);
     fixture.assume(Capability::Replace).await?;
+    fixture.unless_on_cluster("the volume that an image declares goes with its Pod")?;
     let secret = format!("{VOLUME}/secret");
     let spec = SandboxSpec::new("web", main.clone().file(File::new(&secret, "hunter2")));
     fixture.launch(spec.clone()).await?;

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
-use sandbox_driver_api::{ErrorKind, Reader, Reason, Result, limits};
+use sandbox_driver_api::{Error, ErrorKind, Reader, Reason, Result, limits};
 use sandbox_driver_guest::protocol::{self, Blob, read_record, write_record};
 use sandbox_driver_guest::{Guest, Guests, Starter};
 use tokio::runtime::Handle;
@@ -76,7 +76,12 @@ impl<S: Starter + 'static> Files for GuestFiles<S> {
         // The archive can be read only once, so no second guest gets the call.
         let guest = self.guests.guest(self.user.as_deref()).await?;
         let archive = archive::blocking(archive, &Handle::current());
-        guest.unpack(at, self.keeps_owners, archive::produce(|out| from_tar(archive, out))).await
+        let tree = archive::produce(|out| from_tar(archive, out));
+        guest.unpack(at, self.keeps_owners, tree).await.map_err(|error| match error.kind() {
+            // An entry meets a folder, which a runtime's own copy calls bad input.
+            ErrorKind::IsADirectory => Error::invalid(format!("cannot copy: {}", error.message())),
+            _ => error,
+        })
     }
 
     async fn pack(&self, at: &Place) -> Result<Reader> {

@@ -4,9 +4,11 @@
 //! output while input is being sent would hold both for ever. Here each direction goes on alone.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures::future::OptionFuture;
 use futures::stream::BoxStream;
 use futures::{Sink, SinkExt, Stream, StreamExt, stream};
 use http::Method;
@@ -17,6 +19,7 @@ use sandbox_driver_api::{
 };
 use tokio::io::{AsyncReadExt, DuplexStream};
 use tokio::sync::{mpsc, watch};
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::api::Api;
@@ -35,6 +38,9 @@ const CLOSE: u8 = 255;
 const INPUT_BYTES: usize = 64 << 10;
 /// How many messages, of up to 32 KiB, wait for a reader that is late.
 const OUTPUT_MESSAGES: usize = 128;
+/// containerd's shim waits for ever on a command's input if that is closed before the shim has
+/// opened its pipe. A write waits for that, but an empty input has none, and nothing shows when it is.
+const PIPE_OPENS: Duration = Duration::from_secs(1);
 
 type Outgoing = std::pin::Pin<Box<dyn Sink<Vec<u8>, Error = tower::BoxError> + Send>>;
 type End = Result<Option<i32>>;
@@ -133,7 +139,7 @@ async fn send<S: Sink<Vec<u8>>>(
     mut input: Option<DuplexStream>,
     mut sizes: mpsc::UnboundedReceiver<TerminalSize>,
 ) -> Result<(), S::Error> {
-    let mut sink = std::pin::pin!(sink);
+    let (mut sink, mut opened_by) = (std::pin::pin!(sink), Some(Instant::now() + PIPE_OPENS));
     loop {
         let mut message = Vec::with_capacity(INPUT_BYTES / 2);
         message.push(STDIN);
@@ -144,9 +150,13 @@ async fn send<S: Sink<Vec<u8>>>(
                 let size = format!(r#"{{"Width":{columns},"Height":{rows}}}"#);
                 message = [&[RESIZE], size.as_bytes()].concat();
             }
-            Some(count) = read => if count == 0 {
-                (message, input) = (vec![CLOSE, STDIN], None);
-            },
+            Some(count) = read => {
+                let opened_by = opened_by.take();
+                if count == 0 {
+                    OptionFuture::from(opened_by.map(tokio::time::sleep_until)).await;
+                    (message, input) = (vec![CLOSE, STDIN], None);
+                }
+            }
             else => return Ok(()),
         }
         sink.send(message).await?;

@@ -54,13 +54,17 @@ impl State {
         let Some(entry) = self.entries.get_mut(key) else { return };
         let record = &entry.stored.record;
         let mut sight = record.attempt.iter().zip(&entry.pod);
-        let status = match &entry.blindness {
+        let mut status = match &entry.blindness {
             Some(blindness) => record.status_while_blind(blindness),
             None if sight.any(|(attempt, pod)| attempt.has_died_in(pod)) => {
                 record.status_while_dying()
             }
             None => record.status(),
         };
+        if record.unreadable.is_some() && status.phase != entry.shown.phase {
+            // The damage may have taken its revision too.
+            status.revision = status.revision.max(entry.shown.revision + 1);
+        }
         entry.is_behind = status.revision < entry.shown.revision;
         if status.revision > entry.shown.revision {
             count_status(Some(&entry.shown), Some(&status));
@@ -286,5 +290,28 @@ impl Cache {
     pub(super) fn close(&self) {
         let State { entries, .. } = std::mem::take(&mut *lock(&self.0));
         entries.values().for_each(|entry| count_status(Some(&entry.shown), None));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sandbox_driver_api::Phase;
+
+    use super::*;
+    use crate::model::{Generation, Record};
+
+    #[test]
+    fn a_record_that_has_lost_its_revision_too_is_shown_as_unknown() {
+        let mut record =
+            Record::new("web", SandboxId::new("id"), Generation::default(), Timestamp::now());
+        let (cache, mut shown) = (Cache::default(), Vec::new());
+        for (version, revision, why) in [(1, 40, None), (2, 0, Some("why")), (3, 0, Some("why"))] {
+            (record.revision, record.unreadable) = (revision, why.map(String::from));
+            let mut stored = Stored::new(record.clone());
+            stored.version = version;
+            cache.put(stored);
+            shown.extend(cache.all_shown().iter().map(|own| (own.revision, own.phase)));
+        }
+        assert_eq!(shown, [(40, Phase::Created), (41, Phase::Unknown), (41, Phase::Unknown)]);
     }
 }

@@ -42,7 +42,13 @@ impl Records {
     /// Asks the cluster for the latest record under a key.
     pub(super) async fn read(&self, key: &str) -> Result<Option<Stored>> {
         let known = self.cache.get(key);
-        match (self.api.get::<ConfigMap>(Kind::ConfigMap, key).await?.and_then(Stored::of), known) {
+        let strange = || {
+            let message =
+                format!("the ConfigMap {key} lacks the labels and annotations of a record");
+            Error::new(ErrorKind::Store, message)
+        };
+        let found = self.api.get::<ConfigMap>(Kind::ConfigMap, key).await?;
+        match (found.map(|found| Stored::of(found).ok_or_else(strange)).transpose()?, known) {
             (Some(stored), _) => self.cache.put(stored),
             (None, Some(known)) => self.cache.remove(key, &known.record.id),
             (None, None) => {}

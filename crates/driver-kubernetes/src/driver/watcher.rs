@@ -256,11 +256,15 @@ impl Watcher {
                 }
                 Ok(None) => None,
                 Err(_) => {
+                    drop(turn);
+                    // The failure itself is news that would wake this worker.
                     pause = BACKOFF[1].min(pause * 2);
-                    Some(pause)
+                    tokio::time::sleep(pause).await;
+                    continue;
                 }
             };
             drop(turn);
+            pause = BACKOFF[0];
             match next {
                 Some(next) => _ = tokio::time::timeout(next, woken.notified()).await,
                 None => {

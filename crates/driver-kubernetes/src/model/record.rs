@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use sandbox_driver_api::{
-    Backoff, Desired, Error, Exit, OnExpiry, Request, RestartPolicy, Result, Rollback, SandboxId,
-    excerpt,
+    Backoff, Desired, Error, Exit, OnExpiry, Operation, Request, RestartPolicy, Result, Rollback,
+    SandboxId, excerpt,
 };
 use sandbox_driver_core::parts::Lifetime;
 use serde::{Deserialize, Serialize};
@@ -230,6 +230,15 @@ impl Record {
 
     pub(crate) fn expires_at(&self) -> Option<Timestamp> {
         self.lifetime.due_at(self.current.idle_timeout).filter(|_| !self.lifetime.spent)
+    }
+
+    /// What is left to do if its operation ends now: a Pod to delete, or one to make.
+    pub(crate) fn unfinished(&self) -> Option<Pending> {
+        let attempt = self.active().filter(|own| !own.is_deleted)?;
+        let is_left = attempt.intent.is_some() || !attempt.is_released || attempt.is_lookup;
+        let kind =
+            if self.desired == Desired::Running { Operation::Start } else { Operation::Stop };
+        is_left.then(|| Pending::new(Request::new(kind)))
     }
 
     /// Ends the pending operation. The objects of a replace that was not committed are to go.

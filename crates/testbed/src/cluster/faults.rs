@@ -226,11 +226,19 @@ impl Cluster {
 
     /// Starts every daemon, mends every link, lifts the quota, and waits until both nodes take Pods.
     pub(super) async fn restore(&self) -> Result<()> {
-        self.hosts.revive(CONTROL_PLANE, "apiserver").await?;
+        let was_down = self.hosts.revive(CONTROL_PLANE, "apiserver").await?;
         let is_serving = || async {
             self.admin.request_text(http::Request::get("/readyz").body(Vec::new()).ok()?).await.ok()
         };
         until("the API server", is_serving).await?;
+        if was_down {
+            // After several outages, its own clients would back off for up to a minute.
+            let own = [(CONTROL_PLANE, "scheduler"), (CONTROL_PLANE, "controllers")];
+            for (host, daemon) in own.into_iter().chain(NODES.map(|node| (node, "kubelet"))) {
+                self.hosts.end(host, daemon, "KILL").await?;
+                self.hosts.revive(host, daemon).await?;
+            }
+        }
         for node in NODES {
             self.hosts.run(CONTROL_PLANE, &["ip", "link", "set", node, "master", "br0"]).await?;
             self.hosts.revive(node, "containerd").await?;

@@ -120,12 +120,14 @@ impl Hosts {
         self.script(&["signal", host, daemon, signal]).await
     }
 
-    /// Starts a daemon that was ended.
-    pub(super) async fn revive(&self, host: &str, daemon: &str) -> Result<()> {
+    /// Starts a daemon if it was ended, and says whether it was.
+    pub(super) async fn revive(&self, host: &str, daemon: &str) -> Result<bool> {
         let pid_file = self.proc_path(host, &format!("root/run/{daemon}.pid"))?;
-        if !pid_file.exists() {
+        let was_ended = !pid_file.exists();
+        if was_ended {
             self.in_janitor(&format!("start-{host}-{daemon}"), &format!("start {host} {daemon}"))?;
         }
-        until(&format!("{daemon} to start"), || async { pid_file.exists().then_some(()) }).await
+        until(&format!("{daemon} to start"), || async { pid_file.exists().then_some(was_ended) })
+            .await
     }
 }

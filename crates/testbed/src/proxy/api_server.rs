@@ -162,7 +162,8 @@ async fn relay(
         biased;
         () = link.events_cut(), if is_watch => Ok(()),
         ended = link.relay_reply(from_server, to_client, (treatment, is_watch), answer) => ended,
-        ended = tokio::io::copy(&mut from_client, &mut to_server) => Ok(ended.map(drop)?),
+        // The API server would drop a write whose connection closes, and it is to outlive its sender.
+        ended = tokio::io::copy(&mut from_client, &mut to_server), if !is_write => Ok(ended.map(drop)?),
     }
 }
 

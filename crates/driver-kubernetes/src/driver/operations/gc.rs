@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use sandbox_driver_api::{ContainerId, Leftover, Operation, Result};
+use sandbox_driver_api::{ContainerId, ErrorKind, Leftover, Operation, Result};
 
 use super::lease::Op;
 use super::parts::Parts;
@@ -30,10 +30,15 @@ pub(super) async fn gc(parts: &Arc<Parts>, dry_run: bool) -> Result<Vec<Leftover
         if pod.record.is_empty() || owner.as_ref().is_some_and(is_needed) {
             continue;
         }
-        leftovers.push(Leftover::new(ContainerId::new(&pod.uid), &pod.sandbox, !dry_run));
-        if !dry_run {
-            parts.remove_pod(pod).await?;
+        // The list leaves out a record that has lost its labels.
+        match parts.records.read(&pod.record).await {
+            Ok(owner) if owner.as_ref().is_some_and(is_needed) => continue,
+            Err(error) if error.kind() == ErrorKind::Store => continue,
+            read => drop(read?),
         }
+        let warn = |error: &_| tracing::warn!(pod = pod.name, %error, "it could not be removed");
+        let is_removed = !dry_run && parts.remove_pod(pod.clone()).await.inspect_err(warn).is_ok();
+        leftovers.push(Leftover::new(ContainerId::new(&pod.uid), &pod.sandbox, is_removed));
     }
     if dry_run {
         return Ok(leftovers);

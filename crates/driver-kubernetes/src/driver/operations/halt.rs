@@ -70,8 +70,9 @@ impl Parts {
             return Ok(());
         }
         let found = self.api.get::<Box<RawValue>>(Kind::Pod, &attempt.pod).await?;
-        let is_own =
-            |pod: &Arc<PodFacts>| attempt.uid.as_ref().map_or(pod.is_gated, |uid| *uid == pod.uid);
+        let is_own = |pod: &Arc<PodFacts>| {
+            attempt.uid.as_ref().map_or(!pod.record.is_empty(), |uid| *uid == pod.uid)
+        };
         match found.as_deref().map(facts).transpose()?.filter(is_own) {
             Some(pod) => self.remove_pod(pod).await,
             None => Ok(()),

@@ -160,11 +160,16 @@ impl Op {
             made => made?,
         };
         let made = facts(&made)?;
-        if !made.is_gated || made.record != owner.key {
-            return Ok(Err(Failure::new(format!(
-                "the Pod {} is not behind the driver's scheduling gate",
-                attempt.pod
-            ))));
+        if made.record != owner.key {
+            return Ok(Err(Failure::new(format!("the Pod {} is somebody else's", attempt.pod))));
+        } else if !made.is_gated {
+            // Whoever has taken the operation over may have lifted the gate.
+            parts.records.read(&owner.key).await?;
+            self.check()?;
+            parts.remove_pod(made).await?;
+            let message =
+                format!("the cluster drops the scheduling gate of the Pod {}", attempt.pod);
+            return Err(Error::new(ErrorKind::StartFailed, message));
         }
         Ok(Ok(made))
     }

@@ -200,6 +200,8 @@ impl Op {
                         .await
                 }
                 Launch::Blocked => {
+                    // What is left is a start, which any other call may take the place of.
+                    self.end().await?;
                     Err(Error::new(ErrorKind::Timeout, "the cluster keeps its old Pod out for now"))
                 }
             };

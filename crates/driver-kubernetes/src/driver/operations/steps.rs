@@ -155,7 +155,7 @@ impl Op {
             tracing::warn!(sandbox = self.sandbox.name, %error, "an old spec's objects are left for later");
         }
         let end = |record: &mut Record| {
-            record.pending = None;
+            record.pending = record.unfinished();
             Ok(())
         };
         self.change(end).await.map(drop).map_err(Error::with_outcome_unknown)

@@ -261,3 +261,16 @@ fn a_pod_that_makes_no_sense_is_not_believed() {
         );
     }
 }
+
+#[test]
+fn an_intent_that_was_never_sent_outlasts_its_operation() {
+    let mut record = record();
+    let left = |record: &Record| record.unfinished().map(|own| own.request.operation);
+    assert_eq!(left(&record), Some(Operation::Start));
+    record.reduce(Some(&sight(&World::new(None).pod)), time(100));
+    assert_eq!(left(&record), None);
+    record.ask_to_end(&Request::new(Operation::Replace), None, time(200));
+    assert_eq!(left(&record), Some(Operation::Start));
+    record.want_stopped();
+    assert_eq!(left(&record), Some(Operation::Stop));
+}
