@@ -70,6 +70,7 @@ export type Capability =
   | "relabel"
   | "snapshots"
   | "stable_ports"
+  | "cluster"
   | (string & {});
 
 /** A text message from the client. */
@@ -268,7 +269,7 @@ export interface ContainerSpecInput {
 export interface ContainerStatus {
   /** The end of its task, once the cause is settled. */
   exit: Exit | null;
-  /** The runtime's full id. `None` only after a create that was cut short. */
+  /** The runtime's full id. `None` after a create that was cut short, and on a cluster until it starts. */
   id: ContainerId | null;
   /** The name of its image, as the spec gives it. */
   image: string | null;
@@ -536,6 +537,8 @@ export interface Exit {
     | "external_request"
     | "signaled"
     | "exited"
+    | "evicted"
+    | "node_lost"
     | "unknown"
     | (string & {});
   /** For `recover`, what was broken. */
@@ -800,7 +803,52 @@ export type Phase =
   | "exited"
   | "gone"
   | "unknown"
+  | "starting"
   | (string & {});
+
+/** What only a Pod has. Other drivers refuse a spec that sets any of it. */
+export interface PodSettings {
+  /** The CPU time that is set aside for each workload. The default is its `cpus`. */
+  cpu_request?: Cpus | null;
+  /** The memory that is set aside for each workload. The default is its `memory`. */
+  memory_request?: ByteSize | null;
+  /** Give the workloads that account's token. */
+  mount_token?: boolean;
+  /** The labels that its node must have. */
+  node_selector?: {
+    [k: string]: string;
+  };
+  /** The PriorityClass, which decides whom it preempts and who preempts it. */
+  priority_class?: string | null;
+  /** The Secrets with the logins for its images. */
+  pull_secrets?: string[];
+  /** The service account. The default is the namespace's. */
+  service_account?: string | null;
+  /** The taints that its node may have. */
+  tolerations?: Toleration[];
+}
+
+/** What only a Pod has. Other drivers refuse a spec that sets any of it. */
+export interface PodSettingsInput {
+  /** The CPU time that is set aside for each workload. The default is its `cpus`. */
+  cpu_request?: CpusInput | null;
+  /** The memory that is set aside for each workload. The default is its `memory`. */
+  memory_request?: ByteSizeInput | null;
+  /** Give the workloads that account's token. */
+  mount_token?: boolean;
+  /** The labels that its node must have. */
+  node_selector?: {
+    [k: string]: string;
+  };
+  /** The PriorityClass, which decides whom it preempts and who preempts it. */
+  priority_class?: string | null;
+  /** The Secrets with the logins for its images. */
+  pull_secrets?: string[];
+  /** The service account. The default is the namespace's. */
+  service_account?: string | null;
+  /** The taints that its node may have. */
+  tolerations?: TolerationInput[];
+}
 
 /** A port of the sandbox, published on the host. As text: `[[HOST_IP:]HOST_PORT:]PORT[/udp]`. */
 export interface Port {
@@ -1014,6 +1062,8 @@ export interface SandboxSpec {
   network: Network;
   /** What a supervisor does then. The default is to stop it. */
   on_expiry?: OnExpiry;
+  /** On Kubernetes, where it runs and as whom. */
+  pod?: PodSettings;
   /** Ports to publish on the host. They need a bridged network. */
   ports?: Port[];
   /** A set of defaults. Whatever the spec itself sets wins. */
@@ -1098,6 +1148,8 @@ export interface SandboxSpecInput {
   on_expiry?: OnExpiryInput;
   /** The limit on processes and threads. */
   pids?: number | null;
+  /** On Kubernetes, where it runs and as whom. */
+  pod?: PodSettingsInput;
   /** Ports to publish on the host. They need a bridged network. */
   ports?: PortInput[];
   /** Give it every capability and device, and no seccomp or AppArmor confinement. */
@@ -1334,6 +1386,10 @@ export type TmpfsInput =
       uid?: number | null;
     }
   | string;
+
+export type Toleration = string;
+
+export type TolerationInput = string;
 
 /** What a run, or one container in it, had used by its end. */
 export interface Usage {

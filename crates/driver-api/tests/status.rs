@@ -42,7 +42,7 @@ fn events_and_errors_have_their_published_shape() {
 fn words_from_a_later_release_read_as_unknown() {
     let mut status = json!(ended(Cause::Exited, 0));
     status["phase"] = json!("hibernating");
-    status["exit"]["cause"] = json!("evicted");
+    status["exit"]["cause"] = json!("abducted");
     (status["desired"], status["restart"]) = (json!("asleep"), json!("on-demand"));
     let port = |protocol| json!({"port": 80, "host_ip": "127.0.0.1", "host_port": 0, "protocol": protocol, "tls": true});
     status["ports"] = json!([port("sctp"), port("tcp")]);

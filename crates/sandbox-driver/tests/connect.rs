@@ -48,7 +48,9 @@ async fn a_missing_or_dead_socket_is_unreachable_and_named() {
     let folder = tempfile::tempdir().unwrap();
     drop(std::os::unix::net::UnixListener::bind(folder.path().join("dead.sock")).unwrap());
     let registry = Registry::default();
-    for scheme in registry.schemes().filter(|scheme| !matches!(*scheme, "http" | "https")) {
+    for scheme in
+        registry.schemes().filter(|scheme| !matches!(*scheme, "http" | "https" | "kubernetes"))
+    {
         for (file, named) in
             [("missing.sock", "does not exist"), ("dead.sock", "nothing is listening")]
         {

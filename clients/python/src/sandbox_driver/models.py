@@ -154,6 +154,8 @@ class Exit(Model):
             "external_request",
             "signaled",
             "exited",
+            "evicted",
+            "node_lost",
             "unknown",
         ]
         | str
@@ -185,7 +187,8 @@ class ContainerStatus(Model):
     exit: Exit | None = None
     """The end of its task, once the cause is settled."""
     id: str | None = None
-    """The runtime's full id. `None` only after a create that was cut short."""
+    """The runtime's full id. `None` after a create that was cut short, and on a cluster until it
+    starts."""
     image: str | None = None
     """The name of its image, as the spec gives it."""
     image_id: str | None = None
@@ -216,6 +219,7 @@ Phase: TypeAlias = (
         "exited",
         "gone",
         "unknown",
+        "starting",
     ]
     | str
 )
@@ -415,6 +419,7 @@ Capability: TypeAlias = (
         "relabel",
         "snapshots",
         "stable_ports",
+        "cluster",
     ]
     | str
 )

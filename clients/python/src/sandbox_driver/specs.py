@@ -168,6 +168,28 @@ Egress: TypeAlias = Literal["none", "public", "all"]
 OnExpiry: TypeAlias = Literal["stop", "delete"]
 """What a supervisor does to a sandbox that has expired."""
 
+
+class PodSettings(TypedDict, total=False):
+    """What only a Pod has. Other drivers refuse a spec that sets any of it."""
+
+    cpu_request: float | str | None
+    """The CPU time that is set aside for each workload. The default is its `cpus`."""
+    memory_request: int | str | None
+    """The memory that is set aside for each workload. The default is its `memory`."""
+    mount_token: bool
+    """Give the workloads that account's token."""
+    node_selector: Mapping[str, str]
+    """The labels that its node must have."""
+    priority_class: str | None
+    """The PriorityClass, which decides whom it preempts and who preempts it."""
+    pull_secrets: Sequence[str]
+    """The Secrets with the logins for its images."""
+    service_account: str | None
+    """The service account. The default is the namespace's."""
+    tolerations: Sequence[str]
+    """The taints that its node may have."""
+
+
 Protocol: TypeAlias = Literal["tcp", "udp"]
 """A transport protocol."""
 
@@ -270,6 +292,8 @@ class SpecOptions(TypedDict, total=False):
     """What a supervisor does then. The default is to stop it."""
     pids: int | None
     """The limit on processes and threads."""
+    pod: PodSettings
+    """On Kubernetes, where it runs and as whom."""
     ports: Sequence[Port | str]
     """Ports to publish on the host. They need a bridged network."""
     privileged: bool

@@ -118,6 +118,15 @@ pub(super) async fn pause_process(fixture: &mut Fixture) -> Result<()> {
     let status = fixture.wait_phase("web", Phase::Degraded).await?;
     ensure!(status.has(ConditionKind::AnchorDead), "{status:#?}");
     fixture.wait_exited("web", &["anchor_died"]).await?;
+
+    // One that obeys its kubelet exits 0, and no driver is there to see why.
+    let job = fixture.run(fixture.spec("job", "graceful")).await?;
+    fixture.close().await?;
+    inject(fixture, ClusterFault::KillPause(job.main()?)).await?;
+    fixture.wait_all_dead(&[job.main()?]).await?;
+    // The task is dead already, and this waits until the API says so.
+    fixture.inject(Fault::DeleteTask(job.main()?)).await?;
+    fixture.wait_exited("job", &["anchor_died"]).await?;
     supervise(fixture).await?;
     fixture.wait_ready("web", 2).await.map(drop)
 }

@@ -62,8 +62,6 @@ pub(super) async fn streams(fixture: &mut Fixture) -> Result<()> {
         let output = fixture.output("web", ExecRequest::new(["wc", "-c"]).stdin(stdin)).await?;
         ensure!(output.stdout == "0\n", "an empty input gave {output:?}");
     }
-    let deaf = driver.spawn("web", shell("exit 5").stdin(true)).await?.communicate(&input).await?;
-    ensure!(deaf.code == Some(5), "a command that read no input gave {deaf:?}");
 
     let Exec { stdin, mut output, process, .. } =
         driver.spawn("web", shell("cat; echo over").stdin(true)).await?;
@@ -88,6 +86,14 @@ pub(super) async fn streams(fixture: &mut Fixture) -> Result<()> {
     let output = fixture.output("web", shell(&flood)).await?;
     let shape = (output.stdout.len(), output.truncated, &output.stderr[..]);
     ensure!(shape == (cap, true, b"whole\n"), "past the cap, it captured {shape:?}");
+
+    if fixture.guest == Some(false) {
+        fixture.unless_on_cluster(
+            "containerd may never end an exec that leaves megabytes of input unread",
+        )?;
+    }
+    let deaf = driver.spawn("web", shell("exit 5").stdin(true)).await?.communicate(&input).await?;
+    ensure!(deaf.code == Some(5), "a command that read no input gave {deaf:?}");
     Ok(())
 }
 

@@ -85,7 +85,7 @@ fn mark(value: &mut Value, place: &str) {
 async fn unknown_keys_and_words_stay_with_their_objects_through_every_rewrite() -> Result<()> {
     let fixture = Fixture::new().await?;
     let mut record = fixture.record();
-    record["last_exit"]["cause"] = json!("evicted");
+    record["last_exit"]["cause"] = json!("abducted");
     mark(&mut record, "");
     fixture.write(&record);
     fixture.sql(|db| {
@@ -97,7 +97,7 @@ async fn unknown_keys_and_words_stay_with_their_objects_through_every_rewrite() 
     let driver = fixture.open(Mode::Watching).await?;
     assert!(driver.status("web").await?.ready);
     driver.stop("web", StopOptions::default()).await?;
-    assert_eq!(fixture.record()["last_exit"]["cause"], "evicted");
+    assert_eq!(fixture.record()["last_exit"]["cause"], "abducted");
     let task = "/current/members/0/life";
     let lasting = [
         "",
@@ -260,13 +260,13 @@ async fn a_later_releases_cause_is_not_taken_for_an_open_one() -> Result<()> {
     fixture.simulation.exit(&fixture.container, 3);
     driver.wait_exit("web", MINUTE).await?;
     drop(driver);
-    fixture.write(fixture.text().replace(r#""cause":"exited""#, r#""cause":"evicted""#));
+    fixture.write(fixture.text().replace(r#""cause":"exited""#, r#""cause":"abducted""#));
 
     let driver = fixture.open(Mode::Watching).await?;
     let stopped = driver.stop("web", StopOptions::default()).await?;
     assert_eq!(stopped.exit.map(|exit| exit.cause), Some(Cause::Unknown));
     driver.start("web").await?;
-    assert_eq!(fixture.record()["last_exit"]["cause"], "evicted");
+    assert_eq!(fixture.record()["last_exit"]["cause"], "abducted");
     Ok(())
 }
 

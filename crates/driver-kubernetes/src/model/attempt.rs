@@ -4,11 +4,11 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use sandbox_driver_api::{Cause, Error, ErrorKind, Exit, LastKnown, Request, Signal};
+use sandbox_driver_api::{Cause, Error, ErrorKind, Exit, LastKnown, Probe, Request, Signal};
 use serde::{Deserialize, Serialize};
 
-use super::probe::ProbeState;
-use super::record::{Generation, Later};
+use super::generation::{Generation, Later};
+use super::probe::{ProbeKind, ProbeState};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Attempt {
@@ -122,6 +122,29 @@ pub(crate) enum Onset {
     Before(Timestamp),
     /// The same from a kubelet that does not say whether it had seen the end first.
     Unordered(Timestamp),
+}
+
+impl Task {
+    pub(crate) fn probe(&self, kind: ProbeKind) -> &ProbeState {
+        match kind {
+            ProbeKind::Readiness => &self.readiness,
+            ProbeKind::Liveness => &self.liveness,
+        }
+    }
+
+    pub(crate) fn count(
+        &mut self,
+        kind: ProbeKind,
+        probe: &Probe,
+        result: Result<(), String>,
+        now: Timestamp,
+    ) {
+        let state = match kind {
+            ProbeKind::Readiness => &mut self.readiness,
+            ProbeKind::Liveness => &mut self.liveness,
+        };
+        state.count(probe, result, (self.started_at.unwrap_or(now), now));
+    }
 }
 
 impl Failure {

@@ -30,6 +30,10 @@ const MADE_UP: i32 = 255;
 /// What is ending a Pod, if anything is.
 pub(super) fn ending(attempt: &Attempt, pod: &PodFacts) -> Option<Ending> {
     let found = |cause, fact: String, onset| Some(Ending { cause, fact, onset });
+    let anchor = "the Pod's pause process died while a workload ran";
+    if let Some(at) = pod.outlived_sandbox {
+        return found(Cause::AnchorDied, anchor.to_owned(), Onset::At(at));
+    }
     match &pod.verdict {
         Some(why) if why.reason == "DeadlineExceeded" => {
             return found(
@@ -55,8 +59,7 @@ pub(super) fn ending(attempt: &Attempt, pod: &PodFacts) -> Option<Ending> {
         // As a Pod starts, the kubelet may list its sandbox before it is there and its containers after.
         let had_sandbox = attempt.has(Stage::Running) || attempt.run.is_none() && is_settled(pod);
         let is_lost = pod.lacks_sandbox && had_sandbox && pod.containers.iter().any(runs);
-        let fact = "the Pod's pause process died while a workload ran";
-        return found(Cause::AnchorDied, fact.to_owned(), Onset::Reported).filter(|_| is_lost);
+        return found(Cause::AnchorDied, anchor.to_owned(), Onset::Reported).filter(|_| is_lost);
     };
     let onset = match (deletion.has_grace, deletion.is_acknowledged) {
         (true, _) => Onset::At(deletion.at),
@@ -203,7 +206,8 @@ fn by_ending(attempt: &Attempt, exit: &mut Exit, now: Timestamp) -> Option<Cause
     let early = |at: &Timestamp| at.duration_since(exit.at);
     let explains = match onset {
         // A shim's death takes the pause process along, and leaves this mark.
-        Onset::Reported => *cause != Cause::AnchorDied || exit.code.is_some(),
+        _ if *cause == Cause::AnchorDied && exit.code.is_none() => false,
+        Onset::Reported => true,
         Onset::At(at) | Onset::Unordered(at) if early(at) > SKEW => return None,
         Onset::At(at) => early(at) <= ROUNDING,
         Onset::Before(at) => early(at) <= CLEANUP,

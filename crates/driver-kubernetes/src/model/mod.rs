@@ -3,6 +3,7 @@
 
 mod attempt;
 mod classify;
+mod generation;
 mod obstacles;
 mod pod;
 mod probe;
@@ -13,11 +14,12 @@ mod reduce;
 mod tests;
 
 pub(crate) use attempt::{Attempt, Failure, Sent, Stage};
+pub(crate) use generation::{Generation, Workload};
 pub(crate) use obstacles::WARNINGS_AFTER;
 pub(crate) use pod::{FINALIZER, GATE, NAME_ANNOTATION, PodFacts, RECORD_ANNOTATION, Seen};
 pub(crate) use probe::ProbeKind;
 pub(crate) use project::{Blindness, REVISION_STEP};
-pub(crate) use record::{Generation, Pending, Record, Replacement, Step, Workload};
+pub(crate) use record::{Pending, Record, Replacement, Step};
 
 use std::time::Duration;
 

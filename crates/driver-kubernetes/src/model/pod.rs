@@ -48,6 +48,9 @@ pub(crate) struct PodFacts {
     pub unschedulable: Option<String>,
     /// Whether the kubelet says that the pause process is not there.
     pub lacks_sandbox: bool,
+    /// When it lost that, if a workload was seen to run on. The kubelet's own removal comes after
+    /// every end.
+    pub outlived_sandbox: Option<Timestamp>,
     /// Whether the Pod is not ready though the kubelet last said that its containers are. With no
     /// probe of the kubelet's, only the node controller does that, once the node has fallen silent.
     pub is_node_silent: bool,
@@ -185,6 +188,16 @@ impl PodFacts {
                     Some(format!("its phase is {:?}, or a container has no state", quote(phase)))
             }
         }
+        let [lost_at, unready_at] = ["PodReadyToStartContainers", "ContainersReady"]
+            .map(|kind| condition(kind, "False").and_then(|since| since.at));
+        // Stamps are whole seconds. A Pod also lacks one in the second in which it begins.
+        let ran_on = |own: &ContainerFacts| match &own.state {
+            State::Terminated { started_at: start @ Some(_), words, .. } => {
+                *start <= lost_at && lost_at < unready_at || *start < lost_at && lost_at < words.at
+            }
+            _ => false,
+        };
+        facts.outlived_sandbox = lost_at.filter(|_| facts.containers.iter().any(ran_on));
         Some(facts)
     }
 

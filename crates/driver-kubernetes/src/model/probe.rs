@@ -5,7 +5,6 @@ use jiff::{SignedDuration, Timestamp};
 use sandbox_driver_api::{ContainerSpec, Probe};
 use serde::{Deserialize, Serialize};
 
-use super::attempt::Task;
 use super::time_until;
 
 /// An answer with the time in it differs at every check, and each new one is a write.
@@ -42,53 +41,40 @@ impl ProbeKind {
     }
 }
 
-impl Task {
-    pub(crate) fn probe(&self, kind: ProbeKind) -> &ProbeState {
-        match kind {
-            ProbeKind::Readiness => &self.readiness,
-            ProbeKind::Liveness => &self.liveness,
-        }
-    }
-
+impl ProbeState {
     /// Counts the result of one check. A failure in the start period counts only after a pass.
-    pub(crate) fn count(
+    pub(super) fn count(
         &mut self,
-        kind: ProbeKind,
         probe: &Probe,
         result: Result<(), String>,
-        now: Timestamp,
+        (started_at, now): (Timestamp, Timestamp),
     ) {
-        let is_young = time_until(now, self.started_at.unwrap_or(now)) < probe.start_period;
-        let state = match kind {
-            ProbeKind::Readiness => &mut self.readiness,
-            ProbeKind::Liveness => &mut self.liveness,
-        };
-        let before = state.clone();
+        let is_young = time_until(now, started_at) < probe.start_period;
+        let before = self.clone();
         let since =
             before.changed_at.map_or(SignedDuration::MAX, |at| now.duration_since(at).abs());
         // Every watching driver checks, and together they must not count faster than one would.
         let is_repeat = since.unsigned_abs() < probe.period.mul_f32(0.75);
         match result {
-            Ok(()) if is_repeat && state.passes > 0 => {}
-            Err(_) if is_repeat && state.failures > 0 => {}
+            Ok(()) if is_repeat && self.passes > 0 => {}
+            Err(_) if is_repeat && self.failures > 0 => {}
             Ok(()) => {
-                (state.passes, state.failures) = (probe.success_threshold.min(state.passes + 1), 0);
-                if state.passes == probe.success_threshold {
-                    (state.has_passed, state.is_failing, state.answer) = (true, false, None);
+                (self.passes, self.failures) = (probe.success_threshold.min(self.passes + 1), 0);
+                if self.passes == probe.success_threshold {
+                    (self.has_passed, self.is_failing, self.answer) = (true, false, None);
                 }
             }
-            Err(_) if is_young && !state.has_passed => state.passes = 0,
+            Err(_) if is_young && !self.has_passed => self.passes = 0,
             Err(why) => {
-                (state.passes, state.failures) =
-                    (0, probe.failure_threshold.min(state.failures + 1));
-                state.is_failing |= state.failures == probe.failure_threshold;
-                if *state != before || since >= ANSWER_HOLD {
-                    state.answer = Some(why);
+                (self.passes, self.failures) = (0, probe.failure_threshold.min(self.failures + 1));
+                self.is_failing |= self.failures == probe.failure_threshold;
+                if *self != before || since >= ANSWER_HOLD {
+                    self.answer = Some(why);
                 }
             }
         }
-        if *state != before {
-            state.changed_at = Some(now);
+        if *self != before {
+            self.changed_at = Some(now);
         }
     }
 }

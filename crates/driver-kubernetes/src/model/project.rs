@@ -10,7 +10,8 @@ use sandbox_driver_api::{
 };
 
 use super::attempt::{Attempt, Stage, Task};
-use super::record::{Record, Workload};
+use super::generation::Workload;
+use super::record::Record;
 
 pub(crate) const REVISION_STEP: u64 = 4;
 const DYING: u64 = 1;

@@ -16,9 +16,7 @@ use super::security::Identity;
 use crate::KubernetesOptions;
 use crate::model::Generation;
 
-/// The init container that gives files and folders their owners.
-pub(super) const SETUP: &str = "sandbox-setup";
-/// The volumes with the spec's files as the Secret has them, and as that container leaves them.
+/// The volumes with the spec's files as the Secret has them, and as the init container leaves them.
 const SOURCES: &str = "files";
 const PLACED: &str = "placed";
 const FILE_MODE: u32 = 0o644;

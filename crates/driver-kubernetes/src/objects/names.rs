@@ -10,6 +10,8 @@ pub(super) const PART_LABEL: &str = "sandbox-driver.part";
 pub(super) const ID_LABEL: &str = "sandbox-driver.id";
 /// The label by which a NetworkPolicy selects its Pods.
 pub(super) const GENERATION_LABEL: &str = "sandbox-driver.generation";
+/// The init container that gives files and folders their owners.
+pub(super) const SETUP: &str = "sandbox-setup";
 
 const LONGEST_LABEL: usize = 63;
 const LONGEST_DOMAIN: usize = 253;
@@ -107,5 +109,5 @@ pub(crate) fn log_name(id: &SandboxId) -> String {
 
 pub(super) fn container_name(workload: &str) -> String {
     let own = || format!("{}-{}", plain(workload, 40), digest(workload, 12));
-    if is_label(workload) && workload != super::mounts::SETUP { workload.to_owned() } else { own() }
+    if is_label(workload) && workload != SETUP { workload.to_owned() } else { own() }
 }

@@ -15,8 +15,8 @@ use sandbox_driver_api::{
 use sandbox_driver_guest::protocol::tools;
 
 use super::guest::GUEST_PROGRAM;
-use super::mounts::{Mounts, SETUP, needs_group, quantity};
-use super::names::{GENERATION_LABEL, Part, plain};
+use super::mounts::{Mounts, needs_group, quantity};
+use super::names::{GENERATION_LABEL, Part, SETUP, plain};
 use super::record::Stored;
 use super::secret::env_key;
 use super::security::{self, Identity};

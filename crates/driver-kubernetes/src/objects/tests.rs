@@ -53,7 +53,7 @@ fn what_a_pod_cannot_honour_is_refused_by_name() {
         ("guest = false\nuser = 'app'", &enforcing, "`user`"),
         ("guest = false\nreadiness = { tcp = 80 }", &enforcing, "probe"),
         (
-            "guest = false\nuser = '7'\nvolumes = ['v:/v']
+            "guest = false\nuser = '7'\nvolumes = ['data:/v']
             files = [{ target = '/a', content = 'a', mode = 0o600 }]",
             &enforcing,
             "private `files`",
@@ -94,8 +94,8 @@ fn a_pod_has_its_settings_over_the_urls_and_no_token_or_label_of_its_own() {
     {
         options.set(key, value).unwrap();
     }
-    let keys = "labels = { app = 'db' }\nmemory = '1m'\nruntime = 'gvisor'
-        pod = { node_selector = { pool = 'b' }, tolerations = ['gpu:NoExecute:9'], memory_request = '2m' }";
+    let keys = "labels = { app = 'db' }\nmemory = '8m'\nruntime = 'gvisor'
+        pod = { node_selector = { pool = 'b' }, tolerations = ['gpu:NoExecute:9'], memory_request = '9m' }";
     let pod = pod_of(keys, &options);
     for (pointer, expected) in [
         ("/spec/nodeSelector", json!({"pool": "b", "zone": "1"})),
@@ -103,7 +103,7 @@ fn a_pod_has_its_settings_over_the_urls_and_no_token_or_label_of_its_own() {
         ("/spec/runtimeClassName", json!("gvisor")),
         ("/spec/imagePullSecrets", json!([{"name": "hub"}])),
         ("/spec/tolerations/0/tolerationSeconds", json!(9)),
-        ("/spec/containers/0/resources/requests", json!({"memory": "1048576"})),
+        ("/spec/containers/0/resources/requests", json!({"memory": "8388608"})),
         ("/spec/automountServiceAccountToken", json!(false)),
         ("/spec/restartPolicy", json!("Never")),
     ] {
@@ -158,10 +158,13 @@ fn no_volumes_name_reaches_the_claim_of_another() {
 
 #[test]
 fn a_claim_that_nobody_writes_keeps_its_owners() {
-    let pod = pod_of("user = '7'\nvolumes = ['a:/a:ro', 'b:/b:ro', 'b:/c']", &enforcing());
+    let pod = pod_of("user = '7'\nvolumes = ['aa:/a:ro', 'bb:/b:ro', 'bb:/c']", &enforcing());
     let volumes = pod["spec"]["volumes"].as_array().unwrap();
     let claims = Vec::from_iter(volumes.iter().filter_map(|own| own.get("persistentVolumeClaim")));
-    assert_eq!(claims, [&json!({"claimName": "a", "readOnly": true}), &json!({"claimName": "b"})]);
+    assert_eq!(
+        claims,
+        [&json!({"claimName": "aa", "readOnly": true}), &json!({"claimName": "bb"})]
+    );
     assert_eq!(pod["spec"]["securityContext"]["fsGroup"], 7);
 }
 

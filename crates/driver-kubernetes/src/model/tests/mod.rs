@@ -125,6 +125,14 @@ fn each_fault_that_is_watched_has_its_cause() {
 }
 
 #[test]
+fn a_dead_pause_process_is_named_by_a_driver_that_sees_only_the_end() {
+    for on_term in [None, Some(0)] {
+        let exit = play(on_term, &[(3300, Fault::KillPause)], || false).1.status().exit;
+        assert_eq!(exit.unwrap().cause.as_str(), "anchor_died");
+    }
+}
+
+#[test]
 fn a_silent_node_gives_unknown_until_it_speaks() {
     let silent = [(1000, Fault::CutOff), (55_000, Fault::HostKill)];
     let status = play(None, &silent, || true).1.status();
@@ -185,7 +193,8 @@ fn no_history_gives_a_wrong_cause() {
     assert!(named > count / 3, "only {named} causes were named");
 }
 
-/// What ended the task, and whatever else was ending its Pod by then.
+/// What ended the task, and whatever else was ending its Pod by then. A 137 after a child's OOM kill
+/// gives the very Pod that an OOM kill of the task does.
 fn true_causes(world: &World, faults: &[(i64, Fault)]) -> Vec<&'static str> {
     let died_at = world.death.map_or(i64::MAX, |death| death.at);
     let under_way =
@@ -200,8 +209,10 @@ fn true_causes(world: &World, faults: &[(i64, Fault)]) -> Vec<&'static str> {
         });
     let doom = world.doom.filter(|(at, _)| at - RESOLUTION < died_at).map(|(_, cause)| cause);
     let lost = world.is_given_up.then_some("node_lost");
+    let like_oom = world.death.filter(|death| world.had_child_oom && death.code == 137);
     let known = [Some("unknown"), world.death.map(|death| death.cause), doom, lost];
-    known.into_iter().flatten().chain(under_way).collect()
+    let known = known.into_iter().chain([like_oom.map(|_| "oom_killed")]);
+    known.flatten().chain(under_way).collect()
 }
 
 #[test]
