@@ -189,5 +189,6 @@ async fn a_replica_that_gets_sigkill_in_the_middle_of_calls_loses_nothing() -> R
     let all = observer.list().await?;
     try_join_all(all.iter().map(|own| observer.delete(&own.name, DeleteOptions::default())))
         .await?;
+    deployed.kubectl("delete deployment sandbox-driver").await?;
     cluster.reset().await
 }
