@@ -37,6 +37,8 @@ pub(crate) struct Api {
     login: Mutex<(Login, Option<Instant>)>,
     /// A 429 holds back every request, and not only the one that got it.
     not_before: Mutex<Instant>,
+    /// For writes that are too large to make many at once.
+    pub upload_turn: tokio::sync::Mutex<()>,
 }
 
 impl Api {
@@ -48,6 +50,7 @@ impl Api {
             server: login.server.clone(),
             login: Mutex::new((login, None)),
             not_before: Mutex::new(Instant::now()),
+            upload_turn: tokio::sync::Mutex::default(),
         })
     }
 

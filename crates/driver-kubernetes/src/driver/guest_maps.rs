@@ -12,8 +12,13 @@ use crate::objects::{GuestParts, Part};
 pub(super) async fn ensure(api: &Api) -> Result<()> {
     let Some(parts) = GuestParts::get() else { return Ok(()) };
     let ensure = async |part: usize| {
-        if !api.has(Kind::ConfigMap, &parts.names[part]).await? {
-            api.ensure(Kind::ConfigMap, &parts.config_map(part)).await?;
+        let is_there = || api.has(Kind::ConfigMap, &parts.names[part]);
+        if !is_there().await? {
+            // Or each start of a first burst would send a copy of its own.
+            let _turn = api.upload_turn.lock().await;
+            if !is_there().await? {
+                api.ensure(Kind::ConfigMap, &parts.config_map(part)).await?;
+            }
         }
         Ok(())
     };
