@@ -1,4 +1,4 @@
-"""A pytest plugin for a server on Kubernetes. Each test that asks for what no cluster has must fail."""
+"""A pytest plugin for a server on Kubernetes. A test that asks for what no Pod has must fail."""
 
 from __future__ import annotations
 
