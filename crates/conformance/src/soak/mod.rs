@@ -198,10 +198,18 @@ impl SoakRun {
     /// they were, and the runtime must have their containers and no more.
     async fn recover(&mut self, next: impl Iterator<Item = fn(u64) -> u64>) -> Result<()> {
         let runs: Vec<u64> = next.zip(&self.targets).map(|(next, t)| next(t.live.run)).collect();
-        let driver = self.fixture.driver().await?;
-        let chosen = self.targets[..runs.len()].iter();
-        try_join_all(chosen.map(|t| driver.recover(&t.live.name, RecoverOptions::default())))
-            .await?;
+        let (driver, fixture) = (self.fixture.driver().await?, &self.fixture);
+        let recover = async |Target { live, .. }: &Target| {
+            let now = driver.recover(&live.name, RecoverOptions::default()).await?;
+            if fixture.has(Capability::Cluster) && now.run > live.run {
+                let is_old = |id| live.containers.iter().any(|own| own.id.as_ref() == Some(id));
+                let found = fixture.harness.containers().await?;
+                let copy = found.iter().find(|found| found.alive && is_old(&found.id));
+                ensure!(copy.is_none(), "the last run of {} is alive beside the next", live.name);
+            }
+            Ok(())
+        };
+        try_join_all(self.targets[..runs.len()].iter().map(recover)).await?;
         for (target, run) in self.targets.iter_mut().zip(runs) {
             target.live = self.fixture.wait_ready(&target.live.name, run).await?;
         }

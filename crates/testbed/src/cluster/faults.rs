@@ -241,7 +241,11 @@ impl Cluster {
         }
         for node in NODES {
             self.hosts.run(CONTROL_PLANE, &["ip", "link", "set", node, "master", "br0"]).await?;
-            self.hosts.revive(node, "containerd").await?;
+            if self.hosts.revive(node, "containerd").await? {
+                // A kubelet that finds no runtime exits.
+                let answers = || async { self.hosts.run(node, &["ctr", "version"]).await.ok() };
+                until("containerd", answers).await?;
+            }
             self.hosts.revive(node, "kubelet").await?;
         }
         self.api::<ResourceQuota>()
