@@ -192,9 +192,9 @@ pub(crate) async fn ten_thousand(testbed: &Testbed) -> Result<()> {
             || format!("the processes have {:?} descriptors, and not {expected:?}", census());
         timeout(DEADLINE, settled).await.with_context(late)
     };
-    // The guest has three standard streams, two to the driver, one for its children's ends, and two
+    // The guest has three standard streams, three to the driver, one for its children's ends, and two
     // for its keepers' notes.
-    let (first, idle_guest) = (3, 8);
+    let (first, idle_guest) = (3, 9);
     let each: Vec<_> = (0..10_000).map(|number| run((number % 100) as u8)).collect();
     stream::iter(each).buffer_unordered(100).try_collect::<()>().await?;
     settles(&[first, idle_guest]).await?;

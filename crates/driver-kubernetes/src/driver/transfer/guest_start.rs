@@ -51,7 +51,10 @@ impl Starter for GuestStarter {
         let Some(workdir) = lost_workdir(failure.message()) else {
             return Err(self.explain(user, failure).await);
         };
-        for earlier in self.pool.started(&task_name(&self.target)) {
+        let mut others = self.pool.started(&task_name(&self.target));
+        // Root's comes first, since only that can give a user the groups that it has now.
+        others.sort_by_key(Guest::uid);
+        for earlier in others {
             if let Ok(exec) = earlier.spawn(&self.request(user, Some(workdir))).await {
                 match self.connect(exec).await {
                     Err(failure) if failure.message().contains(tools::CANNOT_SWITCH) => {}
