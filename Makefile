@@ -147,7 +147,7 @@ matrix: setup-kubernetes release
 		containerd=$(RUNTIMES)/current/bin containerd=$(RUNTIMES)/crun/bin \
 		remote-docker remote-podman remote-containerd kubernetes
 	sed -i '/^| backend |/,$$d' docs/matrix.md
-	cat $(TARGET)/matrix.md >>docs/matrix.md
+	grep -v 'does not declare cluster' $(TARGET)/matrix.md >>docs/matrix.md
 
 ## The Provenance and restart scenarios and a real reboot, in Debian 12 under QEMU.
 vm-test: release

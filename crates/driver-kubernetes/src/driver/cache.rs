@@ -180,10 +180,6 @@ impl Cache {
         lock(&self.0).entries.keys().cloned().collect()
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        lock(&self.0).entries.is_empty()
-    }
-
     pub(super) fn is_behind(&self, key: &str) -> bool {
         self.with(key, |entry| entry.is_behind) == Some(true)
     }

@@ -75,9 +75,8 @@ impl Parts {
         self.api.delete(Kind::Secret, (&log_name(&record.id), None), None).await?;
         self.api.delete(Kind::ConfigMap, (&stored.key, Some(&stored.uid)), None).await?;
         self.records.cache.remove(&stored.key, &record.id);
-        if self.records.cache.is_empty()
-            && let Err(error) = guest_maps::remove_with_last(&self.api).await
-        {
+        // Only the cluster can say whether it was the last: another driver may be deleting too.
+        if let Err(error) = guest_maps::remove_with_last(&self.api).await {
             tracing::warn!(%error, "the guest's ConfigMaps are left for `gc`");
         }
         Ok(())
