@@ -165,7 +165,10 @@ async fn massacre(fixture: &Fixture, fleet: &[Status]) -> Result<()> {
         let mut is_last = false;
         let seen = events.until(|event| {
             shows(event, |now| {
-                exits.extend(now.exit.clone().map(|exit| (now.id.clone(), exit)));
+                // An `unknown` counts, even if a cause takes its place later.
+                if let Some(exit) = &now.exit {
+                    exits.entry(now.id.clone()).or_insert_with(|| exit.clone());
+                }
                 is_last =
                     !now.ready && reported.insert(now.id.clone()) && reported.len() == fleet.len();
                 is_last || exits.len() == fleet.len()

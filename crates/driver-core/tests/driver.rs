@@ -267,3 +267,25 @@ async fn status_does_not_ask_the_runtime_while_the_kernel_vouches() -> Result<()
     assert!(!driver.status("web").await?.ready);
     Ok(())
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_death_has_its_cause_while_docker_answers_nothing_about_the_container() -> Result<()> {
+    for cause in [Cause::Signaled, Cause::Exited, Cause::ExternalRequest] {
+        let (simulation, link) = (Simulation::new(Flavor::Docker), Link::default());
+        let first = open(&simulation, &link).await?;
+        let id = first.run(web("any")).await?.containers.remove(0).id.expect("an id");
+        drop(first);
+        sleep(Duration::from_secs(1)).await;
+        // This one is younger than the task, so the kernel's word alone is not enough.
+        let driver = open(&simulation, &link).await?;
+        driver.list().await?;
+        link.set(LinkState::RepliesHeld(id.clone()));
+        match cause {
+            Cause::Signaled => simulation.signal_task(&id, Signal::KILL),
+            Cause::Exited => simulation.exit(&id, 0),
+            _ => simulation.stop(&id, MINUTE).await,
+        }
+        assert_eq!(driver.wait_exit("web", MINUTE).await?.cause, cause);
+    }
+    Ok(())
+}

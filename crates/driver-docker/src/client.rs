@@ -48,8 +48,8 @@ impl DockerBackend {
     }
 
     /// Sends a request without a version, and notes the daemon's own from the reply.
-    pub(crate) async fn negotiate(&self, path: &str) -> Result<Reply> {
-        let reply = Api::new(&self.socket, "", "Docker").get(path).send().await?;
+    pub(crate) async fn negotiate(&self, path: &str, (key, value): (&str, &str)) -> Result<Reply> {
+        let reply = Api::new(&self.socket, "", "Docker").get(path).query(key, value).send().await?;
         let theirs =
             reply.header("Api-Version").and_then(|text| version(str::from_utf8(text).ok()?));
         self.is_newer.store(theirs > version(KNOWN_API), Ordering::Relaxed);

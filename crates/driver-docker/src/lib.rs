@@ -90,13 +90,15 @@ impl Backend for DockerBackend {
     async fn ping(&self) -> Result<Pong> {
         // Each daemon makes the default bridge anew, so its id names the instance even behind a
         // proxy. With live-restore it may be kept, and with `--bridge=none` there is none.
-        let reply = self.negotiate("/networks/bridge").await?;
+        // Inspecting it would go through all its containers, and wait for each that is ending.
+        let reply = self.negotiate("/networks", ("filters", r#"{"name":["bridge"]}"#)).await?;
         let peer = reply.peer_pid;
-        let bridge = match reply.status() {
+        let networks = match reply.status() {
             403 | 404 => serde_json::Value::Null,
             _ => reply.accepted().await?.json().await?,
         };
-        let bridge = bridge["Id"].as_str().map(String::from);
+        let bridge = networks.as_array().into_iter().flatten().find(|own| own["Name"] == "bridge");
+        let bridge = bridge.and_then(|bridge| bridge["Id"].as_str()).map(String::from);
         Ok(Pong::new(bridge.or_else(|| socket::daemon_instance(peer, DAEMON)), peer))
     }
 

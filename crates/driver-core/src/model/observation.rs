@@ -88,7 +88,7 @@ impl MemberObservation {
     }
 
     /// Whether the runtime's record of requests is worth reading now.
-    pub(crate) fn needs_replay(&self, member: &Member, now: Moment) -> bool {
+    pub(crate) fn needs_replay(&self, member: &Member, now: Moment, traits: RuntimeTraits) -> bool {
         let task = member.task.as_ref();
         let superseded = self.new_task(member).is_some();
         let own_doing = task.iter().flat_map(|task| &task.intents).any(|intent| {
@@ -98,7 +98,9 @@ impl MemberObservation {
         });
         match &self.reply {
             _ if own_doing && !superseded => false,
-            Reply::Failed(_) => false,
+            // Docker 20.10 logs a death, and then answers nothing about the container until it has
+            // taken down its network. After hundreds of deaths at once that takes a minute.
+            Reply::Failed(_) => traits.records_stops && task.is_some_and(TaskRecord::is_open),
             Reply::Found(snapshot) if snapshot.task.is_alive() => task.is_some_and(|task| {
                 let dead_for = task.death.as_ref().map(|death| now.since(death.seen));
                 let given_up = task.awaits_report() && dead_for >= Some(MISMATCH_AFTER);

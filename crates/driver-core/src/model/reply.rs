@@ -102,7 +102,8 @@ impl Member {
     fn take_evidence(&mut self, seen: &MemberObservation, observation: &Observation, now: Moment) {
         let (Some(task), Some(ping)) = (&self.task, &observation.ping) else { return };
         let replay = seen.replay.as_deref().unwrap_or_default();
-        let remembers = self.event_log.of(task).iter().any(|entry| {
+        let entries = self.event_log.of(task);
+        let remembers = entries.iter().any(|entry| {
             // A later start may be that of the next task, under the next daemon.
             let in_time = |began| entry.at.duration_since(began) < TOO_SOON_TO_RESTART;
             (entry.live || entry.kind == EventKind::Started && task.started_at.is_none_or(in_time))
@@ -112,9 +113,16 @@ impl Member {
             (Some(then), Some(now)) => then == now,
             _ => remembers,
         };
+        // An event that came only during the replay may have overtaken a request.
+        let is_logged = entries.iter().any(|entry| {
+            let in_time = !entry.live || !ping.sent.since(entry.received).is_negative();
+            matches!(entry.kind, EventKind::Died(_)) && in_time
+        });
         // A request is logged after its signal is sent, but before the runtime admits the death.
         let complete = seen.replay.is_some()
-            && (!task.awaits_report() || task.contradicted_for() >= Some(MISMATCH_AFTER));
+            && (!task.awaits_report()
+                || task.contradicted_for() >= Some(MISMATCH_AFTER)
+                || self.outage.is_some() && is_logged);
         let open = task.is_open();
         if let Some(death) =
             self.task.as_mut().and_then(|task| task.death.as_mut()).filter(|_| open)

@@ -45,7 +45,8 @@ pub(super) async fn gather(
     let ping = if needs_ping { Some(link.ping(limit).await) } else { None };
     let serving = ping.as_ref().is_some_and(|ping| matches!(ping.answer, Answer::Serving(_)));
     let replays = record.members().iter().zip(&mut members).map(|(member, seen)| async move {
-        let wanted = serving && seen.needs_evidence(member) && seen.needs_replay(member, began);
+        let wanted =
+            serving && seen.needs_evidence(member) && seen.needs_replay(member, began, traits);
         if let Some(container) = member.container.as_ref().filter(|_| wanted) {
             seen.replay = in_time(limit, link.backend().recent_events(container)).await.ok();
         }
