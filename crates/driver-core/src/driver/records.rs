@@ -52,14 +52,14 @@ impl Records {
         durability: Durability,
         mut change: impl FnMut(&mut Record) -> Result<T>,
     ) -> Result<(T, Arc<Record>)> {
-        self.store
-            .update(id, durability, |record| {
-                record.check_clock(self.clock.now());
-                let value = change(record)?;
-                record.publish(self.clock.now());
-                Ok(value)
-            })
-            .await
+        self.store.update(id, durability, |record| self.apply(record, &mut change)).await
+    }
+
+    fn apply<T>(&self, record: &mut Record, change: impl FnOnce(&mut Record) -> T) -> T {
+        record.check_clock(self.clock.now());
+        let value = change(record);
+        record.publish(self.clock.now());
+        value
     }
 
     /// Records something that was seen, from a task that has nobody to report a failure to.
@@ -73,11 +73,7 @@ impl Records {
 
     /// Records something that was seen if that can be done at once, and otherwise not at all.
     pub(super) fn try_note(&self, id: &SandboxId, note: impl FnOnce(&mut Record)) {
-        self.store.try_update(id, |record| {
-            record.check_clock(self.clock.now());
-            note(record);
-            record.publish(self.clock.now());
-        });
+        self.store.try_update(id, |record| self.apply(record, note));
     }
 
     /// The record's lease, if its holder is dead or has stopped renewing it.

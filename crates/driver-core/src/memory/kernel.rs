@@ -276,7 +276,7 @@ impl TaskHandle for SimulatedHandle {
         lock(&self.tracker).read(&self.view)
     }
 
-    fn is_dead(&self) -> bool {
+    fn secure_death(&self) -> bool {
         self.view.is_dead(Who::Task)
     }
 

@@ -180,7 +180,7 @@ impl Store {
     }
 
     async fn bring_in(&self, wanted: Option<Wanted>) -> Result<()> {
-        // There is seldom anything new, and asking costs a tenth of waking a thread.
+        // There is seldom anything new, and asking is cheaper than waking a thread.
         if let Ok(db) = self.0.db.try_lock()
             && let Ok(seq) = db.without_waiting(|| db.seq())
             && let cache = lock(&self.0.cache)

@@ -106,8 +106,8 @@ pub(crate) trait TaskHandle: Send + Sync {
         self.is_sound()
     }
 
-    /// Whether the task is dead at this instant. It secures only what a cause needs and may soon be gone.
-    fn is_dead(&self) -> bool;
+    /// Returns whether the task is dead at this instant. If so, it keeps the evidence that may be gone by the next `read`.
+    fn secure_death(&self) -> bool;
 
     /// What its cgroups have counted. The last answer stands in for one that comes too late at its death.
     fn stats(&self) -> Option<Stats> {
@@ -135,7 +135,7 @@ impl TaskHandle for Gone {
         self.0
     }
 
-    fn is_dead(&self) -> bool {
+    fn secure_death(&self) -> bool {
         true
     }
 

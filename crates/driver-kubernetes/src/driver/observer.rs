@@ -161,7 +161,7 @@ impl Observer {
         let held = held.filter(|pod| {
             pod.has_finalizer && Some(&pod.uid) == attempt.uid.as_ref() && !attempt.is_absent
         });
-        if is_log_wanted(record, attempt) && (held.is_some() || tail.is_following(attempt)) {
+        if is_log_wanted(record, attempt) && (held.is_some() || tail.has_more(attempt)) {
             if attempt.is_active() {
                 if cache.is_live() {
                     tail.open(api, attempt).await;
@@ -169,7 +169,7 @@ impl Observer {
             } else if let Err(error) = tail.save(api, stored, attempt).await {
                 tracing::warn!(sandbox = record.name, %error, "the end of its log could not be kept");
                 // The finalizer stays, so whoever settles it next tries again.
-                if tail.is_following(attempt) {
+                if tail.has_more(attempt) {
                     return Ok(());
                 }
             }

@@ -50,7 +50,8 @@ impl Tail {
         self
     }
 
-    pub(super) fn is_following(&mut self, attempt: &Attempt) -> bool {
+    /// Whether there are lines to save, or logs open that may give some.
+    pub(super) fn has_more(&mut self, attempt: &Attempt) -> bool {
         !self.of(attempt).readers.is_empty() || self.unsaved.iter().any(|logs| !logs.is_empty())
     }
 

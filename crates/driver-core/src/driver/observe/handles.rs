@@ -15,7 +15,7 @@ use crate::parts::Spawner;
 use crate::witness::{Candidate, Refusal, TaskHandle};
 use crate::{lock, telemetry};
 
-/// Beyond this many, threads that attach only wait for the kernel's lock on cgroups.
+/// Threads that attach share the kernel's one lock on cgroups, so their number is kept small.
 const MOST_THREADS: usize = 4;
 
 /// Who is told what the kernel shows.
@@ -294,7 +294,8 @@ async fn follow(
         if !handle.changed().await {
             return;
         }
-        let turn = ahead.try_acquire().ok().filter(|_| seen.death.is_none() && handle.is_dead());
+        let turn =
+            ahead.try_acquire().ok().filter(|_| seen.death.is_none() && handle.secure_death());
         if turn.is_some() {
             listener.upgrade().into_iter().for_each(|listener| listener.died(&id, &seen.proof));
             // A watch that this has woken runs next on this thread.

@@ -233,7 +233,7 @@ impl TaskHandle for PidHandle {
         self.parts.monitor.is_some() && seen.death.is_none() && seen.monitor_death.is_none()
     }
 
-    fn is_dead(&self) -> bool {
+    fn secure_death(&self) -> bool {
         let Parts { oom, kills_at_death, .. } = &self.parts;
         let is_dead = self.parts.is_dead(Who::Task);
         if is_dead && let Some(kills) = oom.as_ref().and_then(OomWatch::kills) {
