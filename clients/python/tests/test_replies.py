@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import logging
 import pickle
@@ -315,3 +316,16 @@ def test_secrets_stay_out_of_reprs_errors_and_logs(caplog: pytest.LogCaptureFixt
             client.sandbox(WEB).exec(["echo", "hunter2"], env={"KEY": "hunter2"})
     assert image.env == {"KEY": "hunter2"}
     assert "hunter2" not in f"{client!r} {image!r} {raised.value!r} {caplog.text}"
+
+
+def test_a_missing_socket_says_what_starts_a_server(socket_path: Path) -> None:
+    url, hint = f"http+unix://{socket_path}", "does not exist. `sandboxctl serve`"
+    with sd.Client(url) as client, pytest.raises(sd.UnreachableError, match=hint):
+        client.list()
+
+    async def ask() -> None:
+        async with sd.AsyncClient(url) as client:
+            await client.list()
+
+    with pytest.raises(sd.UnreachableError, match=hint):
+        asyncio.run(ask())

@@ -145,3 +145,10 @@ export function describe(error: unknown): string {
   if (!(error instanceof Error)) return String(error);
   return error.message || ((error as NodeJS.ErrnoException).code ?? error.name);
 }
+
+/** The error for a server that no connection was made to. */
+export function notReached(url: string, why: string, cause?: unknown): UnreachableError {
+  const isAbsent = (cause as NodeJS.ErrnoException | undefined)?.code === "ENOENT";
+  const reason = isAbsent ? "the socket does not exist. `sandboxctl serve` starts a server" : why;
+  return new UnreachableError(`cannot reach the server at ${url}: ${reason}`, { cause });
+}

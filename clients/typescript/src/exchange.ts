@@ -4,6 +4,7 @@ import type { ClientRequest, IncomingMessage, OutgoingHttpHeaders } from "node:h
 import {
   describe,
   isObject,
+  notReached,
   PermissionDeniedError,
   parseError,
   type SandboxError,
@@ -157,7 +158,7 @@ export class Exchange {
   /** The error for a reply that did not come whole. */
   lost(why: string, cause?: unknown): SandboxError {
     const { url } = this.#transport.endpoint;
-    if (!this.#connected) return new UnreachableError(`cannot reach the server at ${url}: ${why}`, { cause });
+    if (!this.#connected) return notReached(url, why, cause);
     const outcomeUnknown = this.#call.method !== "GET";
     return new UnreachableError(`lost the reply of the server at ${url}: ${why}`, { outcomeUnknown, cause });
   }

@@ -4,7 +4,7 @@ import net from "node:net";
 import tls from "node:tls";
 import type { WebSocket } from "ws";
 import type { Endpoint } from "./endpoint.js";
-import { describe, UnreachableError } from "./errors.js";
+import { describe, notReached } from "./errors.js";
 import { type Call, refusal } from "./exchange.js";
 import type { Transport } from "./transport.js";
 import { onAbort, queryString } from "./values.js";
@@ -30,8 +30,7 @@ export async function openSocket<T>(
     perMessageDeflate: false,
     maxPayload: MESSAGE_BYTES,
   });
-  const unreachable = (why: string, cause?: unknown) =>
-    new UnreachableError(`cannot reach the server at ${endpoint.url}: ${why}`, { cause });
+  const unreachable = (why: string, cause?: unknown) => notReached(endpoint.url, why, cause);
   let release = () => {};
   try {
     return await new Promise<T>((resolve, reject) => {

@@ -51,8 +51,9 @@ describe("a connection", () => {
       name: "web",
       id: "1",
     });
-    await assert.rejects(box.delete(), { ...untouched, message: /cannot reach the server at .*absent/ });
-    await assert.rejects(box.spawn("true"), untouched);
+    const absent = { ...untouched, message: /cannot reach the server at .*absent.*`sandboxctl serve`/ };
+    await assert.rejects(box.delete(), absent);
+    await assert.rejects(box.spawn("true"), absent);
   });
 
   test("that is lost when used again repeats a read, and never a change", async (t) => {

@@ -138,6 +138,8 @@ def lost(url: str, cause: Exception, changes: bool) -> UnreachableError:
     silent = isinstance(cause, httpcore.TimeoutException)
     why = "it is silent" if silent else str(cause) or "the connection broke"
     if isinstance(cause, _NEVER_SENT):
+        if any(isinstance(inner, FileNotFoundError) for inner in cause.args):
+            why = "the socket does not exist. `sandboxctl serve` starts a server"
         return UnreachableError(f"cannot reach the server at {url}: {why}")
     return UnreachableError(f"lost the server at {url}: {why}", outcome_unknown=changes)
 
