@@ -108,6 +108,9 @@ pub(crate) struct Ending {
     pub cause: Cause,
     pub fact: String,
     pub onset: Onset,
+    /// Whether the kubelet is known to have heard of it, or is one that does not say.
+    #[serde(default)]
+    pub is_heard: bool,
 }
 
 /// When that began. A task that had ended before is not explained by it.

@@ -26,10 +26,14 @@ const SIGNAL_DOUBT: SignedDuration = seconds(60);
 const KILLED: i32 = Signal::KILL.exit_code();
 /// The runtime gives it to a task whose shim or node it has lost.
 const MADE_UP: i32 = 255;
+/// The reason of a deletion for a node's taint, which it also gets for falling silent.
+const TAINTED: &str = "DeletionByTaintManager";
 
 /// What is ending a Pod, if anything is.
 pub(super) fn ending(attempt: &Attempt, pod: &PodFacts) -> Option<Ending> {
-    let found = |cause, fact: String, onset| Some(Ending { cause, fact, onset });
+    let found = |cause, fact: String, onset| {
+        Some(Ending { cause, fact, onset, is_heard: onset == Onset::Reported })
+    };
     let anchor = "the Pod's pause process died while a workload ran";
     if let Some(at) = pod.outlived_sandbox {
         return found(Cause::AnchorDied, anchor.to_owned(), Onset::At(at));
@@ -81,10 +85,15 @@ pub(super) fn ending(attempt: &Attempt, pod: &PodFacts) -> Option<Ending> {
             found(Cause::Requested(intent.request.clone()), "the Pod was deleted".to_owned(), onset)
         }
         (None, Some(why)) => {
-            let is_lost = why.reason == "DeletionByPodGC"
-                || why.reason == "DeletionByTaintManager"
-                    && (attempt.silence.is_some() || pod.is_node_silent);
-            let cause = if is_lost { Cause::NodeLost } else { Cause::Evicted };
+            let cause = match &*why.reason {
+                "DeletionByPodGC" => Cause::NodeLost,
+                TAINTED if attempt.silence.is_some() || pod.is_node_silent => Cause::NodeLost,
+                // The taint is not named, and a kubelet that is back leaves no trace of its silence.
+                TAINTED if pod.is_terminal || deletion.is_acknowledged == Some(true) => {
+                    Cause::Unknown
+                }
+                _ => Cause::Evicted,
+            };
             found(
                 cause,
                 format!("the cluster deleted the Pod: {why}"),
@@ -149,12 +158,14 @@ pub(super) fn unreported(
     let (cause, fact) = match (pod, &attempt.ending) {
         (Some(pod), _) if is_given_up(pod) => (Cause::NodeLost, "the cluster gave up on its node"),
         (None, _) if attempt.silence.is_some() => {
-            (Cause::NodeLost, "its Pod was removed while its node was silent")
+            (Cause::Unknown, "its Pod was removed while its node was silent")
         }
-        (_, Some(ending)) => (ending.cause.clone(), &*ending.fact),
+        (_, Some(ending)) if pod.is_some() || ending.is_heard => {
+            (ending.cause.clone(), &*ending.fact)
+        }
         // Its finalizer was taken away, and so was all that could tell whether it had ended before.
-        (None, None) => (Cause::Unknown, "its Pod was removed before its end was seen"),
-        (Some(_), None) => (Cause::Unknown, "its Pod ended, with no word on this container"),
+        (None, _) => (Cause::Unknown, "its Pod was removed before its end was seen"),
+        (Some(_), _) => (Cause::Unknown, "its Pod ended, with no word on this container"),
     };
     exit.cause = cause;
     exit.evidence.push(Evidence::new(Source::Runtime, fact));
@@ -202,7 +213,7 @@ fn by_signal(attempt: &Attempt, task: usize, exit: &mut Exit) -> Option<Cause> {
 }
 
 fn by_ending(attempt: &Attempt, exit: &mut Exit, now: Timestamp) -> Option<Cause> {
-    let Ending { cause, fact, onset } = attempt.ending.as_ref()?;
+    let Ending { cause, fact, onset, .. } = attempt.ending.as_ref()?;
     let early = |at: &Timestamp| at.duration_since(exit.at);
     let explains = match onset {
         // A shim's death takes the pause process along, and leaves this mark.

@@ -68,6 +68,9 @@ impl Record {
         if attempt.ending.is_none() && attempt.is_active() {
             attempt.ending = classify::ending(attempt, pod);
         }
+        if let Some((ending, deletion)) = attempt.ending.as_mut().zip(pod.deletion) {
+            ending.is_heard |= deletion.is_acknowledged != Some(false);
+        }
         for place in 0..attempt.tasks.len() {
             let Some(found) = pod.container(&attempt.generation.workloads[place].container) else {
                 continue;

@@ -133,6 +133,23 @@ fn a_dead_pause_process_is_named_by_a_driver_that_sees_only_the_end() {
 }
 
 #[test]
+fn what_a_silent_node_hides_is_unknown() {
+    use Fault::*;
+    for (faults, is_watched, cause) in [
+        (&[(1000, CutOff), (70_000, Purge)][..], true, "unknown"),
+        (&[(2000, CutOff), (4800, Oom), (45_900, Stop), (48_600, Purge)], true, "unknown"),
+        (&[(45_900, Stop), (48_600, Purge)], true, "requested"),
+        (&[(1000, CutOff), (85_000, Heal)], true, "node_lost"),
+        (&[(1000, CutOff), (85_000, Heal)], false, "unknown"),
+        (&[(1000, Taint)], true, "evicted"),
+        (&[(1000, CutOff), (3500, KillPause), (20_000, Heal)], false, "anchor_died"),
+    ] {
+        let exit = play(None, faults, || is_watched).1.status().exit;
+        assert_eq!(exit.unwrap().cause.as_str(), cause, "{faults:?}");
+    }
+}
+
+#[test]
 fn a_silent_node_gives_unknown_until_it_speaks() {
     let silent = [(1000, Fault::CutOff), (55_000, Fault::HostKill)];
     let status = play(None, &silent, || true).1.status();

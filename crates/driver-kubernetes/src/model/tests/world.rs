@@ -20,6 +20,8 @@ pub(super) enum Fault {
     Delete,
     ForceDelete,
     Evict,
+    /// A node that answers gets a taint that the Pod does not tolerate.
+    Taint,
     KubeletEvict,
     KillPause,
     KillShim,
@@ -50,6 +52,10 @@ pub(super) struct World {
     pub had_child_oom: bool,
     had_oom: bool,
     has_lost_pause: bool,
+    /// When the kubelet found the pause process gone, and the task. It stamps its conditions with
+    /// these, however late the API hears of them.
+    found_pause_gone: Option<i64>,
+    found_task_gone: Option<i64>,
     cut_off_at: Option<i64>,
     pub is_given_up: bool,
     /// `Null` once it is gone.
@@ -87,7 +93,15 @@ impl World {
     }
 
     fn condition(&mut self, kind: &str, holds: bool, reason: &str) {
-        let (at, status) = (stamp(self.now), if holds { "True" } else { "False" });
+        self.condition_since(kind, holds, reason, self.now);
+    }
+
+    fn kubelets_condition(&mut self, kind: &str, broken_at: Option<i64>) {
+        self.condition_since(kind, broken_at.is_none(), "", broken_at.unwrap_or(self.now));
+    }
+
+    fn condition_since(&mut self, kind: &str, holds: bool, reason: &str, since: i64) {
+        let (at, status) = (stamp(since), if holds { "True" } else { "False" });
         let all = self.pod["status"]["conditions"].as_array_mut().unwrap();
         all.retain(|own| own["type"] != kind || own["status"] == status);
         if all.iter().all(|own| own["type"] != kind) {
@@ -151,6 +165,7 @@ impl World {
                 self.delete(if fault == Fault::ForceDelete { 0 } else { GRACE });
             }
             Fault::Evict => self.disrupt("EvictionByEvictionAPI", "evicted"),
+            Fault::Taint => self.disrupt("DeletionByTaintManager", "evicted"),
             Fault::KubeletEvict if is_alive && self.cut_off_at.is_none() && self.doom.is_none() => {
                 self.condemn("evicted");
                 self.pod["status"]["reason"] = "Evicted".into();
@@ -194,6 +209,14 @@ impl World {
                 _ => {}
             }
         }
+        if is_looking {
+            let has_lost_shim = self.death.is_some_and(|death| death.cause == "monitor_died");
+            let found = |known: Option<i64>, is_gone: bool| known.or(is_gone.then_some(self.now));
+            (self.found_pause_gone, self.found_task_gone) = (
+                found(self.found_pause_gone, self.has_lost_pause || has_lost_shim),
+                found(self.found_task_gone, self.death.is_some()),
+            );
+        }
         match self.cut_off_at.map(|at| self.now - at) {
             _ if self.pod.is_null() || self.is_given_up => {}
             None if is_looking => self.report(),
@@ -214,10 +237,9 @@ impl World {
             return;
         }
         self.pod["status"]["observedGeneration"] = self.pod["metadata"]["generation"].clone();
-        self.condition("Ready", self.death.is_none(), "");
-        self.condition("ContainersReady", self.death.is_none(), "");
-        let has_shim = self.death.is_none_or(|death| death.cause != "monitor_died");
-        self.condition("PodReadyToStartContainers", has_shim && !self.has_lost_pause, "");
+        self.kubelets_condition("Ready", self.found_task_gone);
+        self.kubelets_condition("ContainersReady", self.found_task_gone);
+        self.kubelets_condition("PodReadyToStartContainers", self.found_pause_gone);
         let Some(Death { at, code, .. }) = self.death else { return };
         let reason = match code {
             _ if self.had_oom || self.had_child_oom => "OOMKilled",
