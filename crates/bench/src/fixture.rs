@@ -121,7 +121,13 @@ impl Fixture {
 
     /// The runtime's own events of deaths.
     pub(crate) async fn deaths(&self) -> Result<Stamped<RuntimeEvent>> {
-        let events = self.backend.events(OWNER).await?.filter_map(async |event| {
+        // Podman's stream can end when its log is rotated.
+        let later = stream::unfold(self.backend.clone(), async |backend| {
+            eprintln!("The runtime's event stream has ended, and is opened again.");
+            Some((backend.events(OWNER).await.ok()?, backend))
+        });
+        let events = self.backend.events(OWNER).await?.chain(later.flatten());
+        let events = events.filter_map(async |event| {
             event.ok().filter(|event| matches!(event.kind, EventKind::Died(_)))
         });
         Ok(Stamped::new(events))

@@ -289,3 +289,29 @@ async fn a_death_has_its_cause_while_docker_answers_nothing_about_the_container(
     }
     Ok(())
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_young_watcher_names_a_strangers_kill_before_docker_has_noticed() -> Result<()> {
+    for is_stopping in [false, true] {
+        let simulation = Simulation::with_workloads(Flavor::Docker, Scripts);
+        let link = Link::default();
+        let first = open(&simulation, &link).await?;
+        let id = first.run(web("stubborn")).await?.containers.remove(0).id.expect("an id");
+        drop(first);
+        if is_stopping {
+            let (simulation, id) = (simulation.clone(), id.clone());
+            tokio::spawn(async move { simulation.stop(&id, MINUTE).await });
+        }
+        sleep(Duration::from_secs(5)).await;
+        let driver = open(&simulation, &link).await?;
+        driver.list().await?;
+        simulation.overload(Duration::from_secs(2));
+        simulation.signal_task(&id, Signal::KILL);
+        let began = Instant::now();
+        let cause = driver.wait_exit("web", MINUTE).await?.cause;
+        // The time is virtual. Only a stop from before the watcher's time is a reason to wait.
+        let has_waited = began.elapsed() > Duration::from_secs(1);
+        assert_eq!((cause, has_waited), (Cause::Signaled, is_stopping));
+    }
+    Ok(())
+}

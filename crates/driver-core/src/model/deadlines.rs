@@ -28,6 +28,8 @@ pub(crate) const RETRY: Duration = millis(1000);
 /// A death is not recorded until its observation ends, so a ping or a replay that hangs must not
 /// hold it up for long.
 pub(crate) const FOLLOW_UP_TIMEOUT: Duration = millis(2000);
+/// After this the observation of a container that gives no answer holds up no other.
+pub(crate) const LONGEST_TURN: Duration = millis(1000);
 /// How long a caller waits for a cause: longer than any window on a runtime that answers at once.
 pub(crate) const SETTLE_TIMEOUT: Duration = millis(8000);
 /// How long a call that reads or changes a container waits for the runtime to handle its task's death.

@@ -162,10 +162,12 @@ impl Sent {
         })
     }
 
-    /// The same, or one that a daemon or a monitor may have.
-    pub(crate) fn may_be_from_runtime(&self) -> bool {
+    /// Whether its sender is a process whose name is like none of the runtime's programs.
+    pub(crate) fn is_strangers(&self) -> bool {
         let is_daemon = |sender: Sender| DAEMONS.iter().any(|known| sender.name.contains(known));
-        self.may_be_from_oci_runtime() || self.sender().is_some_and(is_daemon)
+        self.origin == Origin::Process
+            && !self.may_be_from_oci_runtime()
+            && !self.sender().is_some_and(is_daemon)
     }
 
     /// A name as the kernel keeps it.

@@ -104,7 +104,13 @@ impl MemberObservation {
             Reply::Found(snapshot) if snapshot.task.is_alive() => task.is_some_and(|task| {
                 let dead_for = task.death.as_ref().map(|death| now.since(death.seen));
                 let given_up = task.awaits_report() && dead_for >= Some(MISMATCH_AFTER);
-                (superseded || given_up) && (task.is_alive() || task.is_open())
+                // If a stranger killed it, all that the record can add is a stop that began earlier.
+                let fatal = task.kernel_death().and_then(|death| death.fatal);
+                let may_decide = traits.records_kills
+                    && traits.signals_through_monitor
+                    && fatal.is_some_and(|sent| sent.is_strangers())
+                    && task.death.as_ref().is_some_and(|death| !death.replayed);
+                (superseded || given_up || may_decide) && (task.is_alive() || task.is_open())
             }),
             Reply::Found(_) | Reply::Absent => true,
         }

@@ -134,6 +134,7 @@ impl Member {
                 death.served_at_once = at_once && matches!(ping.answer, Answer::Serving(_));
                 death.refused_at_once = at_once && ping.answer == Answer::Refused;
             }
+            death.replayed |= follows && same_daemon && seen.replay.is_some();
             if complete {
                 death.checked.get_or_insert(Checked { same_daemon });
             }

@@ -71,7 +71,10 @@ pub(crate) struct Death {
     /// The same for a refusal, which then shows that no daemon was starting or serving.
     #[serde(default)]
     pub refused_at_once: bool,
-    /// Set once the runtime's record of requests has been read to the end.
+    /// Whether the task's own daemon has given its record of requests since, which may lack the very last.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub replayed: bool,
+    /// Set once that record has been read to the end.
     pub checked: Option<Checked>,
     /// Whether the anchor was already going, if the kernel could say.
     pub anchor_exiting: Option<bool>,
@@ -143,6 +146,7 @@ impl TaskRecord {
                 daemon: None,
                 served_at_once: false,
                 refused_at_once: false,
+                replayed: false,
                 checked: None,
                 anchor_exiting: None,
             }

@@ -17,7 +17,7 @@ use crate::driver::link::Link;
 use crate::driver::records::{Records, log_failure};
 use crate::lock;
 use crate::model::deadlines::{
-    CATCH_UP_TIMEOUT, RETRY, SETTLE_TIMEOUT, pause_until, waiting_pauses,
+    CATCH_UP_TIMEOUT, LONGEST_TURN, RETRY, SETTLE_TIMEOUT, pause_until, waiting_pauses,
 };
 use crate::model::{Context, Member, Proof, Record, Reduced, WatchState};
 use crate::parts::Spawner;
@@ -32,8 +32,8 @@ pub(crate) struct Observer {
     spawner: Spawner,
     handles: Arc<Handles>,
     queue: Queue,
-    /// Limits the observations that only wait for the runtime to agree, as after a thousand deaths at once.
-    unhurried: Semaphore,
+    /// Paces the questions about known deaths. A thousand at once would swamp the runtime, and so go unanswered.
+    turns: Semaphore,
     /// With the time since when the event stream has been open.
     watch: Mutex<(WatchState, Option<Moment>)>,
     /// Told of each sandbox that has been observed, once a watcher listens.
@@ -58,8 +58,8 @@ impl Observer {
         Arc::new_cyclic(|observer: &Weak<Self>| {
             let handles = Arc::new(Handles::new(link.clone(), spawner.clone(), observer.clone()));
             let (queue, watch, listener) = Default::default();
-            let unhurried = Semaphore::new(PARALLEL_OBSERVATIONS);
-            Self { link, records, spawner, handles, queue, unhurried, watch, listener }
+            let turns = Semaphore::new(PARALLEL_OBSERVATIONS);
+            Self { link, records, spawner, handles, queue, turns, watch, listener }
         })
     }
 
@@ -175,12 +175,7 @@ impl Observer {
     async fn reconcile(self: Arc<Self>, id: SandboxId, wake: Arc<Notify>) {
         let store = self.records.store();
         loop {
-            let is_known = store
-                .get(&id)
-                .is_ok_and(|record| record.is_ahead_of_runtime() && !record.is_unsettled());
-            let turn = OptionFuture::from(is_known.then(|| self.unhurried.acquire())).await;
-            let observed = self.observe_with_deadline(&id).await;
-            drop(turn);
+            let observed = self.observe_in_turn(&id).await;
             let failed = observed.is_err();
             let deadline = match observed {
                 Ok((_, deadline)) => deadline,
@@ -205,6 +200,22 @@ impl Observer {
                 Next::Leave => return,
             }
         }
+    }
+
+    async fn observe_in_turn(&self, id: &SandboxId) -> Result<(Arc<Record>, Option<Moment>)> {
+        let is_dead = self
+            .records
+            .store()
+            .get(id)
+            .is_ok_and(|record| record.is_unsettled() || record.is_ahead_of_runtime());
+        let turn = OptionFuture::from(is_dead.then(|| self.turns.acquire())).await;
+        // A worker that waits for its turn holds no room for its observation.
+        let mut observed = Box::pin(self.observe_with_deadline(id));
+        if let Ok(observed) = tokio::time::timeout(LONGEST_TURN, &mut observed).await {
+            return observed;
+        }
+        drop(turn);
+        observed.await
     }
 
     /// Keeps observing until the record satisfies `done`. Returns whether it did within `limit`.

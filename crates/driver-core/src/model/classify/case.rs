@@ -117,23 +117,22 @@ impl<'a> Case<'a> {
     /// it, and that no request had reached it. Only a name tells the runtime's own last resort from
     /// that, so a name like one of its programs leaves it to the runtime's record.
     pub(super) fn killed_by_a_stranger(&self) -> bool {
-        let is_strangers =
-            |sent: Sent| sent.origin == Origin::Process && !sent.may_be_from_runtime();
         self.cx.traits.signals_through_monitor
             && !self.ran_unmonitored()
             && self.relayed().is_none()
             && (!self.cx.traits.records_kills || self.heard_of_every_stop())
-            && self.fatal_from_outside().is_some_and(is_strangers)
+            && self.fatal_from_outside().is_some_and(|sent| sent.is_strangers())
     }
 
-    /// Whether the event stream covers the time in which a stop could have begun. The trace lacks a
-    /// signal that the task ignores, and any from before the witness attached.
+    /// Whether a replay or the event stream covers the time in which a stop could have begun. The trace
+    /// lacks a signal that the task ignores, and any from before the witness attached.
     fn heard_of_every_stop(&self) -> bool {
         let forked = self.task.kernel.and_then(|kernel| kernel.proof.forked(self.death.seen));
-        self.cx.streaming_since.is_some_and(|since| {
-            self.death.seen.since(since) > STOP_WINDOW
-                || forked.is_some_and(|forked| !forked.since(since).is_negative())
-        })
+        self.death.replayed
+            || self.cx.streaming_since.is_some_and(|since| {
+                self.death.seen.since(since) > STOP_WINDOW
+                    || forked.is_some_and(|forked| !forked.since(since).is_negative())
+            })
     }
 
     /// Whether the trace shows that the kernel itself raised the signal that ended it.
