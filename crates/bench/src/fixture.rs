@@ -121,7 +121,7 @@ impl Fixture {
 
     /// The runtime's own events of deaths.
     pub(crate) async fn deaths(&self) -> Result<Stamped<RuntimeEvent>> {
-        // Podman's stream can end when its log is rotated.
+        // Among hundreds of containers, Podman ends its stream now and then.
         let later = stream::unfold(self.backend.clone(), async |backend| {
             eprintln!("The runtime's event stream has ended, and is opened again.");
             Some((backend.events(OWNER).await.ok()?, backend))

@@ -315,3 +315,22 @@ async fn a_young_watcher_names_a_strangers_kill_before_docker_has_noticed() -> R
     }
     Ok(())
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_death_that_waited_for_its_turn_gets_more_than_one_question() -> Result<()> {
+    let (simulation, link) = (Simulation::new(Flavor::Docker), Link::default());
+    let driver = open(&simulation, &link).await?;
+    let names = Vec::from_iter((0..400).map(|number| format!("s{number}")));
+    for name in &names {
+        driver.run(SandboxSpec::new(name, ContainerSpec::new("any"))).await?;
+    }
+    // The last have their first turn after more than 10 s, and it comes to nothing.
+    link.set(LinkState::ReplaysSlow(MINUTE));
+    simulation.containers().iter().for_each(|container| simulation.exit(&container.id, 0));
+    sleep(Duration::from_millis(11_500)).await;
+    link.set(LinkState::Sound);
+    let exits = names.iter().map(|name| driver.wait_exit(name, MINUTE));
+    let exits = futures::future::try_join_all(exits).await?;
+    assert_eq!(exits.iter().find(|exit| exit.cause != Cause::Exited), None);
+    Ok(())
+}

@@ -211,6 +211,24 @@ impl Backend for DockerBackend {
         Ok(entries.collect())
     }
 
+    async fn running(&self, (key, value): Label<'_>) -> Result<Vec<ContainerId>> {
+        /// A watcher of a thousand containers would spend most of its time on reading the rest.
+        #[derive(serde::Deserialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct Brief {
+            id: String,
+            state: String,
+        }
+        let filters = serde_json::json!({"label": [format!("{key}={value}")]});
+        let listed =
+            self.api().get("/containers/json").query("filters", filters).accepted().await?;
+        let listed = listed.json::<Vec<Brief>>().await?.into_iter();
+        Ok(listed
+            .filter(|own| own.state == "running")
+            .map(|own| ContainerId::new(own.id))
+            .collect())
+    }
+
     async fn events(&self, label: Label<'_>) -> Result<BoxStream<'static, Result<RuntimeEvent>>> {
         self.follow_events(label).await
     }

@@ -27,6 +27,8 @@ impl Member {
         let kernel_says_alive =
             kernel_state.is_some_and(|kernel_state| kernel_state.death.is_none());
         let superseded = seen.new_task(self).is_some();
+        let lacks_answer = matches!(seen.reply, Reply::Failed(_))
+            || seen.replay.is_none() && seen.needs_replay(self, observation.began, cx.traits);
         for event in seen.replay.iter().flatten() {
             self.event_log.add(event, cx.now, false, observation.instance());
         }
@@ -90,6 +92,11 @@ impl Member {
                     superseded,
                 });
             }
+        }
+        if let Some(death) = task.death.as_mut().filter(|_| lacks_answer && task.verdict.is_none())
+            && observation.began.since(death.seen).is_positive()
+        {
+            death.unanswered.get_or_insert(observation.began);
         }
         if self.task_missing && task.verdict.is_some() && !task.is_open() {
             // Whatever task comes next is new, even if it gets the same key.

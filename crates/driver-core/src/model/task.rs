@@ -63,6 +63,9 @@ pub(crate) struct Death {
     pub report: Option<Report>,
     /// When the runtime last called the task alive, until it admits the death.
     pub contradicted: Option<Moment>,
+    /// When a question about it first went unanswered. Among many deaths that is long after it was seen.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unanswered: Option<Moment>,
     /// What the first ping after the death got.
     pub daemon: Option<Answer>,
     /// Whether that answer came too soon after the death for a daemon to have restarted.
@@ -143,6 +146,7 @@ impl TaskRecord {
                 seen,
                 report: None,
                 contradicted: None,
+                unanswered: None,
                 daemon: None,
                 served_at_once: false,
                 refused_at_once: false,

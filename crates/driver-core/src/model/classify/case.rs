@@ -36,10 +36,14 @@ impl<'a> Case<'a> {
     /// How much longer to wait for evidence that takes up to `limit` after the death. `None` once
     /// the observation began late enough to have it.
     pub(super) fn time_left(&self, limit: SignedDuration) -> Option<SignedDuration> {
+        self.time_left_from(self.death.seen, limit)
+    }
+
+    fn time_left_from(&self, start: Moment, limit: SignedDuration) -> Option<SignedDuration> {
         let (answered, Context { now, began, .. }) = (self.member.outage.is_none(), self.cx);
         let lag = if answered { now.since(*began) } else { SignedDuration::ZERO };
         let limit = (limit + lag).min(OUTAGE_TIMEOUT);
-        (began.since(self.death.seen) < limit).then(|| limit - now.since(self.death.seen))
+        (began.since(start) < limit).then(|| limit - now.since(start))
     }
 
     /// Waits until `limit` after the death, and then answers `otherwise`.
@@ -66,9 +70,12 @@ impl<'a> Case<'a> {
         }
     }
 
-    /// How long to wait for the runtime's evidence, which depends on whether it answers at all.
-    pub(super) fn evidence_timeout(&self) -> SignedDuration {
-        if self.member.outage.is_some() { OUTAGE_TIMEOUT } else { EVIDENCE_TIMEOUT }
+    /// Waits for the runtime's evidence, and then answers `otherwise`. The time depends on whether it
+    /// answers at all, and runs from the first unanswered question, so that no single one decides.
+    pub(super) fn wait_for_runtime(&self, otherwise: Finding) -> Finding {
+        let limit = if self.member.outage.is_some() { OUTAGE_TIMEOUT } else { EVIDENCE_TIMEOUT };
+        let start = self.death.unanswered.unwrap_or(self.death.seen);
+        self.time_left_from(start, limit).map_or(otherwise, Finding::Wait)
     }
 
     fn spec(&self) -> Option<&ContainerSpec> {

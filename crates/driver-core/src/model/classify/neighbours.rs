@@ -97,7 +97,7 @@ pub(super) fn monitor_died(case: &Case<'_>) -> Finding {
         let unsure =
             Finding::Unsure("its monitor died too, and the daemon may have gone with them");
         let refused = case.death.daemon == Some(Answer::Refused);
-        return case.wait(if refused { TRAILING } else { case.evidence_timeout() }, unsure);
+        return if refused { case.wait(TRAILING, unsure) } else { case.wait_for_runtime(unsure) };
     }
     // The runtime has a new process kill an orphan, and never the one that killed the monitor.
     let same_killer = case.fatal().is_some_and(|sent| Some(sent.pid) == monitor.killer);

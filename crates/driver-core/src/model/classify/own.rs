@@ -128,7 +128,7 @@ fn unconfirmed(case: &Case<'_>, intent: &SignalIntent) -> Finding {
         None if timely && case.daemon_was_serving() && case.ran_unmonitored() => {
             case.wait(TRAILING, explained_by(intent))
         }
-        None if traits.records_kills => case.wait(case.evidence_timeout(), unless_answered(unsure)),
+        None if traits.records_kills => case.wait_for_runtime(unless_answered(unsure)),
         None if timely && case.daemon_was_serving() && !from_elsewhere => {
             case.wait(TRAILING, explained_by(intent))
         }
@@ -147,9 +147,7 @@ fn inherited(case: &Case<'_>, intent: &SignalIntent) -> Finding {
         Finding::Unsure("it may have got a signal that the driver meant for the task before");
     match was_carried_out(case, intent) {
         Some(true) if may_be => unsure,
-        None if may_be && case.cx.traits.records_kills => {
-            case.wait(case.evidence_timeout(), unsure)
-        }
+        None if may_be && case.cx.traits.records_kills => case.wait_for_runtime(unsure),
         None if may_be => unsure,
         _ => Finding::No,
     }

@@ -30,17 +30,17 @@ pub(super) fn external_request(case: &Case<'_>) -> Finding {
         Requester::Perhaps { like_a_stop } => {
             if like_a_stop || !case.same_daemon() {
                 let why = "another client signalled it, and may have been stopping it";
-                return case.wait(case.evidence_timeout(), Finding::Unsure(why));
+                return case.wait_for_runtime(Finding::Unsure(why));
             }
         }
         // The runtime's report will say when it ended.
         Requester::Unclear(why) if case.end().is_none() && case.task.awaits_report() => {
-            return case.wait(case.evidence_timeout(), Finding::Unsure(why));
+            return case.wait_for_runtime(Finding::Unsure(why));
         }
         Requester::Unclear(why) if case.death.checked.is_some() || !traits.records_kills => {
             return case.wait(TRAILING, Finding::Unsure(why));
         }
-        Requester::Unclear(why) => return case.wait(case.evidence_timeout(), Finding::Unsure(why)),
+        Requester::Unclear(why) => return case.wait_for_runtime(Finding::Unsure(why)),
         Requester::Nobody if case.killed_by_a_stranger() => return Finding::No,
         Requester::Nobody => {}
     }
@@ -60,9 +60,7 @@ pub(super) fn external_request(case: &Case<'_>) -> Finding {
         {
             case.wait(EVIDENCE_TIMEOUT, Finding::No)
         }
-        None => case.wait(
-            case.evidence_timeout(),
-            Finding::Unsure("the runtime's record of requests is out of reach"),
-        ),
+        None => case
+            .wait_for_runtime(Finding::Unsure("the runtime's record of requests is out of reach")),
     }
 }
