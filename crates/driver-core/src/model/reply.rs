@@ -3,7 +3,7 @@
 use super::member::Outage;
 use super::task::{Checked, Death, Report};
 use super::windows::{MISMATCH_AFTER, MISMATCH_COUNTED, TOO_SOON_TO_RESTART};
-use super::{Answer, Context, Member, MemberObservation, Observation, Reply};
+use super::{Answer, Context, Member, MemberObservation, Observation, Reply, WaitStatus};
 use crate::backend::{EventKind, Task};
 use crate::clock::Moment;
 
@@ -120,11 +120,18 @@ impl Member {
             (Some(then), Some(now)) => then == now,
             _ => remembers,
         };
-        // An event that came only during the replay may have overtaken a request.
-        let is_logged = entries.iter().any(|entry| {
-            let in_time = !entry.live || !ping.sent.since(entry.received).is_negative();
-            matches!(entry.kind, EventKind::Died(_)) && in_time
+        // The death's event stands in for an inspect only where that could add nothing: the end of a stop
+        // comes later, and a code other than the kernel's overrules it.
+        let code = task.kernel_death().and_then(|death| death.wait).map(|wait| match wait {
+            WaitStatus::Exited(code) => code,
+            WaitStatus::Signaled(signal) => signal.exit_code(),
         });
+        let is_logged = !entries.iter().any(|entry| entry.is_kill())
+            && entries.iter().any(|entry| {
+                // One that came only during the replay may have overtaken a request.
+                let in_time = !entry.live || !ping.sent.since(entry.received).is_negative();
+                code.is_some() && entry.kind == EventKind::Died(code) && in_time
+            });
         // A request is logged after its signal is sent, but before the runtime admits the death.
         let complete = seen.replay.is_some()
             && (!task.awaits_report()

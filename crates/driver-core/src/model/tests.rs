@@ -412,6 +412,30 @@ fn an_oom_kill_counts_only_if_it_coincides_with_a_sigkill() {
 }
 
 #[test]
+fn a_slow_handlers_exit_is_not_its_own_while_the_end_of_a_stop_may_come_or_comes_late() {
+    for (stopped, cause) in
+        [(None, "exited"), (Some(6020), "external_request"), (Some(16_000), "unknown")]
+    {
+        let mut bench = Bench::new(true);
+        bench.record_event(TERM, 1000);
+        bench.record.pinged(&ping(1001, bench.daemon.clone()));
+        bench.kernel_sees(6000, WaitStatus::Exited(1), Some(false));
+        bench.record_event(EventKind::Died(Some(1)), 6010);
+        let mut locked = bench.gather(12_000, None);
+        locked.members[0].replay = Some(bench.log.clone());
+        bench.apply(12_000, &locked);
+        assert_eq!(bench.cause(), "unsettled");
+
+        stopped.into_iter().for_each(|time| bench.record_event(EventKind::Stopped, time));
+        let mut exited = snapshot(Task::Exited, 0);
+        (exited.code, exited.finished_at) = (Some(1), Some(at(6000).wall));
+        bench.observe(16_010, Some(exited.clone()));
+        bench.observe(20_000, Some(exited));
+        assert_eq!(bench.cause(), cause, "stopped at {stopped:?}");
+    }
+}
+
+#[test]
 fn a_shutdown_is_told_from_a_stop_by_the_first_ping_and_only_if_it_is_prompt() {
     let first = || Answer::Serving(Some("first".into()));
     for (answer, pinged, cause) in [

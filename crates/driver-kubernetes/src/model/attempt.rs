@@ -108,7 +108,7 @@ pub(crate) struct Ending {
     pub cause: Cause,
     pub fact: String,
     pub onset: Onset,
-    /// Whether the kubelet is known to have heard of it, or is one that does not say.
+    /// Whether the kubelet is known to have heard of it.
     #[serde(default)]
     pub is_heard: bool,
 }

@@ -69,7 +69,7 @@ impl Record {
             attempt.ending = classify::ending(attempt, pod);
         }
         if let Some((ending, deletion)) = attempt.ending.as_mut().zip(pod.deletion) {
-            ending.is_heard |= deletion.is_acknowledged != Some(false);
+            ending.is_heard |= deletion.is_acknowledged == Some(true);
         }
         for place in 0..attempt.tasks.len() {
             let Some(found) = pod.container(&attempt.generation.workloads[place].container) else {

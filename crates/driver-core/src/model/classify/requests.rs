@@ -160,7 +160,15 @@ fn recorded(case: &Case<'_>) -> Requester {
             Requester::Unclear("another client began to stop it, and may have given up")
         }
         None if case.cx.traits.records_stops && entries.iter().any(|entry| lately(entry, stop)) => {
-            Requester::Perhaps { like_a_stop: case.looks_like_the_effect_of(case.task.stop_signal) }
+            // Docker 20.10 logs the end of a stop only once it has taken the network down.
+            let is_late_stop = |entry: &&LoggedEvent| {
+                let after = |died: &LoggedEvent| entry.at.duration_since(died.at);
+                entry.kind == EventKind::Stopped
+                    && case.died_event().is_some_and(|died| after(died) > signed(KILL_WINDOW))
+            };
+            let like_a_stop = case.looks_like_the_effect_of(case.task.stop_signal)
+                || entries.iter().any(is_late_stop);
+            Requester::Perhaps { like_a_stop }
         }
         None if entries.iter().any(|entry| explains(case, entry, end).is_none()) => {
             Requester::Unclear(
