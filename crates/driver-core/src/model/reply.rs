@@ -122,10 +122,7 @@ impl Member {
         };
         // The death's event stands in for an inspect only where that could add nothing: the end of a stop
         // comes later, and a code other than the kernel's overrules it.
-        let code = task.kernel_death().and_then(|death| death.wait).map(|wait| match wait {
-            WaitStatus::Exited(code) => code,
-            WaitStatus::Signaled(signal) => signal.exit_code(),
-        });
+        let code = task.kernel_death().and_then(|death| death.wait).map(WaitStatus::code);
         let is_logged = !entries.iter().any(|entry| entry.is_kill())
             && entries.iter().any(|entry| {
                 // One that came only during the replay may have overtaken a request.

@@ -165,11 +165,7 @@ impl<'a> Case<'a> {
 
     /// The exit code, unless it is unknown or may be made up.
     pub(super) fn code(&self) -> Option<i32> {
-        match self.wait_status() {
-            Some(WaitStatus::Exited(code)) => Some(code),
-            Some(WaitStatus::Signaled(signal)) => Some(signal.exit_code()),
-            None => self.reported_code(),
-        }
+        self.wait_status().map(WaitStatus::code).or_else(|| self.reported_code())
     }
 
     pub(super) fn reported_code(&self) -> Option<i32> {
