@@ -219,7 +219,7 @@ impl Backend for DockerBackend {
             id: String,
             state: String,
         }
-        let filters = serde_json::json!({"label": [format!("{key}={value}")]});
+        let filters = serde_json::json!(filter("label", format!("{key}={value}")));
         let listed =
             self.api().get("/containers/json").query("filters", filters).accepted().await?;
         let listed = listed.json::<Vec<Brief>>().await?.into_iter();

@@ -64,6 +64,15 @@ impl Record {
             })
     }
 
+    /// Whether questions about it wait for those about other deaths. Not so where a caller may be
+    /// waiting for the cause of an end that it asked for.
+    pub(crate) fn takes_turns(&self) -> bool {
+        let mut tasks = self.members().iter().filter_map(|member| member.task.as_ref());
+        (self.is_unsettled() || self.is_ahead_of_runtime())
+            && self.lease.is_none()
+            && !tasks.any(TaskRecord::died_after_own_signal)
+    }
+
     fn end_run(&mut self) {
         let tasks = self.current.workloads().filter_map(|member| member.task.as_ref());
         let ends = tasks.filter(|task| task.run == self.run);

@@ -189,6 +189,14 @@ impl TaskRecord {
         self.intents.iter().any(|intent| intent.stops && !intent.inherited)
     }
 
+    /// Whether it died while a signal of the driver's was under way, or within that signal's window.
+    pub(super) fn died_after_own_signal(&self) -> bool {
+        let Some(death) = &self.death else { return false };
+        let in_window =
+            |intent: &SignalIntent| death.seen.since(intent.at) <= signed(intent.window);
+        self.intents.iter().any(|intent| intent.caller.is_some() || in_window(intent))
+    }
+
     /// Records that an intent's caller waits no more.
     pub(crate) fn conclude(&mut self, serial: u64, outcome: Outcome, now: Moment) {
         self.intents.retain(|intent| intent.serial != serial || outcome != Outcome::Missed);

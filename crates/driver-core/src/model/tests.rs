@@ -244,6 +244,17 @@ fn the_kernel_settles_a_cause_alone_only_if_it_names_a_stranger_and_nobody_had_a
 }
 
 #[test]
+fn a_death_takes_its_turn_unless_it_follows_a_signal_of_the_drivers() {
+    for (signaled, takes_turns) in [(None, true), (Some(1000), true), (Some(89_000), false)] {
+        let mut bench = Bench::new(true);
+        signaled.into_iter().for_each(|time| bench.signal(Operation::Kill, Signal::HUP, time));
+        assert!(!bench.record.takes_turns());
+        bench.record.witness_death(&bench.kernel_state.unwrap().proof, at(90_000));
+        assert_eq!(bench.record.takes_turns(), takes_turns, "{signaled:?}");
+    }
+}
+
+#[test]
 fn a_request_explains_only_a_death_that_it_could_have_caused() {
     for (operation, signal, died, wait, cause) in [
         (Operation::Kill, Signal::TERM, 1500, WaitStatus::Exited(0), "requested"),

@@ -203,12 +203,7 @@ impl Observer {
     }
 
     async fn observe_in_turn(&self, id: &SandboxId) -> Result<(Arc<Record>, Option<Moment>)> {
-        let takes_turn = self.records.store().get(id).is_ok_and(|record| {
-            // A caller may be waiting for the cause of an end that it asked for.
-            let mut tasks = record.members().iter().filter_map(|member| member.task.as_ref());
-            let is_own = record.lease.is_some() || tasks.any(|task| !task.intents.is_empty());
-            !is_own && (record.is_unsettled() || record.is_ahead_of_runtime())
-        });
+        let takes_turn = self.records.store().get(id).is_ok_and(|record| record.takes_turns());
         let turn = OptionFuture::from(takes_turn.then(|| self.turns.acquire())).await;
         // A worker that waits for its turn holds no room for its observation.
         let mut observed = Box::pin(self.observe_with_deadline(id));

@@ -162,9 +162,7 @@ fn recorded(case: &Case<'_>) -> Requester {
         None if case.cx.traits.records_stops && entries.iter().any(|entry| lately(entry, stop)) => {
             // Docker 20.10 logs the end of a stop only once it has taken the network down.
             let is_late_stop = |entry: &&LoggedEvent| {
-                let after = |died: &LoggedEvent| entry.at.duration_since(died.at);
-                entry.kind == EventKind::Stopped
-                    && case.died_event().is_some_and(|died| after(died) > signed(KILL_WINDOW))
+                entry.kind == EventKind::Stopped && is_long_after_report(case, entry)
             };
             let like_a_stop = case.looks_like_the_effect_of(case.task.stop_signal)
                 || entries.iter().any(is_late_stop);
@@ -195,6 +193,10 @@ fn explaining_kill<'a>(case: &Case<'_>, entries: &[&'a LoggedEvent]) -> Option<&
 
 fn is_request(entry: &LoggedEvent) -> bool {
     matches!(entry.kind, EventKind::Kill(_) | EventKind::Stopping | EventKind::Stopped)
+}
+
+fn is_long_after_report(case: &Case<'_>, entry: &LoggedEvent) -> bool {
+    case.died_event().is_some_and(|died| entry.at.duration_since(died.at) > signed(KILL_WINDOW))
 }
 
 /// The place among `events` of the kill event that one of the driver's own signals caused.
@@ -228,10 +230,7 @@ fn explains(case: &Case<'_>, entry: &LoggedEvent, end: Timestamp) -> Option<bool
     let (before, window) = (end.duration_since(entry.at), signed(KILL_WINDOW));
     let unless = |may: bool| (!may).then_some(false);
     // A request that came too late for the task is logged, if at all, as the runtime learns of that.
-    let logged_late = || {
-        let after_report = |died: &LoggedEvent| entry.at.duration_since(died.at) > window;
-        unless(!case.died_event().is_some_and(after_report) && -before <= STOP_WINDOW)
-    };
+    let logged_late = || unless(!is_long_after_report(case, entry) && -before <= STOP_WINDOW);
     let traced = case.fatal_from_outside().filter(|_| case.cx.same_clock && !case.doubts_clock());
     let from_another_program = case.fatal_from_outside().is_some_and(|fatal| {
         fatal.origin == model::Origin::Process && !fatal.may_be_from_oci_runtime()
