@@ -1,6 +1,7 @@
 //! Reaching the service, with errors in the driver's terms.
 
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use podman_api::api::Container;
 use podman_api::{Error as Failure, Podman, conn};
@@ -9,6 +10,10 @@ use sandbox_driver_core::backend::http::Api;
 use sandbox_driver_core::backend::socket;
 
 use crate::{direct, facts};
+
+const CLEANUP_POLL: Duration = Duration::from_millis(10);
+/// A cleanup that was killed never comes, and then the mount and the network stay.
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The [`Backend`](sandbox_driver_core::backend::Backend) for a Podman API service on a Unix socket.
 #[derive(Clone, Debug)]
@@ -65,6 +70,23 @@ impl PodmanBackend {
         let found = direct::inspect(&self.api, id).await?;
         // Podman also finds a container whose name is the id that was asked for.
         Ok(found.filter(|container| container.id == id.as_str()))
+    }
+
+    /// Describes it, and first waits for the cleanup after its task if that `matters` for it.
+    pub(crate) async fn describe_after_cleanup(
+        &self,
+        id: &ContainerId,
+        matters: fn(&facts::Container) -> bool,
+    ) -> Result<Option<facts::Container>> {
+        let deadline = Instant::now() + CLEANUP_TIMEOUT;
+        loop {
+            match self.describe(id).await? {
+                Some(own) if own.awaits_cleanup() && matters(&own) && Instant::now() < deadline => {
+                    tokio::time::sleep(CLEANUP_POLL).await;
+                }
+                found => return Ok(found),
+            }
+        }
     }
 
     pub(crate) async fn volume(&self, name: &str) -> Result<Option<facts::Volume>> {

@@ -113,9 +113,14 @@ impl Container {
         ["running", "stopping", "paused"].contains(&self.state.status.as_str())
     }
 
-    /// Whether its task has ended, and the program that conmon then starts has yet to unmount its files.
+    /// Whether its task has ended, and the program that conmon then starts has yet to unmount its
+    /// files and take down its network.
     pub(crate) fn awaits_cleanup(&self) -> bool {
         self.state.status == "stopped"
+    }
+
+    pub(crate) fn publishes_ports(&self) -> bool {
+        !http::endpoints(&self.network_settings).ports.is_empty()
     }
 
     pub(crate) fn labels(&self) -> Labels {

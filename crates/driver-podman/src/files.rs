@@ -7,7 +7,6 @@
 
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use sandbox_driver_api::{ContainerId, ContainerSpec, Error, Mount, Reader, Result};
@@ -20,9 +19,6 @@ use crate::{PodmanBackend, facts};
 
 /// Where a draft has the container's mounts.
 const ASIDE: &str = "/.sandbox-mounts";
-const CLEANUP_POLL: Duration = Duration::from_millis(10);
-/// A cleanup that was killed never comes, and then the mount stays.
-const CLEANUP_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct PodmanFiles {
     backend: PodmanBackend,
@@ -37,14 +33,9 @@ pub(crate) struct PodmanFiles {
 
 impl PodmanFiles {
     pub(crate) async fn open(backend: &PodmanBackend, id: &ContainerId) -> Result<Self> {
-        let describe =
-            async || backend.describe(id).await?.ok_or_else(|| backend::container_gone(id));
-        let (mut container, deadline) = (describe().await?, Instant::now() + CLEANUP_TIMEOUT);
         // An archive call uses a mount that is there without holding it, and the cleanup would take that away.
-        while container.awaits_cleanup() && Instant::now() < deadline {
-            tokio::time::sleep(CLEANUP_POLL).await;
-            container = describe().await?;
-        }
+        let container = backend.describe_after_cleanup(id, |_| true).await?;
+        let container = container.ok_or_else(|| backend::container_gone(id))?;
         #[cfg(target_os = "linux")]
         let local = crate::local_files::open(backend, id, &container).await?;
         #[cfg(not(target_os = "linux"))]

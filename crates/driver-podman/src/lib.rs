@@ -156,6 +156,12 @@ impl Backend for PodmanBackend {
         }
     }
 
+    async fn release(&self, id: &ContainerId) -> Result<()> {
+        // netavark has some of a host port's rules once for all containers. A late cleanup would
+        // take them from the next one on that port, which loopback then never reaches.
+        self.describe_after_cleanup(id, facts::Container::publishes_ports).await.map(drop)
+    }
+
     async fn remove(&self, id: &ContainerId) -> Result<()> {
         let Some(container) = self.describe(id).await? else { return Ok(()) };
         // Podman fails to remove a folder that is still being written to.

@@ -47,6 +47,7 @@ fn main() -> std::process::ExitCode {
         ("the_images_own_config_applies", |testbed| Box::pin(spec::image_config(testbed))),
         ("run_flags_have_their_effect_inside", |testbed| Box::pin(spec::flags(testbed))),
         ("tables_show_addresses_and_ports", |testbed| Box::pin(spec::ports(testbed))),
+        ("a_port_is_free_once_stop_returns", |testbed| Box::pin(spec::ports_after_stop(testbed))),
         ("pulls_log_in_and_show_a_bar_only_on_a_terminal", |testbed| {
             Box::pin(images::pulls(testbed))
         }),

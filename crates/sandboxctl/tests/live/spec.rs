@@ -153,3 +153,18 @@ pub(crate) async fn ports(testbed: &Testbed) -> Result<()> {
     }
     Ok(())
 }
+
+/// A runtime that cleans up later could take the rules of the next container on that port.
+pub(crate) async fn ports_after_stop(testbed: &Testbed) -> Result<()> {
+    let ctl = Ctl::new(testbed);
+    ctl.status("run --name web --network bridge -p 20080:80 IMAGE").await?;
+    let forwarding = async || -> Result<Vec<String>> {
+        let rules = testbed.on_its_network("iptables-save -t nat").await?;
+        Ok(rules.lines().filter(|rule| rule.contains("20080")).map(String::from).collect())
+    };
+    ensure!(!forwarding().await?.is_empty(), "no rule forwards the port");
+    ctl.status("stop -t 0 web").await?;
+    let left = forwarding().await?;
+    ensure!(left.is_empty(), "{left:#?}");
+    Ok(())
+}
