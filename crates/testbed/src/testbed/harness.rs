@@ -119,6 +119,7 @@ impl Harness for Testbed {
             self.host.path(&format!("scratch-{:016x}", fastrand::u64(..))),
         )?;
         std::fs::create_dir_all(self.host.path(daemon::SHARED))?;
+        std::fs::create_dir_all(self.scratch(""))?;
         self.bystander.check(&self.host, self.client.backend()).await
     }
 
