@@ -28,7 +28,7 @@ const CALLS: [(&str, &str, bool); 13] = [
     ("exec web -- sleep 0.2; touch /tmp/ran", "", true),
     ("cp FOLDER/big web:/tmp", "", true),
     ("cp web:/work/big FOLDER/back", "", false),
-    ("load FOLDER/../images.tar", "", true),
+    ("load IMAGES_TAR", "", true),
 ];
 /// How many kills must land in the middle of each call, and in how many tries.
 const HITS: usize = 2;
@@ -54,6 +54,7 @@ pub(crate) async fn each_call(testbed: &Testbed) -> Result<()> {
     let folder = testbed.scratch("");
     for (call, before, changes) in CALLS {
         let call = call.replace("FOLDER/", &folder.to_string_lossy());
+        let call = call.replace("IMAGES_TAR", &testbed.image_archive().to_string_lossy());
         stage.prepare(before).await?;
         let began = Instant::now();
         stage.ctl.text(&call).await?;
