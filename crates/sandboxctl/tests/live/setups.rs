@@ -70,8 +70,7 @@ pub(crate) async fn without_root(testbed: &Testbed) -> Result<()> {
     for path in [&home, &testbed.socket()] {
         std::os::unix::fs::chown(path, Some(USER), None)?;
     }
-    for folder in [testbed.socket().with_file_name(""), testbed.scratch(".."), testbed.scratch("")]
-    {
+    for folder in [testbed.socket().with_file_name(""), testbed.scratch("")] {
         fs::set_permissions(folder, Permissions::from_mode(0o711))?;
     }
     let as_user = async |arguments: &[&str]| {

@@ -26,6 +26,15 @@ impl Testbed {
         FaultInjector { client: &*self.client, processes: &self.host.processes }
     }
 
+    /// SQLite deletes its log by path as it closes. A dropped driver's may do so after a reset, and
+    /// must not find the next driver's there.
+    fn state_folder(&self, state: u32) -> PathBuf {
+        match self.resets.load(Ordering::SeqCst) {
+            0 => self.scratch(&format!("state-{state}")),
+            resets => self.scratch(&format!("state-{state}.{resets}")),
+        }
+    }
+
     async fn restore_daemons(&self) -> Result<()> {
         let was_down = self.client.backend().ping().await.is_err();
         self.start_daemons().await?;
@@ -57,7 +66,7 @@ impl Harness for Testbed {
     }
 
     async fn open(&self, setup: &Setup) -> Result<Arc<dyn SandboxDriver>> {
-        let state = DriverConfig::new(self.scratch(&format!("state-{}", setup.state)));
+        let state = DriverConfig::new(self.state_folder(setup.state));
         let mut config = configure(state, &self.drivers, setup);
         let boots = self.boots.load(Ordering::SeqCst);
         config.boot_id = (boots > 0).then(|| format!("boot {boots}"));
@@ -119,7 +128,6 @@ impl Harness for Testbed {
             self.host.path(&format!("scratch-{:016x}", fastrand::u64(..))),
         )?;
         std::fs::create_dir_all(self.host.path(daemon::SHARED))?;
-        std::fs::create_dir_all(self.scratch(""))?;
         self.bystander.check(&self.host, self.client.backend()).await
     }
 

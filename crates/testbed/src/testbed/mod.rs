@@ -6,7 +6,7 @@ mod traces;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::AtomicU32;
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
@@ -91,7 +91,6 @@ impl Testbed {
             outside: OnceCell::new(),
             host,
         };
-        std::fs::create_dir_all(testbed.scratch(""))?;
         testbed.start_daemons().await?;
         image::write_archive(&testbed.image_archive()).context("cannot build the test images")?;
         testbed.client.backend().load_image(&testbed.image_archive()).await?;
@@ -143,9 +142,7 @@ impl Testbed {
 
     /// A path for a test's own files. It is cleared at each reset.
     pub fn scratch(&self, name: &str) -> PathBuf {
-        // SQLite deletes its log by path as it closes. A dropped driver's may do so after a reset,
-        // and must not find the next driver's there.
-        self.host.path("scratch").join(self.resets.load(Ordering::SeqCst).to_string()).join(name)
+        self.host.path("scratch").join(name)
     }
 
     /// A `docker save` archive of [`IMAGE`](crate::IMAGE) and
