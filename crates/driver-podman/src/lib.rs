@@ -10,6 +10,8 @@ mod load;
 #[cfg(target_os = "linux")]
 mod local_files;
 mod logs;
+#[cfg(target_os = "linux")]
+mod terminal;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -226,7 +228,13 @@ impl Backend for PodmanBackend {
     }
 
     async fn spawn(&self, id: &ContainerId, request: &ExecRequest) -> Result<Spawned> {
-        self.api.exec(id, request).await
+        let spawned = self.api.exec(id, request).await?;
+        #[cfg(target_os = "linux")]
+        if request.tty.is_some() {
+            let process = terminal::OnTerminal { container: id.clone(), process: spawned.process };
+            return Ok(Spawned::new(spawned.stdin, spawned.output, process));
+        }
+        Ok(spawned)
     }
 
     async fn logs(&self, id: &ContainerId, options: &LogOptions) -> Result<OutputStream> {

@@ -92,6 +92,9 @@ fn main() -> std::process::ExitCode {
             Box::pin(tenants::killed_snapshots(testbed))
         }),
         ("a_terminal_is_raw_resized_and_restored", |testbed| Box::pin(terminal::exec(testbed))),
+        ("podman::a_resize_does_not_wait_for_conmon", |testbed| {
+            Box::pin(terminal::late_conmon(testbed))
+        }),
         ("logs_keep_the_streams_apart", |testbed| Box::pin(streams::logs(testbed))),
         ("a_torn_log_record_costs_no_other_line", |testbed| Box::pin(streams::torn_log(testbed))),
         ("cp_has_dockers_habits", |testbed| Box::pin(streams::cp(testbed))),

@@ -4,9 +4,13 @@ use std::fs::File;
 use std::io::{Read, Write};
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::Signal;
+use futures::TryStreamExt;
+use rustix::fs::{Mode, OFlags};
+use rustix::process::{Pid, Signal, kill_process};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, LocalModes, Winsize};
+use sandbox_driver::{ExecRequest, SandboxSpec, TerminalSize};
+use sandbox_driver_conformance::{Harness, Setup};
 use sandbox_driver_testbed::Testbed;
 use tokio::process::{Child, Command};
 use tokio::sync::mpsc;
@@ -116,5 +120,31 @@ pub(crate) async fn exec(testbed: &Testbed) -> Result<()> {
             ensure!(screen.contains('\u{1b}') == coloured, "NO_COLOR={setting} {call}: {screen:?}");
         }
     }
+    Ok(())
+}
+
+/// A conmon that is stopped stands for one that a busy host does not run for a while.
+pub(crate) async fn late_conmon(testbed: &Testbed) -> Result<()> {
+    let driver = testbed.open(&Setup::default()).await?;
+    let spec = format!("name = 'web'\nimage = '{}'\nguest = false", testbed.image());
+    driver.create(SandboxSpec::from_toml(&spec)?).await?;
+    let container = crate::ctl::id(&driver.start("web").await?, "main")?;
+    let request =
+        ExecRequest::new(["sh", "-c", "echo up; exec sleep 9999"]).tty(TerminalSize::new(101, 31));
+    let mut command = testbed.backend().spawn(&container, &request).await?;
+    command.output.try_next().await?.context("it wrote nothing")?;
+    let pid = command.process.pid().await?.context("it has no pid")?;
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))?;
+    let conmon = stat.split(' ').nth(3).context("it has no parent")?.parse()?;
+    let conmon = Pid::from_raw(conmon).context("it has no parent")?;
+
+    kill_process(conmon, Signal::STOP)?;
+    let resized = command.process.resize(TerminalSize::new(132, 43)).await;
+    let terminal = rustix::fs::open(format!("/proc/{pid}/fd/1"), OFlags::NOCTTY, Mode::empty());
+    let size = terminal.and_then(termios::tcgetwinsize);
+    kill_process(conmon, Signal::CONT)?;
+    resized?;
+    let Winsize { ws_col, ws_row, .. } = size?;
+    ensure!((ws_col, ws_row) == (132, 43), "after a resize it is {ws_col} by {ws_row}");
     Ok(())
 }
