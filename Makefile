@@ -138,14 +138,15 @@ release:
 	$(CARGO) build --locked --release --workspace --all-features
 
 ## Every scenario on the installed runtimes and on newer ones. It rewrites docs/matrix.md.
+## The cluster takes longest, so it starts first.
 matrix: setup-kubernetes release
 	scripts/fetch-runtimes $(RUNTIMES)
 	$(AS_ROOT) $(RELEASE)/sandboxctl conformance $(ARGS) --report $(TARGET)/matrix.md --backend \
-		docker docker=$(RUNTIMES)/debian/bin docker=$(RUNTIMES)/current/bin \
+		kubernetes docker docker=$(RUNTIMES)/debian/bin docker=$(RUNTIMES)/current/bin \
 		docker-containerd-store=$(RUNTIMES)/current/bin docker-live-restore \
 		podman podman=$(RUNTIMES)/conda/bin containerd containerd=$(RUNTIMES)/debian/bin \
 		containerd=$(RUNTIMES)/current/bin containerd=$(RUNTIMES)/crun/bin \
-		remote-docker remote-podman remote-containerd kubernetes
+		remote-docker remote-podman remote-containerd
 	sed -i '/^| backend |/,$$d' docs/matrix.md
 	grep -v 'does not declare cluster' $(TARGET)/matrix.md >>docs/matrix.md
 
