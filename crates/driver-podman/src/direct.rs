@@ -45,6 +45,17 @@ pub(crate) async fn info(api: &Api) -> Result<facts::System> {
 }
 
 pub(crate) async fn inspect(api: &Api, id: &ContainerId) -> Result<Option<facts::Container>> {
+    match inspect_once(api, id).await {
+        // Podman 4.3 fails if the task is reaped while it reads `/proc/PID/cgroup`. That happens
+        // to a task once, and from then on the file is missing, which Podman expects.
+        Err(error) if error.message().ends_with("/cgroup: no such process") => {
+            inspect_once(api, id).await
+        }
+        inspected => inspected,
+    }
+}
+
+async fn inspect_once(api: &Api, id: &ContainerId) -> Result<Option<facts::Container>> {
     let reply = api.get(&format!("/containers/{id}/json")).send().await?;
     if reply.status() == 200 {
         return reply.json().await.map(Some);

@@ -1,4 +1,5 @@
-//! What the backends ask of daemons that no testbed can be: newer ones, and ones with another clock.
+//! What the backends ask of daemons that no testbed can be: newer ones, ones with another clock, and
+//! ones that lose a race of their own.
 #![cfg(all(feature = "docker", feature = "podman"))]
 
 use std::io;
@@ -6,7 +7,7 @@ use std::path::PathBuf;
 
 use sandbox_driver::backend::Backend;
 use sandbox_driver::{ContainerId, DockerBackend, PodmanBackend};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixListener;
 use tokio::sync::mpsc;
@@ -24,6 +25,12 @@ struct Daemon {
 
 impl Daemon {
     fn start(api: &'static str) -> io::Result<Self> {
+        Self::failing_first(api, Vec::new())
+    }
+
+    /// Its first answers are these errors.
+    fn failing_first(api: &'static str, errors: Vec<Value>) -> io::Result<Self> {
+        let mut errors = errors.into_iter();
         let (folder, (note, targets)) = (tempfile::tempdir()?, mpsc::unbounded_channel());
         let socket = folder.path().join("daemon.sock");
         let listener = UnixListener::bind(&socket)?;
@@ -35,12 +42,16 @@ impl Daemon {
                 {
                 }
                 let target = first.split(' ').nth(1).unwrap_or_default().to_owned();
-                let body = answer(&target);
+                let (status, body) = match errors.next() {
+                    Some(error) => ("500 Internal Server Error", error.to_string()),
+                    None => ("200 OK", answer(&target)),
+                };
                 let _ = note.send(target);
                 let (date, length) = (NOW.1, body.len());
                 let head =
                     format!("Api-Version: {api}\r\nDate: {date}\r\nContent-Length: {length}");
-                let reply = format!("HTTP/1.1 200 OK\r\nConnection: close\r\n{head}\r\n\r\n{body}");
+                let reply =
+                    format!("HTTP/1.1 {status}\r\nConnection: close\r\n{head}\r\n\r\n{body}");
                 let _ = lines.into_inner().write_all(reply.as_bytes()).await;
             }
         });
@@ -59,7 +70,7 @@ fn answer(target: &str) -> String {
     });
     let container = json!({
         "Id": "c1", "Created": NOW.0, "Image": "i", "ImageName": "n", "Path": "p",
-        "State": state, "Config": {},
+        "State": state, "Config": {"Labels": {}},
     });
     match target {
         _ if target.contains("/events") => String::new(),
@@ -101,5 +112,24 @@ async fn podmans_events_begin_at_its_own_time_and_a_replay_near_the_containers()
     podman.recent_events(&ContainerId::new("c1")).await.unwrap();
     let target = daemon.last_target();
     assert!(target.contains(&format!("since={}&", NOW.2 - 3600)), "{target}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn podman_is_asked_again_when_the_task_is_reaped_during_an_inspect() -> io::Result<()> {
+    let inspect = async |errors| {
+        let daemon = Daemon::failing_first("1.41", errors)?;
+        io::Result::Ok(PodmanBackend::new(&daemon.socket).inspect(&ContainerId::new("c1")).await)
+    };
+    let reaped =
+        json!({"cause": "no such process", "message": "read /proc/7/cgroup: no such process"});
+    assert!(inspect(vec![reaped.clone()]).await?.unwrap().is_some());
+
+    // Neither a second one nor any other failure is hidden, or taken for a missing container.
+    let other = json!({"cause": "disk full", "message": "saving its state: disk full"});
+    for (errors, words) in [(vec![reaped; 2], "no such process"), (vec![other], "disk full")] {
+        let error = inspect(errors).await?.unwrap_err();
+        assert!(error.message().contains(words), "{error}");
+    }
     Ok(())
 }
